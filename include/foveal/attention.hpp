@@ -1,0 +1,103 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "foveal/context.hpp"
+#include "foveal/devices.hpp"
+#include "foveal/tensor.hpp"
+
+namespace foveal {
+
+/// A query at position p sees the keys from `p - before` to `p + after`.
+struct FOVEAL_API Window {
+  std::int64_t before = 0;
+  std::int64_t after = 0;
+
+  /// The keys closer than `width`: with `causal`, `width` keys, the query's own included.
+  static Window of(std::int64_t width);
+};
+
+/// One attention call. docs/attention.md defines the fields.
+struct Call {
+  Tensor q{};
+  Tensor k{};
+  Tensor v{};
+  /// Needed to compute; `explain`, `result_layout` and `workspace_bytes` do without.
+  std::optional<Tensor> out{};
+  /// Receives each row's log-sum-exp in f32.
+  std::optional<Tensor> lse{};
+
+  std::optional<double> scale{};
+  bool causal = false;
+  std::variant<std::monostate, std::int64_t, Tensor> q_start{};
+  std::optional<Window> window{};
+  std::optional<Tensor> key_ranges{};
+  std::optional<Tensor> mask{};
+  std::optional<Tensor> bias{};
+  std::optional<Tensor> alibi{};
+  std::optional<double> softcap{};
+  std::optional<Tensor> sinks{};
+
+  std::optional<Tensor> kv_lengths{};
+  std::optional<Tensor> q_offsets{};
+  std::optional<Tensor> kv_offsets{};
+  std::optional<Tensor> page_table{};
+  std::optional<std::int64_t> max_q{};
+  std::optional<Tensor> indices{};
+
+  /// The f32 factors of an fp8 cache. They broadcast to its shape, except that their last axis
+  /// counts equal blocks of channels. Without them the factor is 1.
+  std::optional<Tensor> k_scales{};
+  std::optional<Tensor> v_scales{};
+
+  bool batch_invariant = false;
+  /// Empty is the back end that holds the arrays.
+  std::string backend{};
+  /// Empty is the planner's choice.
+  std::string route{};
+};
+
+/// Computes `call.out` and, if given, `call.lse`. On a GPU the work is queued, not awaited.
+FOVEAL_API void attention(const Call& call, const Context& context = {});
+
+/// The same function in float64, for checking: host arrays in, f64 `out` and `lse`.
+FOVEAL_API void reference(const Call& call);
+
+/// The dtype, device and shape of a call's output, row-major and with null data.
+FOVEAL_API Tensor result_layout(const Call& call);
+
+/// The scratch memory that `attention` needs for this call.
+FOVEAL_API std::size_t workspace_bytes(const Call& call, const Context& context = {});
+
+struct Verdict {
+  std::string route;
+  Evidence evidence = Evidence::compiled;
+  bool accepts = false;
+  /// Why the route declined or lost. Empty for the chosen one.
+  std::string reason;
+};
+
+struct Explanation {
+  /// Empty if every route declined.
+  std::string route;
+  Device device;
+  std::vector<Verdict> verdicts;
+};
+
+FOVEAL_API Explanation explain(const Call& call, const Context& context = {});
+
+/// A result over some of the keys. `lse` has the shape of `out` without its last axis.
+struct Part {
+  Tensor out;
+  Tensor lse;
+};
+
+/// Joins results over disjoint keys into the result over all of them.
+FOVEAL_API void merge(std::span<const Part> parts, const Part& merged, const Context& context = {});
+
+}  // namespace foveal

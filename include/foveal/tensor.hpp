@@ -1,0 +1,69 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "foveal/export.h"
+
+namespace foveal {
+
+enum class DType : std::int32_t {
+  f32,
+  f16,
+  bf16,
+  i32,
+  boolean,  ///< One byte; nonzero is true.
+  f64,      ///< Only for the results of `reference`.
+  fp8,      ///< e4m3, with f32 scales in a second tensor.
+  q8_0,     ///< ggml's blocks of 32 channels in 34 bytes.
+  q4_0,     ///< ggml's blocks of 32 channels in 18 bytes.
+};
+
+enum class DeviceKind : std::int32_t { cpu, cuda, hip, webgpu, metal };
+
+struct Device {
+  DeviceKind kind = DeviceKind::cpu;
+  int index = 0;
+
+  bool operator==(const Device&) const = default;
+};
+
+/// A view of the caller's memory. Strides count elements and may be zero or negative. In the block
+/// formats the shape counts channels, the strides count bytes and a row's blocks are adjacent.
+struct FOVEAL_API Tensor {
+  static constexpr int kMaxRank = 4;
+
+  void* data = nullptr;
+  DType dtype = DType::f32;
+  Device device{};
+  int rank = 0;
+  std::array<std::int64_t, kMaxRank> shape{};
+  std::array<std::int64_t, kMaxRank> strides{};
+
+  /// A row-major view. Foveal writes only through tensors that are passed as outputs.
+  static Tensor contiguous(const void* data, DType dtype, std::span<const std::int64_t> shape,
+                           Device device = {});
+  static Tensor contiguous(const void* data, DType dtype, std::initializer_list<std::int64_t> shape,
+                           Device device = {}) {
+    return contiguous(data, dtype, std::span(shape.begin(), shape.size()), device);
+  }
+
+  [[nodiscard]] std::span<const std::int64_t> sizes() const {
+    return {shape.data(), static_cast<std::size_t>(rank)};
+  }
+  [[nodiscard]] std::int64_t elements() const;
+};
+
+/// The bytes that `channels` adjacent elements take.
+FOVEAL_API std::int64_t row_bytes(DType dtype, std::int64_t channels);
+
+FOVEAL_API std::string_view name(DType dtype);
+FOVEAL_API std::string_view name(DeviceKind kind);
+/// "cpu" or, for example, "cuda:0".
+FOVEAL_API std::string name(Device device);
+
+}  // namespace foveal

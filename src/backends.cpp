@@ -1,0 +1,21 @@
+// The one place that knows every back end.
+#include <array>
+
+#include "cpu/backend.hpp"
+#ifdef FOVEAL_WITH_CUDA
+#include "cuda/backend.hpp"
+#endif
+
+namespace foveal {
+
+std::span<const Backend* const> backends() {
+  static const std::array all{
+      &cpu::backend(),
+#ifdef FOVEAL_WITH_CUDA
+      &cuda::backend(),
+#endif
+  };
+  return all;
+}
+
+}  // namespace foveal

@@ -1,0 +1,12 @@
+target_sources(foveal_objects PRIVATE
+  argument.cpp
+  attention.cpp
+  devices.cpp
+  footprint.cpp
+  merge.cpp
+  planner.cpp
+  staging.cpp
+  tensor.cpp
+  validate.cpp
+  validate_indices.cpp)
+target_compile_definitions(foveal_objects PRIVATE FOVEAL_VERSION="${PROJECT_VERSION}")

@@ -1,0 +1,169 @@
+#include "core/argument.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <vector>
+
+#include "core/fail.hpp"
+#include "core/footprint.hpp"
+
+namespace foveal {
+namespace {
+
+constexpr double kMaxReach = 0x1p56;
+
+std::string describe(std::span<const int64_t> shape) {
+  std::vector<std::string> sizes;
+  for (const int64_t size : shape) {
+    sizes.push_back(size == Argument::kAny ? "any" : std::to_string(size));
+  }
+  return fmt::format("[{}]", fmt::join(sizes, ", "));
+}
+
+void check_geometry(std::string_view name, const Tensor& t) {
+  if (t.rank < 0 || t.rank > Tensor::kMaxRank) {
+    bad_value("{} has {} axes, expected at most {}", name, t.rank, Tensor::kMaxRank);
+  }
+  double elements = 1;
+  double reach = 0;
+  for (int axis = 0; axis < t.rank; ++axis) {
+    if (t.shape[axis] < 0 || t.shape[axis] > kMaxCount) {
+      bad_value("{} has shape {}, expected sizes from 0 to {}", name, t.sizes(), kMaxCount);
+    }
+    const auto size = static_cast<double>(std::max<int64_t>(t.shape[axis], 1));
+    elements *= size;
+    reach += size * std::abs(static_cast<double>(t.strides[axis]));
+  }
+  if (elements > kMaxReach || reach > kMaxReach) {
+    bad_value("{} has shape {} and strides {}, expected it to span at most 2^56 elements", name,
+              t.sizes(), std::span(t.strides.data(), t.rank));
+  }
+}
+
+void check_memory(std::string_view name, const Tensor& t) {
+  if (t.data == nullptr && t.elements() != 0) {
+    bad_value("{} has a null data pointer, expected memory for shape {}", name, t.sizes());
+  }
+  if (is_blocked(t.dtype) &&
+      (t.rank == 0 || t.shape[t.rank - 1] % kBlockChannels != 0 || t.strides[t.rank - 1] != 1)) {
+    bad_value("{} is {} with shape {}, expected a contiguous last axis of whole blocks of {}", name,
+              foveal::name(t.dtype), t.sizes(), kBlockChannels);
+  }
+  if (t.device.kind == DeviceKind::cpu) return;
+  // A block starts with an f16 scale.
+  const int alignment = is_blocked(t.dtype) ? 2 : stride_bytes(t.dtype);
+  auto offsets = reinterpret_cast<std::uintptr_t>(t.data);
+  for (int axis = 0; axis < t.rank - 1; ++axis) offsets |= t.strides[axis] * stride_bytes(t.dtype);
+  if (offsets % alignment != 0) {
+    bad_value("{} has misaligned {} elements, expected multiples of {} bytes in device memory",
+              name, foveal::name(t.dtype), alignment);
+  }
+}
+
+}  // namespace
+
+Argument::Argument(std::string_view name, const Tensor& tensor, Device device,
+                   std::string_view anchor)
+    : name_(name), tensor_(&tensor) {
+  if (tensor.device != device) {
+    bad_value("{} is on {}, expected {} like {}", name, foveal::name(tensor.device),
+              foveal::name(device), anchor);
+  }
+  check_geometry(name, tensor);
+  check_memory(name, tensor);
+}
+
+int Argument::size(int axis) const {
+  if (axis < 0) axis += tensor_->rank;
+  return axis < 0 ? 1 : static_cast<int>(tensor_->shape[axis]);
+}
+
+int64_t Argument::byte_stride(int axis_from_end) const {
+  // An empty array may have null data, to which nothing can be added.
+  if (size(axis_from_end) == 1 || tensor_->data == nullptr) return 0;
+  return tensor_->strides[tensor_->rank + axis_from_end] * stride_bytes(tensor_->dtype);
+}
+
+const Argument& Argument::expect_dtype(std::initializer_list<DType> allowed) const {
+  if (std::ranges::find(allowed, tensor_->dtype) != allowed.end()) return *this;
+  std::vector<std::string_view> names;
+  for (const DType dtype : allowed) {
+    if (std::ranges::find(names, name(dtype)) == names.end()) names.push_back(name(dtype));
+  }
+  fail(ErrorKind::invalid_type, "{} has dtype {}, expected {}", name_, name(tensor_->dtype),
+       fmt::join(names, " or "));
+}
+
+const Argument& Argument::expect_shape(std::span<const int64_t> shape,
+                                       std::string_view axes) const {
+  const auto fits = [](int64_t size, int64_t wanted) { return wanted == kAny || size == wanted; };
+  if (std::ranges::equal(tensor_->sizes(), shape, fits)) return *this;
+  if (std::ranges::all_of(shape, [](int64_t size) { return size == kAny; })) {
+    bad_value("{} has shape {}, expected {}", name_, tensor_->sizes(), axes);
+  }
+  bad_value("{} has shape {}, expected {} = {}", name_, tensor_->sizes(), axes, describe(shape));
+}
+
+const Argument& Argument::expect_broadcast(std::span<const int64_t> shape,
+                                           std::string_view axes) const {
+  const int rank = static_cast<int>(shape.size());
+  bool fits = tensor_->rank <= rank;
+  for (int axis = 0; axis < rank; ++axis) {
+    const int given = size(axis - rank);
+    fits = fits && (given == 1 || given == shape[axis] || shape[axis] == kAny);
+  }
+  if (fits) return *this;
+  bad_value("{} has shape {}, expected one that broadcasts to {} = {}", name_, tensor_->sizes(),
+            axes, describe(shape));
+}
+
+const Argument& Argument::expect_distinct_elements() const {
+  if (!may_alias_itself(*tensor_)) return *this;
+  bad_value("{} has shape {} and strides {}, expected its own memory for each element", name_,
+            tensor_->sizes(), std::span(tensor_->strides.data(), tensor_->rank));
+}
+
+const Argument& Argument::expect_apart_from(std::string_view other_name,
+                                            const Tensor& other) const {
+  if (!may_overlap(*tensor_, other)) return *this;
+  bad_value("{} overlaps {} in memory, expected a separate array", name_, other_name);
+}
+
+Rows Argument::rows() const {
+  Rows rows;
+  rows.data = static_cast<std::byte*>(tensor_->data);
+  rows.outer_stride = byte_stride(-4);
+  rows.token_stride = byte_stride(-3);
+  rows.head_stride = byte_stride(-2);
+  rows.channel_stride = size(-1) == 1 ? stride_bytes(tensor_->dtype) : byte_stride(-1);
+  rows.outer_count = size(-4);
+  rows.token_count = size(-3);
+  rows.dtype = tensor_->dtype;
+  return rows;
+}
+
+Rows Argument::cache_rows(std::string_view scales_name, const std::optional<Tensor>& scales) const {
+  Rows cache = rows();
+  if (!scales) return cache;
+  if (cache.dtype != DType::fp8) {
+    bad_value("{} is given, but {} has dtype {}, expected fp8", scales_name, name_,
+              name(cache.dtype));
+  }
+  std::array shape = tensor_->shape;
+  shape[tensor_->rank - 1] = kAny;
+  const Argument factors(scales_name, *scales, tensor_->device, name_);
+  factors.expect_dtype({DType::f32})
+      .expect_broadcast(std::span(shape.data(), tensor_->rank), "[..., heads, channel blocks]");
+  if (factors.size(-1) == 0 || size(-1) % factors.size(-1) != 0) {
+    bad_value("{} has {} channel blocks, expected a divisor of the head size {}", scales_name,
+              factors.size(-1), size(-1));
+  }
+  cache.channels_per_scale = size(-1) / factors.size(-1);
+  cache.scales = factors.view<4>();
+  return cache;
+}
+
+}  // namespace foveal

@@ -1,0 +1,52 @@
+#include "foveal/attention.hpp"
+
+#include "core/fail.hpp"
+#include "core/operands.hpp"
+#include "core/planner.hpp"
+#include "core/staging.hpp"
+#include "core/validate.hpp"
+
+namespace foveal {
+namespace {
+
+/// The problem that a route would get, without copying anything to its device.
+Problem problem_as_run(const Call& call) {
+  const Problem problem = validate(call);
+  const Device target = target_device(call);
+  if (target == problem.device) return problem;
+  // Routes judge addresses only by their alignment, so this stands in for each device copy.
+  alignas(kWorkspaceAlignment) static std::byte placeholder;
+  Call staged = call;
+  for_each_input(staged, [&](std::string_view /*name*/, Tensor& input) {
+    input.data = &placeholder;
+    input.device = target;
+  });
+  staged.out = staged.lse = std::nullopt;
+  return validate(staged);
+}
+
+}  // namespace
+
+void attention(const Call& call, const Context& context) {
+  if (!call.out) bad_value("out is missing, expected a tensor as result_layout(call) describes");
+  const Problem problem = problem_as_run(call);
+  const Plan chosen = plan(problem, call.route, context);
+  if (problem.device == call.q.device) return run(chosen, problem, context);
+
+  Staging staging(problem.device, context);
+  const Call staged = staging.stage(call);
+  attention(staged, context);
+  if (staged.out) staging.download(*staged.out, *call.out);
+  if (staged.lse && call.lse) staging.download(*staged.lse, *call.lse);
+}
+
+size_t workspace_bytes(const Call& call, const Context& context) {
+  const Problem problem = problem_as_run(call);
+  return workspace_bytes(plan(problem, call.route, context), problem, context);
+}
+
+Explanation explain(const Call& call, const Context& context) {
+  return explain(problem_as_run(call), call.route, context);
+}
+
+}  // namespace foveal

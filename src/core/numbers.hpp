@@ -1,0 +1,96 @@
+// The number formats, one element at a time. Hot loops have vector forms that agree with these.
+#pragma once
+
+#include "core/portable.hpp"
+#include "foveal/tensor.hpp"
+
+namespace foveal {
+
+inline constexpr int kBlockChannels = 32;
+inline constexpr int kQ8BlockBytes = 34;
+inline constexpr int kQ4BlockBytes = 18;
+
+FOVEAL_SHARED constexpr bool is_float(DType t) {
+  return t == DType::f32 || t == DType::f16 || t == DType::bf16;
+}
+FOVEAL_SHARED constexpr bool is_blocked(DType t) { return t == DType::q8_0 || t == DType::q4_0; }
+FOVEAL_SHARED constexpr bool is_quantized(DType t) { return t == DType::fp8 || is_blocked(t); }
+
+/// The bytes in one unit of a tensor's strides.
+FOVEAL_SHARED constexpr int stride_bytes(DType t) {
+  if (t == DType::f64) return 8;
+  if (t == DType::f32 || t == DType::i32) return 4;
+  return t == DType::f16 || t == DType::bf16 ? 2 : 1;
+}
+
+FOVEAL_SHARED float from_bf16(uint16_t bits) { return same_bits<float>(uint32_t{bits} << 16); }
+
+FOVEAL_SHARED float from_f16(uint16_t bits) {
+  const uint32_t sign = (bits & 0x8000U) << 16;
+  const uint32_t magnitude = bits & 0x7FFFU;
+  if (magnitude >= 0x7C00U) return same_bits<float>(sign | 0x7F800000U | magnitude << 13);
+  if (magnitude >= 0x0400U) return same_bits<float>(sign | ((magnitude << 13) + (112U << 23)));
+  return same_bits<float>(sign | same_bits<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F));
+}
+
+/// e4m3 is an f16 with a shorter exponent, no infinity and one NaN.
+FOVEAL_SHARED float from_fp8(uint8_t bits) {
+  const uint32_t magnitude = (bits & 0x7FU) == 0x7FU ? 0x7E00U : (bits & 0x7FU) << 7;
+  return from_f16(static_cast<uint16_t>((bits & 0x80U) << 8 | magnitude)) * 256.0F;
+}
+
+/// Drops the low `Bits` bits, rounding to nearest with ties to even.
+template <int Bits>
+FOVEAL_SHARED uint32_t round_off(uint32_t x) {
+  return (x + (1U << (Bits - 1)) - 1 + (x >> Bits & 1)) >> Bits;
+}
+
+FOVEAL_SHARED uint16_t to_bf16(float x) {
+  const auto bits = same_bits<uint32_t>(x);
+  const bool nan = (bits & 0x7FFFFFFFU) > 0x7F800000U;
+  return static_cast<uint16_t>(nan ? bits >> 16 | 0x40U : round_off<16>(bits));
+}
+
+FOVEAL_SHARED uint16_t to_f16(float x) {
+  const uint32_t sign = same_bits<uint32_t>(x) >> 16 & 0x8000U;
+  const uint32_t magnitude = same_bits<uint32_t>(x) & 0x7FFFFFFFU;
+  uint32_t bits = 0;
+  if (magnitude >= 143U << 23) {
+    bits = magnitude > 0x7F800000U ? 0x7E00U : 0x7C00U;
+  } else if (magnitude >= 113U << 23) {
+    bits = round_off<13>(magnitude - (112U << 23));
+  } else {
+    // Adding a half leaves the subnormal's bits, rounded, at the end of the mantissa.
+    bits = same_bits<uint32_t>(same_bits<float>(magnitude) + 0.5F) - same_bits<uint32_t>(0.5F);
+  }
+  return static_cast<uint16_t>(sign | bits);
+}
+
+/// Reads an f32, f16, bf16 or unscaled fp8 element.
+FOVEAL_SHARED float load_number(const std::byte* from, DType t) {
+  if (t == DType::f32) return load<float>(from);
+  if (t == DType::fp8) return from_fp8(load<uint8_t>(from));
+  return t == DType::f16 ? from_f16(load<uint16_t>(from)) : from_bf16(load<uint16_t>(from));
+}
+
+/// Writes an f32, f16 or bf16 element.
+FOVEAL_SHARED void store_number(std::byte* to, DType t, float x) {
+  if (t == DType::f32) {
+    store(to, x);
+  } else {
+    store(to, t == DType::f16 ? to_f16(x) : to_bf16(x));
+  }
+}
+
+/// Reads one channel of a q8_0 or q4_0 row.
+FOVEAL_SHARED float load_blocked(const std::byte* row, DType t, int channel) {
+  const int64_t index = channel / kBlockChannels;
+  const int within = channel % kBlockChannels;
+  const std::byte* block = row + index * (t == DType::q8_0 ? kQ8BlockBytes : kQ4BlockBytes);
+  const float scale = from_f16(load<uint16_t>(block));
+  if (t == DType::q8_0) return scale * static_cast<float>(load<std::int8_t>(block + 2 + within));
+  const int pair = load<uint8_t>(block + 2 + within % 16);
+  return scale * static_cast<float>((within < 16 ? pair & 15 : pair >> 4) - 8);
+}
+
+}  // namespace foveal

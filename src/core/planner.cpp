@@ -1,0 +1,151 @@
+#include "core/planner.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "core/buffer.hpp"
+#include "core/fail.hpp"
+
+namespace foveal {
+namespace {
+
+/// A route's answer to one problem.
+struct Bid {
+  const Route* route = nullptr;
+  Refusal refusal;
+  double cost = 0;
+
+  [[nodiscard]] bool is_trusted() const { return route->evidence == Evidence::hardware; }
+  [[nodiscard]] bool beats(const Bid& other) const {
+    return is_trusted() != other.is_trusted() ? is_trusted() : cost < other.cost;
+  }
+};
+
+Bid ask(const Route& route, const Problem& problem, const Context& context) {
+  Bid bid{&route, route.unavailable(problem.device)};
+  if (!bid.refusal) bid.refusal = route.declines(problem);
+  if (!bid.refusal) bid.cost = route.cost(problem, context);
+  return bid;
+}
+
+std::optional<Bid> best_bid(const Problem& problem, std::string_view forced_route,
+                            const Context& context) {
+  std::optional<Bid> best;
+  for (const Route& route : backend_for(problem.device.kind).routes()) {
+    if (!forced_route.empty() && route.name != forced_route) continue;
+    const Bid bid = ask(route, problem, context);
+    if (!bid.refusal && (!best || bid.beats(*best))) best = bid;
+  }
+  return best;
+}
+
+std::string why_it_lost(const Bid& bid, const Bid& winner) {
+  if (bid.is_trusted() != winner.is_trusted()) {
+    return "it has not passed on hardware; `foveal doctor` can pass it on this device";
+  }
+  return fmt::format("estimated at {:.3g} us, against {:.3g} us", bid.cost * 1e6,
+                     winner.cost * 1e6);
+}
+
+DeviceKind kind_named(std::string_view backend) {
+  using enum DeviceKind;
+  for (const DeviceKind kind : {cpu, cuda, hip, webgpu, metal}) {
+    if (name(kind) == backend) return kind;
+  }
+  bad_value("backend is '{}', expected cpu, cuda, hip, webgpu or metal", backend);
+}
+
+DeviceKind kind_of_route(std::string_view wanted) {
+  std::vector<std::string_view> names;
+  for (const Backend* backend : backends()) {
+    for (const Route& route : backend->routes()) {
+      if (route.name == wanted) return backend->kind();
+      names.push_back(route.name);
+    }
+  }
+  bad_value("route is '{}', expected one in this build: {}", wanted, fmt::join(names, ", "));
+}
+
+}  // namespace
+
+const Backend& backend_for(DeviceKind kind) {
+  for (const Backend* backend : backends()) {
+    if (backend->kind() == kind) return *backend;
+  }
+  fail(ErrorKind::unsupported, "this build of Foveal has no {} back end", name(kind));
+}
+
+Device target_device(const Call& call) {
+  const Device home = call.q.device;
+  DeviceKind kind = call.backend.empty() ? home.kind : kind_named(call.backend);
+  if (!call.route.empty()) {
+    const DeviceKind route_kind = kind_of_route(call.route);
+    if (!call.backend.empty() && route_kind != kind) {
+      bad_value("route is '{}', expected one of backend '{}'", call.route, call.backend);
+    }
+    kind = route_kind;
+  }
+  if (kind == home.kind) return home;
+  if (home.kind != DeviceKind::cpu) {
+    bad_value("{} asks for {}, but q is on {}, expected arrays on that back end or on the host",
+              call.backend.empty() ? "route" : "backend", name(kind), name(home));
+  }
+  return {kind, 0};
+}
+
+Plan plan(const Problem& problem, std::string_view forced_route, const Context& context) {
+  if (const std::optional<Bid> best = best_bid(problem, forced_route, context)) {
+    return {&backend_for(problem.device.kind), best->route, best->route->choose(problem, context)};
+  }
+  std::vector<std::string> reasons;
+  for (const Verdict& verdict : explain(problem, forced_route, context).verdicts) {
+    if (forced_route.empty() || verdict.route == forced_route) {
+      reasons.push_back(fmt::format("{}: {}", verdict.route, verdict.reason));
+    }
+  }
+  fail(ErrorKind::unsupported, "{} on {} ({})",
+       forced_route.empty() ? "no route serves this call" : "the forced route declines this call",
+       name(problem.device), fmt::join(reasons, "; "));
+}
+
+Explanation explain(const Problem& problem, std::string_view forced_route, const Context& context) {
+  const std::optional<Bid> best = best_bid(problem, forced_route, context);
+  Explanation explanation{best ? std::string(best->route->name) : "", problem.device, {}};
+  for (const Route& route : backend_for(problem.device.kind).routes()) {
+    const Bid bid = ask(route, problem, context);
+    std::string reason = bid.refusal.value_or("");
+    if (!bid.refusal && route.name != explanation.route) {
+      reason = best && forced_route.empty() ? why_it_lost(bid, *best) : "another route is forced";
+    }
+    explanation.verdicts.push_back({std::string(route.name), route.evidence, !bid.refusal, reason});
+  }
+  return explanation;
+}
+
+size_t workspace_bytes(const Plan& plan, const Problem& problem, const Context& context) {
+  if (problem.query_tokens() == 0) return 0;
+  const size_t bytes = plan.route->workspace_bytes(problem, plan.variant, context);
+  return bytes == 0 ? 0 : bytes + kWorkspaceAlignment;
+}
+
+void run(const Plan& plan, const Problem& problem, const Context& context) {
+  if (problem.query_tokens() == 0) return;
+  const size_t bytes = workspace_bytes(plan, problem, context);
+  Buffer owned;
+  std::byte* memory = context.workspace.data();
+  if (memory != nullptr && context.workspace.size() < bytes) {
+    bad_value("workspace has {} bytes, expected at least {}", context.workspace.size(), bytes);
+  }
+  if (memory == nullptr && bytes > 0) {
+    if (!context.allocate) owned = allocate(*plan.backend, bytes, problem.device, context);
+    memory = context.allocate ? static_cast<std::byte*>(context.allocate(bytes)) : owned.get();
+    if (memory == nullptr) {
+      fail(ErrorKind::out_of_memory, "the allocator gave no workspace of {} bytes", bytes);
+    }
+  }
+  const size_t padding = -reinterpret_cast<std::uintptr_t>(memory) % kWorkspaceAlignment;
+  plan.route->launch(problem, plan.variant, bytes == 0 ? nullptr : memory + padding, context);
+}
+
+}  // namespace foveal

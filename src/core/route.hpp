@@ -1,0 +1,80 @@
+// What a back end gives the core.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/problem.hpp"
+#include "foveal/context.hpp"
+#include "foveal/devices.hpp"
+
+namespace foveal {
+
+/// Why a route cannot be used, or nothing if it can.
+using Refusal = std::optional<std::string>;
+
+/// The choices within a route that change its speed and not what it computes.
+struct Variant {
+  /// A tile shape, in the route's own numbering.
+  int tile = 0;
+  /// How many parts the keys are cut into. Zero leaves that to a route that decides as it runs.
+  int splits = 1;
+
+  bool operator==(const Variant&) const = default;
+};
+
+/// One way to compute attention. Only `unavailable` and `declines` see problems that it refuses.
+struct Route {
+  std::string_view name;
+  std::string_view summary;
+  Evidence evidence;
+
+  Refusal (*unavailable)(Device);
+  Refusal (*declines)(const Problem&);
+  /// Estimated seconds. It only has to rank the routes of one back end.
+  double (*cost)(const Problem&, const Context&);
+  /// The variant that the route's own rules pick.
+  Variant (*choose)(const Problem&, const Context&);
+  /// Every variant worth measuring. The conformance suite runs them all.
+  std::vector<Variant> (*variants)(const Problem&, const Context&);
+  size_t (*workspace_bytes)(const Problem&, Variant, const Context&);
+  /// There is at least one query token. `workspace` is uninitialized and `kWorkspaceAlignment`ed.
+  void (*launch)(const Problem&, Variant, std::byte* workspace, const Context&);
+};
+
+inline constexpr size_t kWorkspaceAlignment = 256;
+
+/// A validated `merge`. All parts have the extents of `merged.out`.
+struct MergeProblem {
+  Device device;
+  int heads = 0;
+  int dv = 0;
+  std::vector<MergePart> parts;
+  MergePart merged;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual DeviceKind kind() const = 0;
+  [[nodiscard]] virtual std::span<const Route> routes() const = 0;
+  /// By device index. Empty when there is no device or no driver.
+  [[nodiscard]] virtual std::vector<std::string> device_names() const = 0;
+
+  /// Device memory with `kWorkspaceAlignment`. Both calls are ordered on the context's stream.
+  [[nodiscard]] virtual std::byte* allocate(size_t bytes, Device, const Context&) const = 0;
+  virtual void release(std::byte* memory, Device, const Context&) const noexcept = 0;
+  /// Copies to or from the host after the stream's earlier work, and waits for it.
+  virtual void copy(void* to, const void* from, size_t bytes, Device, const Context&) const = 0;
+
+  virtual void merge(const MergeProblem&, const Context&) const = 0;
+};
+
+/// The back ends in this build.
+std::span<const Backend* const> backends();
+
+}  // namespace foveal

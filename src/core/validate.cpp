@@ -1,0 +1,230 @@
+#include "core/validate.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/argument.hpp"
+#include "core/fail.hpp"
+#include "core/operands.hpp"
+
+namespace foveal {
+namespace {
+
+using enum DType;
+constexpr int64_t kAny = Argument::kAny;
+
+int checked_head_size(std::string_view name, const Argument& argument) {
+  const int size = argument.size(-1);
+  if (size < 1 || size > kMaxHeadSize) {
+    bad_value("{} has head size {}, expected 1 to {}", name, size, kMaxHeadSize);
+  }
+  return size;
+}
+
+void read_queries(const Call& call, Problem& p) {
+  const Argument q("q", call.q, p.device);
+  q.expect_dtype({f32, f16, bf16});
+  if (call.q_offsets) {
+    q.expect_shape({kAny, kAny, kAny}, "[total_q, h, d] with q_offsets");
+    const Argument offsets("q_offsets", *call.q_offsets, p.device);
+    offsets.expect_dtype({i32}).expect_shape({kAny}, "[b + 1]");
+    if (offsets.size(0) == 0) bad_value("q_offsets is empty, expected b + 1 entries");
+    p.q_offsets = offsets.view<1>();
+    p.batch = offsets.size(0) - 1;
+  } else {
+    q.expect_shape({kAny, kAny, kAny, kAny}, "[b, sq, h, d], or [total_q, h, d] with q_offsets");
+    p.batch = q.size(0);
+  }
+  p.q = q.rows();
+  p.heads = q.size(-2);
+  p.d = checked_head_size("q", q);
+  p.max_queries = p.q.token_count;
+  if (!call.max_q) return;
+  const int64_t least = call.q_offsets ? 0 : p.max_queries;
+  if (*call.max_q < least) bad_value("max_q is {}, expected at least {}", *call.max_q, least);
+  p.max_queries = static_cast<int>(std::min<int64_t>(*call.max_q, p.max_queries));
+}
+
+void read_key_layout(const Call& call, const Argument& k, Problem& p) {
+  if (call.page_table) {
+    if (call.kv_offsets) bad_value("page_table and kv_offsets are both given, expected only one");
+    if (!call.kv_lengths) bad_value("page_table is given without kv_lengths, expected both");
+    k.expect_shape({kAny, kAny, kAny, p.d}, "[pages, page, hkv, d]");
+    if (k.size(1) == 0) bad_value("k has page size 0, expected at least 1");
+    const Argument table("page_table", *call.page_table, p.device);
+    p.page_table = table.expect_dtype({i32}).expect_shape({p.batch, kAny}, "[b, n]").view<2>();
+    const int64_t capacity = k.size(0) == 0 ? 0 : int64_t{table.size(1)} * k.size(1);
+    if (capacity > kMaxCount) {
+      bad_value("page_table has room for {} keys a sequence, expected at most {}", capacity,
+                kMaxCount);
+    }
+    p.max_keys = static_cast<int>(capacity);
+  } else if (call.kv_offsets) {
+    k.expect_shape({kAny, kAny, p.d}, "[total_k, hkv, d]");
+    const Argument offsets("kv_offsets", *call.kv_offsets, p.device);
+    p.kv_offsets = offsets.expect_dtype({i32}).expect_shape({p.batch + 1}, "[b + 1]").view<1>();
+    p.max_keys = k.size(0);
+  } else {
+    k.expect_shape({p.batch, kAny, kAny, p.d}, "[b, sk, hkv, d]");
+    p.max_keys = k.size(1);
+  }
+  if (call.kv_lengths) {
+    const Argument lengths("kv_lengths", *call.kv_lengths, p.device);
+    p.kv_lengths = lengths.expect_dtype({i32}).expect_shape({p.batch}, "[b]").view<1>();
+  }
+}
+
+void read_keys_and_values(const Call& call, Problem& p) {
+  const Argument k("k", call.k, p.device);
+  const Argument v("v", call.v, p.device);
+  for (const Argument& cache : {k, v}) {
+    if (p.q.dtype == f32) {
+      cache.expect_dtype({f32, f16, bf16, fp8, q8_0, q4_0});
+    } else {
+      cache.expect_dtype({p.q.dtype, fp8, q8_0, q4_0});
+    }
+  }
+  read_key_layout(call, k, p);
+  std::array like_k = call.k.shape;
+  like_k[call.k.rank - 1] = kAny;
+  v.expect_shape(std::span(like_k.data(), call.k.rank), "k's shape up to the last axis");
+  p.dv = checked_head_size("v", v);
+  p.kv_heads = k.size(-2);
+  if (p.kv_heads == 0 || p.heads == 0 || p.heads % p.kv_heads != 0) {
+    bad_value("q has {} heads, expected a positive multiple of k's {} heads", p.heads, p.kv_heads);
+  }
+  p.k = k.cache_rows("k_scales", call.k_scales);
+  p.v = v.cache_rows("v_scales", call.v_scales);
+}
+
+/// An int32 array with `last` entries for each query.
+Argument per_query(std::string_view name, const Tensor& tensor, int64_t last, const Problem& p) {
+  Argument argument(name, tensor, p.device);
+  argument.expect_dtype({i32});
+  if (p.q_offsets) return argument.expect_shape({p.q.token_count, last}, "[total_q, n]");
+  return argument.expect_shape({p.batch, p.q.token_count, last}, "[b, sq, n]");
+}
+
+void read_visibility(const Call& call, Problem& p) {
+  if (call.window) {
+    if (call.window->before < 0 || call.window->after < 0) {
+      bad_value("window is ({}, {}), expected (before, after) of at least 0", call.window->before,
+                call.window->after);
+    }
+    p.before = std::min(call.window->before, kUnbounded);
+    p.after = std::min(call.window->after, kUnbounded);
+  }
+  if (call.causal) p.after = 0;
+  if (const auto* position = std::get_if<int64_t>(&call.q_start)) {
+    p.has_q_start = true;
+    p.q_start = clamp(*position, -kUnbounded / 2, kUnbounded / 2);
+  } else if (const auto* positions = std::get_if<Tensor>(&call.q_start)) {
+    const Argument q_start("q_start", *positions, p.device);
+    p.q_starts = q_start.expect_dtype({i32}).expect_shape({p.batch}, "[b]").view<1>();
+  }
+  if (call.key_ranges) p.key_ranges = per_query("key_ranges", *call.key_ranges, 2, p).view<3>();
+  if (call.indices) {
+    const Argument indices = per_query("indices", *call.indices, kAny, p);
+    p.indices = indices.view<3>();
+    p.index_count = indices.size(-1);
+  }
+}
+
+/// A bias or mask. Packed arrays have no capacity of their own, so its axes can give them one.
+View<4> per_score(const Argument& argument, const Call& call, Problem& p) {
+  const int64_t queries = p.q_offsets ? call.max_q.value_or(kAny) : p.max_queries;
+  const int64_t keys = p.kv_offsets ? kAny : p.max_keys;
+  argument.expect_broadcast(std::array<int64_t, 4>{p.batch, p.heads, queries, keys},
+                            "[b, h, sq, sk]");
+  if (argument.size(-2) != 1) p.max_queries = std::min(p.max_queries, argument.size(-2));
+  if (argument.size(-1) != 1) p.max_keys = std::min(p.max_keys, argument.size(-1));
+  return argument.view<4>();
+}
+
+void read_scores(const Call& call, Problem& p) {
+  p.scale = static_cast<float>(call.scale.value_or(1 / std::sqrt(p.d)));
+  if (!std::isfinite(p.scale)) bad_value("scale is {}, expected a finite f32", p.scale);
+  if (call.softcap) {
+    p.softcap = static_cast<float>(*call.softcap);
+    if (!std::isnormal(p.softcap) || p.softcap < 0) {
+      bad_value("softcap is {}, expected a finite f32 above 0", *call.softcap);
+    }
+  }
+  const auto per_head = [&](std::string_view name, const Tensor& tensor) {
+    const Argument argument(name, tensor, p.device);
+    return argument.expect_dtype({f32, p.q.dtype}).expect_shape({p.heads}, "[h]").view<1>();
+  };
+  if (call.alibi) p.alibi = per_head("alibi", *call.alibi);
+  if (call.sinks) p.sinks = per_head("sinks", *call.sinks);
+  if (call.bias) {
+    p.bias =
+        per_score(Argument("bias", *call.bias, p.device).expect_dtype({f32, p.q.dtype}), call, p);
+  }
+  if (call.mask) {
+    p.mask = per_score(Argument("mask", *call.mask, p.device).expect_dtype({boolean}), call, p);
+  }
+}
+
+Tensor output_layout(const Call& call, const Problem& p) {
+  std::array shape = call.q.shape;
+  shape[call.q.rank - 1] = p.dv;
+  return Tensor::contiguous(nullptr, p.q.dtype, std::span(shape.data(), call.q.rank), p.device);
+}
+
+void read_outputs(const Call& call, Precision precision, Problem& p) {
+  const Tensor layout = output_layout(call, p);
+  const auto output = [&](std::string_view name, const Tensor& tensor, DType dtype) {
+    Argument argument(name, tensor, p.device);
+    argument.expect_dtype({precision == Precision::f64 ? f64 : dtype}).expect_distinct_elements();
+    for_each_input(call, [&](std::string_view input_name, const Tensor& input) {
+      argument.expect_apart_from(input_name, input);
+    });
+    return argument;
+  };
+  if (call.out) {
+    const Argument out = output("out", *call.out, p.q.dtype);
+    p.out = out.expect_shape(layout.sizes(), "q's shape with v's head size").rows();
+  } else {
+    p.out = p.q;
+    p.out.data = nullptr;
+    p.out.channel_stride = stride_bytes(p.out.dtype);
+    p.out.head_stride = p.dv * p.out.channel_stride;
+    p.out.token_stride = p.heads * p.out.head_stride;
+    p.out.outer_stride = p.out.token_count * p.out.token_stride;
+  }
+  if (call.lse) {
+    const Argument lse = output("lse", *call.lse, f32);
+    lse.expect_shape(layout.sizes().first(layout.rank - 1), "q's shape without its last axis");
+    if (call.out) lse.expect_apart_from("out", *call.out);
+    p.lse = lse.view<3>();
+  }
+}
+
+Problem read_shapes(const Call& call) {
+  Problem p;
+  p.device = call.q.device;
+  read_queries(call, p);
+  read_keys_and_values(call, p);
+  return p;
+}
+
+}  // namespace
+
+Window Window::of(int64_t width) {
+  if (width < 1) bad_value("window is {}, expected at least 1", width);
+  return {width - 1, width - 1};
+}
+
+Tensor result_layout(const Call& call) { return output_layout(call, read_shapes(call)); }
+
+Problem validate(const Call& call, Precision precision) {
+  Problem p = read_shapes(call);
+  read_visibility(call, p);
+  read_scores(call, p);
+  read_outputs(call, precision, p);
+  p.batch_invariant = call.batch_invariant;
+  if (p.device.kind == DeviceKind::cpu) check_index_values(p);
+  return p;
+}
+
+}  // namespace foveal

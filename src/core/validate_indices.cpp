@@ -1,0 +1,84 @@
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "core/sequence.hpp"
+#include "core/validate.hpp"
+
+namespace foveal {
+namespace {
+
+void check_offsets(std::string_view name, const View<1>& offsets, int batch, int total,
+                   int capacity, std::string_view capacity_source) {
+  int previous = 0;
+  for (int i = 0; i <= batch; ++i) {
+    const int offset = offsets.integer(i);
+    if (offset < previous || offset > total) {
+      bad_value("{}[{}] is {}, expected {} to {}: offsets rise and stay within the tokens", name, i,
+                offset, previous, total);
+    }
+    if (i > 0 && offset - previous > capacity) {
+      bad_value("{} gives sequence {} a length of {}, expected at most the {} that {} allows", name,
+                i - 1, offset - previous, capacity, capacity_source);
+    }
+    previous = offset;
+  }
+}
+
+void check_length(const Problem& p, int index) {
+  const int length = p.kv_lengths.integer(index);
+  const int room =
+      p.kv_offsets ? p.kv_offsets.integer(index + 1) - p.kv_offsets.integer(index) : p.max_keys;
+  if (length < 0 || length > room) {
+    bad_value("kv_lengths[{}] is {}, expected 0 to {}", index, length, room);
+  }
+}
+
+/// Entries past the length or wholly before the window are never followed and may hold anything.
+void check_pages(const Problem& p, const Sequence& s) {
+  const int first_key = window_of(p, s, 0).lo;
+  if (s.queries == 0 || first_key == s.keys) return;
+  const int page_size = p.k.token_count;
+  for (int entry = first_key / page_size; entry <= (s.keys - 1) / page_size; ++entry) {
+    const int page = p.page_table.integer(s.index, entry);
+    if (page < 0 || page >= p.k.outer_count) {
+      bad_value("page_table[{}, {}] is {}, expected a page from 0 to {}", s.index, entry, page,
+                p.k.outer_count - 1);
+    }
+  }
+}
+
+void check_listed_keys(const Problem& p, const Sequence& s) {
+  for (int query = 0; query < s.queries; ++query) {
+    const Slot slot = query_slot(p, s, query);
+    for (int n = 0; n < p.index_count; ++n) {
+      const int key = p.indices.integer(slot.outer, slot.token, n);
+      if (key < -1 || key >= s.keys) {
+        bad_value("indices lists key {} for query {} of sequence {}, expected -1 to {}", key, query,
+                  s.index, s.keys - 1);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void check_index_values(const Problem& p) {
+  if (p.q_offsets) {
+    if (p.q_offsets.integer(0) != 0) {
+      bad_value("q_offsets[0] is {}, expected 0", p.q_offsets.integer(0));
+    }
+    check_offsets("q_offsets", p.q_offsets, p.batch, p.q.token_count, p.max_queries,
+                  "max_q, bias or mask");
+  }
+  if (p.kv_offsets) {
+    check_offsets("kv_offsets", p.kv_offsets, p.batch, p.k.token_count, p.max_keys, "bias or mask");
+  }
+  if (!p.kv_lengths && !p.indices) return;
+  for (int index = 0; index < p.batch; ++index) {
+    if (p.kv_lengths) check_length(p, index);
+    if (p.page_table) check_pages(p, sequence_of(p, index));
+    if (p.indices) check_listed_keys(p, sequence_of(p, index));
+  }
+}
+
+}  // namespace foveal

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "core/route.hpp"
+
+namespace foveal::cuda {
+
+const Backend& backend();
+
+}  // namespace foveal::cuda

@@ -1,0 +1,104 @@
+// The contract in float64. This file is the definition that every route is judged against.
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "core/fail.hpp"
+#include "core/sequence.hpp"
+#include "core/validate.hpp"
+
+namespace foveal {
+namespace {
+
+constexpr double kHidden = -std::numeric_limits<double>::infinity();
+/// From here on an f32 has no fraction left: the score rounds away, as it does in the kernels.
+constexpr double kSwampingBias = 0x1p24;
+
+struct Row {
+  std::vector<double> out;
+  double lse = kHidden;
+};
+
+/// The keys that a query sees. One that `indices` lists twice comes twice.
+std::vector<int> keys_seen(const Problem& p, const Sequence& s, int query, int head) {
+  const KeyRange range = visible_keys(p, s, query);
+  const Slot slot = query_slot(p, s, query);
+  std::vector<int> keys;
+  for (int n = 0; n < (p.indices ? p.index_count : range.size()); ++n) {
+    const int key = p.indices ? p.indices.integer(slot.outer, slot.token, n) : range.lo + n;
+    if (range.contains(key) && (!p.mask || p.mask.flag(s.index, head, query, key))) {
+      keys.push_back(key);
+    }
+  }
+  return keys;
+}
+
+double score_of(double dot, const Problem& p, const Sequence& s, int query, int head, int key) {
+  double score = p.scale * dot;
+  if (p.softcap != 0) score = p.softcap * std::tanh(score / p.softcap);
+  if (p.alibi) {
+    score -= p.alibi.number(head) * std::abs(static_cast<double>(s.q_start + query - key));
+  }
+  if (!p.bias) return score;
+  const double bias = p.bias.number(s.index, head, query, key);
+  return std::abs(bias) < kSwampingBias ? score + bias : static_cast<float>(score + bias);
+}
+
+Row attend(const Problem& p, const Sequence& s, int query, int head) {
+  const int kv_head = head / p.group();
+  std::vector<double> q(p.d);
+  for (int c = 0; c < p.d; ++c) q[c] = p.q.number(query_slot(p, s, query), head, c);
+
+  const std::vector<int> keys = keys_seen(p, s, query, head);
+  std::vector<double> scores;
+  for (const int key : keys) {
+    const Slot slot = key_slot(p, s, key);
+    double dot = 0;
+    for (int c = 0; c < p.d; ++c) dot += q[c] * p.k.number(slot, kv_head, c);
+    scores.push_back(score_of(dot, p, s, query, head, key));
+  }
+  scores.push_back(p.sinks ? p.sinks.number(head) : kHidden);
+
+  Row row{std::vector<double>(p.dv)};
+  if (std::ranges::all_of(scores, [](double score) { return score == kHidden; })) return row;
+  const double top = *std::ranges::max_element(scores);
+  double total = 0;
+  for (const double score : scores) total += std::exp(score - top);
+  row.lse = top + std::log(total);
+
+  for (size_t n = 0; n < keys.size(); ++n) {
+    const Slot slot = key_slot(p, s, keys[n]);
+    const double weight = std::exp(scores[n] - top) / total;
+    for (int c = 0; c < p.dv; ++c) row.out[c] += weight * p.v.number(slot, kv_head, c);
+  }
+  return row;
+}
+
+void write(const Problem& p, Slot slot, int head, const Row& row) {
+  for (int c = 0; c < p.dv; ++c)
+    store(p.out.row(slot, head) + c * p.out.channel_stride, row.out[c]);
+  if (p.lse) store(p.lse.at(slot.outer, slot.token, head), row.lse);
+}
+
+}  // namespace
+
+void reference(const Call& call) {
+  if (!call.out) bad_value("out is missing, expected an f64 tensor");
+  if (call.q.device.kind != DeviceKind::cpu) {
+    bad_value("q is on {}, expected cpu for the reference", name(call.q.device));
+  }
+  const Problem p = validate(call, Precision::f64);
+  for (int head = 0; head < p.heads; ++head) {
+    for (int index = 0; index < p.batch; ++index) {
+      const Sequence s = sequence_of(p, index);
+      for (int query = 0; query < s.queries; ++query) {
+        write(p, query_slot(p, s, query), head, attend(p, s, query, head));
+      }
+    }
+    for (int token = first_padding_token(p); token < p.q.token_count; ++token) {
+      write(p, {0, token}, head, {std::vector<double>(p.dv)});
+    }
+  }
+}
+
+}  // namespace foveal
