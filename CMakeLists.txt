@@ -1,8 +1,11 @@
 cmake_minimum_required(VERSION 3.22)
 project(foveal VERSION 0.1.0 DESCRIPTION "Exact, fused attention for inference" LANGUAGES C CXX)
 
-set(FOVEAL_CUDA_ARCHITECTURES "" CACHE STRING
+include(cmake/cuda_architectures.cmake)
+foveal_default_cuda_architectures(default_architectures)
+set(FOVEAL_CUDA_ARCHITECTURES "${default_architectures}" CACHE STRING
     "CUDA architectures to build, such as 80;90. Empty leaves CUDA out.")
+option(FOVEAL_PYTHON "Build the Python module" OFF)
 option(FOVEAL_TESTS "Build the C++ tests" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -38,6 +41,9 @@ target_compile_features(foveal INTERFACE cxx_std_20)
 target_include_directories(foveal INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 
+if(FOVEAL_PYTHON)
+  add_subdirectory(python)
+endif()
 if(FOVEAL_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,0 +1,18 @@
+# The default of FOVEAL_CUDA_ARCHITECTURES: the environment's, else those of the GPUs present.
+function(foveal_default_cuda_architectures result)
+  if(DEFINED ENV{FOVEAL_CUDA_ARCHITECTURES})
+    set(${result} "$ENV{FOVEAL_CUDA_ARCHITECTURES}" PARENT_SCOPE)
+    return()
+  endif()
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE capabilities ERROR_QUIET)
+  string(REGEX MATCHALL "([89]|[1-9][0-9])\\.[0-9]" architectures "${capabilities}")
+  string(REPLACE "." "" architectures "${architectures}")
+  list(REMOVE_DUPLICATES architectures)
+  find_program(nvcc nvcc HINTS ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES bin NO_CACHE)
+  if(architectures AND NOT nvcc)
+    message(WARNING "There is an NVIDIA GPU but no nvcc, so Foveal is built for the CPU only.")
+    set(architectures "")
+  endif()
+  set(${result} "${architectures}" PARENT_SCOPE)
+endfunction()

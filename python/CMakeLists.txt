@@ -1,0 +1,27 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(foveal_python NB_SUPPRESS_WARNINGS
+  binding/arrays.cpp
+  binding/memory.cpp
+  binding/module.cpp
+  binding/options.cpp)
+target_link_libraries(foveal_python PRIVATE foveal::foveal)
+set_target_properties(foveal_python PROPERTIES OUTPUT_NAME _core)
+
+if(SKBUILD)
+  # A wheel holds no links, so the library goes in under one name.
+  set_property(TARGET foveal PROPERTY VERSION)
+  set_property(TARGET foveal PROPERTY SOVERSION)
+  set_target_properties(foveal_python PROPERTIES
+    INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
+  install(TARGETS foveal foveal_python
+    LIBRARY DESTINATION foveal COMPONENT python
+    RUNTIME DESTINATION foveal COMPONENT python)
+else()
+  # In place: with python/ on its path, an interpreter imports the package from the checkout.
+  set_target_properties(foveal_python PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/foveal)
+endif()

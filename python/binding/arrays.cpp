@@ -1,0 +1,214 @@
+#include "arrays.hpp"
+
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "errors.hpp"
+#include "memory.hpp"
+
+namespace foveal::python {
+
+/// An adapter from foveal/_frameworks.py, with its methods looked up once.
+struct Framework {
+  explicit Framework(nb::handle adapter)
+      : adapter(adapter),
+        admit(nb::object(adapter.attr("admit")).release()),
+        empty(nb::object(adapter.attr("empty")).release()),
+        is_mutable(nb::cast<bool>(adapter.attr("is_mutable"))),
+        lends_workspace(nb::cast<bool>(adapter.attr("lends_workspace"))) {
+    if (nb::hasattr(adapter, "dtype_name")) {
+      dtype_name = nb::object(adapter.attr("dtype_name")).release();
+    }
+    const nb::object capsule = adapter.attr("exchange");
+    if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return;
+    exchange = static_cast<const dlpack::Exchange*>(nb::borrow<nb::capsule>(capsule).data());
+    while (exchange != nullptr && exchange->version.major != 1) exchange = exchange->older;
+    if (exchange != nullptr && exchange->view == nullptr) exchange = nullptr;
+  }
+
+  nb::handle adapter;
+  nb::handle admit;
+  nb::handle empty;
+  /// Only for NumPy, whose arrays are read as buffers.
+  nb::handle dtype_name;
+  const dlpack::Exchange* exchange = nullptr;
+  bool is_mutable;
+  bool lends_workspace;
+};
+
+namespace {
+
+using enum DType;
+
+struct NamedDType {
+  std::string_view name;
+  DType dtype;
+};
+
+constexpr std::array kDTypes{NamedDType{"float32", f32},      NamedDType{"bfloat16", bf16},
+                             NamedDType{"float16", f16},      NamedDType{"int32", i32},
+                             NamedDType{"bool", boolean},     NamedDType{"float64", f64},
+                             NamedDType{"float8_e4m3fn", fp8}};
+
+/// References in the table are never given back: it outlives the interpreter.
+const Framework& framework_of(nb::handle type) {
+  static std::unordered_map<PyObject*, Framework> known;
+  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
+  nb::object adapter = nb::module_::import_("foveal._frameworks").attr("adapter_for")(type);
+  return known.emplace(type.inc_ref().ptr(), Framework(adapter.release())).first->second;
+}
+
+bool is_quantized(nb::handle array) {
+  static nb::handle type;
+  if (!type) type = nb::object(nb::module_::import_("foveal._cache").attr("Quantized")).release();
+  return PyObject_TypeCheck(array.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
+}
+
+Tensor typed(const Parameter& parameter, Memory memory) {
+  const auto* found = std::ranges::find(kDTypes, memory.dtype, &NamedDType::name);
+  if (found == kDTypes.end()) {
+    refuse(PyExc_TypeError, "{} has dtype {}, expected {}", parameter.name, memory.dtype,
+           parameter.dtypes);
+  }
+  memory.tensor.dtype = found->dtype;
+  return memory.tensor;
+}
+
+/// Bytes in a quantized format, with the last axis counting channels.
+Tensor formatted(std::string_view name, Memory memory, DType format) {
+  if (memory.dtype != "uint8" && memory.dtype != "int8" &&
+      (memory.dtype != "float8_e4m3fn" || format != fp8)) {
+    refuse(PyExc_TypeError, "{} has {} data of dtype {}, expected uint8", name,
+           foveal::name(format), memory.dtype);
+  }
+  Tensor& tensor = memory.tensor;
+  tensor.dtype = format;
+  if (format == fp8) return tensor;
+  constexpr std::int64_t kBlockChannels = 32;
+  const std::int64_t block_bytes = row_bytes(format, kBlockChannels);
+  const std::int64_t bytes = tensor.rank == 0 ? 1 : tensor.shape[tensor.rank - 1];
+  if (bytes % block_bytes != 0) {
+    refuse(PyExc_ValueError, "{} has rows of {} bytes, expected whole {} blocks of {}", name, bytes,
+           foveal::name(format), block_bytes);
+  }
+  tensor.shape[tensor.rank - 1] = bytes / block_bytes * kBlockChannels;
+  // Frameworks give an empty array any strides.
+  if (tensor.elements() == 0) tensor.strides[tensor.rank - 1] = 1;
+  return tensor;
+}
+
+}  // namespace
+
+DType format_named(nb::handle format) {
+  if (!nb::isinstance<nb::str>(format)) wrong_type("format", format, "a str");
+  for (const DType dtype : {fp8, q8_0, q4_0}) {
+    if (name(dtype) == nb::cast<std::string_view>(format)) return dtype;
+  }
+  refuse(PyExc_ValueError, "format is {!r}, expected 'fp8', 'q8_0' or 'q4_0'", format);
+}
+
+Memory Arrays::open_admitted(std::string_view name, const Framework& framework, nb::handle array) {
+  const bool is_first = !first_;
+  if (is_first) {
+    first_ = array;
+    framework_ = &framework;
+  }
+  if (framework.dtype_name) {
+    const nb::object dtype = framework.dtype_name(array);
+    return from_buffer(name, array, nb::cast<std::string_view>(dtype));
+  }
+  // The exchange API orders no streams, so it only serves arrays that share the first one's.
+  if (framework.exchange != nullptr && (on_host_ || framework.exchange == framework_->exchange)) {
+    Memory memory = from_exchange(name, array, *framework.exchange);
+    const Device device = memory.tensor.device;
+    if (!is_first || (device.kind != DeviceKind::cuda && device.kind != DeviceKind::hip)) {
+      return memory;
+    }
+    const int type =
+        device.kind == DeviceKind::cuda ? nb::device::cuda::value : nb::device::rocm::value;
+    if (framework.exchange->current_stream(type, device.index, &stream_) != 0) {
+      throw nb::python_error();
+    }
+    return memory;
+  }
+  if (is_first) stream_ = PyLong_AsVoidPtr(framework.adapter.attr("stream")(array).ptr());
+  const nb::object stream = nb::steal(PyLong_FromVoidPtr(stream_));
+  return from_capsule(name, kept_.emplace_back(framework.adapter.attr("export")(array, stream)));
+}
+
+Memory Arrays::open(std::string_view name, nb::handle array, Access access) {
+  const Framework& framework = framework_of(array.type());
+  const bool is_first = !first_;
+  if (is_first) kept_.reserve(8);
+  const nb::handle admitted = kept_.emplace_back(framework.admit(name, array));
+  Memory memory;
+  try {
+    memory = open_admitted(name, framework, admitted);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_BufferError) && !error.matches(PyExc_RuntimeError)) throw;
+    const nb::object first_line = nb::str(error.value()).attr("partition")("\n")[0];
+    refuse(PyExc_ValueError, "{} has no memory that Foveal can read: {}", name, first_line);
+  }
+  if (is_first) on_host_ = memory.tensor.device.kind == DeviceKind::cpu;
+  if (access == Access::write && !(memory.writable && framework.is_mutable && admitted.is(array))) {
+    refuse(PyExc_ValueError, "{} cannot be written in place, expected a writable array", name);
+  }
+  return memory;
+}
+
+Tensor Arrays::view(const Parameter& parameter, nb::handle array, Access access) {
+  return typed(parameter, open(parameter.name, array, access));
+}
+
+Cache Arrays::view_cache(const Parameter& parameter, nb::handle array, Access access) {
+  if (!is_quantized(array)) return {view(parameter, array, access), std::nullopt};
+  const DType format = format_named(array.attr("format"));
+  Cache cache{formatted(parameter.name, open(parameter.name, array.attr("data"), access), format),
+              std::nullopt};
+  if (const nb::object scales = array.attr("scales"); !scales.is_none()) {
+    cache.scales = view({std::string(parameter.name) + ".scales", "f32"}, scales);
+  }
+  return cache;
+}
+
+void Arrays::return_numpy() {
+  framework_ = &framework_of(nb::module_::import_("numpy").attr("ndarray"));
+}
+
+Result Arrays::allocate(DType dtype, std::span<const std::int64_t> shape) {
+  const auto* named = std::ranges::find(kDTypes, dtype, &NamedDType::dtype);
+  const bool is_bytes = dtype == fp8 || named == kDTypes.end();
+  const nb::object sizes = nb::steal(PyTuple_New(std::ssize(shape)));
+  for (Py_ssize_t axis = 0; axis < std::ssize(shape); ++axis) {
+    const bool counts_bytes = is_bytes && axis == std::ssize(shape) - 1;
+    const std::int64_t size = counts_bytes ? row_bytes(dtype, shape[axis]) : shape[axis];
+    PyTuple_SetItem(sizes.ptr(), axis, PyLong_FromLongLong(size));
+  }
+  nb::object array = framework_->empty(first_, sizes, is_bytes ? "uint8" : named->name);
+  const Memory memory = open_admitted("the result", framework_of(array.type()), array);
+  return {std::move(array),
+          is_bytes ? formatted("the result", memory, dtype) : typed({"the result"}, memory)};
+}
+
+Context Arrays::context() {
+  Context context{.stream = stream_};
+  if (on_host_ || !framework_->lends_workspace) return context;
+  // A framework's allocator orders reuse on the stream, and knows when a graph is being captured.
+  context.allocate = [this](std::size_t bytes) {
+    const nb::gil_scoped_acquire locked;
+    const auto words = static_cast<std::int64_t>((bytes + 3) / 4);
+    const Result workspace = allocate(i32, {&words, 1});
+    kept_.push_back(workspace.array);
+    return workspace.tensor.data;
+  };
+  return context;
+}
+
+nb::object Arrays::finish(const Result& result) {
+  if (on_host_ || framework_->is_mutable) return result.array;
+  return framework_->adapter.attr("adopt")(result.array);
+}
+
+}  // namespace foveal::python

@@ -1,0 +1,75 @@
+// Python arrays as tensors. What differs between frameworks is in foveal/_frameworks.py.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "foveal/foveal.hpp"
+
+namespace foveal::python {
+
+namespace nb = nanobind;
+
+struct Framework;
+struct Memory;
+
+/// An argument, with the dtypes to suggest when it has one that Foveal does not know.
+struct Parameter {
+  std::string_view name;
+  const char* dtypes = "f32, f16 or bf16";
+};
+
+/// Keys or values, quantized or not.
+struct Cache {
+  Tensor tensor;
+  std::optional<Tensor> scales;
+};
+
+struct Result {
+  nb::object array;
+  Tensor tensor;
+};
+
+/// The arrays of one call, kept alive until it ends. The first that is read decides the stream,
+/// the allocator and the kind of the results.
+class Arrays {
+ public:
+  enum class Access { read, write };
+
+  Tensor view(const Parameter& parameter, nb::handle array, Access access = Access::read);
+  /// Also takes a `foveal.Quantized`.
+  Cache view_cache(const Parameter& parameter, nb::handle array, Access access = Access::read);
+
+  /// Makes the results NumPy arrays, whatever the first array is.
+  void return_numpy();
+  /// An uninitialized result. Block formats are arrays of bytes.
+  Result allocate(DType dtype, std::span<const std::int64_t> shape);
+  /// Runs `work(context)` without the GIL.
+  template <class Work>
+  void run(const Work& work) {
+    const Context context = this->context();
+    const nb::gil_scoped_release unlocked;
+    work(context);
+  }
+  /// What to return for a result whose work has been queued.
+  nb::object finish(const Result& result);
+
+ private:
+  Memory open(std::string_view name, nb::handle array, Access access);
+  Memory open_admitted(std::string_view name, const Framework& framework, nb::handle array);
+  Context context();
+
+  nb::handle first_;
+  const Framework* framework_ = nullptr;
+  bool on_host_ = true;
+  void* stream_ = nullptr;
+  std::vector<nb::object> kept_;
+};
+
+/// The quantized dtype that `format` names.
+DType format_named(nb::handle format);
+
+}  // namespace foveal::python

@@ -1,0 +1,109 @@
+#include "memory.hpp"
+
+#include <algorithm>
+#include <memory>
+
+#include "errors.hpp"
+
+namespace foveal::python {
+namespace {
+
+void check_rank(std::string_view name, int rank) {
+  if (rank <= Tensor::kMaxRank) return;
+  refuse(PyExc_ValueError, "{} has {} axes, expected at most {}", name, rank, Tensor::kMaxRank);
+}
+
+Device device_of(std::string_view name, nb::dlpack::device device) {
+  switch (device.device_type) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value:
+    case nb::device::rocm_host::value:
+      return {};
+    case nb::device::cuda::value:
+    case nb::device::cuda_managed::value:
+      return {DeviceKind::cuda, device.device_id};
+    case nb::device::rocm::value:
+      return {DeviceKind::hip, device.device_id};
+    case nb::device::metal::value:
+      return {DeviceKind::metal, device.device_id};
+    default:
+      refuse(PyExc_ValueError, "{} is on a device of DLPack type {}, expected the host or a GPU",
+             name, device.device_type);
+  }
+}
+
+std::string dtype_name(nb::dlpack::dtype dtype) {
+  using enum nb::dlpack::dtype_code;
+  if (dtype.lanes != 1) return "vector";
+  const std::string bits = std::to_string(dtype.bits);
+  switch (static_cast<nb::dlpack::dtype_code>(dtype.code)) {
+    case Int:
+      return "int" + bits;
+    case UInt:
+      return "uint" + bits;
+    case Float:
+      return "float" + bits;
+    case Bfloat:
+      return "bfloat" + bits;
+    case Complex:
+      return "complex" + bits;
+    case Bool:
+      return "bool";
+    case Float8_E4M3FN:
+      return "float8_e4m3fn";
+    case Float8_E5M2:
+      return "float8_e5m2";
+    default:
+      return "DLPack code " + std::to_string(dtype.code);
+  }
+}
+
+Memory from_dlpack(std::string_view name, const dlpack::Tensor& source) {
+  check_rank(name, source.ndim);
+  Tensor tensor =
+      Tensor::contiguous(static_cast<std::byte*>(source.data) + source.byte_offset, DType::f32,
+                         std::span(source.shape, source.ndim), device_of(name, source.device));
+  if (source.strides != nullptr) std::copy_n(source.strides, source.ndim, tensor.strides.begin());
+  return {tensor, dtype_name(source.dtype)};
+}
+
+}  // namespace
+
+Memory from_buffer(std::string_view name, nb::handle array, std::string_view dtype) {
+  // NumPy has no format string for bf16 and fp8, but describes any array when none is asked for.
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
+  const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&buffer, PyBuffer_Release);
+  check_rank(name, buffer.ndim);
+  Tensor tensor{.data = buffer.buf, .rank = buffer.ndim};
+  for (int axis = 0; axis < buffer.ndim; ++axis) {
+    tensor.shape[axis] = buffer.shape[axis];
+    tensor.strides[axis] = buffer.strides[axis] / std::max<Py_ssize_t>(buffer.itemsize, 1);
+  }
+  return {tensor, std::string(dtype), buffer.readonly == 0};
+}
+
+Memory from_capsule(std::string_view name, nb::handle capsule) {
+  using dlpack::VersionedTensor;
+  if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
+    return from_dlpack(name,
+                       *static_cast<dlpack::Tensor*>(nb::borrow<nb::capsule>(capsule).data()));
+  }
+  const auto* source =
+      static_cast<VersionedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+  if (source == nullptr) throw nb::python_error();
+  if (source->version.major != 1) {
+    refuse(PyExc_TypeError, "{} has DLPack version {}, expected 1", name, source->version.major);
+  }
+  Memory memory = from_dlpack(name, source->tensor);
+  memory.writable = (source->flags & (VersionedTensor::kReadOnly | VersionedTensor::kCopied)) == 0;
+  return memory;
+}
+
+Memory from_exchange(std::string_view name, nb::handle array, const dlpack::Exchange& api) {
+  dlpack::Tensor source;
+  if (api.view(array.ptr(), &source) != 0) throw nb::python_error();
+  return from_dlpack(name, source);
+}
+
+}  // namespace foveal::python

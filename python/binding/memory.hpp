@@ -1,0 +1,26 @@
+// Where an array's elements are, from each of the three protocols that tell.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "dlpack.hpp"
+#include "foveal/tensor.hpp"
+
+namespace foveal::python {
+
+struct Memory {
+  /// Complete but for its dtype.
+  Tensor tensor;
+  /// As NumPy names it. It may be one that Foveal does not know.
+  std::string dtype;
+  bool writable = true;
+};
+
+/// The strides must be whole elements.
+Memory from_buffer(std::string_view name, nanobind::handle array, std::string_view dtype);
+/// The capsule stays unconsumed, so it owns the memory.
+Memory from_capsule(std::string_view name, nanobind::handle capsule);
+Memory from_exchange(std::string_view name, nanobind::handle array, const dlpack::Exchange& api);
+
+}  // namespace foveal::python

@@ -1,0 +1,135 @@
+// foveal._core. The package wraps these functions; records cross as tuples.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <limits>
+
+#include "errors.hpp"
+#include "options.hpp"
+
+namespace foveal::python {
+namespace {
+
+/// Allocates the results that the caller did not pass, and fills them through `work`.
+template <class Work>
+nb::object compute(Request& request, std::optional<DType> dtype, const Work& work) {
+  auto& [arrays, call, given_out, return_lse] = request;
+  const Tensor layout = result_layout(call);
+  Result out;
+  Result lse;
+  if (!given_out) {
+    out = arrays.allocate(dtype.value_or(layout.dtype), layout.sizes());
+    call.out = out.tensor;
+  }
+  if (return_lse) {
+    lse = arrays.allocate(dtype.value_or(DType::f32), layout.sizes().first(layout.rank - 1));
+    call.lse = lse.tensor;
+  }
+  arrays.run(work);
+  nb::object result = given_out ? nb::borrow(given_out) : arrays.finish(out);
+  return return_lse ? nb::make_tuple(result, arrays.finish(lse)) : result;
+}
+
+nb::object call_attention(const nb::dict& arguments) {
+  Request request(arguments);
+  return compute(request, {}, [&](const Context& context) { attention(request.call, context); });
+}
+
+nb::object call_reference(const nb::dict& arguments) {
+  Request request(arguments);
+  if (const Device device = request.call.q.device; device.kind != DeviceKind::cpu) {
+    refuse(PyExc_ValueError, "q is on {}, expected cpu for the reference", name(device));
+  }
+  request.arrays.return_numpy();
+  return compute(request, DType::f64, [&](const Context&) { reference(request.call); });
+}
+
+nb::tuple call_explain(const nb::dict& arguments) {
+  const Explanation explanation = explain(Request(arguments).call);
+  nb::list verdicts;
+  for (const auto& [route, evidence, accepts, reason] : explanation.verdicts) {
+    verdicts.append(nb::make_tuple(route, name(evidence), accepts, reason));
+  }
+  return nb::make_tuple(explanation.route, name(explanation.device), verdicts);
+}
+
+nb::tuple call_merge(const nb::list& outs, const nb::list& lses) {
+  if (outs.size() == 0) refuse(PyExc_ValueError, "outs is empty, expected at least one result");
+  if (lses.size() != outs.size()) {
+    refuse(PyExc_ValueError, "lses has {} arrays, expected {} like outs", lses.size(), outs.size());
+  }
+  Arrays arrays;
+  std::vector<Part> parts;
+  for (std::size_t i = 0; i < outs.size(); ++i) {
+    const std::string index = "[" + std::to_string(i) + "]";
+    parts.push_back(
+        {arrays.view({"outs" + index}, outs[i]), arrays.view({"lses" + index, "f32"}, lses[i])});
+  }
+  const Result out = arrays.allocate(parts[0].out.dtype, parts[0].out.sizes());
+  const Result lse = arrays.allocate(DType::f32, parts[0].lse.sizes());
+  arrays.run([&](const Context& context) { merge(parts, {out.tensor, lse.tensor}, context); });
+  return nb::make_tuple(arrays.finish(out), arrays.finish(lse));
+}
+
+nb::list list_devices() {
+  nb::list all;
+  for (const DeviceInfo& info : devices()) {
+    all.append(nb::make_tuple(name(info.device), info.name, info.routes));
+  }
+  return all;
+}
+
+nb::list list_routes() {
+  nb::list all;
+  for (const RouteInfo& info : routes()) {
+    all.append(nb::make_tuple(info.name, info.summary, name(info.evidence)));
+  }
+  return all;
+}
+
+void call_set_num_threads(nb::handle value) {
+  const std::int64_t count = to_integer("count", value);
+  if (count < 0 || count > std::numeric_limits<int>::max()) {
+    refuse(PyExc_ValueError, "count is {}, expected a number of threads, or 0", value);
+  }
+  const nb::gil_scoped_release unlocked;
+  set_num_threads(static_cast<int>(count));
+}
+
+void translate(const std::exception_ptr& thrown, void* unsupported) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    PyObject* type = PyExc_RuntimeError;
+    if (error.kind() == ErrorKind::invalid_value) type = PyExc_ValueError;
+    if (error.kind() == ErrorKind::invalid_type) type = PyExc_TypeError;
+    if (error.kind() == ErrorKind::unsupported) type = static_cast<PyObject*>(unsupported);
+    if (error.kind() == ErrorKind::out_of_memory) type = PyExc_MemoryError;
+    PyErr_SetString(type, error.what());
+  }
+}
+
+void define(nb::module_& module) {
+  PyObject* unsupported = PyErr_NewExceptionWithDoc(
+      "foveal.UnsupportedError", "A valid call that no route of the chosen back end serves.",
+      PyExc_ValueError, nullptr);
+  module.attr("UnsupportedError") = nb::handle(unsupported);
+  nb::register_exception_translator(translate, unsupported);
+
+  module.attr("version") = version();
+  module.def("attention", call_attention);
+  module.def("reference", call_reference);
+  module.def("explain", call_explain);
+  module.def("workspace_bytes",
+             [](const nb::dict& arguments) { return workspace_bytes(Request(arguments).call); });
+  module.def("merge", call_merge);
+  module.def("devices", list_devices);
+  module.def("routes", list_routes);
+  module.def("num_threads", [] { return num_threads(); });
+  module.def("set_num_threads", call_set_num_threads, nb::arg("count").none());
+}
+
+}  // namespace
+}  // namespace foveal::python
+
+NB_MODULE(_core, module) { foveal::python::define(module); }

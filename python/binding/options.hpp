@@ -1,0 +1,24 @@
+// Python's keyword arguments as a `Call`.
+#pragma once
+
+#include "arrays.hpp"
+
+namespace foveal::python {
+
+struct Request {
+  Arrays arrays;
+  Call call;
+  /// The caller's `out`, if there is one.
+  nb::handle out;
+  bool return_lse = false;
+
+  /// `arguments` starts with q and has k and v. An option that is None keeps its default.
+  explicit Request(const nb::dict& arguments);
+};
+
+bool to_flag(std::string_view name, nb::handle value);
+/// Saturates, since no limit lies beyond 64 bits.
+std::int64_t to_integer(std::string_view name, nb::handle value, const char* expected = "an int");
+std::string to_text(std::string_view name, nb::handle value);
+
+}  // namespace foveal::python

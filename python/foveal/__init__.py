@@ -1,0 +1,37 @@
+"""Exact, fused attention for inference."""
+
+from foveal import _core
+from foveal._attention import attention, merge, reference, workspace_bytes
+from foveal._cache import Quantized
+from foveal._core import UnsupportedError
+from foveal._routes import (
+    DeviceInfo,
+    Explanation,
+    RouteInfo,
+    Verdict,
+    devices,
+    explain,
+    num_threads,
+    routes,
+    set_num_threads,
+)
+
+__version__: str = _core.version
+
+__all__ = [
+    "DeviceInfo",
+    "Explanation",
+    "Quantized",
+    "RouteInfo",
+    "UnsupportedError",
+    "Verdict",
+    "attention",
+    "devices",
+    "explain",
+    "merge",
+    "num_threads",
+    "reference",
+    "routes",
+    "set_num_threads",
+    "workspace_bytes",
+]

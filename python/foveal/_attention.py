@@ -1,0 +1,86 @@
+"""Attention and its companions. docs/attention.md defines what they compute."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from foveal import _core
+from foveal._cache import Quantized
+from foveal._frameworks import Array
+
+
+def attention(
+    q: Array,
+    k: Array | Quantized,
+    v: Array | Quantized,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    q_start: int | Array | None = None,
+    window: int | tuple[int, int] | None = None,
+    key_ranges: Array | None = None,
+    mask: Array | None = None,
+    bias: Array | None = None,
+    alibi: Array | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    kv_lengths: Array | None = None,
+    q_offsets: Array | None = None,
+    kv_offsets: Array | None = None,
+    page_table: Array | None = None,
+    max_q: int | None = None,
+    indices: Array | None = None,
+    return_lse: bool = False,
+    out: Array | None = None,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+    route: str | None = None,
+) -> Any:
+    """Computes softmax(scale * q k^T) v over the keys that each query sees.
+
+    Args:
+        q: [b, sq, h, d], or [total_q, h, d] with `q_offsets`.
+        k: [b, sk, hkv, d]; [total_k, hkv, d] with `kv_offsets`; [pages, page, hkv, d] with
+            `page_table`. `h` is a multiple of `hkv`.
+        v: As k, with any head size dv.
+        scale: Multiplies each dot product. The default is d ** -0.5.
+        causal: A query at position p sees the keys j <= p.
+        q_start: The position of query 0, an int or [b]. The default, sk - sq, aligns the last
+            query with the last key.
+        window: w keeps |p - j| < w, and (before, after) keeps p - before <= j <= p + after.
+        key_ranges: [b, sq, 2]. A query sees lo <= j < hi.
+        mask: Boolean, broadcasts to [b, h, sq, sk]. True is visible.
+        bias: Broadcasts to [b, h, sq, sk]. Added to the scores.
+        alibi: [h]. Subtracts slope * |p - j| from the scores.
+        softcap: c turns a scaled dot product s into c * tanh(s / c).
+        sinks: [h]. One more logit in each softmax's denominator.
+        kv_lengths: [b]. The keys in use in each sequence.
+        q_offsets: [b + 1]. Where each sequence starts in a packed q.
+        kv_offsets: [b + 1]. Where each sequence starts in packed k and v.
+        page_table: [b, n]. Each sequence's pages, in order.
+        max_q: An upper bound on the queries of a packed sequence.
+        indices: [b, sq, n]. The only keys that a query sees. -1 is skipped.
+        return_lse: Also return each row's log-sum-exp, in f32.
+        out: An array to write the result into.
+        batch_invariant: Make a query's bits independent of the rest of the call.
+        backend: "cpu" or "cuda". The default is where the arrays are.
+        route: Forces one of `routes()`.
+
+    Returns:
+        An array of q's kind, dtype and device, shaped as q with dv last, or `(out, lse)`.
+    """
+    return _core.attention(locals())
+
+
+def reference(q: Array, k: Array | Quantized, v: Array | Quantized, **options: Any) -> Any:
+    """`attention` in float64, slowly, for checking. Takes host arrays and returns NumPy's."""
+    return _core.reference({"q": q, "k": k, "v": v, **options})
+
+
+def workspace_bytes(q: Array, k: Array | Quantized, v: Array | Quantized, **options: Any) -> int:
+    """The scratch memory that `attention` takes for this call."""
+    return _core.workspace_bytes({"q": q, "k": k, "v": v, **options})
+
+
+def merge(outs: Iterable[Array], lses: Iterable[Array]) -> tuple[Array, Array]:
+    """Joins results over disjoint keys into `(out, lse)` over all of them."""
+    return _core.merge(list(outs), list(lses))

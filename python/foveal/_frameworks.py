@@ -1,0 +1,174 @@
+"""What differs between array frameworks. The binding makes one adapter for each array type.
+
+No framework is imported here before the caller has imported it.
+"""
+
+import functools
+import sys
+from typing import Any, TypeAlias
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names of bf16 and fp8)
+import numpy as np
+
+Array: TypeAlias = Any
+"""An array of NumPy, PyTorch, JAX, CuPy or anything else with DLPack."""
+
+Shape: TypeAlias = tuple[int, ...]
+
+# DLPack's device types, and its number for CUDA's default stream, which CUDA itself calls 0.
+_CUDA = (2, 13)
+_ROCM = 10
+_CUDA_DEFAULT_STREAM = 1
+
+
+def _is_on_gpu(array: Array) -> bool:
+    return array.__dlpack_device__()[0] in (*_CUDA, _ROCM)
+
+
+class Adapter:
+    """Any array with DLPack. On a GPU its work goes on the default stream."""
+
+    is_mutable = True
+    lends_workspace = False
+    """Whether memory that `empty` gave may be dropped once its work is queued."""
+    exchange: object = None
+    """A DLPack C exchange API, which then replaces `stream` and `export`."""
+
+    def admit(self, name: str, array: Array) -> Array:
+        """Refuses the argument `name`, or returns an array whose memory holds its values."""
+        if not hasattr(array, "__dlpack__"):
+            raise TypeError(f"{name} has type {type(array).__name__}, expected an array")
+        return array
+
+    def stream(self, array: Array) -> int:
+        """The stream to work on."""
+        return 0
+
+    def export(self, array: Array, stream: int) -> object:
+        """A DLPack capsule whose memory is ready for work on `stream`."""
+        options = {}
+        if _is_on_gpu(array):
+            is_cuda = array.__dlpack_device__()[0] in _CUDA
+            options["stream"] = stream or (_CUDA_DEFAULT_STREAM if is_cuda else 0)
+        try:
+            return array.__dlpack__(max_version=(1, 0), **options)
+        except TypeError:  # Before DLPack 1.0 there was no `max_version`.
+            return array.__dlpack__(**options)
+
+    def empty(self, like: Array, shape: Shape, dtype: str) -> Array:
+        """An uninitialized array of the kind and device of `like`."""
+        if hasattr(like, "__array_namespace__"):
+            namespace = like.__array_namespace__()
+            return namespace.empty(shape, dtype=getattr(namespace, dtype), device=like.device)
+        if _is_on_gpu(like):
+            raise TypeError(
+                f"{type(like).__name__} has no __array_namespace__ to make a result with on its "
+                "GPU, expected an array that has, or out="
+            )
+        return np.empty(shape, dtype)
+
+
+class NumPy(Adapter):
+    """Read as buffers, since NumPy's DLPack has no bf16."""
+
+    def admit(self, name: str, array: Array) -> Array:
+        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array, expected a plain one and mask=")
+        # A field of a record may lie a fraction of an element from the next.
+        if array.flags.forc or not any(step % (array.itemsize or 1) for step in array.strides):
+            return array
+        return array.copy()
+
+    def dtype_name(self, array: Array) -> str:
+        return _name_of(array.dtype)
+
+    def empty(self, like: Array, shape: Shape, dtype: str) -> Array:
+        return np.empty(shape, dtype)
+
+
+@functools.cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name if dtype.isnative else f"byte-swapped {dtype.name}"
+
+
+class PyTorch(Adapter):
+    lends_workspace = True
+
+    def __init__(self, torch: Any) -> None:
+        self.torch = torch
+        self.exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+
+    def admit(self, name: str, array: Array) -> Array:
+        if array.requires_grad and self.torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires grad, but Foveal has no backward pass: "
+                "detach it, or call under torch.no_grad()"
+            )
+        return array.resolve_neg() if array.is_neg() else array
+
+    def stream(self, array: Array) -> int:
+        return self.torch.cuda.current_stream(array.device).cuda_stream if array.is_cuda else 0
+
+    def export(self, array: Array, stream: int) -> object:
+        with self.torch.cuda.device_of(array):
+            return super().export(array.detach(), stream)
+
+    def empty(self, like: Array, shape: Shape, dtype: str) -> Array:
+        return like.new_empty(shape, dtype=getattr(self.torch, dtype))
+
+
+class CuPy(Adapter):
+    lends_workspace = True
+
+    def __init__(self, cupy: Any) -> None:
+        self.cupy = cupy
+
+    def stream(self, array: Array) -> int:
+        with array.device:
+            return int(self.cupy.cuda.get_current_stream().ptr)
+
+    def export(self, array: Array, stream: int) -> object:
+        with array.device:
+            return super().export(array, stream)
+
+    def empty(self, like: Array, shape: Shape, dtype: str) -> Array:
+        with like.device:
+            return self.cupy.empty(shape, np.dtype(dtype))
+
+
+class Jax(Adapter):
+    """JAX has no current stream, but it has one for taking in other libraries' results."""
+
+    is_mutable = False
+    lends_workspace = True
+
+    def __init__(self, jax: Any) -> None:
+        self.jax = jax
+
+    def admit(self, name: str, array: Array) -> Array:
+        if isinstance(array, self.jax.core.Tracer):
+            raise TypeError(f"{name} is traced, expected a concrete array: call outside jax.jit")
+        return array
+
+    def stream(self, array: Array) -> int:
+        return array.device.get_stream_for_external_ready_events() if _is_on_gpu(array) else 0
+
+    def empty(self, like: Array, shape: Shape, dtype: str) -> Array:
+        with self.jax.ensure_compile_time_eval():
+            return self.jax.numpy.empty(shape, dtype, device=like.device)
+
+    def adopt(self, result: Array) -> Array:
+        """Waits for the work, or JAX would reuse the memory of operands that are dropped."""
+        return self.jax.dlpack.from_dlpack(result).block_until_ready()
+
+
+def adapter_for(kind: type) -> Adapter:
+    if issubclass(kind, np.ndarray):
+        return NumPy()
+    if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
+        return PyTorch(torch)
+    if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
+        return CuPy(cupy)
+    if (jax := sys.modules.get("jax")) and issubclass(kind, (jax.Array, jax.core.Tracer)):
+        return Jax(jax)
+    return Adapter()

@@ -1,0 +1,131 @@
+"""Device arrays: streams, allocators and graphs. The kernels have their own suite."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import assert_close, int32, operands
+
+import foveal
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+pytestmark = pytest.mark.skipif(
+    all(info.device != "cuda:0" for info in foveal.devices()), reason="needs a CUDA device"
+)
+
+HOST = operands(b=2, sq=130, sk=200, d=64, dtype="float16")
+BUSY_CYCLES = 200_000_000
+
+
+def assert_right(out):
+    assert_close(out, foveal.reference(*HOST, causal=True), "float16")
+
+
+def test_host_arrays_are_copied_there_and_back():
+    assert foveal.explain(*HOST, backend="cuda").device == "cuda:0"
+    assert_right(foveal.attention(*HOST, causal=True, backend="cuda"))
+
+
+class TestPyTorch:
+    @pytest.fixture
+    def torch(self):
+        return pytest.importorskip("torch")
+
+    @pytest.fixture
+    def tensors(self, torch):
+        return [torch.tensor(x, device="cuda") for x in HOST]
+
+    def test_result(self, torch, tensors):
+        out, lse = foveal.attention(*tensors, causal=True, return_lse=True)
+        assert out.device == lse.device == tensors[0].device
+        assert_right(out.cpu())
+        _, expected = foveal.reference(*HOST, causal=True, return_lse=True)
+        np.testing.assert_allclose(lse.cpu(), expected, atol=1e-3)
+
+    def test_work_is_queued_on_the_current_stream(self, torch, tensors):
+        q, k, v = tensors
+        late_q = torch.zeros_like(q)
+        stream = torch.cuda.Stream()
+        with torch.cuda.stream(stream):
+            foveal.attention(q, k, v, causal=True)  # Loading a kernel may wait for the device.
+            torch.cuda.synchronize()
+            torch.cuda._sleep(BUSY_CYCLES)
+            late_q.copy_(q)
+            out = foveal.attention(late_q, k, v, causal=True)
+            assert not stream.query()
+            assert_right(out.cpu())
+
+    def test_first_call_of_a_thread(self, tensors):
+        with ThreadPoolExecutor(1) as pool:
+            assert_right(pool.submit(foveal.attention, *tensors, causal=True).result().cpu())
+
+    def test_graph_replays_with_new_values(self, torch, tensors):
+        q, k, v = tensors
+        static_q = torch.zeros_like(q)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = foveal.attention(static_q, k, v, causal=True)
+        static_q.copy_(q)
+        graph.replay()
+        assert_right(out.cpu())
+
+    def test_graph_replays_with_other_lengths(self, torch):
+        host = operands(b=2, sq=1, sk=4096, d=128, dtype="float16")
+        tensors = [torch.tensor(x, device="cuda") for x in host]
+        lengths = torch.full((2,), 128, dtype=torch.int32, device="cuda")
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = foveal.attention(*tensors, kv_lengths=lengths)
+        for replayed in (int32([4096, 77]), int32([1, 2048])):
+            lengths.copy_(torch.tensor(replayed))
+            graph.replay()
+            assert_close(out.cpu(), foveal.reference(*host, kv_lengths=replayed), "float16")
+
+    def test_workspace_comes_from_the_caching_allocator(self, torch):
+        host = operands(b=1, sq=1, sk=16384, d=128, dtype="float16")
+        tensors = [torch.tensor(x, device="cuda") for x in host]
+        out = torch.empty_like(tensors[0])
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        foveal.attention(*tensors, out=out)
+        assert torch.cuda.max_memory_allocated() - before >= foveal.workspace_bytes(*tensors) > 0
+        assert torch.cuda.memory_allocated() == before
+
+    def test_mixed_devices_are_refused(self, tensors):
+        with pytest.raises(ValueError, match="k is on cpu, expected cuda:0"):
+            foveal.attention(tensors[0], *HOST[1:])
+        with pytest.raises(ValueError, match="q is on cuda:0, expected cpu"):
+            foveal.reference(*tensors)
+
+
+def test_cupy_on_its_current_stream():
+    cupy = pytest.importorskip("cupy")
+    busy = cupy.RawKernel(
+        'extern "C" __global__ void busy(long long cycles) {'
+        "  for (long long end = clock64() + cycles; clock64() < end;) {} }",
+        "busy",
+    )
+    with cupy.cuda.Stream(non_blocking=True):
+        q, k, v = map(cupy.asarray, HOST)
+        late_q = cupy.zeros_like(q)
+        foveal.attention(q, k, v, causal=True)
+        busy((1,), (1,), (np.int64(BUSY_CYCLES),))
+        late_q[...] = q
+        out = foveal.attention(late_q, k, v, causal=True)
+        assert isinstance(out, cupy.ndarray)
+        assert_right(out.get())
+
+
+def test_jax_sees_finished_work():
+    jax = pytest.importorskip("jax")
+    q, k, v = map(jax.numpy.asarray, HOST)
+    out = foveal.attention(q + 0, k, v, causal=True)
+    assert isinstance(out, jax.Array)
+    assert out.device == q.device
+    assert_right(out)
+    # Long enough that a result handed over too early would be read before it is written.
+    ones = jax.numpy.ones((1, 32768, 16, 128), "float16")
+    for _ in range(3):
+        assert abs(foveal.attention(ones, ones, ones) - 1).max() < 1e-3
