@@ -10,3 +10,13 @@ function(foveal_require package minimum repository tag)
 endfunction()
 
 foveal_require(fmt 9.1 https://github.com/fmtlib/fmt.git 11.1.4)
+
+foreach(part CONTRIB EXAMPLES INSTALL TESTS)
+  set(HWY_ENABLE_${part} OFF)
+endforeach()
+foveal_require(hwy 1.0.3 https://github.com/google/highway.git 1.2.0)
+if(NOT TARGET hwy::hwy)
+  add_library(hwy::hwy ALIAS hwy)
+endif()
+
+find_package(Threads REQUIRED)

@@ -22,6 +22,8 @@ struct Variant {
   int tile = 0;
   /// How many parts the keys are cut into. Zero leaves that to a route that decides as it runs.
   int splits = 1;
+  /// The CPU threads that the workspace has room for.
+  int threads = 1;
 
   bool operator==(const Variant&) const = default;
 };

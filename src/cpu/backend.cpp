@@ -1,35 +1,77 @@
 #include "cpu/backend.hpp"
 
+#include <memory>
 #include <new>
+#include <utility>
 
 #include "core/fail.hpp"
+#include "cpu/isa.hpp"
+#include "cpu/routes.hpp"
+#include "cpu/thread_pool.hpp"
 
 namespace foveal::cpu {
 namespace {
 
+/// A block of memory starts with its size.
+struct alignas(kWorkspaceAlignment) Block {
+  size_t bytes;
+};
+
+struct FreeBlock {
+  void operator()(Block* block) const {
+    ::operator delete (block, std::align_val_t{alignof(Block)});
+  }
+};
+
+/// A thread keeps its last workspace, as fresh pages would cost a small call more than its work.
+thread_local std::unique_ptr<Block, FreeBlock> spare;
+constexpr size_t kMostSpareBytes = size_t{64} << 20;
+
+/// Calls `work(slot)` for each token of `rows`, which takes about `seconds`.
+template <class Work>
+void for_each_token(const Rows& rows, double seconds, const Context& context, const Work& work) {
+  const int64_t tokens = int64_t{rows.outer_count} * rows.token_count;
+  ThreadPool& pool = pool_of(context);
+  const int workers = threads_worth(static_cast<double>(tokens) * seconds, pool.size());
+  parallel_for(pool, workers, tokens, 1 + tokens / (int64_t{8} * workers), [&](int, int64_t index) {
+    work(Slot{static_cast<int>(index / rows.token_count),
+              static_cast<int>(index % rows.token_count)});
+  });
+}
+
 class CpuBackend final : public Backend {
  public:
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::cpu; }
-  [[nodiscard]] std::span<const Route> routes() const override { return {}; }
-  [[nodiscard]] std::vector<std::string> device_names() const override { return {"CPU"}; }
+  [[nodiscard]] std::span<const Route> routes() const override { return cpu::routes(); }
+  [[nodiscard]] std::vector<std::string> device_names() const override {
+    return {fmt::format("CPU ({})", current_isa().name)};
+  }
 
   [[nodiscard]] std::byte* allocate(size_t bytes, Device /*device*/,
                                     const Context& /*context*/) const override {
-    void* memory = ::operator new (bytes, std::align_val_t{kWorkspaceAlignment}, std::nothrow);
+    if (spare && spare->bytes >= bytes) return reinterpret_cast<std::byte*>(spare.release() + 1);
+    spare.reset();
+    void* memory = bytes > std::numeric_limits<size_t>::max() / 2
+                       ? nullptr
+                       : ::operator new (sizeof(Block) + bytes, std::align_val_t{alignof(Block)},
+                                         std::nothrow);
     if (memory == nullptr) fail(ErrorKind::out_of_memory, "cannot allocate {} bytes", bytes);
-    return static_cast<std::byte*>(memory);
+    return reinterpret_cast<std::byte*>(new (memory) Block{bytes} + 1);
   }
   void release(std::byte* memory, Device /*device*/,
                const Context& /*context*/) const noexcept override {
-    ::operator delete (memory, std::align_val_t{kWorkspaceAlignment});
+    std::unique_ptr<Block, FreeBlock> block(reinterpret_cast<Block*>(memory) - 1);
+    if (block->bytes <= kMostSpareBytes) spare = std::move(block);
   }
   void copy(void* to, const void* from, size_t bytes, Device /*device*/,
             const Context& /*context*/) const override {
     std::memcpy(to, from, bytes);
   }
 
-  void merge(const MergeProblem& /*problem*/, const Context& /*context*/) const override {
-    fail(ErrorKind::unsupported, "the CPU back end has no merge");
+  void merge(const MergeProblem& p, const Context& context) const override {
+    const auto kernel = current_isa().kernels->merge;
+    const double seconds = static_cast<double>(p.parts.size()) * p.heads * (20e-9 + p.dv * 0.2e-9);
+    for_each_token(p.merged.out, seconds, context, [&](Slot slot) { kernel(p, slot); });
   }
 };
 

@@ -1,0 +1,44 @@
+// The kernels are compiled once for each instruction set, and one set is chosen at run time: the
+// best that the host has, or the one that FOVEAL_CPU_ISA names (avx512, avx2, ssse3 or neon).
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "core/route.hpp"
+
+namespace foveal::cpu {
+
+struct Job;
+struct Scratch;
+struct Task;
+
+using AttentionKernel = void (*)(const Job&, const Task&, const Scratch&);
+
+struct Kernels {
+  AttentionKernel prefill;
+  AttentionKernel decode;
+  /// Each of these serves all heads of one token.
+  void (*merge)(const MergeProblem&, Slot);
+};
+
+struct Isa {
+  std::string_view name;
+  const Kernels* kernels;
+};
+
+/// The instruction sets of this build that the host can run, best first.
+std::vector<Isa> host_isas();
+
+/// The one in use. Throws if the host has none, or lacks the one that the setting names.
+const Isa& current_isa();
+
+/// For tests: later calls use this one of `host_isas()`. An empty name restores the default.
+void use_isa(std::string_view name);
+
+// Defined under isa/.
+extern const Kernels kAvx512Kernels;
+extern const Kernels kAvx2Kernels;
+extern const Kernels kBaselineKernels;
+
+}  // namespace foveal::cpu

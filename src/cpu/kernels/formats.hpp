@@ -1,0 +1,174 @@
+// Between the stored formats and f32 vectors. These agree with core/numbers.hpp.
+#pragma once
+
+#include "cpu/kernels/simd.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace foveal::cpu::HWY_NAMESPACE {
+
+/// Whether the instruction set converts f16. Highway's stand-ins drop infinities and truncate.
+inline constexpr bool kConvertsF16 = HWY_ARCH_ARM_A64 || kLanes > 4;
+
+/// Two vectors of adjacent channels. A pair never spans two blocks of a quantized row.
+inline constexpr int kPairChannels = 2 * kLanes;
+struct Pair {
+  Vec low;
+  Vec high;
+};
+
+template <class Halves>
+HWY_INLINE Vec widen_f16(Halves bits) {
+  const Vec x = hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), bits));
+  if constexpr (kConvertsF16) return x;
+  return hn::IfThenElse(hn::Abs(x) >= splat(65536), x | splat(kInfinity), x);
+}
+
+/// `kLanes` adjacent elements. fp8 comes without its scale.
+template <DType T>
+HWY_INLINE Vec widen(const std::byte* from) {
+  if constexpr (T == DType::f32) {
+    return get_as<float>(from);
+  } else if constexpr (T == DType::f16) {
+    return widen_f16(get_as<uint16_t>(from));
+  } else if constexpr (T == DType::bf16) {
+    return from_bits(hn::ShiftLeft<16>(hn::PromoteTo(Ints(), get_as<uint16_t>(from))));
+  } else {
+    const hn::Rebind<int16_t, Floats> shorts;
+    const auto bits = hn::ShiftLeft<7>(hn::PromoteTo(shorts, get_as<int8_t>(from)));
+    const Vec x = widen_f16(bits & hn::Set(shorts, ~0x4000)) * splat(256);
+    return x | hn::VecFromMask(Floats(), hn::Abs(x) == splat(480));
+  }
+}
+
+template <DType T>
+inline constexpr int64_t kBlockBytes = T == DType::q8_0 ? kQ8BlockBytes : kQ4BlockBytes;
+
+/// Where the pair that starts at `channel` begins, or its block does.
+template <DType T>
+HWY_INLINE int64_t offset_of(int channel) {
+  if constexpr (is_blocked(T))
+    return static_cast<unsigned>(channel) / kBlockChannels * kBlockBytes<T>;
+  return int64_t{channel} * stride_bytes(T);
+}
+
+/// The unscaled values of a block, from channel `within` on.
+template <DType T>
+HWY_INLINE Vec block_codes(const std::byte* block, int within) {
+  if constexpr (T == DType::q8_0) {
+    return hn::ConvertTo(Floats(), hn::PromoteTo(Ints(), get_as<int8_t>(block + 2 + within)));
+  } else {
+    const IntVec bytes = hn::PromoteTo(Ints(), get_as<uint8_t>(block + 2 + (within & 15)));
+    const IntVec codes = within < 16 ? bytes & splat_int(15) : hn::ShiftRight<4>(bytes);
+    return hn::ConvertTo(Floats(), codes - splat_int(8));
+  }
+}
+
+HWY_INLINE Vec block_scale(const std::byte* block) {
+  return widen_f16(hn::Set(hn::Rebind<uint16_t, Floats>(), load<uint16_t>(block)));
+}
+
+template <DType T>
+HWY_INLINE Pair get_pair(const std::byte* row, int channel) {
+  const std::byte* from = row + offset_of<T>(channel);
+  if constexpr (is_blocked(T)) {
+    const Vec scale = block_scale(from);
+    const int within = channel & (kBlockChannels - 1);
+    return {scale * block_codes<T>(from, within), scale * block_codes<T>(from, within + kLanes)};
+  } else {
+    return {widen<T>(from), widen<T>(from + offset_of<T>(kLanes))};
+  }
+}
+
+template <DType T>
+HWY_INLINE void read_numbers_as(const std::byte* from, int64_t stride, int count, float* to) {
+  int c = 0;
+  if constexpr (is_blocked(T)) {
+    for (; c < count; c += kBlockChannels, from += kBlockBytes<T>) {
+      const Vec scale = block_scale(from);
+      for (int i = 0; i < kBlockChannels; i += kLanes) {
+        put(to + c + i, scale * block_codes<T>(from, i));
+      }
+    }
+  } else {
+    if (stride == stride_bytes(T)) {
+      for (; c + kPairChannels <= count; c += kPairChannels) {
+        const auto [low, high] = get_pair<T>(from, c);
+        put(to + c, low);
+        put(to + c + kLanes, high);
+      }
+      for (; c + kLanes <= count; c += kLanes) put(to + c, widen<T>(from + c * stride));
+    }
+    for (; c < count; ++c) to[c] = load_number(from + c * stride, T);
+  }
+}
+
+/// Converts `count` elements that lie `stride` bytes apart.
+inline void read_numbers(const std::byte* from, DType dtype, int64_t stride, int count, float* to) {
+  using enum DType;
+  switch (dtype) {
+    case f32:
+      return read_numbers_as<f32>(from, stride, count, to);
+    case f16:
+      return read_numbers_as<f16>(from, stride, count, to);
+    case bf16:
+      return read_numbers_as<bf16>(from, stride, count, to);
+    case fp8:
+      return read_numbers_as<fp8>(from, stride, count, to);
+    case q8_0:
+      return read_numbers_as<q8_0>(from, stride, count, to);
+    default:
+      return read_numbers_as<q4_0>(from, stride, count, to);
+  }
+}
+
+HWY_INLINE void scale_floats(float* x, int count, float factor) {
+  int c = 0;
+  for (; c + kLanes <= count; c += kLanes) put(x + c, get(x + c) * splat(factor));
+  for (; c < count; ++c) x[c] *= factor;
+}
+
+HWY_INLINE void clear_vectors(float* x, int count) {
+  for (int c = 0; c < count; c += kLanes) put(x + c, zero());
+}
+
+/// Dequantizes a row, and pads it with zeros to a whole pair.
+HWY_INLINE void read_row(const Rows& rows, Slot slot, int head, int channels, float* to) {
+  if (channels % kPairChannels != 0) clear_vectors(to + (channels & -kPairChannels), kPairChannels);
+  read_numbers(rows.row(slot, head), rows.dtype, rows.channel_stride, channels, to);
+  if (!rows.scales) return;
+  for (int c = 0, block = 0; c < channels; c += rows.channels_per_scale, ++block) {
+    scale_floats(to + c, rows.channels_per_scale,
+                 rows.scales.number(slot.outer, slot.token, head, block));
+  }
+}
+
+/// Rounds to nearest, with ties to even.
+HWY_INLINE auto narrow_to_bf16(Vec x) {
+  const hn::RebindToUnsigned<Floats> words;
+  const auto bits = hn::BitCast(words, hn::IfThenElse(hn::IsNaN(x), hn::NaN(Floats()), x));
+  const auto odd = hn::ShiftRight<16>(bits) & hn::Set(words, 1);
+  const auto rounded = hn::ShiftRight<16>(bits + hn::Set(words, 0x7FFF) + odd);
+  return hn::TruncateTo(hn::Rebind<uint16_t, Floats>(), rounded);
+}
+
+/// Stores `factor * from` as f32, f16 or bf16 elements that lie `stride` bytes apart.
+inline void write_numbers(const float* from, float factor, int count, std::byte* to, DType dtype,
+                          int64_t stride) {
+  int c = 0;
+  if (stride == stride_bytes(dtype) && (kConvertsF16 || dtype != DType::f16)) {
+    for (; c + kLanes <= count; c += kLanes) {
+      const Vec x = get(from + c) * splat(factor);
+      if (dtype == DType::f32) {
+        put_bytes(to + c * stride, x);
+      } else if (dtype == DType::bf16) {
+        put_bytes(to + c * stride, narrow_to_bf16(x));
+      } else {
+        put_bytes(to + c * stride, hn::DemoteTo(hn::Rebind<hwy::float16_t, Floats>(), x));
+      }
+    }
+  }
+  for (; c < count; ++c) store_number(to + c * stride, dtype, from[c] * factor);
+}
+
+}  // namespace foveal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

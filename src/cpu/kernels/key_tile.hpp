@@ -1,0 +1,57 @@
+// Where the keys of a tile are stored. This hides dense, packed, paged and listed keys.
+#pragma once
+
+#include "cpu/kernels/simd.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace foveal::cpu::HWY_NAMESPACE {
+
+HWY_INLINE KeyRange overlap(KeyRange a, KeyRange b) {
+  return {std::max(a.lo, b.lo), std::min(a.hi, b.hi)};
+}
+
+/// The smallest range that holds both.
+HWY_INLINE KeyRange hull(KeyRange a, KeyRange b) {
+  if (a.empty() || b.empty()) return a.empty() ? b : a;
+  return {std::min(a.lo, b.lo), std::max(a.hi, b.hi)};
+}
+
+/// Key j of the sequence is in column `j - first`. Listed keys fill the columns from 0 instead.
+struct KeyTile {
+  int first = 0;
+  bool is_listed = false;
+  /// The columns that hold a key.
+  KeyRange filled;
+  int keys[kMaxTileKeys];
+  Slot slots[kMaxTileKeys];
+
+  /// Takes the keys in `wanted`, or those entries of `indices`, from `start` to `start + size`.
+  void locate(const Problem& p, const Task& task, KeyRange wanted, int start, int size) {
+    const Sequence& s = task.sequence;
+    const KeyRange range = overlap(wanted, {start, start + size});
+    first = start;
+    is_listed = static_cast<bool>(p.indices);
+    filled = {};
+    if (range.empty()) return;
+    if (is_listed) {
+      const Slot query = query_slot(p, s, task.queries.first);
+      const KeyRange visible = visible_keys(p, s, task.queries.first);
+      for (int entry = range.lo; entry < range.hi; ++entry) {
+        const int key = p.indices.integer(query.outer, query.token, entry);
+        if (visible.contains(key)) keys[filled.hi++] = key;
+      }
+    } else {
+      filled = {range.lo - start, range.hi - start};
+      for (int j = filled.lo; j < filled.hi; ++j) keys[j] = start + j;
+    }
+    for (int j = filled.lo; j < filled.hi; ++j) slots[j] = key_slot(p, s, keys[j]);
+  }
+
+  [[nodiscard]] KeyRange columns_seen_by(const Row& row) const {
+    if (is_listed) return filled;
+    return overlap(filled, {row.visible.lo - first, row.visible.hi - first});
+  }
+};
+
+}  // namespace foveal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,66 @@
+// How a problem is cut into tasks. A row is one query in one head.
+#pragma once
+
+#include "core/sequence.hpp"
+
+namespace foveal::cpu {
+
+/// Keys are taken a tile at a time, and tiles start at multiples of their size.
+inline constexpr int kMaxTileKeys = 128;
+/// Sums restart at multiples of this many keys and are then folded together, which keeps long
+/// sequences accurate. Batch-invariant splits fall on the same boundaries.
+inline constexpr int kSegmentKeys = 2048;
+
+struct Span {
+  int first = 0;
+  int count = 0;
+};
+
+/// Some rows of one sequence, over one split of their keys.
+struct Task {
+  Sequence sequence;
+  Span queries;
+  Span kv_heads;
+  /// Which query heads of each key head's group.
+  Span members;
+  /// The splits of the same rows share a unit.
+  int64_t unit = 0;
+  int split = 0;
+
+  [[nodiscard]] int rows_per_head() const { return queries.count * members.count; }
+  [[nodiscard]] int rows() const { return rows_per_head() * kv_heads.count; }
+};
+
+/// The extents of a full task.
+struct Schedule {
+  int queries = 1;
+  int kv_heads = 1;
+  int members = 1;
+  int splits = 1;
+  int tile_keys = kMaxTileKeys;
+
+  [[nodiscard]] int rows() const { return queries * members * kv_heads; }
+  /// An upper bound from the shapes alone.
+  [[nodiscard]] int64_t most_units(const Problem& p) const;
+  [[nodiscard]] int64_t units_per_query_block(const Problem& p) const;
+};
+
+/// Tasks in an order that keeps a head's keys in cache and starts its longest causal rows first.
+class TaskList {
+ public:
+  /// With packed queries, `first_blocks` has room for `batch + 1` entries.
+  TaskList(const Problem& p, const Schedule& schedule, int* first_blocks);
+
+  [[nodiscard]] int64_t units() const { return units_; }
+  [[nodiscard]] int64_t size() const { return units_ * schedule_.splits; }
+  Task operator[](int64_t index) const;
+
+ private:
+  const Problem* p_;
+  Schedule schedule_;
+  const int* first_blocks_;
+  int64_t units_per_query_block_;
+  int64_t units_;
+};
+
+}  // namespace foveal::cpu

@@ -1,0 +1,71 @@
+#include "cpu/workspace.hpp"
+
+namespace foveal::cpu {
+namespace {
+
+/// Hands out consecutive cache lines, or only counts them if it has no memory.
+class Arena {
+ public:
+  Arena(std::byte* memory, size_t offset) : memory_(memory), end_(offset) {}
+
+  [[nodiscard]] size_t end() const { return end_; }
+
+  template <class T>
+  T* array(int64_t count) {
+    const size_t begin = end_;
+    end_ += round_up<size_t>(count * sizeof(T), kCacheLine);
+    return memory_ == nullptr ? nullptr : reinterpret_cast<T*>(memory_ + begin);
+  }
+  /// Rows are an odd number of lines apart, so that a column spreads over the cache's sets.
+  Matrix matrix(int64_t rows, int columns) {
+    const int stride = padded(columns) + kMaxLanes;
+    return {array<float>(rows * stride), stride};
+  }
+  Partials partials(int64_t rows, int columns) {
+    return {matrix(rows, columns), array<Mass>(rows)};
+  }
+
+ private:
+  std::byte* memory_;
+  size_t end_;
+};
+
+Scratch carve_scratch(const Problem& p, const Schedule& schedule, Arena& arena) {
+  const int rows = schedule.rows();
+  const int keys = schedule.tile_keys;
+  return {.rows = arena.array<Row>(rows),
+          .queries = arena.matrix(rows, p.d),
+          .segment = arena.partials(rows, p.dv),
+          .lane_sums = {arena.array<float>(int64_t{rows} * kMaxLanes), kMaxLanes},
+          .total = arena.partials(rows, p.dv),
+          .scores = arena.matrix(kPanelRows, keys),
+          .keys = arena.matrix(keys, p.d),
+          .values = arena.matrix(keys, p.dv),
+          .transposed_keys = arena.matrix(padded(p.d), keys),
+          .dots = arena.array<float>(int64_t{4} * keys * kMaxLanes)};
+}
+
+}  // namespace
+
+Workspace::Workspace(const Problem& p, const Schedule& schedule, int workers, std::byte* memory)
+    : job{&p, schedule, {}, nullptr}, memory_(memory) {
+  Arena shared(memory, 0);
+  if (p.q_offsets) first_blocks = shared.array<int>(p.batch + 1);
+  if (schedule.splits > 1) {
+    const int64_t units = schedule.most_units(p);
+    job.splits = shared.partials(units * schedule.splits * schedule.rows(), p.dv);
+    job.splits_done = shared.array<std::atomic<int>>(units);
+  }
+  Arena measure(nullptr, 0);
+  carve_scratch(p, schedule, measure);
+  shared_bytes_ = shared.end();
+  worker_bytes_ = measure.end();
+  bytes = shared_bytes_ + workers * worker_bytes_;
+}
+
+Scratch Workspace::scratch(int worker) const {
+  Arena arena(memory_, shared_bytes_ + worker * worker_bytes_);
+  return carve_scratch(*job.problem, job.schedule, arena);
+}
+
+}  // namespace foveal::cpu

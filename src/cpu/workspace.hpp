@@ -1,0 +1,92 @@
+// What the kernels keep in a call's workspace. The layout is the same for every instruction set.
+#pragma once
+
+#include <atomic>
+
+#include "cpu/schedule.hpp"
+
+namespace foveal::cpu {
+
+inline constexpr int kCacheLine = 64;
+/// The floats in the widest vector.
+inline constexpr int kMaxLanes = 16;
+/// The most rows that are scored against a tile at once.
+inline constexpr int kPanelRows = 24;
+
+/// Kernels work on whole pairs of vectors, so channels are padded with zeros.
+constexpr int padded(int channels) { return round_up(channels, 2 * kMaxLanes); }
+
+/// Row-major floats.
+struct Matrix {
+  float* data = nullptr;
+  int64_t stride = 0;
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+  [[nodiscard]] Matrix from(int64_t row, int column = 0) const {
+    return {(*this)[row] + column, stride};
+  }
+};
+
+/// A softmax denominator: `sum` adds up `exp(score - reference)`.
+struct Mass {
+  float reference = -kInfinity;
+  float sum = 0;
+};
+
+/// Results over some keys, not yet divided by their mass.
+struct Partials {
+  Matrix outs;
+  Mass* masses = nullptr;
+
+  [[nodiscard]] Partials from(int64_t row) const { return {outs.from(row), masses + row}; }
+};
+
+struct Row {
+  int query = 0;
+  int head = 0;
+  KeyRange visible;
+};
+
+/// One worker's memory.
+struct Scratch {
+  // For each row of the task.
+  Row* rows = nullptr;
+  Matrix queries;    ///< Scaled.
+  Partials segment;  ///< Over the current segment.
+  Matrix lane_sums;  ///< The segment's sums, until their lanes are added up.
+  Partials total;
+
+  // For the current tile.
+  Matrix scores;  ///< [row of the panel][key].
+  Matrix keys;    ///< [key][channel].
+  Matrix values;  ///< [key][channel].
+  Matrix transposed_keys;
+  float* dots = nullptr;  ///< A vector for each row of a small panel and each key.
+};
+
+/// What all workers of a call share.
+struct Job {
+  const Problem* problem = nullptr;
+  Schedule schedule;
+  /// With split keys: [unit][split][row], and how many splits of each unit are done.
+  Partials splits;
+  std::atomic<int>* splits_done = nullptr;
+};
+
+struct Workspace {
+  /// With null `memory` it only measures.
+  Workspace(const Problem& p, const Schedule& schedule, int workers, std::byte* memory);
+
+  [[nodiscard]] Scratch scratch(int worker) const;
+
+  Job job;
+  int* first_blocks = nullptr;
+  size_t bytes = 0;
+
+ private:
+  std::byte* memory_;
+  size_t shared_bytes_ = 0;
+  size_t worker_bytes_ = 0;
+};
+
+}  // namespace foveal::cpu
