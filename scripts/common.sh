@@ -1,0 +1,76 @@
+# What scripts/run and scripts/test share: installing what is missing, and building.
+# shellcheck shell=bash
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+python=$root/.venv/bin/python
+export CMAKE_GENERATOR=Ninja CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+export CMAKE_{C,CXX,CUDA}_COMPILER_LAUNCHER=ccache
+export PATH=$PATH:/usr/local/cuda/bin
+
+fail() {
+  echo "$0: $*" >&2
+  exit 1
+}
+
+is_installed() { [[ $(dpkg-query -Wf '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
+
+apt_get() {
+  local as_root=()
+  ((EUID == 0)) || as_root=(sudo)
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 "$@"
+}
+
+need_packages() {
+  command -v dpkg-query >/dev/null || fail "this needs Debian or Ubuntu; elsewhere use 'pip install .'"
+  local package missing=()
+  for package; do is_installed "$package" || missing+=("$package"); done
+  ((${#missing[@]} > 0)) || return 0
+  echo "Installing ${missing[*]}"
+  apt_get update
+  apt_get install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Installs lists of pyproject.toml, named by their keys, into .venv.
+need_python_packages() {
+  if [[ ! -x $root/.venv/bin/pip ]]; then
+    need_packages python3-dev python3-venv
+    python3 -c 'import tomllib' 2>/dev/null || fail "this needs Python 3.11 or newer as python3"
+    python3 -m venv "$root/.venv"
+    echo "$root/python" >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/foveal.pth"
+  fi
+  local key wanted
+  for key; do
+    wanted=$("$python" -c '
+import functools, sys, tomllib
+project = tomllib.load(sys.stdin.buffer)
+print(*functools.reduce(dict.__getitem__, sys.argv[1].split("."), project), sep="\n")
+' "$key" <"$root/pyproject.toml")
+    [[ $wanted != "$(cat "$root/.venv/$key.txt" 2>/dev/null)" ]] || continue
+    echo "Installing ${wanted//$'\n'/ }"
+    "$python" -m pip install --quiet --disable-pip-version-check -r /dev/stdin <<<"$wanted"
+    echo "$wanted" >"$root/.venv/$key.txt"
+  done
+}
+
+need_compilers() {
+  need_packages g++ cmake ninja-build ccache libfmt-dev libhwy-dev nlohmann-json3-dev
+}
+
+# configure NAME [OPTION...] prepares build/NAME, unless it already has these settings.
+configure() {
+  local folder=$root/build/$1 settings="$* ${FOVEAL_CUDA_ARCHITECTURES-detected}"
+  [[ $settings != "$(cat "$folder/settings.txt" 2>/dev/null)" ]] || return 0
+  rm -f "$folder/settings.txt"
+  cmake -S "$root" -B "$folder" --log-level=WARNING -U 'FOVEAL_*' "${@:2}"
+  echo "$settings" >"$folder/settings.txt"
+}
+
+# The build that serves Python. The C++ tests share its objects.
+configure_main() {
+  need_compilers
+  need_python_packages build-system.requires project.dependencies
+  configure main -DFOVEAL_PYTHON=ON -DPython_EXECUTABLE="$python" "$@"
+}
+
+# build NAME [TARGET...]
+build() { ninja -C "$root/build/$1" -j "$CMAKE_BUILD_PARALLEL_LEVEL" "${@:2}"; }
