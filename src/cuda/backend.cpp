@@ -1,0 +1,67 @@
+#include "cuda/backend.hpp"
+
+#include "core/fail.hpp"
+#include "cuda/runtime.hpp"
+#include "cuda/sm90/routes.hpp"
+
+namespace foveal::cuda {
+namespace {
+
+cudaStream_t stream_of(const Context& context) { return static_cast<cudaStream_t>(context.stream); }
+
+class CudaBackend final : public Backend {
+ public:
+  [[nodiscard]] DeviceKind kind() const override { return DeviceKind::cuda; }
+
+  [[nodiscard]] std::span<const Route> routes() const override {
+    static const std::vector<Route> all {
+#if FOVEAL_WITH_SM90
+      sm90::prefill_route(), sm90::decode_route(),
+#endif
+    };
+    return all;
+  }
+
+  [[nodiscard]] std::vector<std::string> device_names() const override {
+    std::vector<std::string> names;
+    for (const Gpu& found : gpus()) names.push_back(found.name);
+    return names;
+  }
+
+  [[nodiscard]] std::byte* allocate(size_t bytes, Device device,
+                                    const Context& context) const override {
+    const DeviceScope scope(device);
+    void* memory = nullptr;
+    check(cudaMallocAsync(&memory, bytes, stream_of(context)), "allocate memory");
+    return static_cast<std::byte*>(memory);
+  }
+
+  void release(std::byte* memory, Device device, const Context& context) const noexcept override {
+    try {
+      const DeviceScope scope(device);
+      cudaFreeAsync(memory, stream_of(context));
+    } catch (const Error&) {
+      // The device is lost, and its memory with it.
+    }
+  }
+
+  void copy(void* to, const void* from, size_t bytes, Device device,
+            const Context& context) const override {
+    const DeviceScope scope(device);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_of(context)), "copy memory");
+    check(cudaStreamSynchronize(stream_of(context)), "finish the stream's work");
+  }
+
+  void merge(const MergeProblem& /*problem*/, const Context& /*context*/) const override {
+    fail(ErrorKind::unsupported, "the CUDA back end has no merge");
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const CudaBackend instance;
+  return instance;
+}
+
+}  // namespace foveal::cuda

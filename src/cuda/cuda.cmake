@@ -1,0 +1,62 @@
+# The CUDA back end. Included at the top level, where the language has to be enabled.
+set(FOVEAL_CUDA_KERNELS all CACHE STRING
+    "all, or sample: one instantiation of each kernel family, to check that it compiles")
+
+# Machine code for each architecture, and PTX of the newest for the GPUs after it.
+set(foveal_architectures ${FOVEAL_CUDA_ARCHITECTURES})
+list(TRANSFORM foveal_architectures REPLACE "[a.]" "")
+list(SORT foveal_architectures COMPARE NATURAL)
+list(GET foveal_architectures 0 foveal_oldest)
+list(GET foveal_architectures -1 foveal_newest)
+if(NOT foveal_oldest GREATER_EQUAL 80)
+  message(FATAL_ERROR
+    "FOVEAL_CUDA_ARCHITECTURES has ${foveal_oldest}, expected numbers from 80 (Ampere) on")
+endif()
+list(TRANSFORM foveal_architectures APPEND -real OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
+list(APPEND CMAKE_CUDA_ARCHITECTURES ${foveal_newest}-virtual)
+
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_STANDARD 20)
+enable_language(CUDA)
+# CMake knows this flag only from 3.25.2 on.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+find_package(CUDAToolkit 12.8 REQUIRED)
+target_link_libraries(foveal_objects PUBLIC CUDA::cudart_static)
+target_compile_definitions(foveal_objects PUBLIC
+  FOVEAL_WITH_CUDA
+  FOVEAL_WITH_SM90=$<IN_LIST:90,${foveal_architectures}>
+  FOVEAL_OLDEST_ARCHITECTURE=${foveal_oldest}
+  FOVEAL_SAMPLE_KERNELS=$<STREQUAL:${FOVEAL_CUDA_KERNELS},sample>)
+
+# Adds kernels as a library of their own, since an architecture list belongs to a target.
+function(foveal_add_kernels target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;ARCHITECTURES;DEFINITIONS")
+  add_library(${target} STATIC ${arg_SOURCES})
+  target_include_directories(${target} PRIVATE include src)
+  target_compile_definitions(${target} PRIVATE ${arg_DEFINITIONS}
+    $<TARGET_PROPERTY:foveal_objects,INTERFACE_COMPILE_DEFINITIONS>)
+  target_compile_options(${target} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
+  if(arg_ARCHITECTURES)
+    set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${arg_ARCHITECTURES}")
+  endif()
+  target_link_libraries(foveal_objects PUBLIC ${target})
+endfunction()
+
+target_sources(foveal_objects PRIVATE
+  src/cuda/backend.cpp
+  src/cuda/runtime.cpp
+  src/cuda/schedule.cpp)
+foveal_add_kernels(foveal_cuda SOURCES src/cuda/balance.cu src/cuda/combine.cu)
+
+if(90 IN_LIST foveal_architectures)
+  target_sources(foveal_objects PRIVATE src/cuda/sm90/routes.cpp src/cuda/sm90/tensor_maps.cpp)
+  # One source, compiled in parts that build in parallel.
+  set(foveal_sm90_parts 8)
+  target_compile_definitions(foveal_objects PUBLIC FOVEAL_SM90_PARTS=${foveal_sm90_parts})
+  foreach(part RANGE 1 ${foveal_sm90_parts})
+    foveal_add_kernels(foveal_sm90_${part} SOURCES src/cuda/sm90/kernels.cu
+      ARCHITECTURES 90a-real DEFINITIONS FOVEAL_PART=${part}-1)
+  endforeach()
+endif()

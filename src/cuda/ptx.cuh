@@ -1,0 +1,84 @@
+// Instructions that every generation from Ampere on has, one function each.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "core/portable.hpp"
+
+#define FOVEAL_DEVICE __device__ __forceinline__
+#define FOVEAL_UNROLL _Pragma("unroll")
+
+namespace foveal::cuda {
+
+using Half = __half;
+using BFloat = __nv_bfloat16;
+
+inline constexpr int kWarpSize = 32;
+inline constexpr uint32_t kWholeWarp = 0xFFFFFFFFU;
+
+FOVEAL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x) % kWarpSize; }
+
+/// The shuffle tells the compiler that the value is the same in all lanes.
+FOVEAL_DEVICE int warp_index() {
+  return __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x) / kWarpSize, 0);
+}
+
+/// Waits for the stream's earlier work, then lets the next kernel start to set itself up.
+FOVEAL_DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+FOVEAL_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+FOVEAL_DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// Unlike fmaxf, this keeps a NaN.
+FOVEAL_DEVICE float max_or_nan(float a, float b) {
+  float y;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
+/// Two floats as adjacent 16-bit elements.
+template <class T>
+FOVEAL_DEVICE uint32_t pack(float first, float second) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  }
+  return pair;
+}
+
+template <class T>
+FOVEAL_DEVICE float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return __half22float2(same_bits<__half2>(pair));
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
+  }
+}
+
+/// Four 8x8 matrices of 16-bit elements. Lane `n` gives the address of row `n % 8` of matrix `n /
+/// 8`.
+FOVEAL_DEVICE void load_matrices(uint32_t* to, uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+}  // namespace foveal::cuda

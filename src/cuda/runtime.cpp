@@ -1,0 +1,104 @@
+#include "cuda/runtime.hpp"
+
+#include "core/fail.hpp"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr int kDefaultSharedBytes = 48 * 1024;
+constexpr double kShareOfPeakMemoryRate = 0.91;
+
+Gpu describe(int index) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "describe a device");
+  int memory_khz = 0;
+  check(cudaDeviceGetAttribute(&memory_khz, cudaDevAttrMemoryClockRate, index), "read a clock");
+  const double peak_rate = 2e3 * memory_khz * properties.memoryBusWidth / 8;
+  return {properties.name,
+          properties.major * 10 + properties.minor,
+          properties.multiProcessorCount,
+          static_cast<int>(properties.sharedMemPerBlockOptin),
+          properties.l2CacheSize,
+          kShareOfPeakMemoryRate * peak_rate};
+}
+
+}  // namespace
+
+const std::vector<Gpu>& gpus() {
+  static const std::vector<Gpu> all = [] {
+    int count = 0;
+    if (cudaGetDeviceCount(&count) != cudaSuccess) count = 0;
+    std::vector<Gpu> found(count);
+    for (int index = 0; index < count; ++index) found[index] = describe(index);
+    return found;
+  }();
+  return all;
+}
+
+Refusal absent(Device device) {
+  if (device.index >= 0 && device.index < std::ssize(gpus())) return std::nullopt;
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess) return fmt::format("there is no {}", name(device));
+  return fmt::format("there is no usable CUDA device: {}", cudaGetErrorString(status));
+}
+
+const Gpu& gpu(Device device) {
+  if (const Refusal reason = absent(device)) fail(ErrorKind::device, "{}", *reason);
+  return gpus()[device.index];
+}
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  fail(status == cudaErrorMemoryAllocation ? ErrorKind::out_of_memory : ErrorKind::device,
+       "CUDA could not {}: {}", action, cudaGetErrorString(status));
+}
+
+void* driver_symbol(const char* name) {
+  constexpr int kInterfaceVersion = 12000;
+  void* symbol = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &symbol, kInterfaceVersion, cudaEnableDefault),
+        "reach its driver");
+  if (symbol == nullptr) fail(ErrorKind::device, "the CUDA driver is too old to have {}", name);
+  return symbol;
+}
+
+DeviceScope::DeviceScope(Device device) {
+  gpu(device);
+  static const auto current_context = FOVEAL_DRIVER(cuCtxGetCurrent);
+  static const auto current_device = FOVEAL_DRIVER(cuCtxGetDevice);
+  CUdevice current = -1;
+  if (current_device(&current) == CUDA_SUCCESS && current == device.index) return;
+  current_context(&previous_);
+  check(cudaSetDevice(device.index), "select the device");
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ != nullptr) FOVEAL_DRIVER(cuCtxSetCurrent)(previous_);
+}
+
+void launch(const void* kernel, const void* argument, Grid grid, Device device,
+            const Context& context) {
+  if (grid.shared_bytes > kDefaultSharedBytes) {
+    // Always the maximum, so that threads launching with different sizes cannot undo each other.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               gpu(device).shared_bytes),
+          "reserve shared memory");
+  }
+  cudaLaunchAttribute early_start{};
+  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+  // Only Hopper's own machine code is sure to hold the wait; a later GPU may run older PTX.
+  const bool starts_early = FOVEAL_WITH_SM90 && gpu(device).architecture == 90;
+  const cudaLaunchConfig_t config{dim3(grid.blocks),
+                                  dim3(grid.threads),
+                                  static_cast<size_t>(grid.shared_bytes),
+                                  static_cast<cudaStream_t>(context.stream),
+                                  &early_start,
+                                  starts_early ? 1U : 0U};
+  void* arguments = const_cast<void*>(argument);
+  check(cudaLaunchKernelExC(&config, kernel, &arguments), "launch a kernel");
+}
+
+}  // namespace foveal::cuda

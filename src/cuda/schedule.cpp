@@ -1,0 +1,218 @@
+#include "cuda/schedule.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "core/fail.hpp"
+#include "cuda/runtime.hpp"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr int kMaxSplits = 128;
+constexpr double kLaunchSeconds = 2e-6;
+constexpr double kCombineSeconds = 1.5e-6;
+constexpr double kSecondsPerSplit = 0.03e-6;
+/// Partial results are written to L2 and read back.
+constexpr double kPartialRate = 2e12;
+
+/// The heads of a group that share a slab: as many as possible without leaving rows idle.
+int heads_per_slab(const Problem& p, const TileShape& shape) {
+  const auto slabs_with = [&](int heads) {
+    return int64_t{p.group() / heads} * ceil_div(p.max_queries, shape.slab_rows / heads);
+  };
+  int best = 1;
+  for (int heads = 2; heads <= std::min(p.group(), shape.slab_rows); ++heads) {
+    // Packed queries may all be single tokens, whatever their capacity.
+    const int tolerance = p.q_offsets ? 8 : 50;
+    if (p.group() % heads == 0 && slabs_with(heads) <= slabs_with(1) + slabs_with(1) / tolerance &&
+        slabs_with(heads) <= slabs_with(best) + slabs_with(best) / tolerance) {
+      best = heads;
+    }
+  }
+  return best;
+}
+
+int64_t bytes_per_key(const Problem& p) {
+  return row_bytes(p.k.dtype, p.d) + row_bytes(p.v.dtype, p.dv);
+}
+
+/// What the host can guess of a sequence.
+Sequence typical_sequence(const Problem& p) {
+  const int batch = std::max(p.batch, 1);
+  const int queries = p.q_offsets ? ceil_div(p.q.token_count, batch) : p.max_queries;
+  const int keys = p.kv_offsets ? ceil_div(p.k.token_count, batch) : p.max_keys;
+  Sequence s{.queries = std::max(std::min(queries, p.max_queries), 1), .keys = keys};
+  s.q_start = p.has_q_start ? p.q_start : s.keys - s.queries;
+  return s;
+}
+
+Tiling tiling_of(const Problem& p, const TileShape& shape) {
+  const int heads = heads_per_slab(p, shape);
+  const int64_t head_bytes = std::max<int64_t>(typical_sequence(p).keys * bytes_per_key(p), 1);
+  // A line may be held by both halves of L2, and queries and outputs pass through it too.
+  const int64_t resident_bytes = gpu(p.device).l2_bytes / 3;
+  return {.slab_rows = Divisor(shape.slab_rows),
+          .slabs = shape.slabs,
+          .slab_heads = Divisor(heads),
+          .slab_queries = shape.slab_rows / heads,
+          .slabs_per_group = Divisor(p.group() / heads),
+          .block_keys = Divisor(shape.block_keys),
+          .key_alignment = Divisor(p.batch_invariant ? shape.block_keys : shape.key_alignment),
+          .section_heads = static_cast<int>(clamp<int64_t>(resident_bytes / head_bytes, 1, 1024))};
+}
+
+/// The tiles of a problem before its keys are split.
+struct Census {
+  int64_t tiles = 0;
+  int most_blocks = 1;
+  double mean_blocks = 0;
+
+  Census(const Problem& p, const Tiling& tiling) {
+    constexpr int kSamples = 8;
+    const Sequence s = typical_sequence(p);
+    const int row_tiles = tiling.row_tiles(s.queries);
+    tiles = std::max<int64_t>(int64_t{row_tiles} * p.kv_heads * p.batch, 1);
+    const auto blocks_of = [&](int row_tile) {
+      return tiling.blocks(tiling.window(p, s, row_tile));
+    };
+    most_blocks = std::max(blocks_of(0), blocks_of(row_tiles - 1));
+    const int samples = std::min(row_tiles, kSamples);
+    for (int n = 0; n < samples; ++n) {
+      const int blocks = blocks_of(static_cast<int>((n + 0.5) * row_tiles / samples));
+      most_blocks = std::max(most_blocks, blocks);
+      mean_blocks += static_cast<double>(blocks) / samples;
+    }
+  }
+
+  [[nodiscard]] bool is_even() const { return mean_blocks > 0.9 * most_blocks; }
+};
+
+double seconds_with(const Problem& p, const TileShape& shape, const Census& census, int splits) {
+  const double rounds = static_cast<double>(census.tiles) * splits / shape.workers;
+  const double longest = ceil_div(census.most_blocks, splits) * shape.block_seconds;
+  const double mean = std::max(census.mean_blocks / splits, 1.0) * shape.block_seconds;
+  const double working = census.is_even() && !p.is_ragged()
+                             ? std::ceil(rounds) * (longest + shape.tile_seconds)
+                             : std::max(rounds * (mean + shape.tile_seconds), longest);
+
+  const Sequence s = typical_sequence(p);
+  const KeyRange read{window_of(p, s, 0).lo, window_of(p, s, s.queries - 1).hi};
+  const double rows = static_cast<double>(p.query_tokens()) * p.heads;
+  const double bytes = static_cast<double>(read.size() * bytes_per_key(p)) * p.kv_heads * p.batch +
+                       rows * (p.d + p.dv) * stride_bytes(p.q.dtype);
+  // The sum of fourth powers is the larger of the two, and still prefers slack in the smaller.
+  const double streaming = bytes / gpu(p.device).memory_rate;
+  const double bound = std::sqrt(std::hypot(working * working, streaming * streaming));
+  const double combining =
+      kCombineSeconds +
+      splits * (kSecondsPerSplit + 2 * rows * p.dv * sizeof(float) / kPartialRate);
+  return kLaunchSeconds + bound + (splits > 1 ? combining : 0);
+}
+
+/// Whether the device decides on splits and order, from lengths that only it may know.
+bool needs_agenda(const Problem& p) { return p.is_ragged() || p.batch_invariant; }
+
+/// Hands out aligned pieces of the workspace. With a null one it only counts.
+class Carver {
+ public:
+  explicit Carver(std::byte* workspace) : workspace_(workspace) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    std::byte* piece = workspace_ == nullptr ? nullptr : workspace_ + used_;
+    used_ += round_up(count * sizeof(T), kWorkspaceAlignment);
+    return reinterpret_cast<T*>(piece);
+  }
+  [[nodiscard]] size_t used() const { return used_; }
+
+ private:
+  std::byte* workspace_;
+  size_t used_ = 0;
+};
+
+Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& carver) {
+  Schedule schedule{.tiling = tiling_of(p, shape), .workers = shape.workers, .splits = splits};
+  const int64_t rows = p.query_tokens() * p.heads;
+  const int64_t resident_rows = int64_t{shape.workers} * schedule.tiling.tile_rows();
+  Partials& partials = schedule.partials;
+  partials.capacity = splits > 1 ? rows * splits : 0;
+
+  if (needs_agenda(p)) {
+    schedule.counter = carver.take<uint32_t>(1);
+    schedule.agenda = {carver.take<Agenda::Totals>(1), carver.take<Agenda::Entry>(p.batch),
+                       carver.take<Split>(p.batch)};
+    const int most_blocks = ceil_div(p.max_keys, shape.block_keys);
+    if (splits == 0) partials.capacity = std::min(rows * most_blocks, 2 * resident_rows);
+  } else {
+    const Census census(p, schedule.tiling);
+    schedule.jobs = static_cast<int>(census.tiles * splits);
+    schedule.workers = std::min(schedule.workers, schedule.jobs);
+    const bool is_even = census.is_even() && !p.key_ranges;
+    if (is_even) schedule.tiling.section_heads = 1;
+    if (!is_even && schedule.jobs > schedule.workers) schedule.counter = carver.take<uint32_t>(1);
+  }
+
+  const int64_t partial_rows = partials.capacity + (p.batch_invariant ? resident_rows : 0);
+  partials.stride = round_up(p.dv, 8);
+  partials.weights = carver.take<float>(partial_rows * 2);
+  partials.outputs = carver.take<float>(partial_rows * partials.stride);
+  return schedule;
+}
+
+}  // namespace
+
+Divisor::Divisor(int value)
+    : value_(value), shift_(31 + static_cast<int>(std::bit_width(value - 1U))) {
+  multiplier_ = static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift_, value));
+}
+
+Refusal too_many_rows(const Problem& p) {
+  if (p.query_tokens() * p.heads <= kMaxCount) return std::nullopt;
+  return fmt::format("it takes at most {} query rows, not {}", kMaxCount,
+                     p.query_tokens() * p.heads);
+}
+
+Estimate estimate(const Problem& p, const TileShape& shape) {
+  const Census census(p, tiling_of(p, shape));
+  Estimate best{seconds_with(p, shape, census, 1), 1};
+  // The most splits that fit in one, two, three or four rounds of the workers.
+  for (int64_t rounds = 1; rounds <= 4; ++rounds) {
+    const int most = static_cast<int>(clamp<int64_t>(rounds * shape.workers / census.tiles, 1,
+                                                     std::min(census.most_blocks, kMaxSplits)));
+    const int splits = ceil_div(census.most_blocks, ceil_div(census.most_blocks, most));
+    if (splits == best.splits) continue;
+    const double seconds = seconds_with(p, shape, census, splits);
+    if (seconds < best.seconds) best = {seconds, splits};
+  }
+  if (needs_agenda(p)) best.splits = 0;
+  return best;
+}
+
+std::vector<int> split_choices(const Problem& p, const TileShape& shape) {
+  std::vector<int> choices{estimate(p, shape).splits};
+  const Census census(p, tiling_of(p, shape));
+  for (const int splits : {1, 2, 8}) {
+    const bool is_possible = !p.batch_invariant || splits == 1;
+    const bool is_useful = splits == 1 || census.tiles * splits <= int64_t{16} * shape.workers;
+    if (splits != choices.front() && is_possible && is_useful) choices.push_back(splits);
+  }
+  return choices;
+}
+
+size_t schedule_bytes(const Problem& p, const TileShape& shape, int splits) {
+  Carver carver(nullptr);
+  lay_out(p, shape, splits, carver);
+  return carver.used();
+}
+
+Schedule begin_schedule(const Problem& p, const TileShape& shape, int splits, std::byte* workspace,
+                        const Context& context) {
+  Carver carver(workspace);
+  const Schedule schedule = lay_out(p, shape, splits, carver);
+  if (schedule.counter != nullptr) balance(p, schedule, context);
+  return schedule;
+}
+
+}  // namespace foveal::cuda

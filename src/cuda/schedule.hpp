@@ -1,0 +1,166 @@
+// How a problem is cut into tiles and dealt to a persistent grid. A tile is some rows, which are
+// (query, head) pairs that share a key head, against some blocks of keys.
+#pragma once
+
+#include "core/route.hpp"
+#include "core/sequence.hpp"
+
+namespace foveal::cuda {
+
+/// Divides numbers below 2^31 by multiplying.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(int value);
+
+  [[nodiscard]] FOVEAL_SHARED int value() const { return value_; }
+  [[nodiscard]] FOVEAL_SHARED int quotient(int n) const {
+    return static_cast<int>(static_cast<uint64_t>(static_cast<uint32_t>(n)) * multiplier_ >>
+                            shift_);
+  }
+  [[nodiscard]] FOVEAL_SHARED int remainder(int n) const { return n - quotient(n) * value_; }
+
+ private:
+  int value_ = 1;
+  uint32_t multiplier_ = 1;
+  int shift_ = 0;
+};
+
+/// What a kernel tells the scheduler about itself.
+struct TileShape {
+  /// A slab is a rectangle of queries by heads, which one group of warps loads and computes.
+  int slab_rows = 0;
+  int slabs = 0;
+  int block_keys = 0;
+  /// Blocks start at multiples of this, which divides `block_keys`.
+  int key_alignment = 1;
+  /// How many thread blocks the device runs at once.
+  int workers = 0;
+  /// One worker's time for a block of keys, and its further time for each tile.
+  double block_seconds = 0;
+  double tile_seconds = 0;
+};
+
+/// With `batch_invariant`, keys are summed in chunks of this many blocks, counted from key 0.
+inline constexpr int kInvariantBlocks = 16;
+
+struct Tiling {
+  Divisor slab_rows;
+  int slabs = 0;
+  Divisor slab_heads;
+  int slab_queries = 0;
+  /// The slabs that it takes to cover a head group.
+  Divisor slabs_per_group;
+  Divisor block_keys;
+  Divisor key_alignment;
+  /// Key heads whose tiles run together, so that their keys stay in L2.
+  int section_heads = 1;
+
+  [[nodiscard]] FOVEAL_SHARED int tile_rows() const { return slabs * slab_rows.value(); }
+  /// The tiles that cover the rows of one key head.
+  [[nodiscard]] FOVEAL_SHARED int row_tiles(int queries) const {
+    return ceil_div(ceil_div(queries, slab_queries) * slabs_per_group.value(), slabs);
+  }
+  [[nodiscard]] FOVEAL_SHARED int first_query(int slab) const {
+    return slabs_per_group.quotient(slab) * slab_queries;
+  }
+  [[nodiscard]] FOVEAL_SHARED int first_head_in_group(int slab) const {
+    return slabs_per_group.remainder(slab) * slab_heads.value();
+  }
+  /// The keys in the windows of a row tile's queries.
+  [[nodiscard]] FOVEAL_SHARED KeyRange window(const Problem& p, const Sequence& s,
+                                              int row_tile) const {
+    return {window_of(p, s, first_query(row_tile * slabs)).lo,
+            window_of(p, s, last_query(s, row_tile)).hi};
+  }
+  [[nodiscard]] FOVEAL_SHARED int last_query(const Sequence& s, int row_tile) const {
+    return clamp(first_query((row_tile + 1) * slabs - 1) + slab_queries, 1, s.queries) - 1;
+  }
+  [[nodiscard]] FOVEAL_SHARED int first_block_key(KeyRange keys) const {
+    return keys.lo - key_alignment.remainder(keys.lo);
+  }
+  [[nodiscard]] FOVEAL_SHARED int blocks(KeyRange keys) const {
+    return keys.empty() ? 1 : block_keys.quotient(keys.hi - first_block_key(keys) - 1) + 1;
+  }
+  /// The chunks of a batch-invariant sum that `keys` touches, as a range of chunk numbers.
+  [[nodiscard]] FOVEAL_SHARED KeyRange chunks(KeyRange keys) const {
+    const int first = block_keys.quotient(keys.lo) / kInvariantBlocks;
+    return {first,
+            keys.empty() ? first + 1 : block_keys.quotient(keys.hi - 1) / kInvariantBlocks + 1};
+  }
+};
+
+/// Unnormalized results over some of a row's keys.
+struct Partials {
+  float* outputs = nullptr;
+  float* weights = nullptr;  ///< Two a row.
+  int stride = 0;
+  /// Rows for split keys. After them come a tile's rows for each worker, under `batch_invariant`.
+  int64_t capacity = 0;
+};
+
+/// How one sequence's keys are split.
+struct Split {
+  int64_t first_partial = 0;
+  int count = 1;
+};
+
+/// A ragged batch's plan, which `balance` writes on the device.
+struct Agenda {
+  struct Entry {
+    int first_job;
+    int sequence;
+  };
+  struct Totals {
+    int jobs;
+    /// The jobs that are bound by arithmetic and not by memory. They come first.
+    int dense_jobs;
+  };
+
+  Totals* totals = nullptr;
+  Entry* entries = nullptr;  ///< From the costliest jobs to the cheapest.
+  Split* splits = nullptr;   ///< By sequence.
+};
+
+/// A job is one row tile with one split of its keys.
+struct Schedule {
+  Tiling tiling;
+  int workers = 0;
+  /// For equal sequences. A ragged batch has an agenda instead, and nonzero `splits` overrules it.
+  int jobs = 0;
+  int splits = 1;
+  Agenda agenda{};
+  /// Deals jobs of unequal cost. It is back at zero when all are dealt. Null deals them in turn.
+  uint32_t* counter = nullptr;
+  Partials partials{};
+};
+
+/// Why the scheduler cannot count this problem's jobs, if it cannot.
+Refusal too_many_rows(const Problem& p);
+
+struct Estimate {
+  double seconds = 0;
+  /// For `Variant::splits`.
+  int splits = 1;
+};
+
+/// The best split of the keys for a kernel, and the time that it should take.
+Estimate estimate(const Problem& p, const TileShape& shape);
+
+/// The values of `Variant::splits` that are worth measuring.
+std::vector<int> split_choices(const Problem& p, const TileShape& shape);
+
+size_t schedule_bytes(const Problem& p, const TileShape& shape, int splits);
+
+/// Lays the schedule out in the workspace and queues what has to run before the attention kernel,
+/// which takes `workers` blocks. The device must be current.
+Schedule begin_schedule(const Problem& p, const TileShape& shape, int splits, std::byte* workspace,
+                        const Context& context);
+
+/// Queues what has to run after the attention kernel: joining split keys, zeroing padding rows.
+void finish_schedule(const Problem& p, const Schedule& schedule, const Context& context);
+
+/// Queues the kernel that zeroes the counter and, for a ragged batch, writes the agenda.
+void balance(const Problem& p, const Schedule& schedule, const Context& context);
+
+}  // namespace foveal::cuda

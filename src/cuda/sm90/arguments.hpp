@@ -1,0 +1,38 @@
+// What the host hands the Hopper kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/runtime.hpp"
+#include "cuda/schedule.hpp"
+
+namespace foveal::cuda::sm90 {
+
+struct Arguments {
+  CUtensorMap q;
+  CUtensorMap k;
+  CUtensorMap v;
+  Problem problem;
+  Schedule schedule;
+  /// The keys that one TMA copy moves: a whole block, or a run that stays within a page.
+  int box_keys;
+  Divisor page_size;
+};
+
+/// Why TMA cannot read or write these rows in place, if it cannot.
+Refusal misfit(const char* name, const Rows& rows);
+
+/// Describes `rows` to TMA, which then copies panels of `box_tokens` by `box_heads` rows.
+CUtensorMap tensor_map(const Rows& rows, int heads, int channels, int box_tokens, int box_heads);
+
+struct Kernel {
+  const void* function = nullptr;
+  int threads = 0;
+  int shared_bytes = 0;
+};
+
+/// Part `Part` of the build holds the shapes whose index leaves that remainder.
+template <int Part>
+Kernel find_kernel(int shape, DType dtype, bool general);
+
+}  // namespace foveal::cuda::sm90

@@ -1,0 +1,99 @@
+// Hopper's barriers, bulk copies and register hand-over, one function each.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/ptx.cuh"
+
+namespace foveal::cuda::sm90 {
+
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
+
+/// True in one lane of a converged warp.
+FOVEAL_DEVICE bool elected() {
+  uint32_t chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(chosen));
+  return chosen != 0;
+}
+
+/// An mbarrier in shared memory. A phase ends when all have arrived and all expected bytes landed.
+class Barrier {
+ public:
+  FOVEAL_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+  FOVEAL_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+  FOVEAL_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+  /// Returns once the phase of this parity has ended.
+  FOVEAL_DEVICE void wait(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "retry: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+        "@!done bra retry; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+  FOVEAL_DEVICE uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+/// Orders this thread's writes to shared memory before TMA's and wgmma's accesses.
+FOVEAL_DEVICE void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// A corner of a box in a [outer, token, head, channel] tensor. Out of bounds reads as zero.
+struct Corner {
+  int outer;
+  int token;
+  int head;
+  int channel;
+};
+
+FOVEAL_DEVICE void copy_box(void* to, const CUtensorMap& map, Corner at, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.outer), "r"(landed.address())
+      : "memory");
+}
+
+FOVEAL_DEVICE void prefetch_box(const CUtensorMap& map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.outer));
+}
+
+FOVEAL_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+template <int Threads>
+FOVEAL_DEVICE void sync_named(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
+}
+
+template <int Threads>
+FOVEAL_DEVICE void arrive_named(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
+}
+
+template <int Registers>
+FOVEAL_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+FOVEAL_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+}  // namespace foveal::cuda::sm90

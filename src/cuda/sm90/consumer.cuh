@@ -1,0 +1,171 @@
+// A consumer warpgroup: the attention of one slab of each tile.
+#pragma once
+
+#include "cuda/epilogue.cuh"
+#include "cuda/scores.cuh"
+#include "cuda/sm90/arguments.hpp"
+#include "cuda/sm90/storage.cuh"
+#include "cuda/softmax.cuh"
+
+namespace foveal::cuda::sm90 {
+
+template <class C>
+class Consumer {
+ public:
+  FOVEAL_DEVICE Consumer(const Arguments& args, Storage<C>& shared, int warp)
+      : p_(args.problem),
+        schedule_(args.schedule),
+        shared_(shared),
+        slab_(warp / kWarpgroupWarps),
+        first_row_(warp * 16),
+        softmax_(score_unit()) {
+    if (slab_ == C::kSlabs - 1) pass_turn();
+  }
+
+  /// Each step multiplies one block's keys and the block before's values. The softmax of the first
+  /// runs under the product of the second, and under both products of the other warpgroups.
+  FOVEAL_DEVICE void run() {
+    while (open_tile(tile_at_)) {
+      output_.clear();
+      await_turn();
+      multiply_keys();
+      pass_turn();
+      weigh_keys<0>();
+      weights_.assign(scores_);
+
+      while (true) {
+        while (blocks_left_ > 0) {
+          step();
+          softmax_.rescale(output_);
+          weights_.assign(scores_);
+        }
+        // The next tile's first keys can share a step with this tile's last values.
+        const Weight totals[2] = {softmax_.weight(0), softmax_.weight(1)};
+        Cursor<kTileStages> next = tile_at_;
+        next.advance();
+        if (!C::kOverlapsTiles || !open_tile(next)) {
+          multiply_values();
+          await_values();
+          close_tile(totals);
+          break;
+        }
+        step();
+        weights_.assign(scores_);
+        close_tile(totals);
+        output_.clear();
+      }
+    }
+  }
+
+ private:
+  using T = typename C::T;
+  static constexpr int kFirstTurnBarrier = 1;
+
+  FOVEAL_DEVICE void step() {
+    await_turn();
+    multiply_keys();
+    multiply_values();
+    pass_turn();
+    weigh_keys<1>();
+    await_values();
+  }
+
+  FOVEAL_DEVICE bool open_tile(Cursor<kTileStages> at) {
+    tile_ = shared_.await_tile(at);
+    if (tile_ == nullptr) return false;
+    first_key_ = tile_->first_key;
+    blocks_left_ = __shfl_sync(kWholeWarp, tile_->blocks, 0);
+    softmax_ = Softmax<C::kPolynomialEvery>(score_unit());
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      rows_[row] = row_of(schedule_.tiling, *tile_, first_row_ + row_in_warp(row));
+      visible_[row] = visible_keys(p_, *tile_, rows_[row]);
+    }
+    shared_.query_rings[slab_].await_full(query_at_);
+    if constexpr (C::kQueriesInRegisters) {
+      load_rows(queries_, shared_.queries[query_at_.stage][slab_], first_row_ % kSlabRows);
+    }
+    holds_queries_ = true;
+    return true;
+  }
+
+  FOVEAL_DEVICE void close_tile(const Weight (&totals)[2]) {
+    finish_rows<T>(output_, totals, p_, schedule_, shared_.tiles[tile_at_.stage], first_row_);
+    shared_.release_tile(tile_at_);
+  }
+
+  FOVEAL_DEVICE void multiply_keys() {
+    shared_.key_ring.await_full(key_at_);
+    const auto& keys = shared_.keys[key_at_.stage];
+    if constexpr (C::kQueriesInRegisters) {
+      start_scores<T>(scores_, queries_, keys);
+    } else {
+      start_scores<T>(scores_, shared_.queries[query_at_.stage][slab_], keys);
+    }
+  }
+
+  template <int LaterProducts>
+  FOVEAL_DEVICE void weigh_keys() {
+    await_product<LaterProducts>(scores_);
+    shared_.key_ring.release(key_at_);
+    --blocks_left_;
+    if (C::kQueriesInRegisters ? holds_queries_ : blocks_left_ == 0) {
+      shared_.query_rings[slab_].release(query_at_);
+    }
+    holds_queries_ = false;
+    if constexpr (C::kGeneral)
+      apply_score_options<T>(scores_, p_, tile_->sequence, rows_, first_key_);
+    hide_outside(scores_, visible_, first_key_);
+    softmax_.weigh(scores_);
+    first_key_ += C::kKeys;
+  }
+
+  FOVEAL_DEVICE void multiply_values() {
+    shared_.value_ring.await_full(value_at_);
+    start_output(output_, weights_, shared_.values[value_at_.stage]);
+  }
+
+  FOVEAL_DEVICE void await_values() {
+    await_product<0>(output_);
+    shared_.value_ring.release(value_at_);
+  }
+
+  /// The warpgroups start their products in turn, so that they do not all want the same unit at
+  /// once.
+  FOVEAL_DEVICE void await_turn() const {
+    if constexpr (C::kTakesTurns) sync_named<2 * kWarpgroupThreads>(kFirstTurnBarrier + slab_);
+  }
+  FOVEAL_DEVICE void pass_turn() const {
+    const int next = slab_ == C::kSlabs - 1 ? 0 : slab_ + 1;
+    if constexpr (C::kTakesTurns) arrive_named<2 * kWarpgroupThreads>(kFirstTurnBarrier + next);
+  }
+
+  FOVEAL_DEVICE float score_unit() const { return C::kGeneral ? 1 : p_.scale; }
+
+  const Problem& p_;
+  const Schedule& schedule_;
+  Storage<C>& shared_;
+  const int slab_;
+  const int first_row_;
+
+  Cursor<kTileStages> tile_at_;  ///< The tile that `output_` belongs to.
+  Cursor<C::kQueryStages> query_at_;
+  Cursor<C::kKeyStages> key_at_;
+  Cursor<C::kKeyStages> value_at_;
+
+  // The tile that `scores_` belongs to.
+  const Tile* tile_ = nullptr;
+  int first_key_ = 0;
+  int blocks_left_ = 0;
+  bool holds_queries_ = false;
+  Row rows_[2];
+  KeyRange visible_[2];
+
+  Operand<T, C::kD> queries_;
+  Fragment<C::kKeys> scores_;
+  Softmax<C::kPolynomialEvery> softmax_;
+  Operand<T, C::kKeys> weights_;
+  Fragment<C::kDv> output_;
+};
+
+}  // namespace foveal::cuda::sm90

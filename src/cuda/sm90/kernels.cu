@@ -1,0 +1,69 @@
+// The Hopper kernel, and the part of its instantiations that FOVEAL_PART names.
+#include "cuda/sm90/consumer.cuh"
+#include "cuda/sm90/producer.cuh"
+
+namespace foveal::cuda::sm90 {
+
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, 1)
+    attention_kernel(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& shared = *reinterpret_cast<Storage<C>*>(memory);
+  const int warp = warp_index();
+  if (warp == 0 && elected()) shared.init();
+  if (warp == 1 && elected()) {
+    prefetch_map(args.q);
+    prefetch_map(args.k);
+    prefetch_map(args.v);
+  }
+  __syncthreads();
+  await_previous_kernel();
+
+  if (warp < kWarpgroupWarps) {
+    if constexpr (C::kSlabs > 1) shrink_registers<C::kProducerRegisters>();
+    if (warp == 0) draw_tiles(args, shared);
+    if (warp == 1) load_keys(args, shared);
+    if (warp == 2) load_values(args, shared);
+  } else {
+    if constexpr (C::kSlabs > 1) grow_registers<C::kConsumerRegisters>();
+    Consumer<C>(args, shared, warp - kWarpgroupWarps).run();
+  }
+}
+
+namespace {
+
+constexpr int kSharedLimit = 227 * 1024;
+
+template <class T, int Index, bool General>
+Kernel kernel_if_built() {
+  constexpr bool kIsSample = Index == 0 && std::is_same_v<T, BFloat> && !General;
+  if constexpr (kShapes[Index].serves(General) && (kIsSample || !FOVEAL_SAMPLE_KERNELS)) {
+    using C = Config<T, Index, General>;
+    static_assert(sizeof(Storage<C>) <= kSharedLimit);
+    return {reinterpret_cast<const void*>(attention_kernel<C>), C::kThreads, sizeof(Storage<C>)};
+  } else {
+    return {};
+  }
+}
+
+template <class T, int Index>
+Kernel search(int shape, bool general) {
+  if constexpr (Index >= kShapes.size()) {
+    return {};
+  } else {
+    if (shape != Index) return search<T, Index + FOVEAL_SM90_PARTS>(shape, general);
+    return general ? kernel_if_built<T, Index, true>() : kernel_if_built<T, Index, false>();
+  }
+}
+
+}  // namespace
+
+template <int Part>
+Kernel find_kernel(int shape, DType dtype, bool general) {
+  return dtype == DType::f16 ? search<Half, Part>(shape, general)
+                             : search<BFloat, Part>(shape, general);
+}
+
+template Kernel find_kernel<FOVEAL_PART>(int, DType, bool);
+
+}  // namespace foveal::cuda::sm90

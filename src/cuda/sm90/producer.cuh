@@ -1,0 +1,153 @@
+// The producer warpgroup: one warp draws tiles and loads their queries, one loads keys, one values.
+#pragma once
+
+#include "cuda/sm90/arguments.hpp"
+#include "cuda/sm90/storage.cuh"
+
+namespace foveal::cuda::sm90 {
+
+/// TMA answers a copy from here with zeros and reads nothing.
+inline constexpr int kNowhere = -1;
+
+/// Copies a box of rows, all panels of it, to `first_row` of a tile.
+template <int Tokens, int Channels>
+FOVEAL_DEVICE void copy_rows(SharedTile<Tokens, Channels>& to, int first_row,
+                             const CUtensorMap& map, Slot slot, int head, Barrier& landed) {
+  FOVEAL_UNROLL
+  for (int panel = 0; panel < to.kPanels; ++panel) {
+    copy_box(to.panels[panel][first_row], map,
+             {slot.outer, slot.token, head, panel * kPanelChannels}, landed);
+  }
+}
+
+template <class C>
+FOVEAL_DEVICE void load_queries(const Arguments& args, Storage<C>& shared, const Tile& tile,
+                                Cursor<C::kQueryStages> at) {
+  const Tiling& tiling = args.schedule.tiling;
+  constexpr int kPanels = SharedTile<kSlabRows, C::kD>::kPanels;
+  const int group = tiling.slabs_per_group.value() * tiling.slab_heads.value();
+  const int bytes = tiling.slab_queries * tiling.slab_heads.value() * kPanels * kPanelRowBytes;
+  const auto slot_of = [&](int slab) {
+    return query_slot(args.problem, tile.sequence, tiling.first_query(tile.first_slab + slab));
+  };
+  const auto head_of = [&](int slab) {
+    return tile.kv_head * group + tiling.first_head_in_group(tile.first_slab + slab);
+  };
+  if (!C::kOverlapsTiles && elected()) {
+    // The buffer is still in use: have the queries wait in L2.
+    for (int slab = 0; slab < C::kSlabs; ++slab) {
+      for (int channel = 0; channel < C::kD; channel += kPanelChannels) {
+        prefetch_box(args.q, {slot_of(slab).outer, slot_of(slab).token, head_of(slab), channel});
+      }
+    }
+  }
+  for (int slab = 0; slab < C::kSlabs; ++slab) {
+    shared.query_rings[slab].await_empty(at);
+    if (elected()) {
+      Barrier& landed = shared.query_rings[slab].full[at.stage];
+      landed.arrive_expecting(bytes);
+      copy_rows(shared.queries[at.stage][slab], 0, args.q, slot_of(slab), head_of(slab), landed);
+    }
+  }
+}
+
+template <class C>
+FOVEAL_DEVICE void draw_tiles(const Arguments& args, Storage<C>& shared) {
+  TileWalk walk(args.problem, args.schedule);
+  Cursor<kTileStages> tile_at;
+  Cursor<C::kQueryStages> query_at;
+  Tile tile;
+  for (uint32_t drawn = 0;; ++drawn) {
+    if (!walk.next(tile)) tile.blocks = 0;
+    shared.tile_ring.await_empty(tile_at);
+    if (elected()) {
+      shared.tiles[tile_at.stage] = tile;
+      shared.tile_ring.full[tile_at.stage].arrive();
+    }
+    if (tile.blocks == 0) return;
+    load_queries(args, shared, tile, query_at);
+    tile_at.advance();
+    query_at.advance();
+    shared.tile_wanted.wait(drawn % 2);
+  }
+}
+
+/// Where a box of keys starts. Boxes that the tile does not need are nowhere.
+FOVEAL_DEVICE Slot box_slot(const Arguments& args, const Tile& tile, int key) {
+  const Problem& p = args.problem;
+  if (key >= tile.keys.hi || key + args.box_keys <= tile.keys.lo) return {kNowhere, 0};
+  if (!p.page_table) return key_slot(p, tile.sequence, key);
+  // TMA checks bounds, so a bad page number needs no clamp.
+  return {p.page_table.integer(tile.sequence.index, args.page_size.quotient(key)),
+          args.page_size.remainder(key)};
+}
+
+/// Waits for a free slot and copies a block of keys or values into it, a box a lane.
+template <int Keys, int Channels, int Stages>
+FOVEAL_DEVICE void load_block(SharedTile<Keys, Channels>& to, Ring<Stages>& ring, Cursor<Stages> at,
+                              Barrier& landed, const CUtensorMap& map, const Arguments& args,
+                              const Tile& tile, int first_key) {
+  int row = lane_index() * args.box_keys;
+  // The page table is read while the slot is still in use.
+  Slot slot = row < Keys ? box_slot(args, tile, first_key + row) : Slot{};
+  ring.await_empty(at);
+  if (lane_index() == 0) landed.arrive_expecting(sizeof(to));
+  while (row < Keys) {
+    copy_rows(to, row, map, slot, tile.kv_head, landed);
+    row += kWarpSize * args.box_keys;
+    if (row < Keys) slot = box_slot(args, tile, first_key + row);
+  }
+  __syncwarp();
+}
+
+template <class C>
+FOVEAL_DEVICE void load_keys(const Arguments& args, Storage<C>& shared) {
+  constexpr int kBlocksOfNotice = 3;
+  Cursor<kTileStages> tile_at;
+  Cursor<C::kKeyStages> at;
+  while (const Tile* tile = shared.await_tile(tile_at)) {
+    for (int block = 0; block < tile->blocks; ++block, at.advance()) {
+      if (block == max(tile->blocks - kBlocksOfNotice, 0) && elected()) shared.tile_wanted.arrive();
+      load_block(shared.keys[at.stage], shared.key_ring, at, shared.key_ring.full[at.stage], args.k,
+                 args, *tile, tile->first_key + block * C::kKeys);
+    }
+    shared.release_tile(tile_at);
+  }
+}
+
+template <int Keys, int Channels>
+FOVEAL_DEVICE void zero_rows_from(SharedTile<Keys, Channels>& tile, int first_row) {
+  for (auto& panel : tile.panels) {
+    auto* pieces = reinterpret_cast<uint4*>(panel);
+    for (int i = first_row * 8 + lane_index(); i < Keys * 8; i += kWarpSize) pieces[i] = {};
+  }
+  fence_async_proxy();
+  __syncwarp();
+}
+
+template <class C>
+FOVEAL_DEVICE void load_values(const Arguments& args, Storage<C>& shared) {
+  const Problem& p = args.problem;
+  Cursor<kTileStages> tile_at;
+  Cursor<C::kKeyStages> at;
+  uint32_t tails = 0;
+  while (const Tile* tile = shared.await_tile(tile_at)) {
+    for (int block = 0; block < tile->blocks; ++block, at.advance()) {
+      const int first_key = tile->first_key + block * C::kKeys;
+      const int valid_rows = tile->sequence.keys - first_key;
+      // What follows a sequence may be NaN, which even a weight of zero would let through.
+      const bool has_tail = (p.kv_lengths || p.kv_offsets) && valid_rows < C::kKeys;
+      Barrier& full = shared.value_ring.full[at.stage];
+      load_block(shared.values[at.stage], shared.value_ring, at,
+                 has_tail ? shared.tail_landed : full, args.v, args, *tile, first_key);
+      if (has_tail) {
+        shared.tail_landed.wait(tails++ % 2);
+        zero_rows_from(shared.values[at.stage], valid_rows);
+        if (elected()) full.arrive();
+      }
+    }
+    shared.release_tile(tile_at);
+  }
+}
+
+}  // namespace foveal::cuda::sm90

@@ -1,0 +1,179 @@
+#include "cuda/sm90/routes.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "core/fail.hpp"
+#include "cuda/sm90/arguments.hpp"
+#include "cuda/sm90/shapes.hpp"
+
+namespace foveal::cuda::sm90 {
+namespace {
+
+enum class Family { prefill, decode };
+
+constexpr int kMaxHeadSize = 256;
+constexpr int kMaxDecodeRows = 2 * kSlabRows;
+/// One multiprocessor's peak rates.
+constexpr double kFlopRate = 7.5e12;
+constexpr double kLoadRate = 70e9;
+
+/// The plain kernel folds the scale into the exponential, which needs a moderate, positive one.
+bool needs_general_scores(const Problem& p) {
+  return p.has_general_scores() || p.scale < 0x1p-30F || p.scale > 0x1p30F;
+}
+
+Kernel kernel_for(const Problem& p, int shape) {
+  static constexpr auto kParts = []<int... Part>(std::integer_sequence<int, Part...>) {
+    return std::array{&find_kernel<Part>...};
+  }
+  (std::make_integer_sequence<int, FOVEAL_SM90_PARTS>());
+  return kParts[shape % FOVEAL_SM90_PARTS](shape, p.q.dtype, needs_general_scores(p));
+}
+
+int box_keys(const Problem& p, const Shape& shape) {
+  return p.page_table ? std::gcd(p.k.token_count, shape.block_keys) : shape.block_keys;
+}
+
+TileShape tile_shape(const Problem& p, int index) {
+  const Shape& shape = kShapes[index];
+  const double flops = 2.0 * shape.slabs * kSlabRows * shape.block_keys * (shape.d + shape.dv);
+  const double bytes = 2.0 * shape.block_keys * (p.d + p.dv);
+  // Pairs of bias entries are loaded together.
+  const int alignment = p.bias ? 2 : 1;
+  return {.slab_rows = kSlabRows,
+          .slabs = shape.slabs,
+          .block_keys = shape.block_keys,
+          .key_alignment = p.page_table ? box_keys(p, shape) : alignment,
+          .workers = gpu(p.device).multiprocessors,
+          .block_seconds = std::max(flops / (shape.efficiency * kFlopRate), bytes / kLoadRate),
+          .tile_seconds = shape.slabs * shape.dv * 2e-9};
+}
+
+/// The family's shapes for the smallest head sizes that hold the problem's.
+std::vector<int> shapes_for(const Problem& p, Family family) {
+  std::vector<int> found;
+  const auto width = [](int index) { return kShapes[index].d + kShapes[index].dv; };
+  for (int index = 0; index < std::ssize(kShapes); ++index) {
+    const Shape& shape = kShapes[index];
+    const bool fits = (shape.slabs == 1) == (family == Family::decode) && shape.d >= p.d &&
+                      shape.dv >= p.dv && kernel_for(p, index).function != nullptr;
+    if (!fits || (!found.empty() && width(index) > width(found.front()))) continue;
+    if (!found.empty() && width(index) < width(found.front())) found.clear();
+    found.push_back(index);
+  }
+  // The shape decides the order of the sums, so lengths must have no say in it.
+  if (p.batch_invariant && !found.empty()) return {found.front()};
+  return found;
+}
+
+Refusal unavailable(Device device) {
+  if (Refusal reason = absent(device)) return reason;
+  if (gpu(device).architecture == 90) return std::nullopt;
+  return fmt::format("it needs a Hopper GPU, not {}", gpu(device).name);
+}
+
+template <Family F>
+Refusal declines(const Problem& p) {
+  if (p.q.dtype == DType::f32 || p.k.dtype != p.q.dtype || p.v.dtype != p.q.dtype) {
+    return fmt::format("it needs q, k and v all f16 or all bf16, not {}, {} and {}",
+                       name(p.q.dtype), name(p.k.dtype), name(p.v.dtype));
+  }
+  if (p.d % 8 != 0 || p.dv % 8 != 0 || std::max(p.d, p.dv) > kMaxHeadSize) {
+    return fmt::format("it needs head sizes in multiples of 8 up to {}, not {} and {}",
+                       kMaxHeadSize, p.d, p.dv);
+  }
+  if (p.indices) return "it does not gather keys through indices";
+  for (const auto& [label, rows] :
+       {std::pair{"q", &p.q}, {"k", &p.k}, {"v", &p.v}, {"out", &p.out}}) {
+    if (Refusal reason = misfit(label, *rows)) return reason;
+  }
+  if (F == Family::decode) {
+    if (p.batch_invariant) return "batch_invariant runs every length on the prefill route";
+    const int longest =
+        p.q_offsets ? std::min(p.max_queries, p.q.token_count - p.batch + 1) : p.max_queries;
+    if (int64_t{longest} * p.group() > kMaxDecodeRows) {
+      return fmt::format("it takes at most {} query rows for each key head", kMaxDecodeRows);
+    }
+  }
+  if (shapes_for(p, F).empty()) return "this build has only a sample of its kernels";
+  return too_many_rows(p);
+}
+
+template <Family F>
+std::pair<double, Variant> best_variant(const Problem& p) {
+  std::pair<double, Variant> best{kInfinity, {}};
+  for (const int shape : shapes_for(p, F)) {
+    const auto [seconds, splits] = estimate(p, tile_shape(p, shape));
+    if (seconds < best.first) best = {seconds, {shape, splits}};
+  }
+  return best;
+}
+
+template <Family F>
+std::vector<Variant> variants(const Problem& p, const Context& /*context*/) {
+  std::vector<Variant> all;
+  for (const int shape : shapes_for(p, F)) {
+    for (const int splits : split_choices(p, tile_shape(p, shape))) all.push_back({shape, splits});
+  }
+  return all;
+}
+
+size_t workspace_bytes(const Problem& p, Variant variant, const Context& /*context*/) {
+  return schedule_bytes(p, tile_shape(p, variant.tile), variant.splits);
+}
+
+void launch_variant(const Problem& p, Variant variant, std::byte* workspace,
+                    const Context& context) {
+  const DeviceScope scope(p.device);
+  const Schedule schedule =
+      begin_schedule(p, tile_shape(p, variant.tile), variant.splits, workspace, context);
+  const int box = box_keys(p, kShapes[variant.tile]);
+  // TMA cannot describe an empty tensor. With no keys every copy is out of bounds, so any will do.
+  const auto key_map = [&](const Rows& rows, int channels) {
+    return p.max_keys == 0 ? tensor_map(p.q, p.heads, p.d, box, 1)
+                           : tensor_map(rows, p.kv_heads, channels, box, 1);
+  };
+  const Tiling& tiling = schedule.tiling;
+  const Arguments arguments{
+      .q = tensor_map(p.q, p.heads, p.d, tiling.slab_queries, tiling.slab_heads.value()),
+      .k = key_map(p.k, p.d),
+      .v = key_map(p.v, p.dv),
+      .problem = p,
+      .schedule = schedule,
+      .box_keys = box,
+      .page_size = Divisor(std::max(p.k.token_count, 1))};
+  const Kernel kernel = kernel_for(p, variant.tile);
+  launch(kernel.function, &arguments, {schedule.workers, kernel.threads, kernel.shared_bytes},
+         p.device, context);
+  finish_schedule(p, schedule, context);
+}
+
+template <Family F>
+Route route(std::string_view name, std::string_view summary) {
+  return {.name = name,
+          .summary = summary,
+          .evidence = Evidence::compiled,
+          .unavailable = unavailable,
+          .declines = declines<F>,
+          .cost = [](const Problem& p, const Context&) { return best_variant<F>(p).first; },
+          .choose = [](const Problem& p, const Context&) { return best_variant<F>(p).second; },
+          .variants = variants<F>,
+          .workspace_bytes = workspace_bytes,
+          .launch = launch_variant};
+}
+
+}  // namespace
+
+Route prefill_route() {
+  return route<Family::prefill>("cuda.sm90.prefill",
+                                "TMA and wgmma, 128 or 192 rows a tile: prompts and mixed batches");
+}
+
+Route decode_route() {
+  return route<Family::decode>("cuda.sm90.decode",
+                               "TMA and wgmma, 64 rows a tile and split keys: short queries");
+}
+
+}  // namespace foveal::cuda::sm90

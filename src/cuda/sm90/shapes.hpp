@@ -1,0 +1,55 @@
+// The tile shapes that the Hopper kernel is compiled for.
+#pragma once
+
+#include <array>
+
+#include "core/portable.hpp"
+
+namespace foveal::cuda::sm90 {
+
+/// The rows that one warpgroup computes.
+inline constexpr int kSlabRows = 64;
+/// Tiles lie in shared memory as panels whose rows are one 128-byte swizzle wide.
+inline constexpr int kPanelChannels = 64;
+inline constexpr int kPanelRowBytes = 128;
+
+enum class Scores { plain, general, both };
+
+struct Shape {
+  /// The largest head sizes. TMA fills what a smaller head leaves with zeros.
+  int d;
+  int dv;
+  /// Consumer warpgroups, a slab each. The decode route has the shapes with one.
+  int slabs;
+  int block_keys;
+  int key_stages;
+  int query_stages;
+  bool queries_in_registers;
+  /// The share of the tensor cores' peak that its main loop reaches.
+  float efficiency;
+  Scores scores = Scores::plain;
+  int polynomial_every = 0;
+  bool takes_turns = true;
+
+  [[nodiscard]] constexpr bool serves(bool general) const {
+    return scores == Scores::both || general == (scores == Scores::general);
+  }
+};
+
+// clang-format off
+inline constexpr std::array kShapes{
+    //    d    dv   slabs keys stages  Q in registers
+    Shape{128, 128, 2,    128, 3, 1,   true,  0.75F, Scores::both},
+    Shape{64,  64,  3,    128, 4, 2,   false, 0.60F},
+    Shape{64,  64,  2,    128, 4, 2,   true,  0.55F, Scores::both},
+    Shape{80,  80,  3,    128, 2, 2,   false, 0.62F},
+    Shape{192, 128, 2,    128, 2, 1,   false, 0.75F, Scores::both},
+    Shape{256, 256, 2,    80,  2, 1,   false, 0.80F},
+    Shape{256, 256, 2,    64,  2, 1,   false, 0.75F, Scores::general},
+    Shape{64,  64,  1,    128, 6, 2,   false, 0.35F, Scores::both},
+    Shape{128, 128, 1,    128, 3, 2,   false, 0.50F, Scores::both},
+    Shape{256, 256, 1,    64,  3, 1,   false, 0.55F, Scores::both},
+};
+// clang-format on
+
+}  // namespace foveal::cuda::sm90

@@ -1,0 +1,110 @@
+// Tiles in shared memory, and a warpgroup's asynchronous products over them.
+#pragma once
+
+#include "cuda/sm90/shapes.hpp"
+#include "cuda/sm90/wgmma_instructions.cuh"
+
+namespace foveal::cuda::sm90 {
+
+/// `Tokens` rows of 16-bit channels, as TMA's 128-byte swizzle leaves them: panels of 64 channels,
+/// in which a row's 16-byte pieces are permuted by the row's number.
+template <int Tokens, int Channels>
+struct alignas(1024) SharedTile {
+  static constexpr int kPanels = ceil_div(Channels, kPanelChannels);
+  static constexpr int kPanelBytes = Tokens * kPanelRowBytes;
+
+  std::byte panels[kPanels][Tokens][kPanelRowBytes];
+
+  /// The address of 8 channels of a row.
+  FOVEAL_DEVICE uint32_t piece(int token, int channel) const {
+    return shared_address(panels[channel / kPanelChannels][token]) +
+           (channel % kPanelChannels / 8 ^ token % 8) * 16;
+  }
+
+  /// wgmma's descriptor of the 16 channels from `channel` on, for a product over channels.
+  FOVEAL_DEVICE uint64_t channel_slice(int channel) const {
+    return descriptor(channel / kPanelChannels * kPanelBytes + channel % kPanelChannels * 2);
+  }
+  /// The same for the 16 rows from `token` on, for a product over rows.
+  FOVEAL_DEVICE uint64_t token_slice(int token) const { return descriptor(token * kPanelRowBytes); }
+
+ private:
+  /// Address, panel stride and the stride of 8 rows, all in units of 16 bytes, and the swizzle.
+  FOVEAL_DEVICE uint64_t descriptor(int offset) const {
+    constexpr uint32_t kHigh = 1U << 30 | 8 * kPanelRowBytes / 16;
+    const uint32_t low = (shared_address(this) >> 4 & 0x3FFFU) + (kPanelBytes / 16 << 16);
+    return uint64_t{kHigh} << 32 | (low + offset / 16);
+  }
+};
+
+/// Keeps the compiler from moving uses of an accumulator across the instructions around this.
+template <int Columns>
+FOVEAL_DEVICE void pin(Fragment<Columns>& fragment) {
+  fragment.for_each([](int, int, float& x) { asm volatile("" : "+f"(x)::"memory"); });
+}
+
+template <int Columns>
+FOVEAL_DEVICE void begin_product(Fragment<Columns>& sum) {
+  pin(sum);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+FOVEAL_DEVICE void end_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/// Waits for the product into `sum`, while the `Later` ones started after it may go on.
+template <int Later, int Columns>
+FOVEAL_DEVICE void await_product(Fragment<Columns>& sum) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Later) : "memory");
+  pin(sum);
+}
+
+template <class T, int Channels>
+FOVEAL_DEVICE const uint32_t* left_slice(const Operand<T, Channels>& a, int channel) {
+  return &a.pairs[channel / 4];
+}
+
+template <int Channels>
+FOVEAL_DEVICE uint64_t left_slice(const SharedTile<kSlabRows, Channels>& a, int channel) {
+  return a.channel_slice(channel);
+}
+
+/// Starts `scores = queries * transpose(keys)`.
+template <class T, class Queries, int Keys, int Channels>
+FOVEAL_DEVICE void start_scores(Fragment<Keys>& scores, const Queries& queries,
+                                const SharedTile<Keys, Channels>& keys) {
+  begin_product(scores);
+  Wgmma<T, Keys>::template issue<false, false>(scores, left_slice(queries, 0),
+                                               keys.channel_slice(0));
+  FOVEAL_UNROLL
+  for (int c = 16; c < Channels; c += 16) {
+    Wgmma<T, Keys>::template issue<false, true>(scores, left_slice(queries, c),
+                                                keys.channel_slice(c));
+  }
+  end_product();
+}
+
+/// Starts `output += weights * values`.
+template <class T, int Keys, int Channels>
+FOVEAL_DEVICE void start_output(Fragment<Channels>& output, const Operand<T, Keys>& weights,
+                                const SharedTile<Keys, Channels>& values) {
+  begin_product(output);
+  FOVEAL_UNROLL
+  for (int key = 0; key < Keys; key += 16) {
+    Wgmma<T, Channels>::template issue<true, true>(output, left_slice(weights, key),
+                                                   values.token_slice(key));
+  }
+  end_product();
+}
+
+/// Reads a warp's 16 rows of a slab into registers.
+template <class T, int Channels>
+FOVEAL_DEVICE void load_rows(Operand<T, Channels>& to, const SharedTile<kSlabRows, Channels>& slab,
+                             int first_row) {
+  FOVEAL_UNROLL
+  for (int c = 0; c < Channels; c += 16) {
+    load_matrices(&to.pairs[c / 4],
+                  slab.piece(first_row + lane_index() % 16, c + lane_index() / 16 * 8));
+  }
+}
+
+}  // namespace foveal::cuda::sm90

@@ -1,0 +1,214 @@
+// The device's side of a schedule: from a job's number to its tile, and from a tile to its rows.
+#pragma once
+
+#include "cuda/ptx.cuh"
+#include "cuda/schedule.hpp"
+
+namespace foveal::cuda {
+
+/// What the kernels before and after the attention kernel are launched with.
+struct ScheduledProblem {
+  Problem problem;
+  Schedule schedule;
+};
+
+struct Tile {
+  Sequence sequence;
+  int kv_head;
+  int first_slab;
+  /// No row sees a key outside these, and none outside them may be looked up in a page table.
+  KeyRange keys;
+  /// The key that block 0 starts at. A tile with no keys still has one block, wholly hidden.
+  int first_key;
+  int blocks;
+  /// Where the tile's sequence starts among this split's partial rows, or -1 if it is not split.
+  int64_t first_partial;
+  /// A batch-invariant job that is not split runs its chunks as consecutive tiles. Each but the
+  /// last pauses, leaving its result in the worker's own partial rows, and each but the first
+  /// continues.
+  bool continues;
+  bool pauses;
+};
+
+/// A row past the end of the queries stands in for the last one, so that it is safe to read with.
+struct Row {
+  int query;
+  int head;
+  bool exists;
+};
+
+FOVEAL_DEVICE Row row_of(const Tiling& tiling, const Tile& tile, int row) {
+  const int slab = tile.first_slab + tiling.slab_rows.quotient(row);
+  const int row_in_slab = tiling.slab_rows.remainder(row);
+  const int query_in_slab = tiling.slab_heads.quotient(row_in_slab);
+  const int query = tiling.first_query(slab) + min(query_in_slab, tiling.slab_queries - 1);
+  const int group = tiling.slabs_per_group.value() * tiling.slab_heads.value();
+  return {min(query, tile.sequence.queries - 1),
+          tile.kv_head * group + tiling.first_head_in_group(slab) +
+              tiling.slab_heads.remainder(row_in_slab),
+          query_in_slab < tiling.slab_queries && query < tile.sequence.queries};
+}
+
+FOVEAL_DEVICE KeyRange visible_keys(const Problem& p, const Tile& tile, const Row& row) {
+  const KeyRange keys = visible_keys(p, tile.sequence, row.query);
+  return {keys.lo, min(keys.hi, tile.keys.hi)};
+}
+
+FOVEAL_DEVICE int64_t partial_index(const Problem& p, const Tile& tile, const Row& row) {
+  return tile.first_partial + int64_t{row.query} * p.heads + row.head;
+}
+
+FOVEAL_DEVICE int64_t carry_index(const Schedule& schedule, int row_in_tile) {
+  return schedule.partials.capacity + blockIdx.x * schedule.tiling.tile_rows() + row_in_tile;
+}
+
+FOVEAL_DEVICE Split split_of(const Problem& p, const Schedule& schedule, int sequence) {
+  if (schedule.agenda.splits != nullptr) return schedule.agenda.splits[sequence];
+  return {int64_t{sequence} * schedule.splits * p.max_queries * p.heads, schedule.splits};
+}
+
+/// Walks the tiles of one thread block. All lanes of one warp call it together.
+class TileWalk {
+ public:
+  FOVEAL_DEVICE TileWalk(const Problem& p, const Schedule& schedule)
+      : p_(p), schedule_(schedule), totals_{schedule.jobs, 0} {
+    if (schedule.agenda.totals != nullptr) totals_ = *schedule.agenda.totals;
+  }
+
+  /// Moves `tile` on to the block's next one, if there is one. Keep `tile` between calls.
+  FOVEAL_DEVICE bool next(Tile& tile) {
+    const bool continues = ticket_ >= 0 && tile.pauses;
+    if (!continues) {
+      ticket_ = next_ticket();
+      if (ticket_ >= totals_.jobs) return false;
+      open_job(tile);
+    }
+    const Tiling& tiling = schedule_.tiling;
+    tile.keys = remaining_;
+    if (p_.batch_invariant)
+      tile.keys.hi = min(remaining_.hi, chunk_start(tiling.chunks(remaining_).lo + 1));
+    remaining_.lo = tile.keys.hi;
+    tile.continues = continues;
+    tile.pauses = !remaining_.empty();
+    tile.first_key = tiling.first_block_key(tile.keys);
+    tile.blocks = tiling.blocks(tile.keys);
+    return true;
+  }
+
+ private:
+  FOVEAL_DEVICE int next_ticket() const {
+    if (ticket_ < 0) return static_cast<int>(blockIdx.x);
+    if (schedule_.counter == nullptr) return ticket_ + schedule_.workers;
+    // Every job is followed by one draw, so the last draw wraps the counter to zero.
+    const uint32_t drawn = lane_index() == 0 ? atomicInc(schedule_.counter, totals_.jobs - 1) : 0;
+    return schedule_.workers + static_cast<int>(__shfl_sync(kWholeWarp, drawn, 0));
+  }
+
+  /// Spreads the dense jobs among the first half of the others, so that the tensor cores of some
+  /// multiprocessors work while others stream keys.
+  FOVEAL_DEVICE int job_of_ticket() const {
+    const int dense = totals_.dense_jobs;
+    const int mixed = dense + (totals_.jobs - dense) / 2;
+    if (dense == 0 || ticket_ >= mixed || mixed > 1 << 15) return ticket_;
+    const int dense_before = ticket_ * dense / mixed;
+    const bool is_dense = (ticket_ + 1) * dense / mixed > dense_before;
+    return is_dense ? dense_before : dense + ticket_ - dense_before;
+  }
+
+  /// The last entry that starts at or before `job`, by a 32-way search.
+  FOVEAL_DEVICE Agenda::Entry entry_of(int job) const {
+    int first = 0;
+    for (int count = p_.batch;;) {
+      const int step = ceil_div(count, kWarpSize);
+      const int probe = lane_index() * step;
+      const Agenda::Entry entry = schedule_.agenda.entries[first + min(probe, count - 1)];
+      const int found =
+          __popc(__ballot_sync(kWholeWarp, probe < count && entry.first_job <= job)) - 1;
+      if (step == 1) {
+        return {__shfl_sync(kWholeWarp, entry.first_job, found),
+                __shfl_sync(kWholeWarp, entry.sequence, found)};
+      }
+      first += found * step;
+      count = min(step, count - found * step);
+    }
+  }
+
+  FOVEAL_DEVICE void open_job(Tile& tile) {
+    const Tiling& tiling = schedule_.tiling;
+    int job = job_of_ticket();
+    int heads = p_.batch * p_.kv_heads;
+    int splits = schedule_.splits;
+    int queries = p_.max_queries;
+    const bool has_agenda = schedule_.agenda.entries != nullptr;
+    if (has_agenda) {
+      const Agenda::Entry entry = entry_of(job);
+      tile.sequence = sequence_of(p_, entry.sequence);
+      job -= entry.first_job;
+      heads = p_.kv_heads;
+      splits = split_of(p_, schedule_, entry.sequence).count;
+      queries = tile.sequence.queries;
+    }
+
+    // Sections of heads, the short one first. In a section the last rows, which see most, go first.
+    const int row_tiles = tiling.row_tiles(queries);
+    const int jobs_per_head = row_tiles * splits;
+    const int head_from_end = heads - 1 - job / jobs_per_head;
+    const int section_end = heads - head_from_end / tiling.section_heads * tiling.section_heads;
+    const int first_head = max(section_end - tiling.section_heads, 0);
+    job -= first_head * jobs_per_head;
+    const int head = first_head + job % (section_end - first_head);
+    job /= section_end - first_head;
+    const int row_tile = row_tiles - 1 - job / splits;
+    const int split = job % splits;
+
+    if (!has_agenda) tile.sequence = sequence_of(p_, head / p_.kv_heads);
+    tile.kv_head = head % p_.kv_heads;
+    tile.first_slab = row_tile * tiling.slabs;
+    tile.first_partial = -1;
+    remaining_ = keys_of(tile.sequence, row_tile);
+    if (splits > 1) {
+      tile.first_partial = split_of(p_, schedule_, tile.sequence.index).first_partial +
+                           int64_t{split} * queries * p_.heads;
+      remaining_ = share_of(remaining_, split, splits);
+    }
+    if (remaining_.empty()) remaining_ = {};
+  }
+
+  /// The smallest range that holds all that a row tile sees.
+  FOVEAL_DEVICE KeyRange keys_of(const Sequence& s, int row_tile) const {
+    const Tiling& tiling = schedule_.tiling;
+    if (!p_.key_ranges) return tiling.window(p_, s, row_tile);
+    KeyRange hull{s.keys, 0};
+    for (int query = tiling.first_query(row_tile * tiling.slabs) + lane_index();
+         query <= tiling.last_query(s, row_tile); query += kWarpSize) {
+      const KeyRange keys = visible_keys(p_, s, query);
+      if (!keys.empty()) hull = {min(hull.lo, keys.lo), max(hull.hi, keys.hi)};
+    }
+    return {__reduce_min_sync(kWholeWarp, hull.lo), __reduce_max_sync(kWholeWarp, hull.hi)};
+  }
+
+  FOVEAL_DEVICE int chunk_start(int chunk) const {
+    return chunk * kInvariantBlocks * schedule_.tiling.block_keys.value();
+  }
+
+  /// One split's keys: whole blocks, or under `batch_invariant` one chunk.
+  FOVEAL_DEVICE KeyRange share_of(KeyRange keys, int split, int splits) const {
+    const Tiling& tiling = schedule_.tiling;
+    const auto boundary = [&](int part) {
+      if (p_.batch_invariant) return chunk_start(tiling.chunks(keys).lo + part);
+      const int blocks = tiling.blocks(keys);
+      const int block = blocks / splits * part + min(part, blocks % splits);
+      return tiling.first_block_key(keys) + block * tiling.block_keys.value();
+    };
+    return {max(keys.lo, boundary(split)), min(keys.hi, boundary(split + 1))};
+  }
+
+  const Problem& p_;
+  const Schedule& schedule_;
+  Agenda::Totals totals_;
+  int ticket_ = -1;
+  /// The job's keys that no tile has covered yet.
+  KeyRange remaining_;
+};
+
+}  // namespace foveal::cuda
