@@ -1,6 +1,8 @@
 target_sources(foveal_objects PRIVATE
+  append.cpp
   argument.cpp
   attention.cpp
+  convert.cpp
   devices.cpp
   footprint.cpp
   merge.cpp

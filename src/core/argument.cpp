@@ -81,6 +81,13 @@ int Argument::size(int axis) const {
   return axis < 0 ? 1 : static_cast<int>(tensor_->shape[axis]);
 }
 
+int Argument::head_size() const {
+  if (size(-1) < 1 || size(-1) > kMaxHeadSize) {
+    bad_value("{} has head size {}, expected 1 to {}", name_, size(-1), kMaxHeadSize);
+  }
+  return size(-1);
+}
+
 int64_t Argument::byte_stride(int axis_from_end) const {
   // An empty array may have null data, to which nothing can be added.
   if (size(axis_from_end) == 1 || tensor_->data == nullptr) return 0;

@@ -22,6 +22,8 @@ class Argument {
   [[nodiscard]] const Tensor& tensor() const { return *tensor_; }
   /// Negative axes count from the end. An axis that broadcasting would add has size 1.
   [[nodiscard]] int size(int axis) const;
+  /// The last axis, which must be within the limit on head sizes.
+  [[nodiscard]] int head_size() const;
 
   const Argument& expect_dtype(std::initializer_list<DType> allowed) const;
   /// `axes` names the expected axes, as in "[b, sq, h, d]".

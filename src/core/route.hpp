@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/cache_problem.hpp"
 #include "core/problem.hpp"
 #include "foveal/context.hpp"
 #include "foveal/devices.hpp"
@@ -74,6 +75,9 @@ class Backend {
   virtual void copy(void* to, const void* from, size_t bytes, Device, const Context&) const = 0;
 
   virtual void merge(const MergeProblem&, const Context&) const = 0;
+  /// A back end that lacks these two refuses them as unsupported.
+  virtual void convert(const ConvertProblem&, const Context&) const;
+  virtual void append(const AppendProblem&, const Context&) const;
 };
 
 /// The back ends in this build.

@@ -13,14 +13,6 @@ namespace {
 using enum DType;
 constexpr int64_t kAny = Argument::kAny;
 
-int checked_head_size(std::string_view name, const Argument& argument) {
-  const int size = argument.size(-1);
-  if (size < 1 || size > kMaxHeadSize) {
-    bad_value("{} has head size {}, expected 1 to {}", name, size, kMaxHeadSize);
-  }
-  return size;
-}
-
 void read_queries(const Call& call, Problem& p) {
   const Argument q("q", call.q, p.device);
   q.expect_dtype({f32, f16, bf16});
@@ -37,7 +29,7 @@ void read_queries(const Call& call, Problem& p) {
   }
   p.q = q.rows();
   p.heads = q.size(-2);
-  p.d = checked_head_size("q", q);
+  p.d = q.head_size();
   p.max_queries = p.q.token_count;
   if (!call.max_q) return;
   const int64_t least = call.q_offsets ? 0 : p.max_queries;
@@ -88,7 +80,7 @@ void read_keys_and_values(const Call& call, Problem& p) {
   std::array like_k = call.k.shape;
   like_k[call.k.rank - 1] = kAny;
   v.expect_shape(std::span(like_k.data(), call.k.rank), "k's shape up to the last axis");
-  p.dv = checked_head_size("v", v);
+  p.dv = v.head_size();
   p.kv_heads = k.size(-2);
   if (p.kv_heads == 0 || p.heads == 0 || p.heads % p.kv_heads != 0) {
     bad_value("q has {} heads, expected a positive multiple of k's {} heads", p.heads, p.kv_heads);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/route.hpp"
+#include "core/sequence.hpp"
 #include "foveal/attention.hpp"
 
 namespace foveal {
@@ -13,6 +14,9 @@ Problem validate(const Call& call, Precision precision = Precision::native);
 
 /// Checks the values in index arrays. They must be in host memory.
 void check_index_values(const Problem& p);
+void check_query_offsets(const View<1>& offsets, int batch, int tokens, int max_queries);
+/// Checks the entries that hold a sequence's `keys`, of which there is at least one.
+void check_page_entries(const View<2>& table, const Rows& pool, int sequence, KeyRange keys);
 
 MergeProblem validate(std::span<const Part> parts, const Part& merged);
 

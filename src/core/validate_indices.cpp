@@ -37,14 +37,7 @@ void check_length(const Problem& p, int index) {
 void check_pages(const Problem& p, const Sequence& s) {
   const int first_key = window_of(p, s, 0).lo;
   if (s.queries == 0 || first_key == s.keys) return;
-  const int page_size = p.k.token_count;
-  for (int entry = first_key / page_size; entry <= (s.keys - 1) / page_size; ++entry) {
-    const int page = p.page_table.integer(s.index, entry);
-    if (page < 0 || page >= p.k.outer_count) {
-      bad_value("page_table[{}, {}] is {}, expected a page from 0 to {}", s.index, entry, page,
-                p.k.outer_count - 1);
-    }
-  }
+  check_page_entries(p.page_table, p.k, s.index, {first_key, s.keys});
 }
 
 void check_listed_keys(const Problem& p, const Sequence& s) {
@@ -62,14 +55,24 @@ void check_listed_keys(const Problem& p, const Sequence& s) {
 
 }  // namespace
 
-void check_index_values(const Problem& p) {
-  if (p.q_offsets) {
-    if (p.q_offsets.integer(0) != 0) {
-      bad_value("q_offsets[0] is {}, expected 0", p.q_offsets.integer(0));
+void check_query_offsets(const View<1>& offsets, int batch, int tokens, int max_queries) {
+  if (offsets.integer(0) != 0) bad_value("q_offsets[0] is {}, expected 0", offsets.integer(0));
+  check_offsets("q_offsets", offsets, batch, tokens, max_queries, "max_q, bias or mask");
+}
+
+void check_page_entries(const View<2>& table, const Rows& pool, int sequence, KeyRange keys) {
+  const int page_size = pool.token_count;
+  for (int entry = keys.lo / page_size; entry <= (keys.hi - 1) / page_size; ++entry) {
+    const int page = table.integer(sequence, entry);
+    if (page < 0 || page >= pool.outer_count) {
+      bad_value("page_table[{}, {}] is {}, expected a page from 0 to {}", sequence, entry, page,
+                pool.outer_count - 1);
     }
-    check_offsets("q_offsets", p.q_offsets, p.batch, p.q.token_count, p.max_queries,
-                  "max_q, bias or mask");
   }
+}
+
+void check_index_values(const Problem& p) {
+  if (p.q_offsets) check_query_offsets(p.q_offsets, p.batch, p.q.token_count, p.max_queries);
   if (p.kv_offsets) {
     check_offsets("kv_offsets", p.kv_offsets, p.batch, p.k.token_count, p.max_keys, "bias or mask");
   }

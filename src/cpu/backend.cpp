@@ -39,6 +39,16 @@ void for_each_token(const Rows& rows, double seconds, const Context& context, co
   });
 }
 
+/// For one element.
+constexpr double kSecondsToEncode = 1e-9;
+
+template <class Update>
+void update_scales(const ConvertProblem& p, const Update& update) {
+  for (int64_t index = 0; index < p.scale_count(); ++index) {
+    store(p.scale_at(index), update(load<float>(p.scale_at(index))));
+  }
+}
+
 class CpuBackend final : public Backend {
  public:
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::cpu; }
@@ -72,6 +82,24 @@ class CpuBackend final : public Backend {
     const auto kernel = current_isa().kernels->merge;
     const double seconds = static_cast<double>(p.parts.size()) * p.heads * (20e-9 + p.dv * 0.2e-9);
     for_each_token(p.merged.out, seconds, context, [&](Slot slot) { kernel(p, slot); });
+  }
+
+  void convert(const ConvertProblem& p, const Context& context) const override {
+    const Kernels& kernels = *current_isa().kernels;
+    if (p.fits_shared_scales) {
+      update_scales(p, [](float) { return 0.0F; });
+      // On one thread, as tokens share the scales.
+      for_each_token(p.rows.from, 0, context, [&](Slot slot) { kernels.measure(p, slot); });
+      update_scales(p, fp8_scale);
+    }
+    const double seconds = kSecondsToEncode * p.heads * p.rows.channels;
+    for_each_token(p.rows.from, seconds, context, [&](Slot slot) { kernels.convert(p, slot); });
+  }
+
+  void append(const AppendProblem& p, const Context& context) const override {
+    const auto kernel = current_isa().kernels->append;
+    const double seconds = kSecondsToEncode * p.heads * (p.k.channels + p.v.channels);
+    for_each_token(p.k.from, seconds, context, [&](Slot slot) { kernel(p, slot); });
   }
 };
 

@@ -20,6 +20,10 @@ struct Kernels {
   AttentionKernel decode;
   /// Each of these serves all heads of one token.
   void (*merge)(const MergeProblem&, Slot);
+  void (*convert)(const ConvertProblem&, Slot);
+  void (*append)(const AppendProblem&, Slot);
+  /// Raises each shared fp8 scale to the largest finite magnitude that it covers in the token.
+  void (*measure)(const ConvertProblem&, Slot);
 };
 
 struct Isa {

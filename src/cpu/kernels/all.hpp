@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/isa.hpp"
+#include "cpu/kernels/cache.hpp"
 #include "cpu/kernels/decode.hpp"
 #include "cpu/kernels/merge.hpp"
 #include "cpu/kernels/prefill.hpp"
@@ -18,7 +19,8 @@ inline void prefill(const Job& job, const Task& task, const Scratch& scratch) {
   attend<PrefillEngine>(job, task, scratch);
 }
 
-inline constexpr Kernels kKernels{prefill, attend<DecodeEngine>, merge_token};
+inline constexpr Kernels kKernels{prefill,       attend<DecodeEngine>, merge_token,
+                                  convert_token, append_token,         measure_token};
 
 }  // namespace foveal::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
