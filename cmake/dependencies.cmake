@@ -20,3 +20,8 @@ if(NOT TARGET hwy::hwy)
 endif()
 
 find_package(Threads REQUIRED)
+
+if(FOVEAL_TESTS)
+  set(INSTALL_GTEST OFF)
+  foveal_require(GTest 1.12 https://github.com/google/googletest.git v1.16.0)
+endif()

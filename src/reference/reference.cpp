@@ -1,23 +1,16 @@
 // The contract in float64. This file is the definition that every route is judged against.
+#include "reference/reference.hpp"
+
 #include <algorithm>
 #include <cmath>
-#include <vector>
 
 #include "core/fail.hpp"
-#include "core/sequence.hpp"
 #include "core/validate.hpp"
 
 namespace foveal {
 namespace {
 
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
-/// From here on an f32 has no fraction left: the score rounds away, as it does in the kernels.
-constexpr double kSwampingBias = 0x1p24;
-
-struct Row {
-  std::vector<double> out;
-  double lse = kHidden;
-};
 
 /// The keys that a query sees. One that `indices` lists twice comes twice.
 std::vector<int> keys_seen(const Problem& p, const Sequence& s, int query, int head) {
@@ -44,7 +37,16 @@ double score_of(double dot, const Problem& p, const Sequence& s, int query, int 
   return std::abs(bias) < kSwampingBias ? score + bias : static_cast<float>(score + bias);
 }
 
-Row attend(const Problem& p, const Sequence& s, int query, int head) {
+void write(const Problem& p, Slot slot, int head, const ExactRow& row) {
+  for (int c = 0; c < p.dv; ++c) {
+    store(p.out.row(slot, head) + c * p.out.channel_stride, row.out[c]);
+  }
+  if (p.lse) store(p.lse.at(slot.outer, slot.token, head), row.lse);
+}
+
+}  // namespace
+
+ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head) {
   const int kv_head = head / p.group();
   std::vector<double> q(p.d);
   for (int c = 0; c < p.d; ++c) q[c] = p.q.number(query_slot(p, s, query), head, c);
@@ -59,7 +61,7 @@ Row attend(const Problem& p, const Sequence& s, int query, int head) {
   }
   scores.push_back(p.sinks ? p.sinks.number(head) : kHidden);
 
-  Row row{std::vector<double>(p.dv)};
+  ExactRow row{std::vector<double>(p.dv)};
   if (std::ranges::all_of(scores, [](double score) { return score == kHidden; })) return row;
   const double top = *std::ranges::max_element(scores);
   double total = 0;
@@ -70,17 +72,11 @@ Row attend(const Problem& p, const Sequence& s, int query, int head) {
     const Slot slot = key_slot(p, s, keys[n]);
     const double weight = std::exp(scores[n] - top) / total;
     for (int c = 0; c < p.dv; ++c) row.out[c] += weight * p.v.number(slot, kv_head, c);
+    row.squared_weights += weight * weight;
+    if (weight > 0) row.score_size += weight * std::abs(scores[n]);
   }
   return row;
 }
-
-void write(const Problem& p, Slot slot, int head, const Row& row) {
-  for (int c = 0; c < p.dv; ++c)
-    store(p.out.row(slot, head) + c * p.out.channel_stride, row.out[c]);
-  if (p.lse) store(p.lse.at(slot.outer, slot.token, head), row.lse);
-}
-
-}  // namespace
 
 void reference(const Call& call) {
   if (!call.out) bad_value("out is missing, expected an f64 tensor");
@@ -92,7 +88,7 @@ void reference(const Call& call) {
     for (int index = 0; index < p.batch; ++index) {
       const Sequence s = sequence_of(p, index);
       for (int query = 0; query < s.queries; ++query) {
-        write(p, query_slot(p, s, query), head, attend(p, s, query, head));
+        write(p, query_slot(p, s, query), head, attend_exactly(p, s, query, head));
       }
     }
     for (int token = first_padding_token(p); token < p.q.token_count; ++token) {

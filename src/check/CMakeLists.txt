@@ -1,0 +1,9 @@
+target_sources(foveal_objects PRIVATE
+  case.cpp
+  draw.cpp
+  judge.cpp
+  memory.cpp
+  placement.cpp
+  sample.cpp
+  trial.cpp
+  values.cpp)

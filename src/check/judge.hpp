@@ -1,0 +1,60 @@
+// Holds results against the float64 reference, row by row.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "check/placement.hpp"
+#include "reference/reference.hpp"
+
+namespace foveal::check {
+
+/// The contract's bound on the mean relative L2 error of a row.
+double tolerance(DType dtype);
+
+struct Finding {
+  /// Empty if the results are right.
+  std::string failure;
+  /// The mean error of a row as a share of the contract's bound. Zero if rows are too few to tell.
+  double error = 0;
+};
+
+/// Computes the reference once, for any number of results.
+class Judge {
+ public:
+  static constexpr int64_t kDefaultEffort = int64_t{1} << 22;
+
+  /// Where all rows would take the reference more than `effort` multiplications it samples them.
+  /// The others are still checked for being written and finite.
+  explicit Judge(const Call& host, int64_t effort = kDefaultEffort);
+
+  [[nodiscard]] Finding operator()(const Results& results) const;
+
+ private:
+  struct Row {
+    int sequence = 0;
+    int query = 0;
+    int head = 0;
+    Slot slot;
+    ExactRow exact;
+  };
+  struct Got;
+
+  void sample_rows(int64_t effort);
+  [[nodiscard]] double tolerance_of(const Row& row) const;
+  [[nodiscard]] double error_of(const Row& row, const Got& got) const;
+  [[nodiscard]] std::string fault_in(const Row& row, const Got& got, double error) const;
+  [[nodiscard]] std::string unwritten_rows(const Got& got) const;
+  [[nodiscard]] bool is_tainted(int sequence, int head) const;
+
+  Call call_;
+  Problem p_;
+  std::vector<Row> rows_;
+  /// The (sequence, head) pairs with a NaN in the reference. It may spread within them.
+  std::vector<std::pair<int, int>> tainted_;
+};
+
+/// Whether anything but the elements of `layout` was written.
+bool has_stray_writes(Output output, const Tensor& layout);
+
+}  // namespace foveal::check

@@ -1,0 +1,178 @@
+// The arrays of a case: their shapes, and the values that say where the sequences are.
+#include "check/sample.hpp"
+
+#include <numeric>
+
+namespace foveal::check {
+namespace {
+
+using enum DType;
+
+class Builder {
+ public:
+  explicit Builder(Sample& sample)
+      : c_(sample.spec), memory_(sample.memory), call_(sample.call), random_(c_.seed) {}
+
+  void build() {
+    add_queries();
+    add_keys_and_values();
+    add_visibility();
+    add_scores();
+    fill_values(c_, call_, random_);
+  }
+
+ private:
+  static Shape joined(Shape front, const Shape& back) {
+    front.insert(front.end(), back.begin(), back.end());
+    return front;
+  }
+
+  Tensor option(DType dtype, const Shape& shape) {
+    return memory_.input(dtype, shape, c_.option_layout, c_.offset);
+  }
+  Tensor integers(const std::vector<int>& values) {
+    return memory_.integers(values, c_.option_layout);
+  }
+  std::vector<int> offsets(int (Case::*length_of)(int) const) {
+    std::vector<int> sums{0};
+    for (int i = 0; i < c_.batch; ++i) sums.push_back(sums.back() + (c_.*length_of)(i));
+    return sums;
+  }
+
+  void add_queries() {
+    tokens_ = {c_.batch, c_.queries};
+    if (c_.packed_q) {
+      const std::vector<int> starts = offsets(&Case::queries_of);
+      call_.q_offsets = integers(starts);
+      tokens_ = {starts.back() + c_.padding};
+    }
+    if (c_.max_q) call_.max_q = c_.queries;
+    call_.q = memory_.input(c_.dtype, joined(tokens_, {c_.heads, c_.d}), c_.q_layout, c_.offset);
+    call_.out =
+        memory_.output(c_.dtype, joined(tokens_, {c_.heads, c_.dv}), c_.out_layout, c_.offset);
+    if (c_.lse) {
+      call_.lse = memory_.output(f32, joined(tokens_, {c_.heads}), c_.option_layout, c_.offset);
+    }
+  }
+
+  /// Deals shuffled pages to the sequences. The first and last of the pool stay unlisted, since
+  /// that is where a clamped entry leads. Returns the size of the pool.
+  int add_page_table() {
+    const int entries = ceil_div(c_.keys, c_.page);
+    key_capacity_ = entries * c_.page;
+    std::vector<int> pages;
+    for (int i = 0; i < c_.batch; ++i)
+      pages.resize(pages.size() + ceil_div(c_.keys_of(i), c_.page));
+    std::iota(pages.begin(), pages.end(), 1);
+    for (int i = 1; i < std::ssize(pages); ++i) std::swap(pages[i], pages[random_.between(0, i)]);
+
+    auto next = pages.begin();
+    call_.page_table = option(i32, {c_.batch, entries});
+    fill(*call_.page_table, [&](const Index& at) {
+      const bool used = at[1] * c_.page < c_.keys_of(static_cast<int>(at[0]));
+      return used ? *next++ : garbage_integer(random_);
+    });
+    return static_cast<int>(pages.size()) + 2;
+  }
+
+  /// Returns the axes of k before its heads.
+  Shape add_cache_layout() {
+    if (c_.cache == Cache::packed) {
+      const std::vector<int> starts = offsets(&Case::keys_of);
+      call_.kv_offsets = integers(starts);
+      return {starts.back()};
+    }
+    if (c_.cache != Cache::dense) {
+      call_.kv_lengths = option(i32, {c_.batch});
+      fill(*call_.kv_lengths, [&](const Index& at) { return c_.keys_of(static_cast<int>(at[0])); });
+    }
+    return c_.cache == Cache::paged ? Shape{add_page_table(), c_.page} : Shape{c_.batch, c_.keys};
+  }
+
+  std::optional<Tensor> scales_for(const Tensor& cache, const Shape& slots) {
+    if (cache.dtype != fp8 || c_.scales == Scales::none) return std::nullopt;
+    if (c_.scales == Scales::tensor) return option(f32, {});
+    if (c_.scales == Scales::head) return option(f32, {c_.kv_heads, 1});
+    const int64_t blocks = c_.scales == Scales::token ? 1 : std::gcd(cache.sizes().back(), 4);
+    return option(f32, joined(slots, {c_.kv_heads, blocks}));
+  }
+
+  void add_keys_and_values() {
+    const Shape slots = add_cache_layout();
+    const auto cache = [&](DType dtype, int heads, int width) {
+      return memory_.input(dtype, joined(slots, {heads, width}), c_.kv_layout, c_.offset);
+    };
+    const int head_axis = static_cast<int>(slots.size());
+    const int channel_axis = head_axis + 1;
+    if (c_.sharing == Sharing::interleaved) {
+      const Tensor both = cache(c_.k_dtype, 2 * c_.kv_heads, std::max(c_.d, c_.dv));
+      call_.k = slice(slice(both, head_axis, 0, c_.kv_heads), channel_axis, 0, c_.d);
+      call_.v = slice(slice(both, head_axis, c_.kv_heads, c_.kv_heads), channel_axis, 0, c_.dv);
+    } else {
+      call_.k = cache(c_.k_dtype, c_.kv_heads, c_.d);
+      call_.v = c_.sharing == Sharing::v_in_k ? slice(call_.k, channel_axis, 0, c_.dv)
+                                              : cache(c_.v_dtype, c_.kv_heads, c_.dv);
+    }
+    call_.k_scales = scales_for(call_.k, slots);
+    call_.v_scales = scales_for(call_.v, slots);
+  }
+
+  void add_visibility() {
+    call_.causal = c_.causal;
+    call_.window = c_.window;
+    if (c_.q_start) call_.q_start = *c_.q_start;
+    if (c_.q_starts) {
+      std::vector<int> starts(c_.batch);
+      for (int& start : starts) start = random_.between(-c_.queries, c_.keys + 8);
+      call_.q_start = integers(starts);
+    }
+    if (c_.ranges != Ranges::none) call_.key_ranges = option(i32, joined(tokens_, {2}));
+    if (c_.indices) call_.indices = option(i32, joined(tokens_, {*c_.indices}));
+  }
+
+  Tensor per_score(DType dtype, std::string_view axes) {
+    const Index sizes{c_.batch, c_.heads, c_.queries, key_capacity_};
+    Shape shape(sizes.end() - axes.size(), sizes.end());
+    for (size_t axis = 0; axis < axes.size(); ++axis) {
+      if (axes[axis] == '1') shape[axis] = 1;
+    }
+    return option(dtype, shape);
+  }
+
+  void add_scores() {
+    const DType dtype = c_.narrow_options ? c_.dtype : f32;
+    call_.scale = c_.scale;
+    call_.softcap = c_.softcap;
+    call_.batch_invariant = c_.batch_invariant;
+    if (!c_.mask.empty()) call_.mask = per_score(boolean, c_.mask);
+    if (!c_.bias.empty()) call_.bias = per_score(dtype, c_.bias);
+    if (c_.alibi) {
+      call_.alibi = option(dtype, {c_.heads});
+      fill(*call_.alibi, [&](const Index& /*at*/) { return std::exp2(random_.uniform(-10, -4)); });
+    }
+    if (c_.sinks) {
+      call_.sinks = option(dtype, {c_.heads});
+      fill(*call_.sinks, [&](const Index& /*at*/) { return random_.uniform(-2, 5); });
+    }
+  }
+
+  const Case& c_;
+  Memory& memory_;
+  Call& call_;
+  Random random_;
+  /// The axes of q before its heads.
+  Shape tokens_;
+  int key_capacity_ = c_.keys;
+};
+
+}  // namespace
+
+Sample::Sample(const Case& c) : spec(c) { Builder(*this).build(); }
+
+int garbage_integer(Random& random) {
+  using Limits = std::numeric_limits<int>;
+  return random.pick({-1, Limits::min(), Limits::max(), random.between(-8, 40),
+                      random.between(0, 2000), static_cast<int>(random.bits())});
+}
+
+}  // namespace foveal::check

@@ -1,0 +1,96 @@
+#include "check/trial.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "core/validate.hpp"
+#include "foveal/error.hpp"
+
+namespace foveal::check {
+namespace {
+
+struct Runs {
+  Results first;
+  Results second;
+  bool overran_workspace = false;
+};
+
+/// First in a workspace of poison, then in whatever that run left there.
+Runs run_twice(const Plan& plan, const Problem& p, const Placement& placed, const Call& host,
+               const std::function<void(Variant)>& on_turn) {
+  const size_t bytes = p.query_tokens() == 0 ? 0 : plan.route->workspace_bytes(p, plan.variant, {});
+  const std::vector poison(bytes + kGuardBytes, kPoison);
+  std::vector<std::byte> guard(kGuardBytes);
+
+  static std::mutex turn;
+  const std::scoped_lock lock(turn);
+  if (on_turn) on_turn(plan.variant);
+  Context context;
+  const Buffer workspace = allocate_exactly(poison.size(), p.device, context);
+  plan.backend->copy(workspace.get(), poison.data(), poison.size(), p.device, context);
+  context.workspace = {workspace.get(), poison.size()};
+  Runs runs;
+  for (Results* results : {&runs.first, &runs.second}) {
+    run(plan, p, context);
+    *results = placed.collect(host);
+  }
+  plan.backend->copy(guard.data(), workspace.get() + bytes, guard.size(), p.device, context);
+  runs.overran_workspace = std::ranges::count(guard, kPoison) != kGuardBytes;
+  return runs;
+}
+
+}  // namespace
+
+Refusal refusal_of(const Route& route, Device device, const Sample& sample) {
+  // Routes judge addresses only by their alignment, which placing keeps.
+  Problem problem = validate(sample.call);
+  problem.device = device;
+  return route.declines(problem);
+}
+
+std::vector<Variant> variants_of(const Route& route, const Problem& problem) {
+  std::vector all{route.choose(problem, {})};
+  if (problem.batch_invariant || problem.query_tokens() == 0) return all;
+  for (const Variant variant : route.variants(problem, {})) {
+    if (variant != all.front()) all.push_back(variant);
+  }
+  return all;
+}
+
+Outcome try_route(const Route& route, Device device, const Sample& sample, int64_t effort,
+                  const std::function<void(Variant)>& on_turn) {
+  Outcome outcome;
+  outcome.refusal = refusal_of(route, device, sample);
+  if (outcome.refusal) return outcome;
+  const Judge judge(sample.call, effort);
+  std::string verdicts;
+  std::string details;
+  try {
+    const Placement placed(sample.memory, device);
+    const Problem problem = validate(placed(sample.call));
+    for (const Variant variant : variants_of(route, problem)) {
+      verdicts += fmt::format(" ({},{})", variant.tile, variant.splits);
+      const Plan plan{&backend_for(device.kind), &route, variant};
+      const Runs runs = run_twice(plan, problem, placed, sample.call, on_turn);
+      Finding finding = judge(runs.first);
+      if (runs.first != runs.second) finding.failure += "\n  a second run gave other bits";
+      if (runs.overran_workspace) finding.failure += "\n  memory after the workspace was written";
+      verdicts += finding.failure.empty() ? "ok" : "WRONG";
+      if (details.empty()) details = finding.failure;
+      outcome.error = std::max(outcome.error, finding.error);
+    }
+  } catch (const Error& error) {
+    verdicts += "THREW";
+    details += fmt::format("\n  {}", error.what());
+    outcome.device_failed = error.kind() == ErrorKind::device;
+  }
+  if (!details.empty()) {
+    outcome.failure =
+        fmt::format("{}\n  variants (tile,splits):{}{}", describe(sample.spec), verdicts, details);
+  }
+  return outcome;
+}
+
+}  // namespace foveal::check

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "check/judge.hpp"
+#include "check/sample.hpp"
+#include "core/planner.hpp"
+
+namespace foveal::check {
+
+struct Outcome {
+  /// If set, nothing ran.
+  Refusal refusal;
+  /// The case, the variant and what is wrong. Empty if all is right.
+  std::string failure;
+  /// The largest `Finding::error` among the variants.
+  double error = 0;
+  /// The device reported a fault, so later results on it mean nothing.
+  bool device_failed = false;
+};
+
+/// Why the route would decline the sample on that device.
+Refusal refusal_of(const Route& route, Device device, const Sample& sample);
+
+/// The route's own choice, then its other variants.
+std::vector<Variant> variants_of(const Route& route, const Problem& problem);
+
+/// Runs a sample on every variant of a route, twice: the results must be right and have the same
+/// bits. Threads may share a device; they take turns, and `on_turn` hears whose it is.
+Outcome try_route(const Route& route, Device device, const Sample& sample,
+                  int64_t effort = Judge::kDefaultEffort,
+                  const std::function<void(Variant)>& on_turn = {});
+
+}  // namespace foveal::check

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <vector>
+
+#include "core/sequence.hpp"
+
+namespace foveal {
+
+/// From here on an f32 has no fraction left: the score rounds away, as it does in the kernels.
+inline constexpr double kSwampingBias = 0x1p24;
+
+struct ExactRow {
+  std::vector<double> out;
+  double lse = -std::numeric_limits<double>::infinity();
+
+  // How much rounding can move the row.
+  double squared_weights = 0;
+  /// The weighted mean of the scores' magnitudes.
+  double score_size = 0;
+};
+
+/// One row of the contract, in float64.
+ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head);
+
+}  // namespace foveal

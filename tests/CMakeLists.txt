@@ -1,0 +1,22 @@
+# One program holds every C++ test. A folder is a ctest label: `ctest -L conformance`.
+include(GoogleTest)
+
+file(GLOB sources CONFIGURE_DEPENDS conformance/*.cpp core/*.cpp cpu/*.cpp)
+if(FOVEAL_CUDA_ARCHITECTURES)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp)
+endif()
+add_executable(foveal_tests ${sources} ${cuda_sources})
+target_include_directories(foveal_tests PRIVATE .)
+target_link_libraries(foveal_tests PRIVATE foveal_objects GTest::gmock_main)
+if(NOT MSVC)
+  # The work is done in the library, and optimizing GoogleTest's macros triples the build time.
+  target_compile_options(foveal_tests PRIVATE -O0)
+endif()
+
+function(foveal_label label filter)
+  gtest_discover_tests(foveal_tests TEST_FILTER ${filter} DISCOVERY_MODE PRE_TEST
+    DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES PROPERTIES LABELS ${label})
+endfunction()
+foveal_label(conformance "Conformance/*")
+foveal_label(cpu "Cpu*")
+foveal_label(core "-Conformance/*:Cpu*")

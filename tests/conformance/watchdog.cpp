@@ -1,0 +1,35 @@
+#include "conformance/watchdog.hpp"
+
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+namespace foveal::check {
+namespace {
+
+/// Plain characters, for a signal handler to read.
+std::array<char, 1024> watched{};
+
+void report(int /*signal*/) {
+  for (const char* text : {"\nSTOPPED while running: ", std::as_const(watched).data(), "\n"}) {
+    if (write(STDOUT_FILENO, text, std::strlen(text)) < 0) break;
+  }
+  _exit(EXIT_FAILURE);
+}
+
+}  // namespace
+
+void watch(const std::string& what, int seconds) {
+  watched[what.copy(watched.data(), watched.size() - 1)] = '\0';
+  std::signal(SIGALRM, report);
+  std::signal(SIGTERM, report);
+  alarm(seconds);
+}
+
+std::string last_watched() { return watched.data(); }
+
+}  // namespace foveal::check

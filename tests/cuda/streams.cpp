@@ -1,0 +1,172 @@
+// What CUDA routes owe the caller's streams, graphs and memory.
+#include <cuda_runtime_api.h>
+
+#include "conformance/suite.hpp"
+#include "core/operands.hpp"
+#include "foveal/error.hpp"
+
+namespace foveal::check {
+namespace {
+
+void succeed(cudaError_t status) {
+  if (status != cudaSuccess) throw Error(ErrorKind::device, cudaGetErrorString(status));
+}
+
+/// A stream that the default stream does not wait for.
+struct Stream {
+  Stream() { succeed(cudaStreamCreateWithFlags(&handle, cudaStreamNonBlocking)); }
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream() { cudaStreamDestroy(handle); }
+
+  cudaStream_t handle = nullptr;
+};
+
+/// Capturing fails if the call waits for the device, reads its memory or uses another stream.
+class Graph {
+ public:
+  Graph(const Call& call, const Context& context)
+      : stream_(static_cast<cudaStream_t>(context.stream)) {
+    succeed(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal));
+    EXPECT_NO_THROW(attention(call, context));
+    succeed(cudaStreamEndCapture(stream_, &graph_));
+    succeed(cudaGraphInstantiateWithFlags(&executable_, graph_, 0));
+  }
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+  ~Graph() {
+    cudaGraphExecDestroy(executable_);
+    cudaGraphDestroy(graph_);
+  }
+
+  void replay() const { succeed(cudaGraphLaunch(executable_, stream_)); }
+
+  [[nodiscard]] bool allocates() const {
+    size_t count = 0;
+    succeed(cudaGraphGetNodes(graph_, nullptr, &count));
+    std::vector<cudaGraphNode_t> nodes(count);
+    succeed(cudaGraphGetNodes(graph_, nodes.data(), &count));
+    for (cudaGraphNode_t node : nodes) {
+      cudaGraphNodeType type{};
+      succeed(cudaGraphNodeGetType(node, &type));
+      if (type == cudaGraphNodeTypeMemAlloc) return true;
+    }
+    return false;
+  }
+
+ private:
+  cudaStream_t stream_;
+  cudaGraph_t graph_ = nullptr;
+  cudaGraphExec_t executable_ = nullptr;
+};
+
+class CudaRoutes : public Routes {};
+
+TEST_P(CudaRoutes, SideStreamsAtOnce) {
+  for (const Case& c : typical_cases()) {
+    const Sample sample(c);
+    if (!accepts(sample)) continue;
+    const std::array<Stream, 2> streams;
+    const Placement first(sample.memory, device(), {.stream = streams[0].handle});
+    const Placement second(sample.memory, device(), {.stream = streams[1].handle});
+    for (int round = 0; round < 8; ++round) {
+      attention(forced(first, sample), {.stream = streams[0].handle});
+      attention(forced(second, sample), {.stream = streams[1].handle});
+    }
+    const Results results = first.collect(sample.call);
+    expect_right(sample, results);
+    EXPECT_TRUE(second.collect(sample.call) == results) << describe(c);
+  }
+}
+
+TEST_P(CudaRoutes, CallersWorkspaceReplacesAllocation) {
+  for (const Case& c : typical_cases()) {
+    const Sample sample(c);
+    if (!accepts(sample)) continue;
+    const Stream stream;
+    Context context{.stream = stream.handle};
+    const Placement placed(sample.memory, device(), context);
+    const Call call = forced(placed, sample);
+    const size_t bytes = workspace_bytes(call);
+    const Buffer workspace = allocate(backend(), bytes + 1, device(), context);
+    context.workspace = {workspace.get() + 1, bytes};
+    const Graph graph(call, context);
+    EXPECT_FALSE(graph.allocates()) << describe(c);
+    graph.replay();
+    expect_right(sample, placed.collect(sample.call));
+  }
+}
+
+TEST_P(CudaRoutes, FailingAllocatorIsSurvived) {
+  for (const Case& c : typical_cases()) {
+    const Sample sample(c);
+    if (!accepts(sample)) continue;
+    const Placement placed(sample.memory, device());
+    const Call call = forced(placed, sample);
+    if (workspace_bytes(call) > 0) {
+      const Results untouched = placed.collect(sample.call);
+      EXPECT_THROW(attention(call, {.allocate = [](size_t) -> void* { return nullptr; }}), Error);
+      EXPECT_TRUE(placed.collect(sample.call) == untouched) << describe(c);
+    }
+    attention(call);
+    expect_right(sample, placed.collect(sample.call));
+  }
+}
+
+/// Captures at few keys, then replays with other values, lengths and page tables in the same
+/// arrays.
+TEST_P(CudaRoutes, GraphReplaysWithOtherLengths) {
+  const auto lengths = [](Case c, std::vector<int> queries, std::vector<int> keys) {
+    if (c.packed_q) c.q_lengths = std::move(queries);
+    if (c.cache != Cache::dense) c.k_lengths = std::move(keys);
+    c.seed = c.keys_of(0);
+    return c;
+  };
+  for (const Cache cache : {Cache::dense, Cache::partial, Cache::paged}) {
+    for (const int queries : {1, 4, 200}) {
+      const Case base{.batch = 3,
+                      .queries = queries,
+                      .keys = 2048,
+                      .heads = 8,
+                      .kv_heads = 2,
+                      .d = 128,
+                      .packed_q = queries > 1 && cache != Cache::dense,
+                      .max_q = true,
+                      .cache = cache,
+                      .causal = true};
+      // The totals of queries and of pages agree, so the arrays have the same shapes.
+      const Sample captured(lengths(base, {queries, 1, 1}, {128, 2048, 16}));
+      const Sample replayed(lengths(base, {1, 1, queries}, {2048, 1, 121}));
+      if (!accepts(captured)) continue;
+      const Stream stream;
+      const Context context{.stream = stream.handle};
+      const Placement placed(captured.memory, device(), context);
+      const Graph graph(forced(placed, captured), context);
+      graph.replay();
+      expect_right(captured, placed.collect(captured.call));
+
+      for (size_t i = 0; i < captured.memory.blocks().size(); ++i) {
+        const Block& from = replayed.memory.blocks()[i];
+        ASSERT_EQ(from.bytes, captured.memory.blocks()[i].bytes);
+        std::memcpy(captured.memory.blocks()[i].data(), from.data(), from.bytes);
+      }
+      for_each_input(captured.call, [&](std::string_view, const Tensor& t) { placed.refresh(t); });
+      graph.replay();
+      const Results results = placed.collect(captured.call);
+      expect_right(replayed, results);
+      attention(forced(placed, captured), context);
+      EXPECT_TRUE(placed.collect(captured.call) == results) << describe(replayed.spec);
+    }
+  }
+}
+
+std::vector<Target> cuda_routes() {
+  std::vector<Target> targets = every_route();
+  std::erase_if(targets, [](const Target& t) { return t.backend->kind() != DeviceKind::cuda; });
+  return targets;
+}
+
+INSTANTIATE_TEST_SUITE_P(Conformance, CudaRoutes, testing::ValuesIn(cuda_routes()), target_name);
+
+}  // namespace
+}  // namespace foveal::check
