@@ -144,8 +144,9 @@ HWY_INLINE void read_row(const Rows& rows, Slot slot, int head, int channels, fl
 
 /// Rounds to nearest, with ties to even.
 HWY_INLINE auto narrow_to_bf16(Vec x) {
+  // Highway's own NaN has all bits set, and would round up to -0.
   const hn::RebindToUnsigned<Floats> words;
-  const auto bits = hn::BitCast(words, hn::IfThenElse(hn::IsNaN(x), hn::NaN(Floats()), x));
+  const auto bits = hn::BitCast(words, hn::IfThenElse(hn::IsNaN(x), splat(NAN), x));
   const auto odd = hn::ShiftRight<16>(bits) & hn::Set(words, 1);
   const auto rounded = hn::ShiftRight<16>(bits + hn::Set(words, 0x7FFF) + odd);
   return hn::TruncateTo(hn::Rebind<uint16_t, Floats>(), rounded);
