@@ -36,7 +36,8 @@ need_python_packages() {
     need_packages python3-dev python3-venv
     python3 -c 'import tomllib' 2>/dev/null || fail "this needs Python 3.11 or newer as python3"
     python3 -m venv "$root/.venv"
-    echo "$root/python" >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/foveal.pth"
+    # The environment imports foveal from the checkout.
+    echo ../../../../python >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/foveal.pth"
   fi
   local key wanted
   for key; do
@@ -47,7 +48,7 @@ print(*functools.reduce(dict.__getitem__, sys.argv[1].split("."), project), sep=
 ' "$key" <"$root/pyproject.toml")
     [[ $wanted != "$(cat "$root/.venv/$key.txt" 2>/dev/null)" ]] || continue
     echo "Installing ${wanted//$'\n'/ }"
-    "$python" -m pip install --quiet --disable-pip-version-check -r /dev/stdin <<<"$wanted"
+    "$python" -m pip install --quiet --disable-pip-version-check --no-compile -r /dev/stdin <<<"$wanted"
     echo "$wanted" >"$root/.venv/$key.txt"
   done
 }
@@ -61,7 +62,7 @@ configure() {
   local folder=$root/build/$1 settings="$* ${FOVEAL_CUDA_ARCHITECTURES-detected}"
   [[ $settings != "$(cat "$folder/settings.txt" 2>/dev/null)" ]] || return 0
   rm -f "$folder/settings.txt"
-  cmake -S "$root" -B "$folder" --log-level=WARNING -U 'FOVEAL_*' "${@:2}"
+  cmake -S "$root" -B "$folder" --log-level=WARNING --no-warn-unused-cli -U 'FOVEAL_*' "${@:2}"
   echo "$settings" >"$folder/settings.txt"
 }
 
