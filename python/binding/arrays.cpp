@@ -14,13 +14,12 @@ namespace foveal::python {
 struct Framework {
   explicit Framework(nb::handle adapter)
       : adapter(adapter),
-        admit(nb::object(adapter.attr("admit")).release()),
-        empty(nb::object(adapter.attr("empty")).release()),
+        admit(method("admit")),
+        empty(method("empty")),
+        empty_like(method("empty_like")),
+        dtype_name(method("dtype_name")),
         is_mutable(nb::cast<bool>(adapter.attr("is_mutable"))),
         lends_workspace(nb::cast<bool>(adapter.attr("lends_workspace"))) {
-    if (nb::hasattr(adapter, "dtype_name")) {
-      dtype_name = nb::object(adapter.attr("dtype_name")).release();
-    }
     const nb::object capsule = adapter.attr("exchange");
     if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return;
     exchange = static_cast<const dlpack::Exchange*>(nb::borrow<nb::capsule>(capsule).data());
@@ -28,9 +27,16 @@ struct Framework {
     if (exchange != nullptr && exchange->view == nullptr) exchange = nullptr;
   }
 
+  /// Null if the adapter has none.
+  nb::handle method(const char* name) const {
+    return nb::getattr(adapter, name, nb::handle()).release();
+  }
+
   nb::handle adapter;
   nb::handle admit;
   nb::handle empty;
+  /// A quicker `empty`, for a result that is laid out as the given array is.
+  nb::handle empty_like;
   /// Only for NumPy, whose arrays are read as buffers.
   nb::handle dtype_name;
   const dlpack::Exchange* exchange = nullptr;
@@ -64,6 +70,18 @@ bool is_quantized(nb::handle array) {
   static nb::handle type;
   if (!type) type = nb::object(nb::module_::import_("foveal._cache").attr("Quantized")).release();
   return PyObject_TypeCheck(array.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
+}
+
+/// Whether Python holds this dtype as uint8.
+bool is_bytes(DType dtype) { return dtype == fp8 || dtype == q8_0 || dtype == q4_0; }
+
+bool is_row_major(const Tensor& tensor, DType dtype, std::span<const std::int64_t> shape) {
+  if (tensor.dtype != dtype || !std::ranges::equal(tensor.sizes(), shape)) return false;
+  std::int64_t step = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; step *= shape[axis--]) {
+    if (shape[axis] != 1 && tensor.strides[axis] != step) return false;
+  }
+  return true;
 }
 
 Tensor typed(const Parameter& parameter, Memory memory) {
@@ -159,37 +177,48 @@ Memory Arrays::open(std::string_view name, nb::handle array, Access access) {
 }
 
 Tensor Arrays::view(const Parameter& parameter, nb::handle array, Access access) {
-  return typed(parameter, open(parameter.name, array, access));
+  const bool is_first = !first_;
+  const Tensor tensor = typed(parameter, open(parameter.name, array, access));
+  if (is_first) first_layout_ = tensor;
+  return tensor;
 }
 
-Cache Arrays::view_cache(const Parameter& parameter, nb::handle array, Access access) {
-  if (!is_quantized(array)) return {view(parameter, array, access), std::nullopt};
-  const DType format = format_named(array.attr("format"));
-  Cache cache{formatted(parameter.name, open(parameter.name, array.attr("data"), access), format),
-              std::nullopt};
-  if (const nb::object scales = array.attr("scales"); !scales.is_none()) {
-    cache.scales = view({std::string(parameter.name) + ".scales", "f32"}, scales);
+ScaledTensor Arrays::view_cache(std::string_view name, nb::handle array, Access access) {
+  if (!is_quantized(array)) {
+    return {view({name, "f32, f16, bf16 or a foveal.Quantized"}, array, access), std::nullopt};
   }
-  return cache;
+  const DType format = format_named(array.attr("format"));
+  const Tensor data = formatted(name, open(name, array.attr("data"), access), format);
+  const nb::object scales = array.attr("scales");
+  if (scales.is_none()) return {data, std::nullopt};
+  return {data, view({std::string(name) + ".scales", "f32"}, scales)};
 }
 
 void Arrays::return_numpy() {
   framework_ = &framework_of(nb::module_::import_("numpy").attr("ndarray"));
 }
 
-Result Arrays::allocate(DType dtype, std::span<const std::int64_t> shape) {
-  const auto* named = std::ranges::find(kDTypes, dtype, &NamedDType::dtype);
-  const bool is_bytes = dtype == fp8 || named == kDTypes.end();
+nb::object Arrays::empty(DType dtype, std::span<const std::int64_t> shape) {
+  if (framework_->empty_like && first_layout_ && is_row_major(*first_layout_, dtype, shape)) {
+    return framework_->empty_like(first_);
+  }
+  const bool as_bytes = is_bytes(dtype);
   const nb::object sizes = nb::steal(PyTuple_New(std::ssize(shape)));
   for (Py_ssize_t axis = 0; axis < std::ssize(shape); ++axis) {
-    const bool counts_bytes = is_bytes && axis == std::ssize(shape) - 1;
+    const bool counts_bytes = as_bytes && axis == std::ssize(shape) - 1;
     const std::int64_t size = counts_bytes ? row_bytes(dtype, shape[axis]) : shape[axis];
     PyTuple_SetItem(sizes.ptr(), axis, PyLong_FromLongLong(size));
   }
-  nb::object array = framework_->empty(first_, sizes, is_bytes ? "uint8" : named->name);
+  return framework_->empty(
+      first_, sizes,
+      as_bytes ? "uint8" : std::ranges::find(kDTypes, dtype, &NamedDType::dtype)->name);
+}
+
+Result Arrays::allocate(DType dtype, std::span<const std::int64_t> shape) {
+  nb::object array = empty(dtype, shape);
   const Memory memory = open_admitted("the result", framework_of(array.type()), array);
   return {std::move(array),
-          is_bytes ? formatted("the result", memory, dtype) : typed({"the result"}, memory)};
+          is_bytes(dtype) ? formatted("the result", memory, dtype) : typed({"the result"}, memory)};
 }
 
 Context Arrays::context() {

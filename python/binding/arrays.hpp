@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "foveal/foveal.hpp"
@@ -22,11 +23,8 @@ struct Parameter {
   const char* dtypes = "f32, f16 or bf16";
 };
 
-/// Keys or values, quantized or not.
-struct Cache {
-  Tensor tensor;
-  std::optional<Tensor> scales;
-};
+/// Keys or values, and the scales that an fp8 cache may have.
+using ScaledTensor = std::pair<Tensor, std::optional<Tensor>>;
 
 struct Result {
   nb::object array;
@@ -41,7 +39,7 @@ class Arrays {
 
   Tensor view(const Parameter& parameter, nb::handle array, Access access = Access::read);
   /// Also takes a `foveal.Quantized`.
-  Cache view_cache(const Parameter& parameter, nb::handle array, Access access = Access::read);
+  ScaledTensor view_cache(std::string_view name, nb::handle array, Access access = Access::read);
 
   /// Makes the results NumPy arrays, whatever the first array is.
   void return_numpy();
@@ -60,9 +58,12 @@ class Arrays {
  private:
   Memory open(std::string_view name, nb::handle array, Access access);
   Memory open_admitted(std::string_view name, const Framework& framework, nb::handle array);
+  nb::object empty(DType dtype, std::span<const std::int64_t> shape);
   Context context();
 
   nb::handle first_;
+  /// Set once the first array is known to be a plain one.
+  std::optional<Tensor> first_layout_;
   const Framework* framework_ = nullptr;
   bool on_host_ = true;
   void* stream_ = nullptr;

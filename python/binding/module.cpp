@@ -30,13 +30,11 @@ nb::object compute(Request& request, std::optional<DType> dtype, const Work& wor
   return return_lse ? nb::make_tuple(result, arrays.finish(lse)) : result;
 }
 
-nb::object call_attention(const nb::dict& arguments) {
-  Request request(arguments);
+nb::object call_attention(Request& request) {
   return compute(request, {}, [&](const Context& context) { attention(request.call, context); });
 }
 
-nb::object call_reference(const nb::dict& arguments) {
-  Request request(arguments);
+nb::object call_reference(Request& request) {
   if (const Device device = request.call.q.device; device.kind != DeviceKind::cpu) {
     refuse(PyExc_ValueError, "q is on {}, expected cpu for the reference", name(device));
   }
@@ -44,8 +42,8 @@ nb::object call_reference(const nb::dict& arguments) {
   return compute(request, DType::f64, [&](const Context&) { reference(request.call); });
 }
 
-nb::tuple call_explain(const nb::dict& arguments) {
-  const Explanation explanation = explain(Request(arguments).call);
+nb::tuple call_explain(Request& request) {
+  const Explanation explanation = explain(request.call);
   nb::list verdicts;
   for (const auto& [route, evidence, accepts, reason] : explanation.verdicts) {
     verdicts.append(nb::make_tuple(route, name(evidence), accepts, reason));
@@ -53,17 +51,19 @@ nb::tuple call_explain(const nb::dict& arguments) {
   return nb::make_tuple(explanation.route, name(explanation.device), verdicts);
 }
 
+std::size_t call_workspace_bytes(Request& request) { return workspace_bytes(request.call); }
+
 nb::tuple call_merge(const nb::list& outs, const nb::list& lses) {
-  if (outs.size() == 0) refuse(PyExc_ValueError, "outs is empty, expected at least one result");
+  if (outs.empty()) refuse(PyExc_ValueError, "outs is empty, expected at least one result");
   if (lses.size() != outs.size()) {
     refuse(PyExc_ValueError, "lses has {} arrays, expected {} like outs", lses.size(), outs.size());
   }
   Arrays arrays;
   std::vector<Part> parts;
   for (std::size_t i = 0; i < outs.size(); ++i) {
-    const std::string index = "[" + std::to_string(i) + "]";
+    const std::string index = std::to_string(i) + "]";
     parts.push_back(
-        {arrays.view({"outs" + index}, outs[i]), arrays.view({"lses" + index, "f32"}, lses[i])});
+        {arrays.view({"outs[" + index}, outs[i]), arrays.view({"lses[" + index, "f32"}, lses[i])});
   }
   const Result out = arrays.allocate(parts[0].out.dtype, parts[0].out.sizes());
   const Result lse = arrays.allocate(DType::f32, parts[0].lse.sizes());
@@ -109,6 +109,16 @@ void translate(const std::exception_ptr& thrown, void* unsupported) {
   }
 }
 
+/// Defines `name(q, k, v, options)`.
+template <auto Answer>
+void define_request(nb::module_& module, const char* name) {
+  const auto call = [](nb::handle q, nb::handle k, nb::handle v, const nb::dict& options) {
+    Request request(q, k, v, options);
+    return Answer(request);
+  };
+  module.def(name, call, nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg());
+}
+
 void define(nb::module_& module) {
   PyObject* unsupported = PyErr_NewExceptionWithDoc(
       "foveal.UnsupportedError", "A valid call that no route of the chosen back end serves.",
@@ -117,11 +127,10 @@ void define(nb::module_& module) {
   nb::register_exception_translator(translate, unsupported);
 
   module.attr("version") = version();
-  module.def("attention", call_attention);
-  module.def("reference", call_reference);
-  module.def("explain", call_explain);
-  module.def("workspace_bytes",
-             [](const nb::dict& arguments) { return workspace_bytes(Request(arguments).call); });
+  define_request<call_attention>(module, "attention");
+  define_request<call_reference>(module, "reference");
+  define_request<call_explain>(module, "explain");
+  define_request<call_workspace_bytes>(module, "workspace_bytes");
   module.def("merge", call_merge);
   module.def("devices", list_devices);
   module.def("routes", list_routes);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <tuple>
 
 #include "errors.hpp"
 
@@ -53,24 +54,6 @@ constexpr std::array kArrayOptions{
     ArrayOption{{"indices", "int32"}, &Call::indices},
 };
 
-/// Whether `name` is an argument that holds arrays. If so, it is read.
-bool read_array(std::string_view name, nb::handle value, Request& request) {
-  auto& [arrays, call, out, return_lse] = request;
-  if (name == "q") {
-    call.q = arrays.view({name}, value);
-  } else if (name == "k" || name == "v") {
-    const Cache cache = arrays.view_cache({name, "f32, f16, bf16 or a foveal.Quantized"}, value);
-    (name == "k" ? call.k : call.v) = cache.tensor;
-    (name == "k" ? call.k_scales : call.v_scales) = cache.scales;
-  } else {
-    const auto is_named = [&](const ArrayOption& option) { return option.parameter.name == name; };
-    const auto* option = std::ranges::find_if(kArrayOptions, is_named);
-    if (option == kArrayOptions.end()) return false;
-    if (!value.is_none()) call.*option->field = arrays.view(option->parameter, value);
-  }
-  return true;
-}
-
 void read_option(std::string_view name, nb::handle value, Request& request) {
   Call& call = request.call;
   const bool given = !value.is_none();
@@ -98,15 +81,23 @@ void read_option(std::string_view name, nb::handle value, Request& request) {
     if (!given) return;
     request.out = value;
     call.out = request.arrays.view({name, "q's dtype"}, value, Arrays::Access::write);
-  } else if (!read_array(name, value, request)) {
-    refuse(PyExc_TypeError, "{!r} is not an option of foveal.attention", name);
+  } else {
+    const auto is_named = [&](const ArrayOption& option) { return option.parameter.name == name; };
+    const auto* option = std::ranges::find_if(kArrayOptions, is_named);
+    if (option == kArrayOptions.end()) {
+      refuse(PyExc_TypeError, "{!r} is not an option of foveal.attention", name);
+    }
+    if (given) call.*option->field = request.arrays.view(option->parameter, value);
   }
 }
 
 }  // namespace
 
-Request::Request(const nb::dict& arguments) {
-  for (const auto [name, value] : arguments) {
+Request::Request(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options) {
+  call.q = arrays.view({"q"}, q);
+  std::tie(call.k, call.k_scales) = arrays.view_cache("k", k);
+  std::tie(call.v, call.v_scales) = arrays.view_cache("v", v);
+  for (const auto [name, value] : options) {
     read_option(nb::cast<std::string_view>(name), value, *this);
   }
 }

@@ -12,8 +12,8 @@ struct Request {
   nb::handle out;
   bool return_lse = false;
 
-  /// `arguments` starts with q and has k and v. An option that is None keeps its default.
-  explicit Request(const nb::dict& arguments);
+  /// An option that is None keeps its default.
+  Request(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options);
 };
 
 bool to_flag(std::string_view name, nb::handle value);

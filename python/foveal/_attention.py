@@ -1,13 +1,27 @@
 """Attention and its companions. docs/attention.md defines what they compute."""
 
-from collections.abc import Iterable
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 from foveal import _core
 from foveal._cache import Quantized
 from foveal._frameworks import Array
 
+_Declaration = TypeVar("_Declaration", bound=Callable[..., Any])
 
+
+def _computed_by_core(declaration: _Declaration) -> _Declaration:
+    """Hands over only the options that were given: all of them cost as much as a tiny call."""
+
+    @functools.wraps(declaration)
+    def call(q: Array, k: Array | Quantized, v: Array | Quantized, **options: Any) -> Any:
+        return _core.attention(q, k, v, options)
+
+    return cast(_Declaration, call)
+
+
+@_computed_by_core
 def attention(
     q: Array,
     k: Array | Quantized,
@@ -68,17 +82,16 @@ def attention(
     Returns:
         An array of q's kind, dtype and device, shaped as q with dv last, or `(out, lse)`.
     """
-    return _core.attention(locals())
 
 
 def reference(q: Array, k: Array | Quantized, v: Array | Quantized, **options: Any) -> Any:
     """`attention` in float64, slowly, for checking. Takes host arrays and returns NumPy's."""
-    return _core.reference({"q": q, "k": k, "v": v, **options})
+    return _core.reference(q, k, v, options)
 
 
 def workspace_bytes(q: Array, k: Array | Quantized, v: Array | Quantized, **options: Any) -> int:
     """The scratch memory that `attention` takes for this call."""
-    return _core.workspace_bytes({"q": q, "k": k, "v": v, **options})
+    return _core.workspace_bytes(q, k, v, options)
 
 
 def merge(outs: Iterable[Array], lses: Iterable[Array]) -> tuple[Array, Array]:

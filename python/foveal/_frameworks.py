@@ -96,6 +96,7 @@ class PyTorch(Adapter):
 
     def __init__(self, torch: Any) -> None:
         self.torch = torch
+        self.empty_like = torch.empty_like
         self.exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 
     def admit(self, name: str, array: Array) -> Array:

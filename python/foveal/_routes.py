@@ -57,7 +57,7 @@ class Explanation:
 
 def explain(q: Array, k: Array | Quantized, v: Array | Quantized, **options: Any) -> Explanation:
     """The route that `attention` would take, and why each other route declined or lost."""
-    route, device, verdicts = _core.explain({"q": q, "k": k, "v": v, **options})
+    route, device, verdicts = _core.explain(q, k, v, options)
     return Explanation(route or None, device, tuple(Verdict(*verdict) for verdict in verdicts))
 
 

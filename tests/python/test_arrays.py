@@ -116,6 +116,17 @@ class TestPyTorch:
         assert_close(out.float(), plain_attention(*arrays)[0], dtype)
         assert type(foveal.reference(*tensors)) is np.ndarray
 
+    @pytest.mark.parametrize("heads_first", [False, True])
+    @pytest.mark.parametrize("dv", [16, 8])
+    def test_result_is_contiguous(self, torch, heads_first, dv):
+        arrays = operands(dv=dv)
+        q, k, v = map(torch.tensor, arrays)
+        if heads_first:
+            q = q.transpose(1, 2).contiguous().transpose(1, 2)
+        out = foveal.attention(q, k, v)
+        assert out.is_contiguous()
+        assert_close(out, plain_attention(*arrays)[0])
+
     def test_requires_grad(self, torch):
         q, k, v = map(torch.tensor, operands())
         with pytest.raises(ValueError, match="k requires grad"):

@@ -108,7 +108,8 @@ def test_merge_joins_disjoint_keys():
 
 
 def test_companions_take_every_option():
-    defaults = foveal.attention.__kwdefaults__
-    assert len(defaults) == len(inspect.signature(foveal.attention).parameters) - 3
+    options = list(inspect.signature(foveal.attention).parameters.values())[3:]
+    defaults = {option.name: option.default for option in options}
+    assert defaults["causal"] is False
     assert foveal.explain(Q, K, V, **defaults) == foveal.explain(Q, K, V)
     assert foveal.workspace_bytes(Q, K, V, **defaults) == foveal.workspace_bytes(Q, K, V)
