@@ -1,0 +1,73 @@
+"""The other attention implementations. Each is imported only when it is asked to run."""
+
+import importlib
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from foveal.bench.contender import Entry
+from foveal.bench.operands import Operands
+from foveal.bench.workload import Workload
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    backend: str
+    #: The module of this package whose `enter` prepares the peer, and its arguments.
+    adapter: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    needs: tuple[str, ...] = ("torch",)
+    #: It compiles for each row, so it runs only on request.
+    compiles: bool = False
+
+    def missing_packages(self) -> list[str]:
+        return [name for name in self.needs if importlib.util.find_spec(name) is None]
+
+    def enter(self, w: Workload, sets: Sequence[Operands]) -> Entry:
+        adapter = importlib.import_module(f"{__name__}.{self.adapter}")
+        entry: Entry = adapter.enter(w, sets, **self.arguments)
+        return entry
+
+
+def _sdpa(name: str, backend: str, kernel: str | None) -> list[Peer]:
+    peer = partial(Peer, backend=backend, adapter="sdpa")
+    return [
+        peer(name, arguments={"kernel": kernel, "fold": False}),
+        peer(f"{name}-fold", arguments={"kernel": kernel, "fold": True}),
+    ]
+
+
+PEERS = [
+    *_sdpa("torch", "cpu", None),
+    Peer("ort", "cpu", "ort", needs=("onnxruntime", "onnx")),
+    *_sdpa("cudnn", "cuda", "CUDNN_ATTENTION"),
+    *_sdpa("fa2", "cuda", "FLASH_ATTENTION"),
+    *_sdpa("efficient", "cuda", "EFFICIENT_ATTENTION"),
+    Peer("gemms", "cuda", "gemms"),
+    Peer("flex", "cuda", "flex", needs=("torch", "triton"), compiles=True),
+    Peer("fa3", "cuda", "fa3", needs=("flash_attn_interface",)),
+]
+
+
+def peer_named(name: str) -> Peer:
+    return next(peer for peer in PEERS if peer.name == name)
+
+
+def choose(backend: str, names: Sequence[str] | None) -> list[Peer]:
+    """The named peers. `all` is every installed one, and no names those that do not compile."""
+    known = {peer.name: peer for peer in PEERS if peer.backend == backend}
+    installed = [peer for peer in known.values() if not peer.missing_packages()]
+    if names is None:
+        return [peer for peer in installed if not peer.compiles]
+    if list(names) in (["all"], ["none"]):
+        return installed if names[0] == "all" else []
+    for name in names:
+        if name not in known:
+            expected = f"all, none or some of {', '.join(known)}"
+            raise ValueError(f"{name!r} is not a peer on {backend}, expected {expected}")
+        if missing := known[name].missing_packages():
+            raise ValueError(f"the peer {name} is not installed: it needs {' and '.join(missing)}")
+    return [known[name] for name in dict.fromkeys(names)]

@@ -1,0 +1,83 @@
+"""Checks contenders against float64, and then times the right ones in turns."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from foveal.bench.accuracy import Sample
+from foveal.bench.contender import Contender, DeclinedError, enter_foveal
+from foveal.bench.dtypes import ERROR_BOUNDS
+from foveal.bench.operands import Operands, working_set
+from foveal.bench.peers import peer_named
+from foveal.bench.results import Measurement
+from foveal.bench.rig import Rig, open_rig
+from foveal.bench.timing import Call, Timer, take_turns
+from foveal.bench.worker import Progress, first_line
+from foveal.bench.workload import Workload
+
+SAMPLED_ROWS = 48
+#: A peer that rounds more often than Foveal may is still a peer.
+PEER_ERROR_ALLOWANCE = 4
+
+
+@dataclass
+class Case:
+    """A workload's inputs and expected result, made when the first contender needs them."""
+
+    workload: Workload
+    rig: Rig
+
+    @cached_property
+    def sets(self) -> list[Operands]:
+        return working_set(self.workload, self.rig)
+
+    @cached_property
+    def sample(self) -> Sample:
+        return Sample(self.sets[0], SAMPLED_ROWS, self.rig.download)
+
+
+def contenders_on(w: Workload, peers: Sequence[str]) -> list[str]:
+    """No peer has `cache` or `batch_invariant`. There, what the feature gains or costs counts."""
+    return ["foveal", *(peers if w == w.plain() else ["foveal-plain"])]
+
+
+def race_row(
+    progress: Progress, names: Sequence[str], w: Workload, backend: str, route: str | None
+) -> dict[str, Measurement]:
+    rig = open_rig(backend)
+    rig.release()
+    case, own = Case(w, rig), partial(enter_foveal, route=route)
+    ours = {"foveal": (own, case), "foveal-plain": (own, Case(w.plain(), rig))}
+    field = {name: ours.get(name) or (peer_named(name).enter, case) for name in names}
+    return race(field, rig.timer, progress)
+
+
+def race(
+    field: Mapping[str, tuple[Contender, Case]],
+    make_timer: Callable[[Sequence[Call]], Timer],
+    progress: Progress,
+) -> dict[str, Measurement]:
+    """`progress` hears the name of each contender before it runs."""
+    results: dict[str, Measurement] = {}
+    timers: dict[str, Timer] = {}
+    for name, (contender, case) in field.items():
+        progress(name)
+        try:
+            entry = contender(case.workload, case.sets)
+        except DeclinedError as refusal:
+            results[name] = Measurement("declined", first_line(refusal))
+            continue
+        timer = make_timer(entry.calls)
+        error = statistics.fmean(case.sample.errors(entry.restore(timer.output)))
+        allowance = 1 if name.startswith("foveal") else PEER_ERROR_ALLOWANCE
+        bound = ERROR_BOUNDS[case.workload.dtype] * allowance
+        if error <= bound:
+            results[name] = Measurement(route=entry.route, error=error)
+            timers[name] = timer
+        else:
+            reason = f"error {error:.1e}, expected at most {bound:.1e}"
+            results[name] = Measurement("wrong", reason, entry.route, error)
+    for name, seconds in take_turns(timers, progress).items():
+        results[name].round_seconds = seconds
+    return results

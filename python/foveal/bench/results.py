@@ -1,0 +1,137 @@
+"""What a benchmark measured. `Results.as_json` is the stored format."""
+
+import json
+import math
+import statistics
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from foveal.bench.recorded import RecordedRow
+from foveal.bench.workload import Workload
+
+FORMAT_VERSION = 1
+
+Status = Literal["ok", "declined", "wrong", "failed"]
+
+
+@dataclass
+class Measurement:
+    """One contender on one row. It has times only if its status is "ok"."""
+
+    status: Status = "ok"
+    reason: str = ""
+    route: str = ""
+    error: float | None = None
+    round_seconds: list[float] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.round_seconds)
+
+
+@dataclass
+class RowResult:
+    workload: Workload
+    contenders: dict[str, Measurement]
+    #: Peers' times from an earlier run on this model of device.
+    recorded: RecordedRow | None = None
+
+    @property
+    def foveal(self) -> Measurement:
+        return self.contenders["foveal"]
+
+    @property
+    def best_peer(self) -> str | None:
+        timed = [n for n, m in self.contenders.items() if m.status == "ok" and n != "foveal"]
+        return min(timed, key=lambda name: self.contenders[name].seconds, default=None)
+
+    @property
+    def speedup(self) -> float | None:
+        """Foveal's speed as a multiple of the best peer's."""
+        if self.best_peer is None or self.foveal.status != "ok":
+            return None
+        return self.contenders[self.best_peer].seconds / self.foveal.seconds
+
+    @property
+    def recorded_speedup(self) -> float | None:
+        if self.recorded is None or self.foveal.status != "ok":
+            return None
+        return self.recorded.best_us / 1e6 / self.foveal.seconds
+
+
+@dataclass
+class MemoryPoint:
+    phase: str
+    tokens: int
+    status: Status = "ok"
+    reason: str = ""
+    route: str = ""
+    input_bytes: int | None = None
+    workspace_bytes: int | None = None
+    peak_bytes: int | None = None
+
+
+@dataclass
+class Results:
+    device: str
+    settings: dict[str, str]
+    #: False until everything that was asked for has run.
+    complete: bool = False
+    rows: list[RowResult] = field(default_factory=list)
+    memory: list[MemoryPoint] = field(default_factory=list)
+    call_cost: dict[str, Measurement] = field(default_factory=dict)
+
+    def groups(self) -> dict[str, list[RowResult]]:
+        groups: dict[str, list[RowResult]] = {}
+        for row in self.rows:
+            groups.setdefault(row.workload.group, []).append(row)
+        return groups
+
+    def has_faults(self) -> bool:
+        """Whether Foveal itself was wrong or failed anywhere."""
+        timed = [self.call_cost, *(row.contenders for row in self.rows)]
+        own = [m.status for some in timed for n, m in some.items() if n.startswith("foveal")]
+        return not {"wrong", "failed"}.isdisjoint(own + [point.status for point in self.memory])
+
+    def as_json(self) -> str:
+        document = {
+            "format": "foveal-bench",
+            "version": FORMAT_VERSION,
+            "complete": self.complete,
+            "device": self.device,
+            "settings": self.settings,
+            "rows": [_stored_row(row) for row in self.rows],
+            "geometric_means": {
+                group: geometric_mean(row.speedup for row in rows)
+                for group, rows in self.groups().items()
+            },
+            "memory": [asdict(point) for point in self.memory],
+            "call_cost": {name: _stored(m) for name, m in self.call_cost.items()},
+        }
+        return json.dumps(document, indent=1, allow_nan=False) + "\n"
+
+
+def geometric_mean(ratios: Iterable[float | None]) -> float | None:
+    known = [ratio for ratio in ratios if ratio is not None]
+    return statistics.geometric_mean(known) if known else None
+
+
+def _stored(measurement: Measurement) -> dict[str, Any]:
+    error = measurement.error
+    return asdict(measurement) | {
+        "error": error if error is not None and math.isfinite(error) else None,
+        "seconds": measurement.seconds if measurement.status == "ok" else None,
+    }
+
+
+def _stored_row(row: RowResult) -> dict[str, Any]:
+    return {
+        "workload": asdict(row.workload),
+        "flops": row.workload.flops(),
+        "bytes": row.workload.traffic(),
+        "contenders": {name: _stored(m) for name, m in row.contenders.items()},
+        "best_peer": row.best_peer,
+        "speedup": row.speedup,
+        "recorded": row.recorded and asdict(row.recorded) | {"speedup": row.recorded_speedup},
+    }

@@ -1,0 +1,118 @@
+"""Reads a TOML table of workloads and selects rows from it."""
+
+import tomllib
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from foveal.bench.dtypes import DTYPES, short_name
+from foveal.bench.workload import CACHE_FORMATS, Workload
+
+SHIPPED_TABLE = Path(__file__).with_name("workloads.toml")
+
+_REQUIRED = ("b", "sq", "sk", "h", "d", "dtype")
+_LENGTH = 1 << 24
+_LIMITS = {"b": 1 << 20, "h": 1 << 16, "hkv": 1 << 16, "d": 1024, "dv": 1024} | dict.fromkeys(
+    ("sq", "sk", "window", "prompt", "page"), _LENGTH
+)
+_SWITCHES = ("causal", "bias", "kv_shared", "ragged", "batch_invariant")
+_CHOICES = {"dtype": list(DTYPES), "cache": list(CACHE_FORMATS)}
+_EXAMPLE = 'name = { b = 1, sq = 512, sk = 512, h = 8, d = 64, dtype = "f32" }'
+
+
+def load(path: Path) -> list[Workload]:
+    """Raises ValueError with the file, the row and the cause."""
+    try:
+        groups = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = [row for name, rows in groups.items() for row in _read_group(name, rows)]
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text, which TOML requires") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not valid TOML: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    if not table:
+        raise ValueError(f"{path} has no rows, expected a [group] and then {_EXAMPLE}")
+    return table
+
+
+def select(
+    table: Sequence[Workload], names: Sequence[str], usual: Sequence[Workload]
+) -> list[Workload]:
+    """The rows that `names` mean, in their order, or with no names the `usual` rows."""
+    known = {text for row in table for text in (row.group, row.row, row.name)}
+    names = [part for name in names for part in ([name] if name in known else name.split(","))]
+    chosen = [row for name in names for row in _find(name, table, usual)]
+    return list(dict.fromkeys(chosen or usual))
+
+
+def _find(name: str, table: Sequence[Workload], usual: Sequence[Workload]) -> list[Workload]:
+    def matches(text: str) -> bool:
+        return text == name or fnmatchcase(text, name)
+
+    # A bare row name can be in several groups: those meant for this device come first.
+    found = (
+        [row for row in table if matches(row.group) or matches(row.name)]
+        or [row for row in usual if matches(row.row)]
+        or [row for row in table if matches(row.row)]
+    )
+    if not found:
+        groups = ", ".join(dict.fromkeys(row.group for row in table))
+        raise ValueError(f"no group or row is named {name!r} (groups: {groups}; see --list)")
+    return found
+
+
+def _read_group(group: str, rows: Any) -> list[Workload]:
+    if not isinstance(rows, dict) or any(field in rows for field in ("sq", "sk")):
+        raise ValueError(f"{group!r} is not a group of rows, expected a [group] and {_EXAMPLE}")
+    workloads = []
+    for row, fields in rows.items():
+        name = f"{group}/{row}"
+        if not name.isprintable():
+            raise ValueError(f"the name {name!r} has a character that cannot be printed")
+        try:
+            workloads.append(_read_row(group, row, fields))
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+    return workloads
+
+
+def _read_row(group: str, row: str, fields: Any) -> Workload:
+    if not isinstance(fields, dict):
+        raise ValueError(f"the row is {fields!r}, expected {_EXAMPLE}")
+    values = {field: _read_field(field, value) for field, value in fields.items()}
+    if missing := [field for field in _REQUIRED if field not in values]:
+        raise ValueError(f"the row lacks {', '.join(missing)}")
+    defaults = {"hkv": values["h"], "dv": values["d"]}
+    w = Workload(group=group, row=row, **defaults | values)
+    if w.h % w.hkv:
+        raise ValueError(f"h is {w.h}, expected a multiple of hkv, {w.hkv}")
+    if w.kv_shared and w.dv > w.d:
+        raise ValueError(f"dv is {w.dv}, expected at most d, {w.d}, with kv_shared")
+    if w.kv_shared and w.cache and w.dv != w.d:
+        raise ValueError(f"dv is {w.dv}, expected d, {w.d}, with kv_shared and cache")
+    if w.cache in ("q8_0", "q4_0") and (w.d % 32 or w.dv % 32):
+        raise ValueError(f"d and dv are {w.d} and {w.dv}, expected multiples of 32 for {w.cache}")
+    return w
+
+
+def _read_field(field: str, value: Any) -> Any:
+    if field in _LIMITS:
+        if type(value) is int and 1 <= value <= _LIMITS[field]:
+            return value
+        expected = f"a whole number from 1 to {_LIMITS[field]}"
+    elif field in _SWITCHES:
+        if isinstance(value, bool):
+            return value
+        expected = "true or false"
+    elif field in _CHOICES:
+        if short_name(str(value)) in _CHOICES[field]:
+            return short_name(value)
+        expected = f"one of {', '.join(_CHOICES[field])}"
+    elif isinstance(value, dict):
+        raise ValueError(f"{field!r} is a nested table: put quotes around a name that has a dot")
+    else:
+        known = ", ".join([*_LIMITS, *_CHOICES, *_SWITCHES])
+        raise ValueError(f"{field!r} is not a field, expected one of {known}")
+    raise ValueError(f"{field} is {value!r}, expected {expected}")

@@ -1,0 +1,161 @@
+"""Time Foveal beside the attention libraries that are installed."""
+
+import argparse
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+
+from foveal.bench import peers, report, timing, workload_table
+from foveal.bench.recorded import recording_for
+from foveal.bench.results import Results, RowResult
+from foveal.bench.supervisor import Supervisor
+from foveal.bench.table import Table
+from foveal.bench.worker import Worker
+from foveal.bench.workload import Workload
+from foveal.cli import shared, terminal
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "rows",
+        nargs="*",
+        metavar="ROWS",
+        help="groups, rows, group/row or patterns such as 'llama-*' (default: this device's rows)",
+    )
+    add("--table", type=Path, metavar="FILE", help="your own workload table, in TOML")
+    add("--list", action="store_true", help="show the table's rows and run nothing")
+    add(
+        "--peers",
+        type=lambda text: text.lower().replace(",", " ").split(),
+        metavar="LIST",
+        help="none, all, or some of "
+        + ", ".join(peer.name for peer in peers.PEERS)
+        + " (default: those installed but flex, which compiles for each row)",
+    )
+    add("--memory", action="store_true", help="measure extra memory from 4k to 40k tokens")
+    add("--call-cost", action="store_true", help="time a tiny eager call beside PyTorch's")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FOLDER",
+        help="where results.md, .json and .png go (default: bench-results/DATE-TIME)",
+    )
+    add("--no-chart", action="store_true", help="leave out results.png")
+    shared.add_time_limit(parser, "one step of a contender")
+    shared.add_placement_arguments(parser, "cuda if there is a GPU and PyTorch")
+
+
+def execute(options: argparse.Namespace) -> int:
+    table = workload_table.load(options.table or workload_table.SHIPPED_TABLE)
+    if options.list:
+        _list_rows(workload_table.select(table, options.rows, table))
+        return 0
+    backend = shared.apply_placement(options) or _default_backend()
+    rows = _selected_rows(options, table, backend)
+    rivals = peers.choose(backend, options.peers)
+    if backend != "cpu" and not importlib.util.find_spec("torch"):
+        raise ValueError("a GPU benchmark needs PyTorch, which is not installed")
+    folder = options.output or Path("bench-results", f"{datetime.now():%Y%m%d-%H%M%S}")
+    folder.mkdir(parents=True, exist_ok=True)
+    uses_torch = backend != "cpu" or options.call_cost or any("torch" in p.needs for p in rivals)
+    with Worker(options.time_limit, ["torch"] if uses_torch else []) as worker:
+        supervisor = Supervisor(worker, backend, options.route)
+        device, settings = supervisor.describe_device()
+        results = Results(device, settings | _settings(options, backend, rivals))
+        report.settings_table(results).show(terminal.console())
+        terminal.console().print()
+        try:
+            _measure(options, rows, [peer.name for peer in rivals], supervisor, results, folder)
+        finally:
+            worker.stop()
+            _conclude(results, folder, not options.no_chart)
+    return 1 if results.has_faults() else 0
+
+
+def _measure(
+    options: argparse.Namespace,
+    rows: Sequence[Workload],
+    rivals: Sequence[str],
+    supervisor: Supervisor,
+    results: Results,
+    folder: Path,
+) -> None:
+    recorded = recording.rows if (recording := recording_for(results.device)) else {}
+    with terminal.steps(len(rows) + options.memory + options.call_cost) as steps:
+        for w in rows:
+            contenders = supervisor.row(w, rivals, steps.begin(w.name))
+            results.rows.append(RowResult(w, contenders, recorded.get(w)))
+            report.save(results, folder)
+            steps.finish(report.outcome_line(w.name, contenders))
+        if options.call_cost:
+            results.call_cost = supervisor.call_cost(steps.begin("tiny call"))
+            steps.finish(report.outcome_line("tiny call", results.call_cost))
+        if options.memory:
+            for point in supervisor.memory(steps.begin("memory")):
+                results.memory.append(point)
+                report.save(results, folder)
+            steps.finish("memory")
+    results.complete = True
+
+
+def _conclude(results: Results, folder: Path, with_chart: bool) -> None:
+    if not (results.rows or results.memory or results.call_cost):
+        return
+    report.save(results, folder)
+    console = terminal.console()
+    for table in report.summary(results):
+        table.show(console)
+    if with_chart:
+        from foveal.bench import chart  # Matplotlib takes a second to import.
+
+        chart.draw(results, folder / "results.png")
+    saved = "Wrote" if results.complete else "Stopped early. Wrote what was measured to"
+    files = "results.md, results.json" + (", results.png" if with_chart else "")
+    console.print(f"\n{saved} {files} in {terminal.printable(str(folder))}", soft_wrap=True)
+
+
+def _default_backend() -> str:
+    has_gpu = "cuda" in shared.present_backends() and importlib.util.find_spec("torch")
+    return "cuda" if has_gpu else "cpu"
+
+
+def _selected_rows(
+    options: argparse.Namespace, table: list[Workload], backend: str
+) -> list[Workload]:
+    if (options.memory or options.call_cost) and not (options.rows or options.table):
+        return []
+    usual = [w for w in table if options.table or w.group.startswith("gpu") == (backend != "cpu")]
+    return workload_table.select(table, options.rows, usual)
+
+
+def _settings(
+    options: argparse.Namespace, backend: str, rivals: Sequence[peers.Peer]
+) -> dict[str, str]:
+    absent = [p.name for p in peers.PEERS if p.backend == backend and p.missing_packages()]
+    calls = "eager calls" if backend == "cpu" else "CUDA graph replay"
+    return {
+        **shared.environment(["torch", "onnxruntime", "flash_attn_3"]),
+        "workloads": terminal.printable(str(options.table or "the shipped table")),
+        "route": options.route or "the planner's choice",
+        "peers": (", ".join(peer.name for peer in rivals) or "none")
+        + (f" (not installed: {', '.join(absent)})" if absent else ""),
+        "method": f"{calls} over {timing.WORKING_SET_BYTES / 1e6:.0f} MB of inputs, in turns of "
+        f"{timing.BURST_SECONDS * 1e3:.0f} ms with {timing.REST_SECONDS * 1e3:.0f} ms rests, "
+        f"median of {timing.ROUNDS} rounds",
+    }
+
+
+def _list_rows(rows: Sequence[Workload]) -> None:
+    sizes = ["b", "sq", "sk", "h", "hkv", "d", "dv"]
+    table = Table("Workloads", ["row", *(f"{size}>" for size in sizes), "dtype", "options"])
+    for w in rows:
+        fields = asdict(w)
+        del fields["group"], fields["row"]
+        cells = [str(fields.pop(name)) for name in (*sizes, "dtype")]
+        rest = [name if v is True else f"{name}={v}" for name, v in fields.items() if v]
+        table.add(w.name, *cells, " ".join(rest))
+    table.show(terminal.console())

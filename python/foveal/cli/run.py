@@ -1,0 +1,118 @@
+"""Compute attention on arrays from files."""
+
+import argparse
+import os
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import foveal
+from foveal.bench.dtypes import short_name
+from foveal.bench.operands import Operands
+from foveal.cli import array_files, run_summary, shared, terminal
+from foveal.cli.run_arguments import add_arguments, open_sources, read_call, swap_layout
+
+__all__ = ["add_arguments", "execute"]
+
+CAPTURE = Path(__file__).with_name("capture") / "smollm2.safetensors"
+
+_TIMING_SECONDS = 0.2
+_MOST_CALLS = 101
+#: No common model has more, so beyond it the axes are probably swapped.
+_USUAL_HEADS = 128
+
+
+def execute(options: argparse.Namespace) -> int:
+    backend = shared.apply_placement(options)
+    uses_capture = not (options.files or options.q or options.k or options.v)
+    sources = open_sources([CAPTURE] if uses_capture else options.files)
+    call = read_call(options, sources)
+    placement = {"backend": backend, "route": options.route}
+    plan = _plan(call, placement, options.layout)
+    output = _output_path(options, sources.paths)
+
+    say = terminal.say
+    origin = ", ".join(map(str, dict.fromkeys(sources.paths)))
+    say("input", "one layer of HuggingFaceTB/SmolLM2-135M-Instruct" if uses_capture else origin)
+    say("call", run_summary.describe(call))
+    if unused := sources.unused():
+        say("ignored", unused)
+    if not options.layout and call.q.shape[-2] > max(_USUAL_HEADS, call.q.shape[-3]):
+        say("warning", "more heads than tokens: if the axes are [b, h, s, d], pass --layout bhsd")
+    if plan.route:
+        say("route", run_summary.route(plan))
+    for verdict in plan.verdicts if options.explain else ():
+        if verdict.route != plan.route:
+            say(
+                "", f"{verdict.route} {'lost' if verdict.accepts else 'declined'}: {verdict.reason}"
+            )
+
+    arrays, times = _compute(call, placement, options.return_lse)
+    say("time", run_summary.speed(call, statistics.median(times), len(times), plan.device))
+    if options.check or uses_capture:
+        passed, verdict_line = run_summary.check(call, arrays["out"])
+        say("check", verdict_line)
+        if not passed:
+            say("output", "none is written")
+            return 1
+    if options.layout == "bhsd":
+        tokens = call.q.ndim - 3
+        arrays = {name: array.swapaxes(tokens, tokens + 1) for name, array in arrays.items()}
+    array_files.write_arrays(output, arrays)
+    contents = (
+        f"{name} {short_name(array_files.stored_dtype(output, a.dtype).name)} {list(a.shape)}"
+        for name, a in arrays.items()
+    )
+    say("output", f"{output}: {', '.join(contents)}")
+    return 0
+
+
+def _plan(call: Operands, placement: dict[str, Any], layout: str | None) -> foveal.Explanation:
+    def explain(c: Operands) -> foveal.Explanation:
+        return foveal.explain(c.q, c.k, c.v, **c.options, **placement)
+
+    try:
+        return explain(call)
+    except ValueError as error:
+        try:
+            explain(swap_layout(call))
+        except ValueError:
+            raise error from None
+        other = "bshd" if layout == "bhsd" else "bhsd"
+        raise ValueError(f"{error} (the shapes fit --layout {other})") from None
+
+
+def _output_path(options: argparse.Namespace, inputs: list[Path]) -> Path:
+    """Checked before computing, so that a long run does not end in a typing mistake."""
+    usual = array_files.format_of(inputs[0])
+    if usual == ".npy" and options.return_lse:
+        usual = ".npz"
+    path: Path = options.output or Path(f"foveal-out{usual}")
+    if array_files.format_of(path) == ".npy" and options.return_lse:
+        raise ValueError(f"{path} holds one array: with --return-lse write a .npz or .safetensors")
+    if path.is_dir():
+        raise ValueError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ValueError(f"cannot write {path}: {path.parent} is not a folder that can be written")
+    if path.exists() and any(path.samefile(source) for source in inputs):
+        raise ValueError(f"{path} is also an input: name another file with --output")
+    return path
+
+
+def _compute(
+    call: Operands, placement: dict[str, Any], return_lse: bool
+) -> tuple[dict[str, NDArray[Any]], list[float]]:
+    """Repeats a short call, since the first one also starts threads and loads code."""
+    times: list[float] = []
+    while sum(times) < _TIMING_SECONDS and len(times) < _MOST_CALLS:
+        start = time.perf_counter()
+        result = foveal.attention(
+            call.q, call.k, call.v, **call.options, **placement, return_lse=return_lse
+        )
+        times.append(time.perf_counter() - start)
+    arrays = result if return_lse else [result]
+    return dict(zip(("out", "lse"), map(np.asarray, arrays), strict=False)), times

@@ -1,0 +1,117 @@
+"""The flags of `foveal run`, and the call that they describe."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foveal.bench.dtypes import DTYPES, short_name
+from foveal.bench.operands import Operands
+from foveal.cli import conversions, shared
+from foveal.cli.sources import QKV, Sources, flag
+
+_SWITCHES = {
+    "causal": "a query sees no later key; the last query is aligned with the last key",
+    "batch_invariant": "make a query's bits independent of the rest of the call",
+}
+_VALUES = {
+    "scale": ("X", "multiplies each dot product (default: d ** -0.5)"),
+    "softcap": ("C", "turns a score s into C * tanh(s / C)"),
+    "window": ("W", "keep keys closer than W, or give BEFORE,AFTER"),
+    "q_start": ("P", "the position of query 0, one number or [b] (default: sk - sq)"),
+    "max_q": ("N", "an upper bound on the queries of a packed sequence"),
+}
+_ARRAYS = {
+    "q": "[b, sq, h, d], or [total_q, h, d] with --q-offsets",
+    "k": "[b, sk, hkv, d], [total_k, hkv, d] or [pages, page, hkv, d]",
+    "v": "as k, with any head size",
+    "mask": "true is visible; broadcasts to [b, h, sq, sk]",
+    "bias": "added to the scores; broadcasts to [b, h, sq, sk]",
+    "key_ranges": "[b, sq, 2]: a query sees the keys lo <= j < hi",
+    "indices": "[b, sq, n]: the only keys that a query sees",
+    "alibi": "[h]: slopes",
+    "sinks": "[h]: one more logit in each denominator",
+    "kv_lengths": "[b]: the keys in use in each sequence",
+    "q_offsets": "[b + 1]: where each sequence starts in a packed q",
+    "kv_offsets": "[b + 1]: the same for packed k and v",
+    "page_table": "[b, n]: each sequence's pages",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "files",
+        nargs="*",
+        type=Path,
+        metavar="FILE",
+        help="a .npz or .safetensors with q, k and v, or three .npy files "
+        "(default: one layer of SmolLM2-135M-Instruct, with --check)",
+    )
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="a .npy, .npz or .safetensors (default: foveal-out, in the input's format)",
+    )
+    add("--check", action="store_true", help="compare the result with float64")
+    add("--return-lse", action="store_true", help="also write each row's log-sum-exp")
+    add("--explain", action="store_true", help="say why each other route declined or lost")
+    add("--dtype", type=short_name, choices=list(DTYPES), help="convert q, k and v first")
+    add(
+        "--layout",
+        type=str.lower,
+        choices=["bshd", "bhsd"],
+        help="the axes of q, k, v and the output (default: bshd; PyTorch's SDPA has bhsd)",
+    )
+    group = parser.add_argument_group("options of the call")
+    for name, text in _SWITCHES.items():
+        group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
+    for name, (metavar, text) in _VALUES.items():
+        group.add_argument(flag(name), metavar=metavar, help=text)
+    group = parser.add_argument_group(
+        "arrays",
+        "An input array that is named after an argument is used without a flag. ARRAY is another "
+        "input array's name, a file, FILE:NAME, or numbers such as 3,5.",
+    )
+    for name, text in _ARRAYS.items():
+        group.add_argument(flag(name), metavar="ARRAY", help=text)
+    shared.add_placement_arguments(parser, "cpu")
+
+
+def open_sources(paths: list[Path]) -> Sources:
+    return Sources(paths, [*QKV, *conversions.OPTIONS])
+
+
+def read_call(options: argparse.Namespace, sources: Sources) -> Operands:
+    """A flag wins over an input array of the same name."""
+
+    def read(name: str) -> NDArray[Any] | None:
+        given = getattr(options, name)
+        if given is None:
+            return sources.find(name)
+        return np.array(given) if isinstance(given, bool) else sources.resolve(name, given)
+
+    def read_operand(name: str) -> NDArray[Any]:
+        if (array := read(name)) is None:
+            raise ValueError(
+                f"found no {name} in the input ({sources.names()}): expected arrays named q, k "
+                f"and v, three .npy files, or {flag(name)} NAME"
+            )
+        return conversions.operand(name, array, options.dtype)
+
+    q, k, v = map(read_operand, QKV)
+    if not q.dtype == k.dtype == v.dtype:
+        q = q.astype(np.float32)  # Only f32 queries go with a cache of another type.
+    arrays = {name: read(name) for name in conversions.OPTIONS}
+    given = {n: conversions.OPTIONS[n](n, a) for n, a in arrays.items() if a is not None}
+    call = Operands(q, k, v, given)
+    return swap_layout(call) if options.layout == "bhsd" else call
+
+
+def swap_layout(call: Operands) -> Operands:
+    q, k, v = (a.swapaxes(-3, -2) if a.ndim > 2 else a for a in (call.q, call.k, call.v))
+    return Operands(q, k, v, call.options)

@@ -1,0 +1,76 @@
+"""Flags and facts that several commands use."""
+
+import argparse
+import platform
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from functools import partial
+from importlib import metadata
+
+import foveal
+
+_DAY = 86400
+
+
+def positive_int(text: str, most: int = 4096) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= most:
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected a whole number from 1 to {most}")
+    return int(text)
+
+
+def add_time_limit(parser: argparse.ArgumentParser, of: str) -> None:
+    parser.add_argument(
+        "--time-limit",
+        type=partial(positive_int, most=_DAY),
+        default=60,
+        metavar="SECONDS",
+        help=f"how long {of} may take before it counts as hung (default: %(default)s)",
+    )
+
+
+def add_placement_arguments(parser: argparse.ArgumentParser, default_backend: str) -> None:
+    group = parser.add_argument_group("where to compute")
+    group.add_argument("--backend", help=f"cpu or cuda (default: {default_backend})")
+    group.add_argument("--route", help="force one of the routes that `foveal devices` lists")
+    group.add_argument(
+        "--threads",
+        type=positive_int,
+        metavar="N",
+        help="CPU threads (default: FOVEAL_NUM_THREADS, else every usable CPU)",
+    )
+
+
+def apply_placement(options: argparse.Namespace) -> str | None:
+    """Sets the thread count, and returns the back end that the flags name, if they name one."""
+    if options.threads:
+        foveal.set_num_threads(options.threads)
+    backend: str | None = options.backend
+    if options.route:
+        names = [route.name for route in foveal.routes()]
+        if options.route not in names:
+            raise ValueError(f"--route is {options.route!r}, expected one of {', '.join(names)}")
+        if backend not in (None, backend_of(options.route)):
+            raise ValueError(f"--route {options.route} does not run on --backend {backend}")
+        backend = backend_of(options.route)
+    if backend is not None and backend not in (present := present_backends()):
+        raise ValueError(f"found no {backend!r} device, only {', '.join(present)}")
+    return backend
+
+
+def backend_of(route: str) -> str:
+    return route.partition(".")[0]
+
+
+def present_backends() -> list[str]:
+    return list(dict.fromkeys(device.device.partition(":")[0] for device in foveal.devices()))
+
+
+def environment(packages: Iterable[str] = ()) -> dict[str, str]:
+    versions = [f"foveal {foveal.__version__}", f"Python {platform.python_version()}"]
+    for name in ("numpy", *packages):
+        versions += [f"{name} {found.version}" for found in metadata.distributions(name=name)][:1]
+    return {
+        "date": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        "system": platform.platform(),
+        "software": ", ".join(versions),
+    }

@@ -1,0 +1,112 @@
+"""Finds the arguments of a call among the user's files and flags."""
+
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foveal.cli.array_files import SUFFIXES, Loader, format_of, open_arrays
+
+QKV = ("q", "k", "v")
+
+_SYNONYMS = {
+    **dict.fromkeys(("query", "queries"), "q"),
+    **dict.fromkeys(("key", "keys"), "k"),
+    **dict.fromkeys(("value", "values"), "v"),
+}
+_NAMES_SHOWN = 12
+
+
+class Sources:
+    """The arrays in the input files. Each stands for the argument that it is named after."""
+
+    def __init__(self, paths: Sequence[Path], arguments: Collection[str]) -> None:
+        self._arrays = [
+            (path, name, load) for path in paths for name, load in open_arrays(path).items()
+        ]
+        self._roles = [_role(path, name, arguments) for path, name, _ in self._arrays]
+        # Three .npy files whose names do not say otherwise are q, k and v, in that order.
+        if [format_of(path) for path in paths] == [".npy"] * 3 and all(
+            role in (None, expected) for role, expected in zip(self._roles, QKV, strict=True)
+        ):
+            self._roles = list(QKV)
+        self._used: set[int] = set()
+        self.paths = list(paths)
+
+    def find(self, argument: str) -> NDArray[Any] | None:
+        places = [place for place, role in enumerate(self._roles) if role == argument]
+        return self._take(argument, places) if places else None
+
+    def resolve(self, argument: str, source: str) -> NDArray[Any]:
+        """`source` is an array's name in the input files, numbers, a file or FILE:NAME."""
+        if places := [place for place, (_, name, _) in enumerate(self._arrays) if name == source]:
+            return self._take(argument, places)
+        if (numbers := _numbers(source)) is not None:
+            return numbers
+        file, name = source, ""
+        if not source.lower().endswith(SUFFIXES):
+            file, _, name = source.rpartition(":")
+        if not file:
+            raise ValueError(
+                f"{flag(argument)} is {source!r}, expected numbers, a .npy, .npz or .safetensors "
+                f"file, FILE:NAME or the name of an input array ({self.names()})"
+            )
+        self.paths.append(Path(file))
+        arrays = open_arrays(Path(file))
+        return _only_array(arrays, name, argument, file)()
+
+    def names(self) -> str:
+        return _listed([name for _, name, _ in self._arrays])
+
+    def unused(self) -> str:
+        names = [name for place, (_, name, _) in enumerate(self._arrays) if place not in self._used]
+        return _listed(names) if names else ""
+
+    def _take(self, argument: str, places: list[int]) -> NDArray[Any]:
+        if len(places) > 1:
+            both = " and ".join("{1!r} in {0}".format(*self._arrays[place]) for place in places[:2])
+            raise ValueError(f"{argument} could be {both}: choose with {flag(argument)} FILE:NAME")
+        self._used.add(places[0])
+        return self._arrays[places[0]][2]()
+
+
+def flag(argument: str) -> str:
+    return f"--{argument.replace('_', '-')}"
+
+
+def _role(path: Path, name: str, arguments: Collection[str]) -> str | None:
+    name = name.strip().lower().replace("-", "_")
+    if _SYNONYMS.get(name, name) in arguments:
+        return _SYNONYMS.get(name, name)
+    if format_of(path) != ".npy":
+        return None
+    # A shell lists layer0_*.npy as k, q, v, so a file's name counts before its place.
+    words = {_SYNONYMS.get(word, word) for word in re.findall("[a-z]+", name)}.intersection(QKV)
+    return words.pop() if len(words) == 1 else None
+
+
+def _numbers(text: str) -> NDArray[Any] | None:
+    try:
+        numbers = [float(word) for word in text.strip("[]() ").replace(",", " ").split()]
+    except ValueError:
+        return None
+    return np.array(numbers) if numbers else None
+
+
+def _only_array(arrays: dict[str, Loader], name: str, argument: str, file: str) -> Loader:
+    if not name and len(arrays) == 1:
+        return next(iter(arrays.values()))
+    if (name or argument) not in arrays:
+        raise ValueError(
+            f"{file} has no array {name or argument!r} ({_listed(list(arrays))}): "
+            f"choose one with {flag(argument)} FILE:NAME"
+        )
+    return arrays[name or argument]
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return (", ".join(map(repr, names[:_NAMES_SHOWN])) or "no arrays") + more
