@@ -4,5 +4,6 @@
 #include "foveal/cache.hpp"
 #include "foveal/context.hpp"
 #include "foveal/devices.hpp"
+#include "foveal/doctor.hpp"
 #include "foveal/error.hpp"
 #include "foveal/tensor.hpp"

@@ -4,6 +4,7 @@
 
 #include <limits>
 
+#include "doctor.hpp"
 #include "errors.hpp"
 #include "options.hpp"
 
@@ -132,6 +133,7 @@ void define(nb::module_& module) {
   define_request<call_explain>(module, "explain");
   define_request<call_workspace_bytes>(module, "workspace_bytes");
   module.def("merge", call_merge);
+  define_doctor(module);
   module.def("devices", list_devices);
   module.def("routes", list_routes);
   module.def("num_threads", [] { return num_threads(); });

@@ -1,5 +1,6 @@
 target_sources(foveal_objects PRIVATE
   case.cpp
+  doctor.cpp
   draw.cpp
   judge.cpp
   memory.cpp

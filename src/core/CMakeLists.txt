@@ -6,6 +6,7 @@ target_sources(foveal_objects PRIVATE
   devices.cpp
   footprint.cpp
   merge.cpp
+  passes.cpp
   planner.cpp
   staging.cpp
   tensor.cpp

@@ -46,7 +46,8 @@ size_t workspace_bytes(const Call& call, const Context& context) {
 }
 
 Explanation explain(const Call& call, const Context& context) {
-  return explain(problem_as_run(call), call.route, context);
+  const Problem problem = problem_as_run(call);
+  return explain(backend_for(problem.device.kind).routes(), problem, call.route, context);
 }
 
 }  // namespace foveal

@@ -6,6 +6,7 @@
 
 #include "core/buffer.hpp"
 #include "core/fail.hpp"
+#include "core/passes.hpp"
 
 namespace foveal {
 namespace {
@@ -15,24 +16,26 @@ struct Bid {
   const Route* route = nullptr;
   Refusal refusal;
   double cost = 0;
+  Evidence evidence = Evidence::compiled;
 
-  [[nodiscard]] bool is_trusted() const { return route->evidence == Evidence::hardware; }
   [[nodiscard]] bool beats(const Bid& other) const {
-    return is_trusted() != other.is_trusted() ? is_trusted() : cost < other.cost;
+    return evidence != other.evidence ? evidence > other.evidence : cost < other.cost;
   }
 };
 
 Bid ask(const Route& route, const Problem& problem, const Context& context) {
   Bid bid{&route, route.unavailable(problem.device)};
   if (!bid.refusal) bid.refusal = route.declines(problem);
-  if (!bid.refusal) bid.cost = route.cost(problem, context);
+  if (bid.refusal) return bid;
+  bid.cost = route.cost(problem, context);
+  bid.evidence = evidence_on(route, problem.device);
   return bid;
 }
 
-std::optional<Bid> best_bid(const Problem& problem, std::string_view forced_route,
-                            const Context& context) {
+std::optional<Bid> best_bid(std::span<const Route> routes, const Problem& problem,
+                            std::string_view forced_route, const Context& context) {
   std::optional<Bid> best;
-  for (const Route& route : backend_for(problem.device.kind).routes()) {
+  for (const Route& route : routes) {
     if (!forced_route.empty() && route.name != forced_route) continue;
     const Bid bid = ask(route, problem, context);
     if (!bid.refusal && (!best || bid.beats(*best))) best = bid;
@@ -41,7 +44,7 @@ std::optional<Bid> best_bid(const Problem& problem, std::string_view forced_rout
 }
 
 std::string why_it_lost(const Bid& bid, const Bid& winner) {
-  if (bid.is_trusted() != winner.is_trusted()) {
+  if (bid.evidence != winner.evidence) {
     return "it has not passed on hardware; `foveal doctor` can pass it on this device";
   }
   return fmt::format("estimated at {:.3g} us, against {:.3g} us", bid.cost * 1e6,
@@ -56,18 +59,18 @@ DeviceKind kind_named(std::string_view backend) {
   bad_value("backend is '{}', expected cpu, cuda, hip, webgpu or metal", backend);
 }
 
-DeviceKind kind_of_route(std::string_view wanted) {
-  std::vector<std::string_view> names;
+}  // namespace
+
+std::pair<const Backend*, const Route*> find_route(std::string_view wanted) {
   for (const Backend* backend : backends()) {
     for (const Route& route : backend->routes()) {
-      if (route.name == wanted) return backend->kind();
-      names.push_back(route.name);
+      if (route.name == wanted) return {backend, &route};
     }
   }
+  std::vector<std::string> names;
+  for (const RouteInfo& route : routes()) names.push_back(route.name);
   bad_value("route is '{}', expected one in this build: {}", wanted, fmt::join(names, ", "));
 }
-
-}  // namespace
 
 const Backend& backend_for(DeviceKind kind) {
   for (const Backend* backend : backends()) {
@@ -80,7 +83,7 @@ Device target_device(const Call& call) {
   const Device home = call.q.device;
   DeviceKind kind = call.backend.empty() ? home.kind : kind_named(call.backend);
   if (!call.route.empty()) {
-    const DeviceKind route_kind = kind_of_route(call.route);
+    const DeviceKind route_kind = find_route(call.route).first->kind();
     if (!call.backend.empty() && route_kind != kind) {
       bad_value("route is '{}', expected one of backend '{}'", call.route, call.backend);
     }
@@ -95,11 +98,13 @@ Device target_device(const Call& call) {
 }
 
 Plan plan(const Problem& problem, std::string_view forced_route, const Context& context) {
-  if (const std::optional<Bid> best = best_bid(problem, forced_route, context)) {
-    return {&backend_for(problem.device.kind), best->route, best->route->choose(problem, context)};
+  const Backend& backend = backend_for(problem.device.kind);
+  if (const std::optional<Bid> best = best_bid(backend.routes(), problem, forced_route, context)) {
+    return {&backend, best->route, best->route->choose(problem, context)};
   }
   std::vector<std::string> reasons;
-  for (const Verdict& verdict : explain(problem, forced_route, context).verdicts) {
+  for (const Verdict& verdict :
+       explain(backend.routes(), problem, forced_route, context).verdicts) {
     if (forced_route.empty() || verdict.route == forced_route) {
       reasons.push_back(fmt::format("{}: {}", verdict.route, verdict.reason));
     }
@@ -109,10 +114,11 @@ Plan plan(const Problem& problem, std::string_view forced_route, const Context& 
        name(problem.device), fmt::join(reasons, "; "));
 }
 
-Explanation explain(const Problem& problem, std::string_view forced_route, const Context& context) {
-  const std::optional<Bid> best = best_bid(problem, forced_route, context);
+Explanation explain(std::span<const Route> routes, const Problem& problem,
+                    std::string_view forced_route, const Context& context) {
+  const std::optional<Bid> best = best_bid(routes, problem, forced_route, context);
   Explanation explanation{best ? std::string(best->route->name) : "", problem.device, {}};
-  for (const Route& route : backend_for(problem.device.kind).routes()) {
+  for (const Route& route : routes) {
     const Bid bid = ask(route, problem, context);
     std::string reason = bid.refusal.value_or("");
     if (!bid.refusal && route.name != explanation.route) {

@@ -14,13 +14,19 @@ struct Plan {
 /// Throws if this build lacks the back end.
 const Backend& backend_for(DeviceKind kind);
 
+/// Throws if this build lacks the route.
+std::pair<const Backend*, const Route*> find_route(std::string_view wanted);
+
 /// The device that a call runs on: where its arrays are, unless it names a back end or a route.
 Device target_device(const Call& call);
 
-/// The cheapest route that accepts the problem, or `forced_route`. Throws with the reasons if none.
+/// `forced_route`, or of the routes that accept the problem and have the best evidence, the
+/// cheapest. Throws with the reasons if there is none.
 Plan plan(const Problem& problem, std::string_view forced_route, const Context& context);
 
-Explanation explain(const Problem& problem, std::string_view forced_route, const Context& context);
+/// How `plan` would choose among `routes`.
+Explanation explain(std::span<const Route> routes, const Problem& problem,
+                    std::string_view forced_route, const Context& context);
 
 /// Finds the plan its scratch memory and launches it.
 void run(const Plan& plan, const Problem& problem, const Context& context);

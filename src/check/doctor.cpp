@@ -1,0 +1,71 @@
+#include "check/doctor.hpp"
+
+#include <algorithm>
+
+#include "check/trial.hpp"
+#include "core/fail.hpp"
+#include "core/passes.hpp"
+
+namespace foveal {
+namespace check {
+namespace {
+
+constexpr int kCasesWanted = 100;
+/// Enough draws for a route that accepts few of them.
+constexpr uint64_t kMostDraws = 2000;
+constexpr size_t kMostFailures = 10;
+constexpr int64_t kEffort = Judge::kDefaultEffort / 2;
+
+}  // namespace
+
+Checkup examine(const Route& route, Device device) {
+  Checkup checkup{.device = device, .failures = {}};
+  const auto goes_on_after = [&](const Case& c) {
+    const Outcome outcome = try_route(route, device, Sample(c), kEffort);
+    if (!outcome.refusal) ++checkup.cases;
+    if (!outcome.failure.empty()) checkup.failures.push_back(outcome.failure);
+    checkup.error = std::max(checkup.error, outcome.error);
+    return !outcome.device_failed && checkup.failures.size() < kMostFailures;
+  };
+  if (!std::ranges::all_of(typical_cases(), goes_on_after)) return checkup;
+  for (uint64_t seed = 0; seed < kMostDraws && checkup.cases < kCasesWanted; ++seed) {
+    if (!goes_on_after(draw_case(seed))) break;
+  }
+  return checkup;
+}
+
+}  // namespace check
+
+namespace {
+
+std::pair<const Route*, Device> runnable(std::string_view route_name, int device_index) {
+  const auto [backend, route] = find_route(route_name);
+  const Device device{backend->kind(), device_index};
+  Refusal refusal = route->unavailable(device);
+  if (!refusal && (device_index < 0 || device_index >= std::ssize(backend->device_names()))) {
+    refusal = fmt::format("there is no device {}", device_index);
+  }
+  if (refusal) {
+    fail(ErrorKind::unsupported, "{} cannot run on {}: {}", route_name, name(device), *refusal);
+  }
+  return {route, device};
+}
+
+}  // namespace
+
+Checkup check_route(std::string_view route, int device_index) {
+  const auto [found, device] = runnable(route, device_index);
+  return check::examine(*found, device);
+}
+
+void record_check(std::string_view route, int device_index, bool passed) {
+  const auto [found, device] = runnable(route, device_index);
+  store_pass(*found, device, passed);
+}
+
+bool has_passed(std::string_view route, int device_index) {
+  const auto [found, device] = runnable(route, device_index);
+  return load_pass(*found, device);
+}
+
+}  // namespace foveal

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/route.hpp"
+#include "foveal/doctor.hpp"
+
+namespace foveal::check {
+
+/// `check_route` for a route that need not be in a back end's list.
+Checkup examine(const Route& route, Device device);
+
+}  // namespace foveal::check

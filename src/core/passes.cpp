@@ -1,0 +1,128 @@
+// Each pass is a file of its own that appears by a rename. Processes therefore need no lock, and
+// none can undo the pass of another route or device.
+#include "core/passes.hpp"
+
+#include <atomic>
+#include <cerrno>
+#include <cstdlib>
+#include <fstream>
+#include <random>
+
+#include "core/fail.hpp"
+#include "core/planner.hpp"
+#include "foveal/doctor.hpp"
+
+namespace foveal {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kRecordFormat = 1;
+
+/// FNV-1a: unlike std::hash it is the same in every build.
+uint64_t stable_hash(std::string_view text) {
+  uint64_t hash = 0xCBF29CE484222325U;
+  for (const char c : text) hash = (hash ^ static_cast<uint8_t>(c)) * 0x100000001B3U;
+  return hash;
+}
+
+struct Record {
+  Record(const Route& route, Device device)
+      : text(fmt::format("foveal pass {}\nversion {}\nroute {}\ndevice {}\n", kRecordFormat,
+                         version(), route.name,
+                         backend_for(device.kind).device_names().at(device.index))),
+        path(cache_dir() / "passes" / fmt::format("{}-{:016x}", route.name, stable_hash(text))) {}
+
+  std::string text;
+  fs::path path;
+};
+
+void write_atomically(const fs::path& path, std::string_view text) {
+  fs::create_directories(path.parent_path());
+  std::random_device entropy;
+  const fs::path draft = fs::path(path) += fmt::format(".{:08x}{:08x}", entropy(), entropy());
+  std::ofstream file(draft, std::ios::binary);
+  file << text;
+  file.close();
+  std::error_code error;
+  if (file) {
+    fs::rename(draft, path, error);
+  } else {
+    error.assign(errno, std::generic_category());
+  }
+  if (file && !error) return;
+  std::error_code ignored;
+  fs::remove(draft, ignored);
+  throw fs::filesystem_error("cannot record the pass", path, error);
+}
+
+/// A list that only grows at its head and takes no lock, which a `fork` could leave held.
+struct Known {
+  std::string route;
+  Device device;
+  bool passed = false;
+  const Known* next = nullptr;
+};
+std::atomic<const Known*> newest = nullptr;
+
+bool remember(const Route& route, Device device, bool passed) {
+  auto* known = new Known{std::string(route.name), device, passed, newest};
+  while (!newest.compare_exchange_weak(known->next, known)) {
+  }
+  return passed;
+}
+
+bool recall(const Route& route, Device device) {
+  for (const Known* known = newest; known != nullptr; known = known->next) {
+    if (known->device == device && known->route == route.name) return known->passed;
+  }
+  return remember(route, device, load_pass(route, device));
+}
+
+}  // namespace
+
+fs::path cache_dir() {
+  for (const auto& [variable, below] : {std::pair{"FOVEAL_CACHE_DIR", ""},
+                                        {"XDG_CACHE_HOME", "foveal"},
+                                        {"LOCALAPPDATA", "foveal"},
+                                        {"HOME", ".cache/foveal"}}) {
+    const char* folder = std::getenv(variable);
+    if (folder == nullptr || *folder == '\0') continue;
+    return *below == '\0' ? fs::path(folder) : fs::path(folder) / below;
+  }
+  return {};
+}
+
+bool load_pass(const Route& route, Device device) {
+  if (cache_dir().empty()) return false;
+  const Record record(route, device);
+  std::string stored(record.text.size() + 1, '\0');
+  std::ifstream file(record.path, std::ios::binary);
+  stored.resize(file.read(stored.data(), std::ssize(stored)).gcount());
+  return stored == record.text;
+}
+
+void store_pass(const Route& route, Device device, bool passed) {
+  if (cache_dir().empty()) {
+    throw fs::filesystem_error("neither FOVEAL_CACHE_DIR nor HOME is set",
+                               std::make_error_code(std::errc::no_such_file_or_directory));
+  }
+  const Record record(route, device);
+  if (passed) {
+    write_atomically(record.path, record.text);
+  } else {
+    fs::remove(record.path);
+  }
+  // Devices of one model share the record.
+  const auto count = static_cast<int>(backend_for(device.kind).device_names().size());
+  for (Device each{device.kind, 0}; each.index < count; ++each.index) {
+    remember(route, each, load_pass(route, each));
+  }
+}
+
+Evidence evidence_on(const Route& route, Device device) {
+  if (route.evidence == Evidence::hardware || recall(route, device)) return Evidence::hardware;
+  return route.evidence;
+}
+
+}  // namespace foveal

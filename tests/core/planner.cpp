@@ -1,0 +1,105 @@
+#include "core/passes.hpp"
+#include "core/support.hpp"
+
+namespace foveal::check {
+namespace {
+
+using enum Evidence;
+
+/// Of a route, the planner's choice reads only these parts.
+template <int Microseconds>
+Route offer(std::string_view name, Evidence evidence) {
+  Route route{};
+  route.name = name;
+  route.evidence = evidence;
+  route.unavailable = [](Device) { return Refusal(); };
+  route.declines = [](const Problem&) { return Refusal(); };
+  route.cost = [](const Problem&, const Context&) { return Microseconds * 1e-6; };
+  return route;
+}
+
+Explanation choose(const std::vector<Route>& routes, std::string_view forced = "") {
+  return explain(routes, Problem{}, forced, {});
+}
+
+class Planner : public WithCacheDir {};
+
+TEST_F(Planner, TakesTheCheapestAndSaysWhyOthersLostOrDeclined) {
+  std::vector routes{offer<30>("slow", hardware), offer<1>("picky", hardware),
+                     offer<20>("fast", hardware), offer<1>("absent", hardware)};
+  routes[1].declines = [](const Problem&) { return Refusal("needs d = 64"); };
+  routes[3].unavailable = [](Device) { return Refusal("needs another chip"); };
+  const Explanation explanation = choose(routes);
+  EXPECT_EQ(explanation.route, "fast");
+  using testing::FieldsAre;
+  EXPECT_THAT(
+      explanation.verdicts,
+      testing::ElementsAre(FieldsAre("slow", hardware, true, "estimated at 30 us, against 20 us"),
+                           FieldsAre("picky", hardware, false, "needs d = 64"),
+                           FieldsAre("fast", hardware, true, ""),
+                           FieldsAre("absent", hardware, false, "needs another chip")));
+  EXPECT_EQ(choose(routes, "slow").route, "slow");
+  EXPECT_EQ(choose(routes, "picky").route, "");
+}
+
+TEST_F(Planner, BetterEvidenceBeatsSpeed) {
+  const Route unrun = offer<1>("unrun", compiled);
+  const Route modelled = offer<2>("modelled", emulated);
+  const Route proven = offer<3>("proven", hardware);
+  EXPECT_EQ(choose({unrun, modelled, proven}).route, "proven");
+  EXPECT_EQ(choose({unrun, modelled}).route, "modelled");
+  EXPECT_EQ(choose({unrun}).route, "unrun");
+  EXPECT_EQ(choose({unrun, proven}, "unrun").route, "unrun");
+  EXPECT_THAT(choose({unrun, proven}).verdicts[0].reason, HasSubstr("foveal doctor"));
+}
+
+TEST_F(Planner, APassLetsARouteCompeteUntilItIsWithdrawn) {
+  const std::vector routes{offer<1>("new", compiled), offer<2>("old", hardware)};
+  EXPECT_EQ(choose(routes).route, "old");
+  store_pass(routes[0], {}, true);
+  EXPECT_EQ(choose(routes).route, "new");
+  store_pass(routes[0], {}, false);
+  EXPECT_EQ(choose(routes).route, "old");
+}
+
+TEST_F(Planner, HonoursAPassFromAnotherProcess) {
+  const std::vector routes{offer<1>("checked", compiled), offer<2>("old", hardware)};
+  ASSERT_TRUE(Child([&] { return store_pass(routes[0], {}, true), true; }).succeeds());
+  EXPECT_EQ(choose(routes).route, "checked");
+}
+
+TEST_F(Planner, AForcedRouteThatDeclinesGivesItsReason) {
+  Sample sample({.batch_invariant = true});
+  sample.call.route = "cpu.decode";
+  const Explanation explanation = explain(sample.call);
+  EXPECT_EQ(explanation.route, "");
+  const std::string message = error_from([&] { attention(sample.call); }, ErrorKind::unsupported);
+  EXPECT_THAT(message, HasSubstr("cpu.decode: batch_invariant"));
+}
+
+TEST_F(Planner, NeverFallsBackToAnotherDevice) {
+  Sample sample({});
+  sample.call.backend = "metal";
+  EXPECT_THAT(error_from([&] { attention(sample.call); }, ErrorKind::unsupported),
+              HasSubstr("metal"));
+}
+
+TEST_F(Planner, ExplainsWithoutAnOutputAndCoversEveryRouteOfTheDevice) {
+  Sample sample({.queries = 300, .keys = 300});
+  sample.call.out = sample.call.lse = std::nullopt;
+  const Explanation explanation = explain(sample.call);
+  EXPECT_EQ(explanation.route, "cpu.prefill");
+  EXPECT_EQ(explanation.verdicts.size(), backend_for(DeviceKind::cpu).routes().size());
+}
+
+TEST(RouteList, NamesAreDistinctAndStartWithTheBackEnd) {
+  for (const Backend* backend : backends()) {
+    for (const Route& route : backend->routes()) {
+      EXPECT_TRUE(route.name.starts_with(std::string(name(backend->kind())) + ".")) << route.name;
+      EXPECT_EQ(find_route(route.name).second, &route) << route.name;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace foveal::check

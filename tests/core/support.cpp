@@ -1,0 +1,47 @@
+#include "core/support.hpp"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+namespace foveal::check {
+
+std::string error_from(const std::function<void()>& action, ErrorKind kind) {
+  try {
+    action();
+  } catch (const Error& error) {
+    EXPECT_EQ(error.kind(), kind) << error.what();
+    return error.what();
+  }
+  return "no error";
+}
+
+std::string faults_of(const Sample& sample, const Context& context) {
+  const Placement placed(sample.memory, {});
+  attention(placed(sample.call), context);
+  return Judge(sample.call)(placed.collect(sample.call)).failure;
+}
+
+Child::Child(const std::function<bool()>& body) : id_(fork()) {
+  if (id_ != 0) return;
+  alarm(60);
+  [&]() noexcept { _exit(body() ? EXIT_SUCCESS : EXIT_FAILURE); }();
+}
+
+bool Child::succeeds() const {
+  int status = -1;
+  return waitpid(id_, &status, 0) == id_ && status == 0;
+}
+
+void WithCacheDir::SetUp() {
+  folder_ = std::filesystem::path(testing::TempDir()) / ("foveal " + std::to_string(getpid()));
+  setenv("FOVEAL_CACHE_DIR", folder_.c_str(), 1);
+}
+
+void WithCacheDir::TearDown() {
+  unsetenv("FOVEAL_CACHE_DIR");
+  std::filesystem::remove_all(folder_);
+}
+
+}  // namespace foveal::check
