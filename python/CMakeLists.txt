@@ -5,6 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/arrays.cpp
+  binding/cache.cpp
   binding/doctor.cpp
   binding/memory.cpp
   binding/module.cpp

@@ -53,6 +53,8 @@ struct NamedDType {
   DType dtype;
 };
 
+/// How many of `kDTypes`, from the first, are ones that Foveal computes in.
+constexpr int kFloatDTypes = 3;
 constexpr std::array kDTypes{NamedDType{"float32", f32},      NamedDType{"bfloat16", bf16},
                              NamedDType{"float16", f16},      NamedDType{"int32", i32},
                              NamedDType{"bool", boolean},     NamedDType{"float64", f64},
@@ -104,7 +106,6 @@ Tensor formatted(std::string_view name, Memory memory, DType format) {
   Tensor& tensor = memory.tensor;
   tensor.dtype = format;
   if (format == fp8) return tensor;
-  constexpr std::int64_t kBlockChannels = 32;
   const std::int64_t block_bytes = row_bytes(format, kBlockChannels);
   const std::int64_t bytes = tensor.rank == 0 ? 1 : tensor.shape[tensor.rank - 1];
   if (bytes % block_bytes != 0) {
@@ -125,6 +126,14 @@ DType format_named(nb::handle format) {
     if (name(dtype) == nb::cast<std::string_view>(format)) return dtype;
   }
   refuse(PyExc_ValueError, "format is {!r}, expected 'fp8', 'q8_0' or 'q4_0'", format);
+}
+
+DType float_dtype_named(nb::handle dtype) {
+  const auto wanted = nb::cast<std::string_view>(dtype);
+  for (const NamedDType& named : std::span(kDTypes).first(kFloatDTypes)) {
+    if (wanted == named.name || wanted == name(named.dtype)) return named.dtype;
+  }
+  refuse(PyExc_TypeError, "dtype is {}, expected float32, float16 or bfloat16", dtype);
 }
 
 Memory Arrays::open_admitted(std::string_view name, const Framework& framework, nb::handle array) {
@@ -183,7 +192,7 @@ Tensor Arrays::view(const Parameter& parameter, nb::handle array, Access access)
   return tensor;
 }
 
-ScaledTensor Arrays::view_cache(std::string_view name, nb::handle array, Access access) {
+Cache Arrays::view_cache(std::string_view name, nb::handle array, Access access) {
   if (!is_quantized(array)) {
     return {view({name, "f32, f16, bf16 or a foveal.Quantized"}, array, access), std::nullopt};
   }
@@ -191,7 +200,7 @@ ScaledTensor Arrays::view_cache(std::string_view name, nb::handle array, Access 
   const Tensor data = formatted(name, open(name, array.attr("data"), access), format);
   const nb::object scales = array.attr("scales");
   if (scales.is_none()) return {data, std::nullopt};
-  return {data, view({std::string(name) + ".scales", "f32"}, scales)};
+  return {data, view({std::string(name) + ".scales", "f32"}, scales, access)};
 }
 
 void Arrays::return_numpy() {

@@ -5,7 +5,6 @@
 
 #include <optional>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "foveal/foveal.hpp"
@@ -13,6 +12,9 @@
 namespace foveal::python {
 
 namespace nb = nanobind;
+
+/// The channels in a block of q8_0 or q4_0.
+constexpr std::int64_t kBlockChannels = 32;
 
 struct Framework;
 struct Memory;
@@ -22,9 +24,6 @@ struct Parameter {
   std::string_view name;
   const char* dtypes = "f32, f16 or bf16";
 };
-
-/// Keys or values, and the scales that an fp8 cache may have.
-using ScaledTensor = std::pair<Tensor, std::optional<Tensor>>;
 
 struct Result {
   nb::object array;
@@ -39,7 +38,7 @@ class Arrays {
 
   Tensor view(const Parameter& parameter, nb::handle array, Access access = Access::read);
   /// Also takes a `foveal.Quantized`.
-  ScaledTensor view_cache(std::string_view name, nb::handle array, Access access = Access::read);
+  Cache view_cache(std::string_view name, nb::handle array, Access access = Access::read);
 
   /// Makes the results NumPy arrays, whatever the first array is.
   void return_numpy();
@@ -72,5 +71,7 @@ class Arrays {
 
 /// The quantized dtype that `format` names.
 DType format_named(nb::handle format);
+/// f32, f16 or bf16, by Foveal's name or NumPy's.
+DType float_dtype_named(nb::handle dtype);
 
 }  // namespace foveal::python

@@ -4,6 +4,7 @@
 
 #include <limits>
 
+#include "cache.hpp"
 #include "doctor.hpp"
 #include "errors.hpp"
 #include "options.hpp"
@@ -134,6 +135,7 @@ void define(nb::module_& module) {
   define_request<call_workspace_bytes>(module, "workspace_bytes");
   module.def("merge", call_merge);
   define_doctor(module);
+  define_cache_functions(module);
   module.def("devices", list_devices);
   module.def("routes", list_routes);
   module.def("num_threads", [] { return num_threads(); });

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <tuple>
 
 #include "errors.hpp"
 
@@ -29,9 +28,7 @@ double to_real(std::string_view name, nb::handle value) {
 
 Window to_window(nb::handle value) {
   constexpr const char* kExpected = "an int or a pair of ints";
-  if (!nb::isinstance<nb::tuple>(value) && !nb::isinstance<nb::list>(value)) {
-    return Window::of(to_integer("window", value, kExpected));
-  }
+  if (!is_tuple_or_list(value)) return Window::of(to_integer("window", value, kExpected));
   if (nb::len(value) != 2) refuse(PyExc_ValueError, "window is {}, expected {}", value, kExpected);
   return {to_integer("window[0]", value[0]), to_integer("window[1]", value[1])};
 }
@@ -95,8 +92,12 @@ void read_option(std::string_view name, nb::handle value, Request& request) {
 
 Request::Request(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options) {
   call.q = arrays.view({"q"}, q);
-  std::tie(call.k, call.k_scales) = arrays.view_cache("k", k);
-  std::tie(call.v, call.v_scales) = arrays.view_cache("v", v);
+  const Cache keys = arrays.view_cache("k", k);
+  const Cache values = arrays.view_cache("v", v);
+  call.k = keys.data;
+  call.k_scales = keys.scales;
+  call.v = values.data;
+  call.v_scales = values.scales;
   for (const auto [name, value] : options) {
     read_option(nb::cast<std::string_view>(name), value, *this);
   }

@@ -16,6 +16,10 @@ struct Request {
   Request(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options);
 };
 
+inline bool is_tuple_or_list(nb::handle value) {
+  return nb::isinstance<nb::tuple>(value) || nb::isinstance<nb::list>(value);
+}
+
 bool to_flag(std::string_view name, nb::handle value);
 /// Saturates, since no limit lies beyond 64 bits.
 std::int64_t to_integer(std::string_view name, nb::handle value, const char* expected = "an int");

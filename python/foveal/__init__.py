@@ -2,7 +2,7 @@
 
 from foveal import _core
 from foveal._attention import attention, merge, reference, workspace_bytes
-from foveal._cache import Quantized
+from foveal._cache import Quantized, Rotary, append, dequantize, quantize
 from foveal._core import UnsupportedError
 from foveal._doctor import Checkup, cache_dir, check_route, has_passed, record_check
 from foveal._routes import (
@@ -24,17 +24,21 @@ __all__ = [
     "DeviceInfo",
     "Explanation",
     "Quantized",
+    "Rotary",
     "RouteInfo",
     "UnsupportedError",
     "Verdict",
+    "append",
     "attention",
     "cache_dir",
     "check_route",
+    "dequantize",
     "devices",
     "explain",
     "has_passed",
     "merge",
     "num_threads",
+    "quantize",
     "record_check",
     "reference",
     "routes",

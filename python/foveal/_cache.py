@@ -1,7 +1,9 @@
-"""Quantized keys and values."""
+"""Caches of keys and values. docs/caches.md defines the formats."""
 
 from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
+from foveal import _core
 from foveal._frameworks import Array
 
 
@@ -19,3 +21,69 @@ class Quantized:
     data: Array
     format: str
     scales: Array | None = None
+
+
+class Rotary(NamedTuple):
+    """A rotary embedding of each key's first r channels, by its position in its sequence.
+
+    Attributes:
+        cos: [positions, r / 2].
+        sin: [positions, r / 2].
+        interleaved: Channel 2i turns with 2i + 1. Otherwise channel i turns with i + r / 2.
+    """
+
+    cos: Array
+    sin: Array
+    interleaved: bool = False
+
+
+def quantize(
+    x: Array,
+    format: str,
+    *,
+    per: Literal["tensor", "head", "token"] | int | None = None,
+    scales: Array | None = None,
+) -> Quantized:
+    """Encodes keys or values, into arrays of x's kind on x's device.
+
+    Args:
+        x: [..., heads, d] in f32, f16 or bf16.
+        format: "fp8" (e4m3), or "q8_0" or "q4_0", which need a d that is a multiple of 32.
+        per: What shares an fp8 scale: the "tensor", a "head" (the default), one "token" of one
+            head, or this number of channels of one token and head.
+        scales: fp8 scales to use instead of fitting new ones. Values beyond their range saturate.
+    """
+    data, scales = _core.quantize(x, format, per, scales)
+    return Quantized(data, format, scales)
+
+
+def dequantize(x: Quantized, dtype: Any = "float32") -> Array:
+    """The values that `x` stands for. `dtype` is a name or any framework's dtype."""
+    return _core.dequantize(x, str(getattr(dtype, "__name__", dtype)).removeprefix("torch."))
+
+
+def append(
+    k_cache: Array | Quantized,
+    v_cache: Array | Quantized | None,
+    k: Array,
+    v: Array | None,
+    *,
+    kv_lengths: Array,
+    page_table: Array | None = None,
+    q_offsets: Array | None = None,
+    rotary: Rotary | tuple[Array, Array] | None = None,
+) -> None:
+    """Writes new keys and values after those in a cache, rotated and quantized on the way.
+
+    Args:
+        k_cache: [b, capacity, hkv, d], or [pages, page, hkv, d] with `page_table`. fp8 scales with
+            an entry for each token and head are fitted to the new tokens. Any others are kept.
+        v_cache: As k_cache, with any head size. None, with `v`, if V is a view of K.
+        k: [b, s, hkv, d], or [total, hkv, d] with `q_offsets`.
+        v: As k, with v_cache's head size.
+        kv_lengths: [b]. The keys that each sequence has before the call. It is not advanced.
+        page_table: [b, n]. Each sequence's pages, in order.
+        q_offsets: [b + 1]. Where each sequence starts in packed k and v.
+        rotary: Turns the keys, and not the values.
+    """
+    _core.append(k_cache, v_cache, k, v, kv_lengths, page_table, q_offsets, rotary)

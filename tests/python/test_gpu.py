@@ -93,6 +93,21 @@ class TestPyTorch:
         assert torch.cuda.max_memory_allocated() - before >= foveal.workspace_bytes(*tensors) > 0
         assert torch.cuda.memory_allocated() == before
 
+    @pytest.mark.parametrize("format", ["fp8", "q8_0", "q4_0"])
+    def test_quantized_cache_has_the_host_s_bytes(self, torch, tensors, format):
+        q, k, v = tensors
+        caches = [foveal.quantize(x, format) for x in (k, v)]
+        on_host = [foveal.quantize(x, format) for x in HOST[1:]]
+        for cache in caches:
+            cache.data[:, 150:] = 0
+        lengths = torch.full((2,), 150, dtype=torch.int32, device="cuda")
+        foveal.append(*caches, k[:, 150:], v[:, 150:], kv_lengths=lengths)
+        for cache, expected in zip(caches, on_host, strict=True):
+            assert np.array_equal(cache.data.cpu(), expected.data)
+            assert np.array_equal(foveal.dequantize(cache).cpu(), foveal.dequantize(expected))
+        out = foveal.attention(q, *caches)
+        assert_close(out.cpu(), foveal.reference(HOST[0], *on_host), "float16")
+
     def test_mixed_devices_are_refused(self, tensors):
         with pytest.raises(ValueError, match="k is on cpu, expected cuda:0"):
             foveal.attention(tensors[0], *HOST[1:])

@@ -1,0 +1,118 @@
+#include "cache.hpp"
+
+#include <nanobind/stl/string.h>
+
+#include "errors.hpp"
+#include "options.hpp"
+
+namespace foveal::python {
+namespace {
+
+/// One fp8 scale for each entry of this shape. `per` is as `foveal.quantize` describes it.
+std::vector<std::int64_t> scales_shape(const Tensor& x, nb::handle per) {
+  constexpr const char* kExpected = "'tensor', 'head', 'token' or a number of channels";
+  std::vector<std::int64_t> shape(x.sizes().begin(), x.sizes().end());
+  if (!per.is_none() && !nb::isinstance<nb::str>(per)) {
+    const std::int64_t channels = to_integer("per", per, kExpected);
+    if (channels < 1 || shape.back() % channels != 0) {
+      refuse(PyExc_ValueError, "per is {}, expected a divisor of the head size {}", per,
+             shape.back());
+    }
+    shape.back() /= channels;
+    return shape;
+  }
+  const std::string unit = per.is_none() ? "head" : to_text("per", per);
+  shape.back() = 1;
+  if (unit == "token") return shape;
+  if (unit == "head") return {shape.end() - std::min(x.rank, 2), shape.end()};
+  if (unit == "tensor") return {};
+  refuse(PyExc_ValueError, "per is {!r}, expected {}", per, kExpected);
+}
+
+void check_quantizable(const Tensor& x, DType format, nb::handle per, nb::handle scales) {
+  if (x.rank == 0) refuse(PyExc_ValueError, "x has no axes, expected [..., d]");
+  if (!per.is_none() && !scales.is_none()) {
+    refuse(PyExc_ValueError, "per and scales are both given, expected only one");
+  }
+  if (format == DType::fp8) return;
+  if (!per.is_none() || !scales.is_none()) {
+    refuse(PyExc_ValueError, "{} is given for {}, whose blocks hold their own scales, expected fp8",
+           per.is_none() ? "scales" : "per", name(format));
+  }
+  if (const std::int64_t channels = x.sizes().back(); channels % kBlockChannels != 0) {
+    refuse(PyExc_ValueError, "x has head size {}, expected a multiple of {} for {}", channels,
+           kBlockChannels, name(format));
+  }
+}
+
+/// Returns `(data, scales)`.
+nb::tuple call_quantize(nb::handle array, nb::handle format_name, nb::handle per,
+                        nb::handle given_scales) {
+  Arrays arrays;
+  const Tensor x = arrays.view({"x"}, array);
+  const DType format = format_named(format_name);
+  check_quantizable(x, format, per, given_scales);
+
+  const bool fits_scales = format == DType::fp8 && given_scales.is_none();
+  Cache out;
+  Result fitted;
+  if (fits_scales) {
+    fitted = arrays.allocate(DType::f32, scales_shape(x, per));
+    out.scales = fitted.tensor;
+  } else if (!given_scales.is_none()) {
+    out.scales = arrays.view({"scales", "f32"}, given_scales);
+  }
+  const Result data = arrays.allocate(format, x.sizes());
+  out.data = data.tensor;
+  arrays.run([&](const Context& context) {
+    quantize(x, out, fits_scales ? Scaling::fit : Scaling::keep, context);
+  });
+  return nb::make_tuple(arrays.finish(data),
+                        fits_scales ? arrays.finish(fitted) : nb::borrow(given_scales));
+}
+
+nb::object call_dequantize(nb::handle array, nb::handle dtype) {
+  Arrays arrays;
+  const Cache x = arrays.view_cache("x", array);
+  const Result out = arrays.allocate(float_dtype_named(dtype), x.data.sizes());
+  arrays.run([&](const Context& context) { dequantize(x, out.tensor, context); });
+  return arrays.finish(out);
+}
+
+Rotary to_rotary(Arrays& arrays, nb::handle value) {
+  constexpr const char* kExpected = "a foveal.Rotary or a pair (cos, sin)";
+  if (!is_tuple_or_list(value)) wrong_type("rotary", value, kExpected);
+  if (nb::len(value) < 2 || nb::len(value) > 3) {
+    refuse(PyExc_ValueError, "rotary has length {}, expected {}", nb::len(value), kExpected);
+  }
+  return {arrays.view({"rotary's cos"}, value[0]), arrays.view({"rotary's sin"}, value[1]),
+          nb::len(value) == 3 && to_flag("rotary's interleaved", value[2])};
+}
+
+void call_append(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle v,
+                 nb::handle kv_lengths, nb::handle page_table, nb::handle q_offsets,
+                 nb::handle rotary) {
+  using enum Arrays::Access;
+  Arrays arrays;
+  Append call;
+  call.k_cache = arrays.view_cache("k_cache", k_cache, write);
+  if (!v_cache.is_none()) call.v_cache = arrays.view_cache("v_cache", v_cache, write);
+  call.k = arrays.view({"k"}, k);
+  if (!v.is_none()) call.v = arrays.view({"v"}, v);
+  call.kv_lengths = arrays.view({"kv_lengths", "int32"}, kv_lengths);
+  if (!page_table.is_none()) call.page_table = arrays.view({"page_table", "int32"}, page_table);
+  if (!q_offsets.is_none()) call.q_offsets = arrays.view({"q_offsets", "int32"}, q_offsets);
+  if (!rotary.is_none()) call.rotary = to_rotary(arrays, rotary);
+  arrays.run([&](const Context& context) { append(call, context); });
+}
+
+}  // namespace
+
+void define_cache_functions(nb::module_& module) {
+  const auto any = nb::arg().none();
+  module.def("quantize", call_quantize, any, any, any, any);
+  module.def("dequantize", call_dequantize, any, any);
+  module.def("append", call_append, any, any, any, any, any, any, any, any);
+}
+
+}  // namespace foveal::python
