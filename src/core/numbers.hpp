@@ -26,11 +26,17 @@ FOVEAL_SHARED constexpr int stride_bytes(DType t) {
 FOVEAL_SHARED float from_bf16(uint16_t bits) { return same_bits<float>(uint32_t{bits} << 16); }
 
 FOVEAL_SHARED float from_f16(uint16_t bits) {
+#ifdef __CUDA_ARCH__
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+#else
   const uint32_t sign = (bits & 0x8000U) << 16;
   const uint32_t magnitude = bits & 0x7FFFU;
   if (magnitude >= 0x7C00U) return same_bits<float>(sign | 0x7F800000U | magnitude << 13);
   if (magnitude >= 0x0400U) return same_bits<float>(sign | ((magnitude << 13) + (112U << 23)));
   return same_bits<float>(sign | same_bits<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F));
+#endif
 }
 
 /// e4m3 is an f16 with a shorter exponent, no infinity and one NaN.

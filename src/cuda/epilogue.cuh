@@ -70,17 +70,19 @@ template <class T, int Channels>
 FOVEAL_DEVICE void finish_rows(Fragment<Channels>& output, const Weight (&weights)[2],
                                const Problem& p, const Schedule& schedule, const Tile& tile,
                                int first_row) {
+  const bool continues = uniform(tile.continues);
+  const bool is_partial = uniform(tile.pauses || tile.first_partial >= 0);
   FOVEAL_UNROLL
   for (int row = 0; row < 2; ++row) {
     const int row_in_tile = first_row + row_in_warp(row);
     const Row place = row_of(schedule.tiling, tile, row_in_tile);
     const int64_t carry = carry_index(schedule, row_in_tile);
     Weight weight = weights[row];
-    if (tile.continues) {
+    if (continues) {
       if (place.exists) join_partial(output, row, weight, schedule.partials, carry);
       __syncwarp();
     }
-    if (tile.pauses || tile.first_partial >= 0) {
+    if (is_partial) {
       const int64_t index = tile.pauses ? carry : partial_index(p, tile, place);
       if (place.exists) store_partial(output, row, weight, schedule.partials, index);
       continue;

@@ -58,6 +58,11 @@ FOVEAL_DEVICE float quad_max(float x) {
   return fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 2));
 }
 
+FOVEAL_DEVICE uint32_t quad_or(uint32_t x) {
+  x |= __shfl_xor_sync(kWholeWarp, x, 1);
+  return x | __shfl_xor_sync(kWholeWarp, x, 2);
+}
+
 FOVEAL_DEVICE float quad_sum(float x) {
   x += __shfl_xor_sync(kWholeWarp, x, 1);
   return x + __shfl_xor_sync(kWholeWarp, x, 2);

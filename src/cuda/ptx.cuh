@@ -21,10 +21,11 @@ inline constexpr uint32_t kWholeWarp = 0xFFFFFFFFU;
 
 FOVEAL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x) % kWarpSize; }
 
-/// The shuffle tells the compiler that the value is the same in all lanes.
-FOVEAL_DEVICE int warp_index() {
-  return __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x) / kWarpSize, 0);
-}
+/// Tells the compiler that all lanes have the same value. Branches on it then cannot diverge, and
+/// what follows from it stays in uniform registers.
+FOVEAL_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+FOVEAL_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x) / kWarpSize); }
 
 /// Waits for the stream's earlier work, then lets the next kernel start to set itself up.
 FOVEAL_DEVICE void await_previous_kernel() {
@@ -44,11 +45,14 @@ FOVEAL_DEVICE float fast_exp2(float x) {
   return y;
 }
 
-/// Unlike fmaxf, this keeps a NaN.
-FOVEAL_DEVICE float max_or_nan(float a, float b) {
-  float y;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
-  return y;
+/// Clamps to `-limit` and `limit`, and keeps a NaN.
+FOVEAL_DEVICE float limit_magnitude(float x, float limit) {
+#if __CUDA_ARCH__ >= 860
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+#else
+  return fabsf(x) > limit ? copysignf(limit, x) : x;
+#endif
 }
 
 /// Two floats as adjacent 16-bit elements.

@@ -10,48 +10,49 @@ namespace foveal::cuda {
 FOVEAL_DEVICE float polynomial_exp2(float x) {
   // Adding this leaves round(x) + 127, a float's exponent field, in the low bits.
   constexpr float kRounder = 0x1.8p23F + 127;
-  x = max_or_nan(x, -127);
+  x = limit_magnitude(x, 127);
   const float rounded = x + kRounder;
   const float f = x - (rounded - kRounder);
   const float power = fmaf(fmaf(fmaf(0.05500893F, f, 0.24221097F), f, 0.69328293F), f, 1);
   return power * __uint_as_float(__float_as_uint(rounded) << 23);
 }
 
-/// A row's reference point follows its maximum only when that rises by a factor of 256, so after
-/// the first block the output is hardly ever rescaled. Each row decides for itself. Every
-/// `PolynomialEvery`th exponential is taken off the special-function unit; 0 is none.
+/// Weights are taken relative to a reference point, which starts at the maximum of a row's first
+/// block. Later blocks take no maximum: only if a block's weights come out too large does the
+/// reference move, and the block is weighed again. Each row decides for itself, so its bits do not
+/// depend on its neighbours.
+/// Every `PolynomialEvery`th exponential is taken off the special-function unit; 0 is none.
 template <int PolynomialEvery = 0>
 class Softmax {
  public:
   /// A score is `unit` times the numbers that `weigh` gets. `unit` is positive.
   FOVEAL_DEVICE explicit Softmax(float unit) : unit_(unit) {}
 
-  /// Turns a block's scores into unnormalized weights.
-  template <int Keys>
-  FOVEAL_DEVICE void weigh(Fragment<Keys>& scores) {
-    float highest[2];
-    FOVEAL_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      highest[row] = reduce_row(scores, row, [](float a, float b) { return fmaxf(a, b); });
-    }
-    moved_ = __any_sync(kWholeWarp, !(highest[0] <= limit_[0] && highest[1] <= limit_[1]));
-    if (moved_) move_reference(scores, highest);
-
-    scores.for_each([&](int row, int n, float& x) {
-      const float exponent = fmaf(x, to_log2(), -offset_[row]);
-      const bool by_polynomial = PolynomialEvery > 0 && (n + 1) % max(PolynomialEvery, 1) == 0;
-      x = by_polynomial ? polynomial_exp2(exponent) : fast_exp2(exponent);
-    });
-    FOVEAL_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      sum_[row] += reduce_row(scores, row, [](float a, float b) { return a + b; });
-    }
-  }
-
-  /// Brings the output of the earlier blocks to the reference point of the last `weigh`.
-  template <int Channels>
-  FOVEAL_DEVICE void rescale(Fragment<Channels>& output) const {
-    if (moved_) output.for_each([&](int row, int, float& x) { x *= correction_[row]; });
+  /// Turns a block's scores into unnormalized weights, and keeps the output of the earlier blocks
+  /// at the same reference point.
+  template <int Keys, class Weights, int Channels>
+  FOVEAL_DEVICE void weigh(Fragment<Keys>& scores, Weights& weights, Fragment<Channels>& output) {
+    uint32_t rows_to_move = unsettled_rows_;
+    bool any_moves = any_unsettled_;
+    float sums[2];
+    do {
+      if (any_moves) move_reference(scores, output, rows_to_move);
+      Fragment<Keys> powers;
+      powers.for_each([&](int row, int n, float& x) {
+        const float exponent = fmaf(scores(row, n), to_log2(), -offset_[row]);
+        const bool by_polynomial = PolynomialEvery > 0 && (n + 1) % max(PolynomialEvery, 1) == 0;
+        x = by_polynomial ? polynomial_exp2(exponent) : fast_exp2(exponent);
+      });
+      weights.assign(powers);
+      FOVEAL_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        sums[row] = reduce_row(powers, row, [](float a, float b) { return a + b; });
+      }
+      rows_to_move = (sums[0] > kLargestSum ? 1 : 0) | (sums[1] > kLargestSum ? 2 : 0);
+      any_moves = __any_sync(kWholeWarp, sums[0] > kLargestSum || sums[1] > kLargestSum);
+    } while (any_moves);
+    sum_[0] += sums[0];
+    sum_[1] += sums[1];
   }
 
   FOVEAL_DEVICE Weight weight(int row) const {
@@ -59,7 +60,10 @@ class Softmax {
   }
 
  private:
-  static constexpr float kLog2Headroom = 8;
+  /// Of one lane's weights in a block. It is far below f16's range, and far above their number.
+  static constexpr float kLargestSum = 2048;
+  /// A row whose reference rose by more than this, in powers of two, is expected to rise again.
+  static constexpr float kLeap = 5;
   /// Beyond this the rounding error of `offset_` is no longer small.
   static constexpr float kLargeOffset = 1024;
 
@@ -76,36 +80,49 @@ class Softmax {
     return combine(chains[0], chains[1]);
   }
 
-  template <int Keys>
-  FOVEAL_DEVICE void move_reference(Fragment<Keys>& scores, const float (&highest)[2]) {
-    const float headroom = __fdividef(kLog2Headroom, to_log2());
-    bool large[2];
+  /// Raises the reference to the block's maximum in the rows that any lane has a bit for.
+  template <int Keys, int Channels>
+  FOVEAL_DEVICE void move_reference(Fragment<Keys>& scores, Fragment<Channels>& output,
+                                    uint32_t rows) {
+    rows = quad_or(rows);
+    float correction[2];
+    float excess[2];
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
-      const float top = quad_max(highest[row]);
-      const bool rises = top > reference_[row] + headroom;
-      correction_[row] = rises ? fast_exp2((reference_[row] - top) * to_log2()) : 1;
-      reference_[row] = rises ? top : reference_[row];
-      sum_[row] = __fmul_rn(sum_[row], correction_[row]);
+      const bool moves = (rows & 1U << row) != 0;
+      const float top =
+          quad_max(reduce_row(scores, row, [](float a, float b) { return fmaxf(a, b); }));
+      const float before = reference_[row];
+      reference_[row] = moves ? fmaxf(before, top) : before;
+      const bool had_weight = before != -kInfinity && reference_[row] != before;
+      const float rise = had_weight ? (reference_[row] - before) * to_log2() : 0;
+      correction[row] = had_weight ? fast_exp2(-rise) : 1;
+      sum_[row] = __fmul_rn(sum_[row], correction[row]);
 
-      const float offset = reference_[row] == -kInfinity ? 0 : reference_[row] * to_log2();
-      large[row] = fabsf(offset) > kLargeOffset;
-      offset_[row] = large[row] ? 0 : offset;
-      // A large reference is subtracted here, exactly, so its row has to come back for every block.
-      limit_[row] = large[row] ? -kInfinity : reference_[row] + headroom;
+      // A large reference is subtracted exactly, here, so its row comes back for every block.
+      const float offset = reference_[row] * to_log2();
+      const bool is_moderate = fabsf(offset) <= kLargeOffset;
+      offset_[row] = is_moderate ? offset : 0;
+      excess[row] = moves && !is_moderate && reference_[row] != -kInfinity ? reference_[row] : 0;
+      if (moves) unsettled_rows_ &= ~(1U << row);
+      if (!is_moderate || rise > kLeap) unsettled_rows_ |= 1U << row;
     }
-    if (__any_sync(kWholeWarp, large[0] || large[1])) {
-      scores.for_each([&](int row, int, float& x) { x -= large[row] ? reference_[row] : 0; });
+    any_unsettled_ = __any_sync(kWholeWarp, unsettled_rows_ != 0);
+    if (__any_sync(kWholeWarp, correction[0] != 1 || correction[1] != 1)) {
+      output.for_each([&](int row, int, float& x) { x *= correction[row]; });
+    }
+    if (__any_sync(kWholeWarp, excess[0] != 0 || excess[1] != 0)) {
+      scores.for_each([&](int row, int, float& x) { x -= excess[row]; });
     }
   }
 
   float unit_;
   float reference_[2] = {-kInfinity, -kInfinity};
-  float limit_[2] = {-kInfinity, -kInfinity};
   float offset_[2] = {};
   float sum_[2] = {};  ///< Of this lane's columns.
-  float correction_[2] = {1, 1};
-  bool moved_ = false;
+  /// A bit for each row that takes the next block's maximum before it is weighed.
+  uint32_t unsettled_rows_ = 3;
+  bool any_unsettled_ = true;
 };
 
 }  // namespace foveal::cuda

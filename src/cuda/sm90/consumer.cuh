@@ -17,42 +17,40 @@ class Consumer {
         schedule_(args.schedule),
         shared_(shared),
         slab_(warp / kWarpgroupWarps),
-        first_row_(warp * 16),
-        softmax_(score_unit()) {
+        first_row_(warp * 16) {
     if (slab_ == C::kSlabs - 1) pass_turn();
   }
 
-  /// Each step multiplies one block's keys and the block before's values. The softmax of the first
-  /// runs under the product of the second, and under both products of the other warpgroups.
+  /// Each step multiplies one block's keys and the block before's values. A warpgroup's softmax
+  /// runs under the steps of the others.
   FOVEAL_DEVICE void run() {
-    while (open_tile(tile_at_)) {
+    bool is_open = open_tile(tile_at_);
+    if (is_open) first_step();
+    while (is_open) {
+      Softmax<C::kPolynomialEvery> softmax(C::kGeneral ? 1 : p_.scale);
       output_.clear();
-      await_turn();
-      multiply_keys();
-      pass_turn();
-      weigh_keys<0>();
-      weights_.assign(scores_);
-
       while (true) {
-        while (blocks_left_ > 0) {
-          step();
-          softmax_.rescale(output_);
-          weights_.assign(scores_);
+        if constexpr (C::kGeneral) {
+          apply_score_options<T>(scores_, p_, tile_->sequence, rows_, first_key_);
         }
-        // The next tile's first keys can share a step with this tile's last values.
-        const Weight totals[2] = {softmax_.weight(0), softmax_.weight(1)};
-        Cursor<kTileStages> next = tile_at_;
-        next.advance();
-        if (!C::kOverlapsTiles || !open_tile(next)) {
-          multiply_values();
-          await_values();
-          close_tile(totals);
-          break;
-        }
+        hide_outside(scores_, visible_, first_key_);
+        softmax.weigh(scores_, weights_, output_);
+        if (blocks_left_ == 0) break;
+        first_key_ += C::kKeys;
         step();
-        weights_.assign(scores_);
-        close_tile(totals);
-        output_.clear();
+      }
+
+      // The next tile's first keys can share a step with this tile's last values.
+      is_open = C::kOverlapsTiles && open_tile(tile_at_.next());
+      if (is_open) {
+        step();
+      } else {
+        last_step();
+      }
+      close_tile({softmax.weight(0), softmax.weight(1)});
+      if constexpr (!C::kOverlapsTiles) {
+        is_open = open_tile(tile_at_);
+        if (is_open) first_step();
       }
     }
   }
@@ -64,18 +62,30 @@ class Consumer {
   FOVEAL_DEVICE void step() {
     await_turn();
     multiply_keys();
+    if constexpr (C::kFlags & 2) pass_turn();
     multiply_values();
+    if constexpr (!(C::kFlags & 2)) pass_turn();
+    await_scores<1>();
+    await_output();
+  }
+
+  FOVEAL_DEVICE void first_step() {
+    await_turn();
+    multiply_keys();
     pass_turn();
-    weigh_keys<1>();
-    await_values();
+    await_scores<0>();
+  }
+
+  FOVEAL_DEVICE void last_step() {
+    multiply_values();
+    await_output();
   }
 
   FOVEAL_DEVICE bool open_tile(Cursor<kTileStages> at) {
-    tile_ = shared_.await_tile(at);
-    if (tile_ == nullptr) return false;
-    first_key_ = tile_->first_key;
-    blocks_left_ = __shfl_sync(kWholeWarp, tile_->blocks, 0);
-    softmax_ = Softmax<C::kPolynomialEvery>(score_unit());
+    blocks_left_ = shared_.await_tile(at);
+    if (blocks_left_ == 0) return false;
+    tile_ = &shared_.tiles[at.stage];
+    first_key_ = uniform(tile_->first_key);
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
       rows_[row] = row_of(schedule_.tiling, *tile_, first_row_ + row_in_warp(row));
@@ -105,7 +115,7 @@ class Consumer {
   }
 
   template <int LaterProducts>
-  FOVEAL_DEVICE void weigh_keys() {
+  FOVEAL_DEVICE void await_scores() {
     await_product<LaterProducts>(scores_);
     shared_.key_ring.release(key_at_);
     --blocks_left_;
@@ -113,11 +123,6 @@ class Consumer {
       shared_.query_rings[slab_].release(query_at_);
     }
     holds_queries_ = false;
-    if constexpr (C::kGeneral)
-      apply_score_options<T>(scores_, p_, tile_->sequence, rows_, first_key_);
-    hide_outside(scores_, visible_, first_key_);
-    softmax_.weigh(scores_);
-    first_key_ += C::kKeys;
   }
 
   FOVEAL_DEVICE void multiply_values() {
@@ -125,7 +130,7 @@ class Consumer {
     start_output(output_, weights_, shared_.values[value_at_.stage]);
   }
 
-  FOVEAL_DEVICE void await_values() {
+  FOVEAL_DEVICE void await_output() {
     await_product<0>(output_);
     shared_.value_ring.release(value_at_);
   }
@@ -139,8 +144,6 @@ class Consumer {
     const int next = slab_ == C::kSlabs - 1 ? 0 : slab_ + 1;
     if constexpr (C::kTakesTurns) arrive_named<2 * kWarpgroupThreads>(kFirstTurnBarrier + next);
   }
-
-  FOVEAL_DEVICE float score_unit() const { return C::kGeneral ? 1 : p_.scale; }
 
   const Problem& p_;
   const Schedule& schedule_;
@@ -163,7 +166,6 @@ class Consumer {
 
   Operand<T, C::kD> queries_;
   Fragment<C::kKeys> scores_;
-  Softmax<C::kPolynomialEvery> softmax_;
   Operand<T, C::kKeys> weights_;
   Fragment<C::kDv> output_;
 };

@@ -105,11 +105,12 @@ FOVEAL_DEVICE void load_keys(const Arguments& args, Storage<C>& shared) {
   constexpr int kBlocksOfNotice = 3;
   Cursor<kTileStages> tile_at;
   Cursor<C::kKeyStages> at;
-  while (const Tile* tile = shared.await_tile(tile_at)) {
-    for (int block = 0; block < tile->blocks; ++block, at.advance()) {
-      if (block == max(tile->blocks - kBlocksOfNotice, 0) && elected()) shared.tile_wanted.arrive();
+  while (const int blocks = shared.await_tile(tile_at)) {
+    const Tile& tile = shared.tiles[tile_at.stage];
+    for (int block = 0; block < blocks; ++block, at.advance()) {
+      if (block == max(blocks - kBlocksOfNotice, 0) && elected()) shared.tile_wanted.arrive();
       load_block(shared.keys[at.stage], shared.key_ring, at, shared.key_ring.full[at.stage], args.k,
-                 args, *tile, tile->first_key + block * C::kKeys);
+                 args, tile, tile.first_key + block * C::kKeys);
     }
     shared.release_tile(tile_at);
   }
@@ -131,15 +132,16 @@ FOVEAL_DEVICE void load_values(const Arguments& args, Storage<C>& shared) {
   Cursor<kTileStages> tile_at;
   Cursor<C::kKeyStages> at;
   uint32_t tails = 0;
-  while (const Tile* tile = shared.await_tile(tile_at)) {
-    for (int block = 0; block < tile->blocks; ++block, at.advance()) {
-      const int first_key = tile->first_key + block * C::kKeys;
-      const int valid_rows = tile->sequence.keys - first_key;
+  while (const int blocks = shared.await_tile(tile_at)) {
+    const Tile& tile = shared.tiles[tile_at.stage];
+    for (int block = 0; block < blocks; ++block, at.advance()) {
+      const int first_key = tile.first_key + block * C::kKeys;
+      const int valid_rows = tile.sequence.keys - first_key;
       // What follows a sequence may be NaN, which even a weight of zero would let through.
       const bool has_tail = (p.kv_lengths || p.kv_offsets) && valid_rows < C::kKeys;
       Barrier& full = shared.value_ring.full[at.stage];
       load_block(shared.values[at.stage], shared.value_ring, at,
-                 has_tail ? shared.tail_landed : full, args.v, args, *tile, first_key);
+                 has_tail ? shared.tail_landed : full, args.v, args, tile, first_key);
       if (has_tail) {
         shared.tail_landed.wait(tails++ % 2);
         zero_rows_from(shared.values[at.stage], valid_rows);

@@ -30,6 +30,7 @@ struct Shape {
   Scores scores = Scores::plain;
   int polynomial_every = 0;
   bool takes_turns = true;
+  int flags = 0;
 
   [[nodiscard]] constexpr bool serves(bool general) const {
     return scores == Scores::both || general == (scores == Scores::general);

@@ -19,10 +19,11 @@ struct Config {
   static constexpr int kKeyStages = kShapes[Index].key_stages;
   static constexpr int kQueryStages = kShapes[Index].query_stages;
   static constexpr bool kQueriesInRegisters = kShapes[Index].queries_in_registers && !General;
+  static constexpr int kFlags = kShapes[Index].flags;
   static constexpr int kPolynomialEvery = kShapes[Index].polynomial_every;
   static constexpr bool kTakesTurns = kSlabs > 1 && kShapes[Index].takes_turns;
   /// Whether the next tile's queries can be there before this tile ends.
-  static constexpr bool kOverlapsTiles = !General && (kQueriesInRegisters || kQueryStages > 1);
+  static constexpr bool kOverlapsTiles = kQueriesInRegisters || kQueryStages > 1 || (kFlags & 1);
 
   static constexpr int kThreads = (kSlabs + 1) * kWarpgroupThreads;
   static constexpr int kProducerRegisters = kSlabs == 2 ? 40 : 32;
@@ -35,11 +36,11 @@ struct Cursor {
   int stage = 0;
   uint32_t parity = 0;
 
-  FOVEAL_DEVICE void advance() {
+  FOVEAL_DEVICE Cursor next() const {
     const bool wraps = stage == Stages - 1;
-    stage = wraps ? 0 : stage + 1;
-    parity ^= wraps ? 1 : 0;
+    return {wraps ? 0 : stage + 1, parity ^ (wraps ? 1 : 0)};
   }
+  FOVEAL_DEVICE void advance() { *this = next(); }
 };
 
 /// The barriers of a ring with one writer. Whole warps read, and each gives a slot back by itself.
@@ -93,10 +94,10 @@ struct Storage {
     fence_async_proxy();
   }
 
-  /// The tile at a cursor once it is there, or null at the end.
-  FOVEAL_DEVICE const Tile* await_tile(Cursor<kTileStages> at) {
+  /// The blocks of the tile at a cursor, once it is there.
+  FOVEAL_DEVICE int await_tile(Cursor<kTileStages> at) {
     tile_ring.await_full(at);
-    return tiles[at.stage].blocks > 0 ? &tiles[at.stage] : nullptr;
+    return uniform(tiles[at.stage].blocks);
   }
   FOVEAL_DEVICE void release_tile(Cursor<kTileStages>& at) {
     __syncwarp();
