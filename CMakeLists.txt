@@ -34,6 +34,7 @@ add_library(foveal_objects OBJECT src/backends.cpp src/reference/reference.cpp)
 target_include_directories(foveal_objects PUBLIC include src)
 target_compile_definitions(foveal_objects PUBLIC FOVEAL_BUILDING)
 target_link_libraries(foveal_objects PUBLIC fmt::fmt)
+add_subdirectory(src/c)
 add_subdirectory(src/check)
 add_subdirectory(src/core)
 add_subdirectory(src/cpu)
@@ -45,8 +46,12 @@ add_library(foveal SHARED)
 add_library(foveal::foveal ALIAS foveal)
 target_link_libraries(foveal PRIVATE foveal_objects)
 target_compile_features(foveal INTERFACE cxx_std_20)
-target_include_directories(foveal INTERFACE
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+target_include_directories(foveal INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+# The pool's threads outlive a dlclose.
+target_link_options(foveal PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:-z,nodelete>)
+set_target_properties(foveal PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+include(cmake/install.cmake)
 
 if(FOVEAL_PYTHON)
   add_subdirectory(python)

@@ -9,6 +9,7 @@ function(foveal_require package minimum repository tag)
   endif()
 endfunction()
 
+set(FMT_INSTALL OFF)
 foveal_require(fmt 9.1 https://github.com/fmtlib/fmt.git 11.1.4)
 
 foreach(part CONTRIB EXAMPLES INSTALL TESTS)

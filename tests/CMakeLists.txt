@@ -20,3 +20,13 @@ endfunction()
 foveal_label(conformance "Conformance/*")
 foveal_label(cpu "Cpu*")
 foveal_label(core "-Conformance/*:Cpu*")
+
+if(NOT FOVEAL_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+  add_test(NAME Install.ExamplesBuildAndRun COMMAND ${CMAKE_COMMAND}
+    -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR} -DGENERATOR=${CMAKE_GENERATOR}
+    -DCC=${CMAKE_C_COMPILER} -DCXX=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/install.cmake)
+  set_tests_properties(Install.ExamplesBuildAndRun PROPERTIES LABELS install)
+  # Never run. With these the linters know how the examples are compiled.
+  add_library(foveal_examples OBJECT EXCLUDE_FROM_ALL ../examples/c/main.c ../examples/cpp/main.cpp)
+  target_link_libraries(foveal_examples PRIVATE foveal::foveal)
+endif()

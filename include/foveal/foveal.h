@@ -1,0 +1,197 @@
+/* The C ABI. docs/cpp.md describes it, and docs/attention.md defines the fields.
+ *
+ * A struct that starts with `struct_size` may gain fields at its end. Zero it, set `struct_size` to
+ * its `sizeof` and then the fields that you need: zero or null is always the default. The other
+ * structs and the values of the constants never change. */
+#ifndef FOVEAL_H
+#define FOVEAL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "foveal/export.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef int32_t foveal_status;
+enum {
+  FOVEAL_OK = 0,
+  FOVEAL_INVALID_VALUE = 1, /* A wrong rank, shape, device, option or index. */
+  FOVEAL_INVALID_TYPE = 2,  /* A wrong dtype. */
+  FOVEAL_UNSUPPORTED = 3,   /* A valid call that this build or device does not serve. */
+  FOVEAL_OUT_OF_MEMORY = 4,
+  FOVEAL_DEVICE_ERROR = 5,
+  FOVEAL_INTERNAL_ERROR = 6
+};
+
+/* Why this thread's last failed call failed. Never null, and valid until its next failure. */
+FOVEAL_API const char* foveal_last_error(void);
+
+typedef int32_t foveal_dtype;
+enum {
+  FOVEAL_F32 = 0,
+  FOVEAL_F16 = 1,
+  FOVEAL_BF16 = 2,
+  FOVEAL_I32 = 3,
+  FOVEAL_BOOL = 4, /* One byte; nonzero is true. */
+  FOVEAL_F64 = 5,  /* Only for the results of foveal_reference. */
+  FOVEAL_FP8 = 6,  /* e4m3, with f32 scales in a second tensor. */
+  FOVEAL_Q8_0 = 7,
+  FOVEAL_Q4_0 = 8
+};
+
+typedef int32_t foveal_device_kind;
+enum { FOVEAL_CPU = 0, FOVEAL_CUDA = 1, FOVEAL_HIP = 2, FOVEAL_WEBGPU = 3, FOVEAL_METAL = 4 };
+
+enum { FOVEAL_MAX_RANK = 4 };
+
+/* A view of the caller's memory. Strides count elements and may be zero or negative. In q8_0 and
+ * q4_0 the shape counts channels, the strides count bytes and the last stride is 1. */
+typedef struct foveal_tensor {
+  void* data;
+  foveal_dtype dtype;
+  foveal_device_kind device_kind;
+  int32_t device_index;
+  int32_t rank;
+  int64_t shape[FOVEAL_MAX_RANK];
+  int64_t strides[FOVEAL_MAX_RANK];
+} foveal_tensor;
+
+/* A row-major view on the host. With a bad rank or a null shape, calls refuse the result. */
+FOVEAL_API foveal_tensor foveal_contiguous(const void* data, foveal_dtype dtype, int32_t rank,
+                                           const int64_t* shape);
+
+/* Where a call runs, and where its scratch memory comes from. A null context is all defaults. */
+typedef struct foveal_context {
+  size_t struct_size;
+  /* The cudaStream_t to queue on. */
+  void* stream;
+  /* Scratch memory on the call's device, as large as foveal_workspace_bytes says. */
+  void* workspace;
+  size_t workspace_bytes;
+  /* Passed to the two callbacks. */
+  void* user;
+  /* Asked at most once per call when there is no workspace, and returns null if it has no memory.
+   * The caller owns the memory, and keeps it until the call's work on `stream` is done. */
+  void* (*allocate)(void* user, size_t bytes);
+  /* Replaces the built-in threads. Calls work(job, 0) to work(job, workers - 1) once each, in any
+   * order or at once, and returns when all are done. */
+  void (*run_workers)(void* user, int32_t workers, void (*work)(void* job, int32_t worker),
+                      void* job);
+  /* How many workers `run_workers` can run at once. */
+  size_t threads;
+} foveal_context;
+
+/* A query at position p sees the keys from p - before to p + after. */
+typedef struct foveal_window {
+  int64_t before;
+  int64_t after;
+} foveal_window;
+
+/* Whatever a field points to is read during the call only. */
+typedef struct foveal_call {
+  size_t struct_size;
+  const foveal_tensor* q;
+  const foveal_tensor* k;
+  const foveal_tensor* v;
+  const foveal_tensor* out;
+  const foveal_tensor* lse;
+
+  int32_t causal;
+  int32_t batch_invariant;
+  const double* scale;
+  const double* softcap;
+  /* One position for all sequences, or int32 [b]: at most one of the two. */
+  const int64_t* q_start;
+  const foveal_tensor* q_start_array;
+  const foveal_window* window;
+  const foveal_tensor* key_ranges;
+  const foveal_tensor* mask;
+  const foveal_tensor* bias;
+  const foveal_tensor* alibi;
+  const foveal_tensor* sinks;
+
+  const foveal_tensor* kv_lengths;
+  const foveal_tensor* q_offsets;
+  const foveal_tensor* kv_offsets;
+  const foveal_tensor* page_table;
+  const int64_t* max_q;
+  const foveal_tensor* indices;
+  const foveal_tensor* k_scales;
+  const foveal_tensor* v_scales;
+
+  const char* backend;
+  const char* route;
+} foveal_call;
+
+/* Computes `out` and, if given, `lse`. On a GPU the work is queued, not awaited. */
+FOVEAL_API foveal_status foveal_attention(const foveal_call* call, const foveal_context* context);
+
+/* The same function in float64, for checking: host arrays in, f64 `out` and `lse`. */
+FOVEAL_API foveal_status foveal_reference(const foveal_call* call);
+
+/* The dtype, device and shape of a call's output, row-major and with null data. */
+FOVEAL_API foveal_status foveal_result_layout(const foveal_call* call, foveal_tensor* layout);
+
+FOVEAL_API foveal_status foveal_workspace_bytes(const foveal_call* call,
+                                                const foveal_context* context, size_t* bytes);
+
+/* The chosen route, empty if there is none, and a line for each route on why it declined or lost.
+ * Either pointer may be null. The texts are valid until this thread's next foveal_explain. */
+FOVEAL_API foveal_status foveal_explain(const foveal_call* call, const foveal_context* context,
+                                        const char** route, const char** reasons);
+
+/* Joins `count` results over disjoint keys into the result over all of them. */
+FOVEAL_API foveal_status foveal_merge(size_t count, const foveal_tensor* outs,
+                                      const foveal_tensor* lses, const foveal_tensor* out,
+                                      const foveal_tensor* lse, const foveal_context* context);
+
+/* What foveal_quantize does with the scales of an fp8 result: writes them or reads them. */
+typedef int32_t foveal_scaling;
+enum { FOVEAL_SCALING_FIT = 0, FOVEAL_SCALING_KEEP = 1 };
+
+/* In both, `scales` belongs to the fp8 side and may be null. */
+FOVEAL_API foveal_status foveal_quantize(const foveal_tensor* x, const foveal_tensor* out,
+                                         const foveal_tensor* scales, foveal_scaling scaling,
+                                         const foveal_context* context);
+FOVEAL_API foveal_status foveal_dequantize(const foveal_tensor* x, const foveal_tensor* scales,
+                                           const foveal_tensor* out, const foveal_context* context);
+
+/* docs/caches.md defines the fields. */
+typedef struct foveal_append_call {
+  size_t struct_size;
+  const foveal_tensor* k_cache;
+  const foveal_tensor* v_cache;
+  const foveal_tensor* k;
+  const foveal_tensor* v;
+  const foveal_tensor* kv_lengths;
+  const foveal_tensor* page_table;
+  const foveal_tensor* q_offsets;
+  const foveal_tensor* k_scales;
+  const foveal_tensor* v_scales;
+  const foveal_tensor* rotary_cos;
+  const foveal_tensor* rotary_sin;
+  /* Nonzero turns channel 2i with 2i + 1, zero turns channel i with i + r / 2. */
+  intptr_t rotary_interleaved;
+} foveal_append_call;
+
+/* Writes new keys and values after those in the cache, rotated and quantized on the way. */
+FOVEAL_API foveal_status foveal_append(const foveal_append_call* call,
+                                       const foveal_context* context);
+
+/* Sets the size of the built-in pool. Zero restores the default. */
+FOVEAL_API foveal_status foveal_set_num_threads(int32_t count);
+FOVEAL_API foveal_status foveal_num_threads(int32_t* count);
+
+/* How many devices of that kind this build can use. */
+FOVEAL_API foveal_status foveal_device_count(foveal_device_kind kind, int32_t* count);
+
+FOVEAL_API const char* foveal_version(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

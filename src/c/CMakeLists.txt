@@ -1,0 +1,1 @@
+target_sources(foveal_objects PRIVATE functions.cpp translate.cpp)

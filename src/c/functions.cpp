@@ -1,0 +1,156 @@
+// The functions of foveal/foveal.h. No exception leaves them.
+#include <algorithm>
+#include <array>
+#include <new>
+
+#include "c/translate.hpp"
+
+using namespace foveal;
+using namespace foveal::c;
+
+namespace {
+
+/// Of a fixed size, so that running out of memory can be reported too.
+thread_local std::array<char, 2048> last_error{};
+
+foveal_status failed(foveal_status status, std::string_view message) {
+  last_error[message.copy(last_error.data(), last_error.size() - 1)] = '\0';
+  return status;
+}
+
+foveal_status status_of(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::invalid_value:
+      return FOVEAL_INVALID_VALUE;
+    case ErrorKind::invalid_type:
+      return FOVEAL_INVALID_TYPE;
+    case ErrorKind::unsupported:
+      return FOVEAL_UNSUPPORTED;
+    case ErrorKind::out_of_memory:
+      return FOVEAL_OUT_OF_MEMORY;
+    case ErrorKind::device:
+      return FOVEAL_DEVICE_ERROR;
+  }
+  return FOVEAL_INTERNAL_ERROR;
+}
+
+template <class Action>
+foveal_status guarded(const Action& action) noexcept {
+  try {
+    action();
+    return FOVEAL_OK;
+  } catch (const Error& error) {
+    return failed(status_of(error.kind()), error.what());
+  } catch (const std::bad_alloc&) {
+    return failed(FOVEAL_OUT_OF_MEMORY, "the host is out of memory");
+  } catch (const std::exception& error) {
+    return failed(FOVEAL_INTERNAL_ERROR, error.what());
+  } catch (...) {
+    return failed(FOVEAL_INTERNAL_ERROR, "a callback threw an exception");
+  }
+}
+
+}  // namespace
+
+const char* foveal_last_error() { return last_error.data(); }
+
+const char* foveal_version() { return FOVEAL_VERSION; }
+
+foveal_tensor foveal_contiguous(const void* data, foveal_dtype dtype, int32_t rank,
+                                const int64_t* shape) {
+  if (rank < 0 || rank > FOVEAL_MAX_RANK || (rank > 0 && shape == nullptr)) {
+    return to_c({.rank = rank > FOVEAL_MAX_RANK ? rank : -1});
+  }
+  return to_c(Tensor::contiguous(data, static_cast<DType>(dtype), std::span(shape, rank)));
+}
+
+foveal_status foveal_attention(const foveal_call* call, const foveal_context* context) {
+  return guarded([&] { attention(call_from(call), CallersContext(context)); });
+}
+
+foveal_status foveal_reference(const foveal_call* call) {
+  return guarded([&] { reference(call_from(call)); });
+}
+
+foveal_status foveal_result_layout(const foveal_call* call, foveal_tensor* layout) {
+  return guarded([&] { required("layout", layout) = to_c(result_layout(call_from(call))); });
+}
+
+foveal_status foveal_workspace_bytes(const foveal_call* call, const foveal_context* context,
+                                     size_t* bytes) {
+  return guarded([&] {
+    required("bytes", bytes) = workspace_bytes(call_from(call), CallersContext(context));
+  });
+}
+
+foveal_status foveal_explain(const foveal_call* call, const foveal_context* context,
+                             const char** route, const char** reasons) {
+  return guarded([&] {
+    thread_local std::string chosen;
+    thread_local std::string lines;
+    const Explanation explanation = explain(call_from(call), CallersContext(context));
+    chosen = explanation.route;
+    lines.clear();
+    for (const Verdict& verdict : explanation.verdicts) {
+      if (verdict.route == chosen) continue;
+      lines += fmt::format("{} ({}) {}: {}\n", verdict.route, name(verdict.evidence),
+                           verdict.accepts ? "lost" : "declined", verdict.reason);
+    }
+    if (route != nullptr) *route = chosen.c_str();
+    if (reasons != nullptr) *reasons = lines.c_str();
+  });
+}
+
+foveal_status foveal_merge(size_t count, const foveal_tensor* outs, const foveal_tensor* lses,
+                           const foveal_tensor* out, const foveal_tensor* lse,
+                           const foveal_context* context) {
+  return guarded([&] {
+    std::vector<Part> parts;
+    for (size_t i = 0; i < count; ++i) {
+      parts.push_back({tensor_from("", &required("outs", outs) + i),
+                       tensor_from("", &required("lses", lses) + i)});
+    }
+    merge(parts, {tensor_from("out", out), tensor_from("lse", lse)}, CallersContext(context));
+  });
+}
+
+foveal_status foveal_quantize(const foveal_tensor* x, const foveal_tensor* out,
+                              const foveal_tensor* scales, foveal_scaling scaling,
+                              const foveal_context* context) {
+  return guarded([&] {
+    if (scaling != FOVEAL_SCALING_FIT && scaling != FOVEAL_SCALING_KEEP) {
+      bad_value("scaling is {}, expected FOVEAL_SCALING_FIT or FOVEAL_SCALING_KEEP", scaling);
+    }
+    quantize(tensor_from("x", x), {tensor_from("out", out), optional_tensor_from(scales)},
+             scaling == FOVEAL_SCALING_FIT ? Scaling::fit : Scaling::keep, CallersContext(context));
+  });
+}
+
+foveal_status foveal_dequantize(const foveal_tensor* x, const foveal_tensor* scales,
+                                const foveal_tensor* out, const foveal_context* context) {
+  return guarded([&] {
+    dequantize({tensor_from("x", x), optional_tensor_from(scales)}, tensor_from("out", out),
+               CallersContext(context));
+  });
+}
+
+foveal_status foveal_append(const foveal_append_call* call, const foveal_context* context) {
+  return guarded([&] { append(append_from(call), CallersContext(context)); });
+}
+
+foveal_status foveal_set_num_threads(int32_t count) {
+  return guarded([&] { set_num_threads(count); });
+}
+
+foveal_status foveal_num_threads(int32_t* count) {
+  return guarded([&] { required("count", count) = num_threads(); });
+}
+
+foveal_status foveal_device_count(foveal_device_kind kind, int32_t* count) {
+  return guarded([&] {
+    const auto is_of_kind = [&](const DeviceInfo& info) {
+      return info.device.kind == static_cast<DeviceKind>(kind);
+    };
+    required("count", count) = static_cast<int32_t>(std::ranges::count_if(devices(), is_of_kind));
+  });
+}

@@ -1,0 +1,151 @@
+#include "c/translate.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+namespace foveal::c {
+namespace {
+
+/// Anything larger is an uninitialized `struct_size`.
+constexpr size_t kLargestStruct = 4096;
+
+/// The struct as this version knows it. Fields that an older caller lacks are zero, and those of a
+/// newer caller have to be, since ignoring one would compute something else than was asked for.
+template <class Struct>
+Struct upgraded(std::string_view name, const Struct* given) {
+  // A new field must never take the place of padding, which callers leave undefined.
+  static_assert(std::has_unique_object_representations_v<Struct>);
+  size_t size = 0;
+  std::memcpy(&size, &required(name, reinterpret_cast<const std::byte*>(given)), sizeof(size));
+  if (size == 0 || size > kLargestStruct || size % sizeof(void*) != 0) {
+    bad_value("{0}'s struct_size is {1}, expected sizeof({0})", name, size);
+  }
+  const std::span bytes(reinterpret_cast<const unsigned char*>(given), size);
+  const size_t known = std::min(size, sizeof(Struct));
+  if (std::ranges::any_of(bytes.subspan(known), std::identity())) {
+    fail(ErrorKind::unsupported, "{} sets a field that is newer than this library, Foveal {}", name,
+         version());
+  }
+  Struct current{};
+  std::memcpy(&current, given, known);
+  return current;
+}
+
+template <class T>
+std::optional<T> optional_from(const T* pointer) {
+  return pointer == nullptr ? std::nullopt : std::optional(*pointer);
+}
+
+}  // namespace
+
+Tensor tensor_from(std::string_view name, const foveal_tensor* tensor) {
+  const foveal_tensor& t = required(name, tensor);
+  return {.data = t.data,
+          .dtype = static_cast<DType>(t.dtype),
+          .device = {static_cast<DeviceKind>(t.device_kind), t.device_index},
+          .rank = t.rank,
+          .shape = std::to_array(t.shape),
+          .strides = std::to_array(t.strides)};
+}
+
+std::optional<Tensor> optional_tensor_from(const foveal_tensor* tensor) {
+  if (tensor == nullptr) return std::nullopt;
+  return tensor_from("", tensor);
+}
+
+foveal_tensor to_c(const Tensor& tensor) {
+  foveal_tensor t{};
+  t.data = tensor.data;
+  t.dtype = static_cast<foveal_dtype>(tensor.dtype);
+  t.device_kind = static_cast<foveal_device_kind>(tensor.device.kind);
+  t.device_index = tensor.device.index;
+  t.rank = tensor.rank;
+  std::ranges::copy(tensor.shape, t.shape);
+  std::ranges::copy(tensor.strides, t.strides);
+  return t;
+}
+
+Call call_from(const foveal_call* call) {
+  const foveal_call given = upgraded("foveal_call", call);
+  Call result{.q = tensor_from("q", given.q),
+              .k = tensor_from("k", given.k),
+              .v = tensor_from("v", given.v),
+              .out = optional_tensor_from(given.out),
+              .lse = optional_tensor_from(given.lse),
+              .scale = optional_from(given.scale),
+              .causal = given.causal != 0,
+              .key_ranges = optional_tensor_from(given.key_ranges),
+              .mask = optional_tensor_from(given.mask),
+              .bias = optional_tensor_from(given.bias),
+              .alibi = optional_tensor_from(given.alibi),
+              .softcap = optional_from(given.softcap),
+              .sinks = optional_tensor_from(given.sinks),
+              .kv_lengths = optional_tensor_from(given.kv_lengths),
+              .q_offsets = optional_tensor_from(given.q_offsets),
+              .kv_offsets = optional_tensor_from(given.kv_offsets),
+              .page_table = optional_tensor_from(given.page_table),
+              .max_q = optional_from(given.max_q),
+              .indices = optional_tensor_from(given.indices),
+              .k_scales = optional_tensor_from(given.k_scales),
+              .v_scales = optional_tensor_from(given.v_scales),
+              .batch_invariant = given.batch_invariant != 0};
+  if (given.q_start != nullptr && given.q_start_array != nullptr) {
+    bad_value("q_start and q_start_array are both given, expected only one");
+  }
+  if (given.q_start != nullptr) result.q_start = *given.q_start;
+  if (given.q_start_array != nullptr) result.q_start = tensor_from("", given.q_start_array);
+  if (given.window != nullptr) result.window = Window{given.window->before, given.window->after};
+  if (given.backend != nullptr) result.backend = given.backend;
+  if (given.route != nullptr) result.route = given.route;
+  return result;
+}
+
+Append append_from(const foveal_append_call* call) {
+  const foveal_append_call given = upgraded("foveal_append_call", call);
+  Append result{
+      .k_cache = {tensor_from("k_cache", given.k_cache), optional_tensor_from(given.k_scales)},
+      .k = tensor_from("k", given.k),
+      .v = optional_tensor_from(given.v),
+      .kv_lengths = tensor_from("kv_lengths", given.kv_lengths),
+      .page_table = optional_tensor_from(given.page_table),
+      .q_offsets = optional_tensor_from(given.q_offsets)};
+  if (given.v_cache != nullptr || given.v_scales != nullptr) {
+    result.v_cache = {tensor_from("v_cache", given.v_cache), optional_tensor_from(given.v_scales)};
+  }
+  if (given.rotary_cos != nullptr || given.rotary_sin != nullptr) {
+    result.rotary = {tensor_from("rotary_cos", given.rotary_cos),
+                     tensor_from("rotary_sin", given.rotary_sin), given.rotary_interleaved != 0};
+  }
+  return result;
+}
+
+CallersContext::CallersContext(const foveal_context* context) {
+  if (context == nullptr) return;
+  given_ = upgraded("foveal_context", context);
+  stream = given_.stream;
+  if (given_.workspace != nullptr) {
+    workspace = {static_cast<std::byte*>(given_.workspace), given_.workspace_bytes};
+  }
+  if (given_.allocate != nullptr) {
+    allocate = [this](size_t bytes) { return given_.allocate(given_.user, bytes); };
+  }
+  if ((given_.run_workers != nullptr) != (given_.threads != 0)) {
+    bad_value("only one of run_workers and threads is given, expected both or neither");
+  }
+  if (given_.run_workers != nullptr) threads = this;
+}
+
+int CallersContext::size() const {
+  return static_cast<int>(std::min<size_t>(given_.threads, std::numeric_limits<int>::max()));
+}
+
+void CallersContext::run(int workers, const std::function<void(int)>& work) {
+  using Work = std::function<void(int)>;
+  given_.run_workers(
+      given_.user, workers, [](void* job, int32_t worker) { (*static_cast<Work*>(job))(worker); },
+      const_cast<Work*>(&work));
+}
+
+}  // namespace foveal::c

@@ -1,0 +1,272 @@
+#include <deque>
+#include <thread>
+
+#include "c/translate.hpp"
+#include "core/support.hpp"
+
+namespace foveal::check {
+namespace {
+
+using enum DType;
+
+/// Keeps what a C struct points to.
+class Pointers {
+ public:
+  const foveal_tensor* operator()(const std::optional<Tensor>& tensor) {
+    return tensor ? &tensors_.emplace_back(c::to_c(*tensor)) : nullptr;
+  }
+
+  foveal_call operator()(const Call& call) {
+    Pointers& to = *this;
+    const auto address = [](const auto& optional) { return optional ? &*optional : nullptr; };
+    const auto* q_starts = std::get_if<Tensor>(&call.q_start);
+    if (call.window) window_ = {call.window->before, call.window->after};
+    // By position, as a compiled caller does: no field of this list may ever move.
+    return {sizeof(foveal_call),
+            to(call.q),
+            to(call.k),
+            to(call.v),
+            to(call.out),
+            to(call.lse),
+            call.causal,
+            call.batch_invariant,
+            address(call.scale),
+            address(call.softcap),
+            std::get_if<int64_t>(&call.q_start),
+            q_starts ? to(*q_starts) : nullptr,
+            call.window ? &window_ : nullptr,
+            to(call.key_ranges),
+            to(call.mask),
+            to(call.bias),
+            to(call.alibi),
+            to(call.sinks),
+            to(call.kv_lengths),
+            to(call.q_offsets),
+            to(call.kv_offsets),
+            to(call.page_table),
+            address(call.max_q),
+            to(call.indices),
+            to(call.k_scales),
+            to(call.v_scales),
+            call.backend.c_str(),
+            call.route.c_str()};
+  }
+
+ private:
+  std::deque<foveal_tensor> tensors_;
+  foveal_window window_{};
+};
+
+class CAbi : public testing::Test {
+ protected:
+  static std::string refusal(foveal_status status, foveal_status wanted = FOVEAL_INVALID_VALUE) {
+    EXPECT_EQ(status, wanted);
+    return foveal_last_error();
+  }
+  std::string faults() { return Judge(sample_.call)(placed_.collect(sample_.call)).failure; }
+  /// A row-major array of `value`, or of poison.
+  Tensor array(DType dtype, const Shape& shape, std::optional<double> value = {}) {
+    const Tensor t = memory_.input(dtype, shape);
+    if (value) fill(t, *value);
+    return t;
+  }
+  static float number(const Tensor& t, const Index& at) { return load<float>(address_of(t, at)); }
+
+  Sample sample_{{.queries = 100, .keys = 300, .heads = 4}};
+  Placement placed_{sample_.memory, {}};
+  Call cpp_call_ = placed_(sample_.call);
+  Pointers to_;
+  foveal_call call_ = to_(cpp_call_);
+  Memory memory_;
+};
+
+TEST_F(CAbi, ConstantsAndLayoutsAreFixed) {
+  const std::vector<std::pair<int, std::string>> dtypes{
+      {FOVEAL_F32, "f32"},   {FOVEAL_F16, "f16"},   {FOVEAL_BF16, "bf16"},
+      {FOVEAL_I32, "int32"}, {FOVEAL_BOOL, "bool"}, {FOVEAL_F64, "f64"},
+      {FOVEAL_FP8, "fp8"},   {FOVEAL_Q8_0, "q8_0"}, {FOVEAL_Q4_0, "q4_0"}};
+  for (int value = 0; value < std::ssize(dtypes); ++value) {
+    EXPECT_EQ(dtypes[value], std::pair(value, std::string(name(static_cast<DType>(value)))));
+  }
+  for (const auto& [value, kind] : {std::pair{FOVEAL_CPU, "cpu"},
+                                    {FOVEAL_CUDA, "cuda"},
+                                    {FOVEAL_HIP, "hip"},
+                                    {FOVEAL_WEBGPU, "webgpu"},
+                                    {FOVEAL_METAL, "metal"}}) {
+    EXPECT_EQ(name(static_cast<DeviceKind>(value)), kind);
+  }
+  if (sizeof(void*) != 8) return;
+  EXPECT_EQ(sizeof(foveal_tensor), 88U);
+  EXPECT_EQ(offsetof(foveal_call, route), 208U);
+  EXPECT_EQ(offsetof(foveal_context, threads), 56U);
+  EXPECT_EQ(offsetof(foveal_append_call, rotary_interleaved), 96U);
+}
+
+TEST_F(CAbi, GivesTheBitsOfTheCppApi) {
+  for (uint64_t seed = 0; seed < 200; ++seed) {
+    const Sample sample(draw_case(seed));
+    const Placement placed(sample.memory, {});
+    const Call call = placed(sample.call);
+    attention(call);
+    const Results wanted = placed.collect(sample.call);
+    const foveal_call c_call = to_(call);
+    ASSERT_EQ(foveal_attention(&c_call, nullptr), FOVEAL_OK) << foveal_last_error();
+    ASSERT_TRUE(placed.collect(sample.call) == wanted) << describe(sample.spec);
+  }
+}
+
+TEST_F(CAbi, ServesAnOlderCallerAndReadsNothingPastItsStruct) {
+  call_.struct_size = offsetof(foveal_call, causal);
+  call_.route = "not read";
+  std::vector<void*> older(call_.struct_size / sizeof(void*));
+  std::memcpy(older.data(), &call_, call_.struct_size);
+  for (const foveal_call* call : {&call_, reinterpret_cast<foveal_call*>(older.data())}) {
+    ASSERT_EQ(foveal_attention(call, nullptr), FOVEAL_OK) << foveal_last_error();
+    EXPECT_EQ(faults(), "");
+  }
+}
+
+TEST_F(CAbi, ServesANewerCallerUnlessItUsesANewField) {
+  struct {
+    foveal_call call;
+    const void* added;
+  } newer{call_, nullptr};
+  newer.call.struct_size = sizeof(newer);
+  ASSERT_EQ(foveal_attention(&newer.call, nullptr), FOVEAL_OK);
+  EXPECT_EQ(faults(), "");
+  newer.added = this;
+  EXPECT_THAT(refusal(foveal_attention(&newer.call, nullptr), FOVEAL_UNSUPPORTED),
+              HasSubstr("newer than this library"));
+}
+
+TEST_F(CAbi, RefusesWithAStatusAndAMessage) {
+  const auto with = [&](const std::function<void(foveal_call&, foveal_tensor & q)>& change) {
+    foveal_call call = call_;
+    foveal_tensor q = *call.q;
+    call.q = &q;
+    change(call, q);
+    return foveal_attention(&call, nullptr);
+  };
+  EXPECT_THAT(refusal(foveal_attention(nullptr, nullptr)), HasSubstr("foveal_call is null"));
+  EXPECT_THAT(refusal(with([](auto& call, auto&) { call.k = nullptr; })), HasSubstr("k is null"));
+  for (const size_t size : {size_t{0}, size_t{13}, SIZE_MAX - 7}) {
+    EXPECT_THAT(refusal(with([&](auto& call, auto&) { call.struct_size = size; })),
+                HasSubstr("expected sizeof(foveal_call)"));
+  }
+  EXPECT_THAT(refusal(with([](auto&, auto& q) { q.dtype = 99; }), FOVEAL_INVALID_TYPE),
+              HasSubstr("q has dtype unknown"));
+  EXPECT_THAT(refusal(with([](auto&, auto& q) { q = foveal_contiguous(&q, 0, 7, nullptr); })),
+              HasSubstr("q has 7 axes"));
+  EXPECT_THAT(
+      refusal(with([](auto& call, auto& q) { call.q_start = q.shape, call.q_start_array = &q; })),
+      HasSubstr("both given"));
+  EXPECT_THAT(refusal(with([](auto& call, auto&) { call.backend = "metal"; }), FOVEAL_UNSUPPORTED),
+              HasSubstr("metal"));
+  EXPECT_THAT(refusal(foveal_workspace_bytes(&call_, nullptr, nullptr)),
+              HasSubstr("bytes is null"));
+  std::thread([] { EXPECT_STREQ(foveal_last_error(), ""); }).join();
+}
+
+TEST_F(CAbi, UsesTheCallersThreadsAndMemory) {
+  static int workers_run;
+  foveal_context own{};
+  own.struct_size = sizeof(own);
+  own.run_workers = [](void*, int32_t workers, void (*work)(void*, int32_t), void* job) {
+    for (workers_run = 0; workers_run < workers; ++workers_run) work(job, workers_run);
+  };
+  EXPECT_THAT(refusal(foveal_attention(&call_, &own)), HasSubstr("run_workers and threads"));
+  own.threads = 3;
+  own.allocate = [](void*, size_t) -> void* { return nullptr; };
+  EXPECT_EQ(foveal_attention(&call_, &own), FOVEAL_OUT_OF_MEMORY);
+
+  ASSERT_EQ(foveal_workspace_bytes(&call_, &own, &own.workspace_bytes), FOVEAL_OK);
+  std::vector<std::byte> workspace(own.workspace_bytes);
+  own.workspace = workspace.data();
+  ASSERT_EQ(foveal_attention(&call_, &own), FOVEAL_OK) << foveal_last_error();
+  EXPECT_EQ(faults(), "");
+  EXPECT_EQ(workers_run, 3);
+}
+
+TEST_F(CAbi, DescribesACallAndTheLibrary) {
+  const char* route = nullptr;
+  const char* reasons = nullptr;
+  call_.batch_invariant = 1;
+  ASSERT_EQ(foveal_explain(&call_, nullptr, &route, &reasons), FOVEAL_OK);
+  EXPECT_STREQ(route, "cpu.prefill");
+  EXPECT_THAT(reasons, HasSubstr("declined: batch_invariant"));
+  foveal_tensor layout;
+  ASSERT_EQ(foveal_result_layout(&call_, &layout), FOVEAL_OK);
+  EXPECT_THAT(layout.shape, testing::ElementsAre(1, 100, 4, 64));
+  int32_t count = 0;
+  EXPECT_TRUE(foveal_device_count(FOVEAL_CPU, &count) == FOVEAL_OK && count == 1);
+  EXPECT_EQ(foveal_set_num_threads(5), FOVEAL_OK);
+  EXPECT_TRUE(foveal_num_threads(&count) == FOVEAL_OK && count == 5);
+  foveal_set_num_threads(0);
+  EXPECT_EQ(foveal_version(), version());
+}
+
+TEST_F(CAbi, ComputesTheReference) {
+  const Tensor out = array(f64, {1, 1, 1, 1});
+  const Tensor x = array(f32, {1, 1, 1, 1}, 3);
+  const foveal_call call = to_(Call{.q = x, .k = x, .v = x, .out = out});
+  ASSERT_EQ(foveal_reference(&call), FOVEAL_OK) << foveal_last_error();
+  EXPECT_EQ(load<double>(address_of(out, {})), 3);
+}
+
+TEST_F(CAbi, Merges) {
+  const std::array outs{*to_(array(f32, {2}, 1)), *to_(array(f32, {2}, 5))};
+  const std::array lses{*to_(array(f32, {}, std::log(3))), *to_(array(f32, {}, 0))};
+  const Part merged{array(f32, {2}), array(f32, {})};
+  const auto with = [&](const foveal_tensor* given) {
+    return foveal_merge(2, outs.data(), given, to_(merged.out), to_(merged.lse), nullptr);
+  };
+  ASSERT_EQ(with(lses.data()), FOVEAL_OK) << foveal_last_error();
+  EXPECT_FLOAT_EQ(number(merged.out, {1}), 2);
+  EXPECT_FLOAT_EQ(number(merged.lse, {}), std::log(4.0F));
+  EXPECT_THAT(refusal(with(nullptr)), HasSubstr("lses is null"));
+}
+
+TEST_F(CAbi, QuantizesAndDequantizes) {
+  const Tensor x = array(f32, {32}, 896);
+  const Tensor codes = array(fp8, {32});
+  const Tensor scale = array(f32, {}, 1);
+  const Tensor back = array(f32, {32});
+  for (const auto& [scaling, wanted] :
+       {std::pair{FOVEAL_SCALING_KEEP, 448}, {FOVEAL_SCALING_FIT, 896}}) {
+    ASSERT_EQ(foveal_quantize(to_(x), to_(codes), to_(scale), scaling, nullptr), FOVEAL_OK);
+    ASSERT_EQ(foveal_dequantize(to_(codes), to_(scale), to_(back), nullptr), FOVEAL_OK);
+    EXPECT_EQ(number(back, {31}), wanted);
+  }
+  EXPECT_THAT(refusal(foveal_quantize(to_(x), to_(codes), nullptr, 2, nullptr)),
+              HasSubstr("scaling is 2"));
+}
+
+TEST_F(CAbi, Appends) {
+  const Tensor k_cache = array(f32, {2, 2, 1, 4}, 0);
+  const Tensor v_cache = array(fp8, {2, 2, 1, 4});
+  const Tensor k = array(f32, {1, 1, 4});
+  fill(k, [](const Index& at) { return at[2] + 1; });
+  foveal_append_call call{sizeof(call),
+                          to_(k_cache),
+                          to_(v_cache),
+                          to_(k),
+                          to_(array(f32, {1, 1, 4}, 6)),
+                          to_(array(i32, {1}, 1)),
+                          to_(array(i32, {1, 1}, 1)),
+                          to_(memory_.integers(std::array{0, 1})),
+                          nullptr,
+                          to_(array(f32, {}, 2)),
+                          to_(array(f32, {2, 2}, 0)),
+                          to_(array(f32, {2, 2}, 1)),
+                          1};
+  ASSERT_EQ(foveal_append(&call, nullptr), FOVEAL_OK) << foveal_last_error();
+  // A quarter turn takes the pair (1, 2) to (-2, 1).
+  EXPECT_EQ(number(k_cache, {1, 1, 0, 0}), -2);
+  EXPECT_EQ(number(k_cache, {1, 1, 0, 1}), 1);
+  EXPECT_EQ(load_number(address_of(v_cache, {1, 1}), fp8), 3);
+  call.rotary_sin = nullptr;
+  EXPECT_THAT(refusal(foveal_append(&call, nullptr)), HasSubstr("rotary_sin is null"));
+}
+
+}  // namespace
+}  // namespace foveal::check
