@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import foveal
-from foveal.cli import bench, devices, run
+from foveal.cli import bench, devices, doctor, run
 from foveal.cli.terminal import printable
 
-_COMMANDS = {"run": run, "devices": devices, "bench": bench}
+_COMMANDS = {"run": run, "devices": devices, "doctor": doctor, "bench": bench}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

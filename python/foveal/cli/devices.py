@@ -3,10 +3,16 @@
 import argparse
 import json
 from dataclasses import asdict
+from typing import Any
 
 import foveal
 from foveal.bench.table import Table
 from foveal.cli import terminal
+
+_NOTE = (
+    "Evidence says where a route has passed the conformance suite: on such hardware, on a software "
+    "model (emulated) or nowhere (compiled). `foveal doctor` checks it on your own devices."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,29 +20,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    devices, routes = foveal.devices(), foveal.routes()
+    devices = foveal.devices()
+    routes = [_described(route, devices) for route in foveal.routes()]
     if options.json:
-        lists = {"devices": list(map(asdict, devices)), "routes": list(map(asdict, routes))}
+        lists = {"devices": list(map(asdict, devices)), "routes": routes}
         print(json.dumps({"format": "foveal-devices", "version": 1, **lists}, indent=1))
         return 0
-    table = Table(
-        "Routes",
-        ["route", "evidence", "runs on", "summary"],
-        note="Evidence says where the route has passed the conformance suite: on such hardware, "
-        "on a software model (emulated) or nowhere (compiled). `foveal doctor` checks it here.",
-    )
-    for route in routes:
-        hosts = ", ".join(device.device for device in devices if route.name in device.routes)
-        table.add(route.name, route.evidence, hosts or "no device here", route.summary)
     console = terminal.console()
-    devices_table().show(console)
+    table = Table("Devices", ["device", "name", "threads>"])
+    for device in devices:
+        threads = str(foveal.num_threads()) if device.device == "cpu" else ""
+        table.add(device.device, device.name, threads)
+    table.show(console)
+    table = Table("Routes", ["route", "evidence", "runs on", "passed on", "summary"], note=_NOTE)
+    for route in routes:
+        hosts = [", ".join(route["runs_on"]) or "none here", ", ".join(route["passed_on"])]
+        table.add(route["name"], route["evidence"], *hosts, route["summary"])
     table.show(console)
     return 0
 
 
-def devices_table() -> Table:
-    table = Table("Devices", ["device", "name", "threads>"])
-    for device in foveal.devices():
-        threads = str(foveal.num_threads()) if device.device == "cpu" else ""
-        table.add(device.device, device.name, threads)
-    return table
+def _described(route: foveal.RouteInfo, devices: list[foveal.DeviceInfo]) -> dict[str, Any]:
+    hosts = [device.device for device in devices if route.name in device.routes]
+    passes = [host for host in hosts if foveal.has_passed(route.name, host)]
+    return asdict(route) | {"runs_on": hosts, "passed_on": passes}
