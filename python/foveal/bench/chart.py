@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from foveal.bench.files import replacing
 from foveal.bench.results import Measurement, MemoryPoint, Results, RowResult, geometric_mean
-from foveal.bench.table import duration, figure, flop_rate, ratio
+from foveal.bench.table import duration, figure, flop_rate, mean_label, ratio
 from foveal.bench.workload import Workload
 
 _FOVEAL, _PEER, _RECORDED = "#1f6fb5", "#9aa1ab", "#d5d9de"
@@ -23,6 +23,8 @@ _STYLE: dict[Any, Any] = {
     "axes.titlelocation": "left",
     "axes.titleweight": "bold",
     "axes.titlesize": 10,
+    "figure.titlesize": 13,
+    "figure.constrained_layout.h_pad": 0.1,
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
@@ -41,7 +43,7 @@ def draw(results: Results, path: Path) -> None:
     heights = [height for height, _ in panels]
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        chart = Figure((9, sum(heights) + 0.85 * len(panels) + 0.4), layout="constrained")
+        chart = Figure((9, sum(heights) + 1.0 * len(panels) + 0.4), layout="constrained")
         chart.suptitle(
             f"Foveal on {results.device}" + ("" if results.complete else " (incomplete)")
         )
@@ -56,11 +58,11 @@ def _draw_group(group: str, rows: Sequence[RowResult], axes: Axes) -> None:
     """Bars are speeds as multiples of the best peer's, so that unlike rows share one axis."""
     speedups = [_draw_row(row, place, axes) for place, row in enumerate(rows)]
     mean = geometric_mean(speedups)
-    title = _shortened(group)
-    axes.set_title(f"{title}: geometric mean {ratio(mean)}" if mean else f"{title}: no comparison")
+    verdict = f"{mean_label(speedups)} {ratio(mean)}" if mean else "no comparison"
+    axes.set_title(f"{_shortened(group)}: {verdict}")
     axes.set_yticks(range(len(rows)), [_shortened(row.workload.row) for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.set_xlim(0, 1.55 * max(1, *(speedup or 1 for speedup in speedups)))
+    axes.set_xlim(0, 1.7 * max(1, *(speedup or 1 for speedup in speedups)))
     axes.set_xlabel("speed as a multiple of the best peer's (more is better)")
 
 
@@ -68,7 +70,7 @@ def _draw_row(row: RowResult, place: int, axes: Axes) -> float | None:
     """Returns the speedup that is drawn."""
     w, own = row.workload, row.foveal
     rivals = {row.best_peer: row.contenders[row.best_peer].seconds} if row.best_peer else {}
-    if row.recorded and row.recorded.best not in row.contenders:
+    if row.recorded and row.recorded.best not in row.timed:
         rivals[f"{row.recorded.best} (recorded)"] = row.recorded.best_us / 1e6
     speedup = None
     if rivals:
@@ -77,9 +79,9 @@ def _draw_row(row: RowResult, place: int, axes: Axes) -> float | None:
         axes.bar_label(bar, [f"{peer}  {_speed(w, rivals[peer])}"], padding=4, color="#555")
         speedup = rivals[peer] / own.seconds if own.status == "ok" else None
     if own.status == "ok":
-        length, label = speedup or 1, f"{ratio(speedup) or 'foveal'}  {_speed(w, own.seconds)}"
+        length, label = speedup or 1, f"foveal {ratio(speedup)}  {_speed(w, own.seconds)}"
     else:
-        length, label = 0, own.status
+        length, label = 0, f"foveal: {own.status}"
     bar = axes.barh(place - 0.2, length, 0.38, color=_FOVEAL)
     axes.bar_label(bar, [label], padding=4, color=_FOVEAL)
     return speedup

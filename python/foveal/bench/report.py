@@ -7,7 +7,7 @@ from foveal.bench import call_cost, memory
 from foveal.bench.files import replacing
 from foveal.bench.recorded import RecordedRow, recording_for
 from foveal.bench.results import Measurement, Results, RowResult, geometric_mean
-from foveal.bench.table import FLOP_UNITS, Table, duration, figure, flop_unit, ratio
+from foveal.bench.table import FLOP_UNITS, Table, duration, figure, flop_unit, mean_label, ratio
 from foveal.bench.workload import Workload
 
 
@@ -45,7 +45,7 @@ def outcome_line(title: str, contenders: Mapping[str, Measurement]) -> str:
 def _group_table(group: str, rows: Sequence[RowResult]) -> Table:
     unit = _rate_unit(rows)
     columns = ["row", "route", *_rate_columns(unit), "best peer", "its time>", "speedup>"]
-    table = Table(group, columns)
+    table = Table(group, columns, dispensable=["its time>", "error>", "route"])
     for row in rows:
         peer = row.best_peer
         rival = [peer, duration(row.contenders[peer].seconds)] if peer else ["", ""]
@@ -58,19 +58,12 @@ def _group_table(group: str, rows: Sequence[RowResult]) -> Table:
 
 
 def _add_mean(table: Table, ratios: Sequence[float | None], column: int) -> None:
-    known = sum(value is not None for value in ratios)
-    if known and len(ratios) > 1:
-        label = "geometric mean" + ("" if known == len(ratios) else f" ({known} of {len(ratios)})")
-        table.add(label, *[""] * (column - 1), ratio(geometric_mean(ratios)))
+    if sum(value is not None for value in ratios) > 1:
+        table.add(mean_label(ratios), *[""] * (column - 1), ratio(geometric_mean(ratios)))
 
 
 def _rate_unit(rows: Sequence[RowResult]) -> str:
-    rates = (
-        row.workload.flops() / m.seconds
-        for row in rows
-        for m in row.contenders.values()
-        if m.status == "ok"
-    )
+    rates = (row.workload.flops() / seconds for row in rows for seconds in row.timed.values())
     return flop_unit(max(rates, default=0))
 
 
@@ -88,8 +81,9 @@ def _rates(w: Workload, m: Measurement, unit: str) -> list[str]:
 
 def _recorded_table(results: Results) -> Table:
     table = Table(
-        f"Against times recorded earlier on another {results.device} (not measured in this run)",
+        "Against times recorded earlier on this model of device (not measured in this run)",
         ["row", "best peer", "recorded>", "speedup>", "control", "now / recorded>"],
+        dispensable=["recorded>"],
     )
     recording = recording_for(results.device)
     if recording is None:

@@ -42,9 +42,13 @@ class RowResult:
         return self.contenders["foveal"]
 
     @property
+    def timed(self) -> dict[str, float]:
+        return {name: m.seconds for name, m in self.contenders.items() if m.status == "ok"}
+
+    @property
     def best_peer(self) -> str | None:
-        timed = [n for n, m in self.contenders.items() if m.status == "ok" and n != "foveal"]
-        return min(timed, key=lambda name: self.contenders[name].seconds, default=None)
+        peers = (name for name in self.timed if name != "foveal")
+        return min(peers, key=self.timed.__getitem__, default=None)
 
     @property
     def speedup(self) -> float | None:

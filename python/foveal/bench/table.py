@@ -1,8 +1,9 @@
 """A table of plain text, for a terminal or a Markdown file."""
 
+import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 from textwrap import fill
 
 import rich.box
@@ -21,15 +22,17 @@ class Table:
     columns: list[str]
     rows: list[list[str]] = field(default_factory=list)
     note: str = ""
+    #: Columns that a narrow terminal leaves out, in this order.
+    dispensable: list[str] = field(default_factory=list)
 
     def add(self, *cells: str) -> None:
         self.rows.append([*cells, *[""] * (len(self.columns) - len(cells))])
 
     def show(self, console: Console) -> None:
+        columns, *rows = self._fitted(console.width)
         table = rich.table.Table(
             box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
         )
-        columns, *rows = self._without_empty_columns()
         for name in columns:
             right = name.endswith(">")
             table.add_column(
@@ -46,7 +49,7 @@ class Table:
             console.print(Text(fill(self.note, min(console.width, _WIDTH_OF_PROSE)), style="dim"))
 
     def markdown(self) -> str:
-        columns, *rows = self._without_empty_columns()
+        columns, *rows = self._fitted(math.inf)
         lines = [
             [_escaped(name.removesuffix(">")) for name in columns],
             ["--:" if name.endswith(">") else "---" for name in columns],
@@ -55,9 +58,14 @@ class Table:
         grid = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
         return "\n\n".join(filter(None, [f"## {_escaped(self.title)}", grid, self.note])) + "\n"
 
-    def _without_empty_columns(self) -> list[list[str]]:
-        used = [any(cells) for cells in zip(*self.rows, strict=True)]
-        return [list(compress(line, used)) for line in (self.columns, *self.rows)]
+    def _fitted(self, width: float) -> list[list[str]]:
+        """The head and the rows, without empty columns or those that there is no room for."""
+        columns = zip(self.columns, *self.rows, strict=True)
+        kept = {cells[0]: cells for cells in columns if any(cells[1:])}
+        for name in self.dispensable:
+            if sum(max(map(len, cells)) + 2 for cells in kept.values()) - 2 > width:
+                kept.pop(name, None)
+        return [list(line) for line in zip(*kept.values(), strict=True)]
 
 
 def duration(seconds: float) -> str:
@@ -82,6 +90,12 @@ def flop_rate(per_second: float) -> str:
 
 def ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}x"
+
+
+def mean_label(ratios: Sequence[float | None]) -> str:
+    """Says so if some rows have no ratio."""
+    known = sum(value is not None for value in ratios)
+    return "geometric mean" + ("" if known == len(ratios) else f" ({known} of {len(ratios)})")
 
 
 def _escaped(text: str) -> str:

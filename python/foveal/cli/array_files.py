@@ -68,10 +68,14 @@ def stored_dtype(path: Path, dtype: np.dtype[Any]) -> np.dtype[Any]:
     return DTYPES["f32"] if dtype == DTYPES["bf16"] and format_of(path) != ".safetensors" else dtype
 
 
-def _archive(path: Path) -> Any:
+@contextmanager
+def _archive(path: Path) -> Iterator[Any]:
     if format_of(path) == ".npz":
-        return np.lib.npyio.NpzFile(path, allow_pickle=False)
-    return safetensors.safe_open(path, framework="np")
+        with path.open("rb") as file:
+            yield np.lib.npyio.NpzFile(file, allow_pickle=False)
+    else:
+        with safetensors.safe_open(path, framework="np") as archive:
+            yield archive
 
 
 def _read(path: Path, name: str) -> NDArray[Any]:

@@ -2,10 +2,12 @@
 
 import argparse
 import platform
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import partial
 from importlib import metadata
+from pathlib import Path
 
 import foveal
 
@@ -71,6 +73,14 @@ def environment(packages: Iterable[str] = ()) -> dict[str, str]:
         versions += [f"{name} {found.version}" for found in metadata.distributions(name=name)][:1]
     return {
         "date": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        "processor": _processor(),
         "system": platform.platform(),
         "software": ", ".join(versions),
     }
+
+
+def _processor() -> str:
+    """Linux names the model only in /proc, and only for x86."""
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.+)", info.read_text(), re.M) if info.exists() else None
+    return model[1] if model else platform.processor() or platform.machine()

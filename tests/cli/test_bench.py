@@ -1,0 +1,161 @@
+"""`foveal bench`: what is timed, what is reported, and what a failure costs."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from foveal.bench import chart, memory, report, timing
+from foveal.bench.accuracy import Sample
+from foveal.bench.contender import DeclinedError, Entry, enter_foveal
+from foveal.bench.operands import random_operands
+from foveal.bench.peers import peer_named
+from foveal.bench.race import Case, race
+from foveal.bench.recorded import recording_for
+from foveal.bench.results import Measurement, Results, RowResult
+from foveal.bench.rig import CpuRig
+from foveal.bench.supervisor import Supervisor
+from foveal.bench.worker import Worker
+from foveal.bench.workload import Workload
+
+SMALL = Workload(b=1, sq=6, sk=40, h=4, hkv=2, d=32, dv=32, dtype="f32", causal=True)
+ROW = 'b = 1, sq = 4, sk = 32, h = 2, d = 32, dtype = "f16"'
+TABLE = f"""[mine]
+"a|<b>[bold]$x_" = {{ {ROW} }}
+vast = {{ b = 1000000, sq = 1, sk = 16000000, h = 64, d = 512, dtype = "f32" }}
+small-cache = {{ {ROW}, cache = "q8_0" }}
+"""
+
+
+def test_a_run_writes_its_files_and_a_failed_row_loses_no_other(cli):
+    Path("table.toml").write_text(TABLE)
+    outcome = cli("bench", "--table", "table.toml", "--peers", "none", "-o", "results")
+    assert outcome.status == 1
+    stored = json.loads(Path("results/results.json").read_text())
+    first, vast, cached = (row["contenders"] for row in stored["rows"])
+    assert stored["complete"]
+    assert len(first["foveal"]["round_seconds"]) == 5
+    assert 0 < first["foveal"]["error"] < 4.5e-4
+    assert vast["foveal"]["status"] == "failed"
+    assert "at most half" in vast["foveal"]["reason"]
+    assert [m["status"] for m in cached.values()] == ["ok", "ok"]
+    assert "[3/3] mine/small-cache" in outcome.err
+    assert "a|<b>[bold]$x_" in outcome.out
+    assert r"| a\|\<b\>\[bold\]\$x\_ |" in Path("results/results.md").read_text()
+    assert Path("results/results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_run_that_is_ended_keeps_what_it_measured(tmp_path):
+    table = tmp_path / "table.toml"
+    table.write_text("[g]\n" + "".join(f"r{n} = {{ {ROW} }}\n" for n in range(100)))
+    flags = ["--table", table, "--peers", "none", "--no-chart", "-o", tmp_path]
+    command = [sys.executable, "-m", "foveal", "bench", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stderr.readline().startswith(b"[1/100]")
+        process.terminate()
+        assert b"Stopped early" in process.communicate()[0]
+    stored = json.loads((tmp_path / "results.json").read_text())
+    assert not stored["complete"]
+    assert stored["rows"][0]["contenders"]["foveal"]["status"] == "ok"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [("lama-8k", "no group or row"), ("--backend cpu --peers cudnn", "not a peer on cpu")],
+)
+def test_a_mistyped_name_is_refused_before_anything_runs(cli, flags, cause):
+    cli("bench", *flags.split()).assert_refused(cause)
+    assert not Path("bench-results").exists()
+
+
+def test_only_right_results_are_timed(monkeypatch):
+    def off_by_a_little(w, sets):
+        return replace(enter_foveal(w, sets), restore=lambda out: out * 1.001)
+
+    def unwritten(w, sets):
+        return Entry([lambda: np.full_like(sets[0].q, np.nan)])
+
+    def unwilling(w, sets):
+        raise DeclinedError("not today")
+
+    monkeypatch.setattr(timing, "MAX_INPUT_SETS", 2)
+    case = Case(SMALL, CpuRig())
+    field = {f.__name__: (f, case) for f in (enter_foveal, off_by_a_little, unwritten, unwilling)}
+    results = race(field, timing.EagerTimer, lambda _: None).values()
+    assert [m.status for m in results] == ["ok", "wrong", "wrong", "declined"]
+    assert [len(m.round_seconds) for m in results] == [5, 0, 0, 0]
+
+
+def eventful_race(progress, names, backend, route):
+    for name in names:
+        progress(name)
+        if name == "crashes":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if name == "raises":
+            raise RuntimeError("illegal address\nand advice")
+    return dict.fromkeys(names, Measurement())
+
+
+def test_a_peer_that_crashes_or_raises_costs_only_its_own_result():
+    names = ["foveal", "crashes", "raises", "sound"]
+    with Worker(time_limit=60) as worker:
+        results = Supervisor(worker, "cpu", None).race(eventful_race, names, progress=print)
+    assert [m.status for m in results.values()] == ["ok", "failed", "failed", "ok"]
+    assert "signal 9" in results["crashes"].reason
+    assert results["raises"].reason == "RuntimeError: illegal address"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
+def test_the_memory_figure_sees_memory_that_a_call_gives_back():
+    assert 90e6 < CpuRig().peak_bytes(lambda: np.ones(100_000_000, np.uint8).size) < 110e6
+    point = memory.weigh(print, "decode", 40960, "cpu", None)
+    assert point.input_bytes == (2 + 2 * 40960) * 64 * 4
+    assert point.peak_bytes < point.input_bytes
+
+
+def test_measured_and_recorded_speedups_are_kept_apart(tmp_path):
+    device = "NVIDIA H100 80GB HBM3"
+    recorded = recording_for(device).rows
+    w = next(w for w in recorded if w.row == "llama-8k")
+    contenders = {
+        "foveal": Measurement(round_seconds=[9, 740.1e-6, 1e-6]),
+        "cudnn": Measurement(round_seconds=[901.5e-6 * 1.1]),
+        "fa2": Measurement(round_seconds=[1600e-6]),
+        "gemms": Measurement("wrong", error=float("inf")),
+    }
+    results = Results(device, {}, rows=[RowResult(w, contenders, recorded[w])])
+    report.save(results, tmp_path)
+    chart.draw(results, tmp_path / "results.png")
+    (row,) = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert (row["best_peer"], row["speedup"]) == ("cudnn", pytest.approx(1.34, abs=0.005))
+    assert (row["recorded"]["best"], row["recorded"]["speedup"]) == ("fa3", pytest.approx(1))
+    markdown = (tmp_path / "results.md").read_text()
+    assert "| fa3 | 740.1 us | 1.00x | cudnn | 1.10x |" in markdown
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("torch", {"sq": 40}),
+        ("torch", {"window": 5, "bias": True, "dtype": "bf16"}),
+        ("torch-fold", {}),
+        ("gemms", {"b": 2, "kv_shared": True, "dv": 16, "bias": True}),
+        ("ort", {"window": 5}),
+        ("ort", {"hkv": 4, "causal": False, "bias": True}),
+    ],
+    ids=str,
+)
+def test_peers_compute_the_same_function(name, fields):
+    peer, w = peer_named(name), replace(SMALL, **fields)
+    if missing := peer.missing_packages():
+        pytest.skip(f"needs {' and '.join(missing)}")
+    call = random_operands(w, CpuRig())
+    entry = peer.enter(w, [call])
+    errors = Sample(call, 48).errors(entry.restore(entry.calls[0]()))
+    assert errors.max() < (1e-5 if w.dtype == "f32" else 1e-2)

@@ -1,0 +1,176 @@
+"""`foveal run` on files as people save them."""
+
+import pickle
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import foveal
+from foveal.cli import run, run_summary
+
+RNG = np.random.default_rng(0)
+Q, K, V = (
+    RNG.standard_normal(shape, np.float32) for shape in [(2, 5, 4, 8), (2, 9, 2, 8), (2, 9, 2, 8)]
+)
+QKV = {"q": Q, "k": K, "v": V}
+
+
+def assert_wrote(path, **options):
+    np.testing.assert_allclose(np.load(path), foveal.reference(Q, K, V, **options), atol=1e-5)
+
+
+def test_no_file_checks_the_shipped_capture(cli):
+    outcome = cli()
+    assert outcome.status == 0
+    assert "SmolLM2" in outcome.out
+    assert "passed against float64 on all 3,456 rows" in outcome.out
+    assert load_file("foveal-out.safetensors")["out"].shape == (1, 384, 9, 64)
+    assert run.CAPTURE.stat().st_size < 1_000_000
+
+
+SAVED_FORMS = {
+    "plain": QKV,
+    "upper case": {name.upper(): a for name, a in QKV.items()},
+    "whole words": {"query": Q, "keys": K, "Value": V},
+    "fortran order": {name: np.asfortranarray(a) for name, a in QKV.items()},
+    "float64": {name: a.astype(np.float64) for name, a in QKV.items()},
+    "big endian": {name: a.astype(">f4") for name, a in QKV.items()},
+    "other arrays": QKV | {"tokens": np.arange(3)},
+}
+
+
+@pytest.mark.parametrize("form", SAVED_FORMS)
+def test_saved_forms_give_the_same_result(cli, form):
+    np.savez_compressed("in.npz", **SAVED_FORMS[form])
+    assert cli("run", "in.npz", "-o", "out.npy", "--check").status == 0
+    assert_wrote("out.npy")
+
+
+@pytest.mark.parametrize("files", [["a", "b", "c"], ["l0_q", "l0_k", "l0_v"], ["Q", "K", "V"]])
+def test_three_npy_files_in_the_order_that_a_shell_lists_them(cli, files):
+    for name, array in zip(files, QKV.values(), strict=True):
+        np.save(name, array)
+    assert cli("run", *sorted(Path().glob("*.npy"))).status == 0
+    assert_wrote("foveal-out.npy")
+
+
+def test_bf16_stays_bf16_in_safetensors_and_lse_is_written(cli):
+    narrow = {name: a.astype(ml_dtypes.bfloat16) for name, a in QKV.items()}
+    save_file(narrow, "in.safetensors")
+    assert cli("run", "in.safetensors", "--return-lse").status == 0
+    written = load_file("foveal-out.safetensors")
+    out, lse = foveal.attention(*narrow.values(), return_lse=True)
+    assert written["out"].dtype == ml_dtypes.bfloat16
+    assert written["out"].tobytes() == out.tobytes()
+    np.testing.assert_array_equal(written["lse"], lse)
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--causal --q-start 0", {"causal": True, "q_start": 0}),
+        ("--window 3 --scale -0.5", {"window": 3, "scale": -0.5}),
+        ("--scale -1e-1", {"scale": -0.1}),
+        ("--window 2,1 --softcap 1.5", {"window": (2, 1), "softcap": 1.5}),
+        ("--kv-lengths 4,9", {"kv_lengths": np.array([4, 9], np.int32)}),
+        ("--sinks -1,2,3,4", {"sinks": np.array([-1, 2, 3, 4], np.float32)}),
+        ("--mask tril.npy", {"mask": np.tri(5, 9, dtype=bool)}),
+        ("--bias in.npz:table", {"bias": np.tri(5, 9, dtype=np.float32)}),
+    ],
+)
+def test_flags_are_the_options_of_the_call(cli, flags, options):
+    np.savez("in.npz", **QKV, table=np.tri(5, 9))
+    np.save("tril.npy", np.tri(5, 9, dtype=np.int64))
+    assert cli("run", "in.npz", "-o", "out.npy", *flags.split()).status == 0
+    assert_wrote("out.npy", **options)
+
+
+def test_a_flag_wins_over_an_option_in_the_file(cli):
+    np.savez("in.npz", **QKV, causal=True, scale=2.0)
+    assert cli("run", "in.npz", "-o", "out.npy", "--no-causal").status == 0
+    assert_wrote("out.npy", scale=2.0)
+
+
+def test_head_major_files_get_a_hint_and_then_work(cli):
+    np.savez("in.npz", **{name: a.swapaxes(1, 2) for name, a in QKV.items()})
+    cli("run", "in.npz").assert_refused("--layout bhsd")
+    assert cli("run", "in.npz", "--layout", "bhsd", "-o", "out.npy").status == 0
+    np.testing.assert_allclose(
+        np.load("out.npy").swapaxes(1, 2), foveal.reference(Q, K, V), atol=1e-5
+    )
+
+
+def truncated(name, save):
+    save(name)
+    Path(name).write_bytes(Path(name).read_bytes()[:-200])
+
+
+BAD_FILES = {
+    "cut.npz": (lambda p: truncated(p, lambda p: np.savez(p, **QKV)), "truncated"),
+    "cut.safetensors": (lambda p: truncated(p, lambda p: save_file(QKV, p)), "truncated"),
+    "q.npy": (lambda p: truncated(p, lambda p: np.save(p, Q)), "truncated"),
+    "objects.npz": (lambda p: np.savez(p, **QKV | {"q": np.array([{}])}), "pickle"),
+    "dict.npy": (lambda p: np.save(p, QKV), "pickle"),
+    "renamed.npz": (lambda p: Path(p).write_bytes(pickle.dumps(QKV)), "pickle"),
+    "model.pt": (lambda p: Path(p).write_bytes(pickle.dumps(QKV)), "pickle"),
+    "empty.npz": (lambda p: Path(p).touch(), "is empty"),
+    "absent.npz": (lambda p: None, "No such file"),
+    "no_v.npz": (lambda p: np.savez(p, q=Q, k=K), "found no v"),
+    "twice.npz": (lambda p: np.savez(p, **QKV, Q=Q), "q could be"),
+    "rank.npz": (lambda p: np.savez(p, **QKV | {"q": Q[0, 0]}), "q has"),
+    "widths.npz": (lambda p: np.savez(p, **QKV | {"k": K[..., :4]}), "k has"),
+    "text.npz": (lambda p: np.savez(p, **QKV | {"v": V.astype(str)}), "v has dtype"),
+    "huge.npz": (lambda p: np.savez(p, **QKV | {"v": np.full(V.shape, 1e300)}), "too large"),
+    "additive.npz": (lambda p: np.savez(p, **QKV, mask=np.zeros((5, 9))), "--bias"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_bad_file_gets_one_line_and_the_output_is_kept(cli, name):
+    make, cause = BAD_FILES[name]
+    make(name)
+    Path("out.npy").write_text("precious")
+    cli("run", name, "-o", "out.npy").assert_refused(cause)
+    assert Path("out.npy").read_text() == "precious"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-o in.npz", "also an input"),
+        ("-o missing/out.npy", "not a folder"),
+        ("-o out.csv", "expected a .npy"),
+        ("-o out.npy --return-lse", "holds one array"),
+        ("--route cpu.nothing", "expected one of cpu."),
+        ("--backend tpu", "only cpu"),
+        ("--kv-lengths 4,10", "kv_lengths"),
+        ("--window 1.5", "whole numbers"),
+    ],
+)
+def test_bad_flags_are_refused(cli, flags, cause):
+    np.savez("in.npz", **QKV)
+    cli("run", "in.npz", *flags.split()).assert_refused(cause)
+    assert [path.name for path in Path().iterdir()] == ["in.npz"]
+
+
+@pytest.mark.parametrize("whole_check_flops", [0, 1e9], ids=["sampled", "whole"])
+def test_a_wrong_result_fails_the_check_and_is_not_written(cli, monkeypatch, whole_check_flops):
+    np.savez("in.npz", **QKV)
+    monkeypatch.setattr(run_summary, "_WHOLE_CHECK_FLOPS", whole_check_flops)
+    assert cli("run", "in.npz", "--check", "-o", "right.npy").status == 0
+    attention = foveal.attention
+    monkeypatch.setattr(foveal, "attention", lambda *a, **o: attention(*a, **o) * 1.001)
+    outcome = cli("run", "in.npz", "--check", "-o", "wrong.npy")
+    assert outcome.status == 1
+    assert "FAILED" in outcome.out
+    assert not Path("wrong.npy").exists()
+
+
+def test_names_in_a_file_cannot_control_the_terminal(cli):
+    np.savez("in.npz", **QKV, **{"\x1b[2J[bold]": Q})
+    outcome = cli("run", "in.npz")
+    assert "\x1b" not in outcome.out
+    assert "[2J[bold]" in outcome.out

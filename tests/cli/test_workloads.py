@@ -1,0 +1,164 @@
+"""Workload tables, the work that a row stands for, and the sampled check."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import foveal
+from foveal.bench.accuracy import Sample, row_errors
+from foveal.bench.operands import Operands, random_operands, stored, working_set
+from foveal.bench.recorded import recording_for
+from foveal.bench.rig import CpuRig
+from foveal.bench.workload import Workload, visible_pairs
+from foveal.bench.workload_table import SHIPPED_TABLE, load, select
+
+TABLE = load(SHIPPED_TABLE)
+ROWS = {w.name: w for w in TABLE}
+ROW = 'b = 1, sq = 2, sk = 2, h = 2, d = 8, dtype = "f32"'
+SMALL = Workload(b=3, sq=6, sk=40, h=4, hkv=2, d=32, dv=32, dtype="f16", causal=True)
+
+
+@pytest.mark.parametrize(
+    ("row", "tflops", "gigabytes"),
+    [
+        ("gpu-prefill/llama-8k", 743, 227),
+        ("gpu-prefill/gemma-window", 605, 915),
+        ("gpu-prefill/mla-prefill", 694, 678),
+        ("gpu-serving/packed-prompts", 500, 901),
+        ("gpu-serving/paged-mixed", 217, 1967),
+        ("gpu-wide/mla-decode", 592, 2592),
+        ("gpu-wide/bert-bias", 197, 900),
+    ],
+)
+def test_work_and_traffic_give_the_rates_that_were_recorded(row, tflops, gigabytes):
+    w = ROWS[row]
+    seconds = recording_for("NVIDIA H100 80GB HBM3").rows[w].best_us / 1e6
+    assert w.flops() / seconds / 1e12 == pytest.approx(tflops, rel=0.003)
+    assert w.traffic() / seconds / 1e9 == pytest.approx(gigabytes, rel=0.003)
+
+
+def test_recorded_times_apply_only_to_their_device_and_shape():
+    assert recording_for("NVIDIA H100 PCIe") is None
+    recorded = recording_for("NVIDIA H100 80GB HBM3").rows
+    assert len(recorded) == 31
+    assert replace(ROWS["gpu-prefill/vit"], b=1) not in recorded
+
+
+def test_rows_are_chosen_by_group_name_or_pattern():
+    def chosen(*names):
+        return [w.name for w in select(TABLE, names, [w for w in TABLE if w.group == "edge"])]
+
+    assert chosen("bert-bias") == ["edge/bert-bias"]
+    assert chosen("vit", "gpu-wide/bert-bias", "vit") == ["gpu-prefill/vit", "gpu-wide/bert-bias"]
+    assert chosen("full-*") == ["gpu-prefill/full-d64", "gpu-prefill/full-d128"]
+    assert len(chosen("gpu-decode,gpu-serving")) == 10
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_table_saved_on_windows_is_read(tmp_path, encoding):
+    path = tmp_path / "table.toml"
+    path.write_text(f"['café']\r\nr = {{ {ROW.replace('f32', 'Float32')} }}\r\n", encoding)
+    sizes = {"b": 1, "sq": 2, "sk": 2, "h": 2, "hkv": 2, "d": 8, "dv": 8}
+    assert load(path) == [Workload(group="café", row="r", dtype="f32", **sizes)]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "has no rows"),
+        ("[g", "not valid TOML"),
+        (f"r = {{ {ROW} }}", "not a group"),
+        ("[g]\nr = { b = 1 }", "g/r: the row lacks sq"),
+        (f"[g]\nr = {{ {ROW}, casual = true }}", "'casual' is not a field"),
+        (f'[g]\nr = {{ {ROW}, causal = "no" }}', "expected true or false"),
+        (f"[g]\nr = {{ {ROW}, hkv = 3 }}", "multiple of hkv"),
+        (f"[g]\nr = {{ {ROW}, dv = 2000 }}", "from 1 to 1024"),
+        (f"[g]\nllama-3.1 = {{ {ROW} }}", "put quotes"),
+    ],
+)
+def test_a_bad_table_is_refused(cli, text, cause):
+    Path("table.toml").write_text(text)
+    cli("bench", "--table", "table.toml").assert_refused("table.toml", cause)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"window": 7, "bias": True},
+        {"ragged": True, "dtype": "bf16"},
+        {"ragged": True, "page": 4, "sq": 1, "prompt": 9, "bias": True},
+        {"kv_shared": True, "dv": 16},
+        {"cache": "fp8", "page": 16},
+        {"cache": "q8_0"},
+    ],
+    ids=str,
+)
+def test_sampled_rows_equal_those_of_the_whole_reference(fields):
+    call = random_operands(replace(SMALL, **fields), CpuRig())
+    whole = foveal.reference(call.q, call.k, call.v, **call.options)
+    sample = Sample(call, 20)
+    assert sample.errors(whole).max() < 1e-12
+    assert sample.errors(np.roll(whole, 1, axis=-2)).min() > 0.01
+
+
+def test_sampled_rows_follow_every_option():
+    rng = np.random.default_rng(0)
+    call = random_operands(SMALL, CpuRig())
+    options = {
+        "q_start": np.array([9, 20, 31], np.int32),
+        "kv_lengths": np.array([40, 25, 33], np.int32),
+        "window": (12, 3),
+        "scale": 0.3,
+        "softcap": 2.0,
+        "alibi": rng.random(4, np.float32),
+        "sinks": rng.random(4, np.float32),
+        "mask": rng.random((4, 1, 40)) < 0.8,
+        "key_ranges": np.sort(rng.integers(0, 40, (3, 6, 2), np.int32)),
+        "indices": rng.integers(-1, 25, (3, 6, 30), np.int32),
+    }
+    whole = foveal.reference(call.q, call.k, call.v, **options)
+    assert Sample(Operands(call.q, call.k, call.v, options), 72).errors(whole).max() < 1e-12
+
+
+def test_nan_on_one_side_is_an_infinite_error():
+    actual = np.array([[np.nan, 1], [1, 1], [np.nan, 1], [0, 0], [3, 4.5]])
+    expected = np.array([[1, 1], [np.nan, 1], [np.nan, 1], [0, 0], [3, 4]])
+    assert row_errors(actual, expected).tolist() == [np.inf, np.inf, 0, 0, 0.1]
+
+
+def test_input_sets_exceed_the_caches_and_share_no_memory():
+    w = replace(SMALL, sk=1 << 16, kv_shared=True)
+    sets = working_set(w, CpuRig())
+    assert sum(s.q.nbytes + stored(s.k).nbytes for s in sets) > 200e6
+    assert not np.may_share_memory(sets[0].k, sets[-1].k)
+    assert np.may_share_memory(sets[-1].k, sets[-1].v)
+
+
+@pytest.mark.parametrize("fields", [{"dtype": "bf16", "bias": True}, {"cache": "fp8"}], ids=str)
+def test_tensors_as_a_gpu_benchmark_makes_them_are_checked_too(fields):
+    pytest.importorskip("torch")
+    from foveal.bench.cuda_rig import TorchArrays
+
+    rig = TorchArrays("cpu")
+    rig.memory_bytes = 1 << 30
+    call = random_operands(replace(SMALL, ragged=True, page=4, **fields), rig)
+    out = foveal.attention(call.q, call.k, call.v, **call.options)
+    sample = Sample(call, 20, rig.download)
+    assert sample.errors(out).mean() < 3.5e-3
+    assert sample.errors(out.roll(1, -2)).min() > 0.01
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("window", [None, 1, 4, (2, 5), (100, 0)])
+def test_visible_pairs_are_those_of_the_mask(causal, window):
+    queries, keys, starts = np.random.default_rng(0).integers([0, 0, -15], 15, (50, 3)).T
+    before, after = (window - 1,) * 2 if isinstance(window, int) else window or (99, 99)
+    expected = sum(
+        p - before <= j <= p + (0 if causal else after)
+        for sq, sk, start in zip(queries, keys, starts, strict=True)
+        for p in range(start, start + sq)
+        for j in range(sk)
+    )
+    assert visible_pairs(queries, keys, starts, causal, window) == expected
