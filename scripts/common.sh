@@ -59,7 +59,8 @@ need_compilers() {
 
 # configure NAME [OPTION...] prepares build/NAME, unless it already has these settings.
 configure() {
-  local folder=$root/build/$1 settings="$* ${FOVEAL_CUDA_ARCHITECTURES-detected}"
+  local folder=$root/build/$1 settings
+  settings="$* ${FOVEAL_CUDA_ARCHITECTURES-detected} $(command -v nvcc nvidia-smi || true)"
   [[ $settings != "$(cat "$folder/settings.txt" 2>/dev/null)" ]] || return 0
   rm -f "$folder/settings.txt"
   cmake -S "$root" -B "$folder" --log-level=WARNING --no-warn-unused-cli -U 'FOVEAL_*' "${@:2}"
