@@ -58,6 +58,11 @@ FOVEAL_SHARED uint16_t to_bf16(float x) {
 }
 
 FOVEAL_SHARED uint16_t to_f16(float x) {
+#ifdef __CUDA_ARCH__
+  uint16_t rounded;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded) : "f"(x));
+  return rounded;
+#else
   const uint32_t sign = same_bits<uint32_t>(x) >> 16 & 0x8000U;
   const uint32_t magnitude = same_bits<uint32_t>(x) & 0x7FFFFFFFU;
   uint32_t bits = 0;
@@ -70,6 +75,7 @@ FOVEAL_SHARED uint16_t to_f16(float x) {
     bits = same_bits<uint32_t>(same_bits<float>(magnitude) + 0.5F) - same_bits<uint32_t>(0.5F);
   }
   return static_cast<uint16_t>(sign | bits);
+#endif
 }
 
 /// Reads an f32, f16, bf16 or unscaled fp8 element.

@@ -60,15 +60,15 @@ FOVEAL_DEVICE void combine(const Problem& p, const Partials& partials, const Seq
     float4 parts[kBurst];
     FOVEAL_UNROLL
     for (int n = 0; n < kBurst; ++n) {
-      if (done + n >= split.count) break;
+      // An empty part changes no bit, and with no branch the joins overlap.
+      parts[n] = {};
       const int64_t index = first + int64_t{done + n} * (s.queries * p.heads);
-      weights[n] = partial_weight(partials, index);
-      parts[n] =
-          *reinterpret_cast<float4*>(partials.outputs + index * partials.stride + piece.channel);
+      const float* channels = partials.outputs + index * partials.stride + piece.channel;
+      if (done + n < split.count) weights[n] = partial_weight(partials, index);
+      if (done + n < split.count) parts[n] = *reinterpret_cast<const float4*>(channels);
     }
     FOVEAL_UNROLL
     for (int n = 0; n < kBurst; ++n) {
-      if (done + n >= split.count) break;
       const Join join(weight, weights[n]);
       weight = join.weight;
       sum = {join(sum.x, parts[n].x), join(sum.y, parts[n].y), join(sum.z, parts[n].z),

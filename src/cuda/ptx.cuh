@@ -27,12 +27,23 @@ FOVEAL_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0);
 
 FOVEAL_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x) / kWarpSize); }
 
-/// Waits for the stream's earlier work, then lets the next kernel start to set itself up.
-FOVEAL_DEVICE void await_previous_kernel() {
+/// Lets the stream's next kernel start to set itself up.
+FOVEAL_DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+/// Waits for the stream's work before this kernel.
+FOVEAL_DEVICE void await_previous_kernel() {
+  admit_next_kernel();
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+FOVEAL_DEVICE void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 FOVEAL_DEVICE uint32_t shared_address(const void* pointer) {
@@ -43,16 +54,6 @@ FOVEAL_DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
-}
-
-/// Clamps to `-limit` and `limit`, and keeps a NaN.
-FOVEAL_DEVICE float limit_magnitude(float x, float limit) {
-#if __CUDA_ARCH__ >= 860
-  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
-  return x;
-#else
-  return fabsf(x) > limit ? copysignf(limit, x) : x;
-#endif
 }
 
 /// Two floats as adjacent 16-bit elements.

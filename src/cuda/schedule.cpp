@@ -60,7 +60,9 @@ Tiling tiling_of(const Problem& p, const TileShape& shape) {
           .slabs_per_group = Divisor(p.group() / heads),
           .block_keys = Divisor(shape.block_keys),
           .key_alignment = Divisor(p.batch_invariant ? shape.block_keys : shape.key_alignment),
-          .section_heads = static_cast<int>(clamp<int64_t>(resident_bytes / head_bytes, 1, 1024))};
+          .section_heads =
+              Divisor(static_cast<int>(clamp<int64_t>(resident_bytes / head_bytes, 1, 1024))),
+          .kv_heads = Divisor(p.kv_heads)};
 }
 
 /// The tiles of a problem before its keys are split.
@@ -148,9 +150,10 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& c
   } else {
     const Census census(p, schedule.tiling);
     schedule.jobs = static_cast<int>(census.tiles * splits);
+    schedule.row_tiles = schedule.tiling.row_tiles(p.max_queries);
     schedule.workers = std::min(schedule.workers, schedule.jobs);
     const bool is_even = census.is_even() && !p.key_ranges;
-    if (is_even) schedule.tiling.section_heads = 1;
+    if (is_even) schedule.tiling.section_heads = Divisor(1);
     if (!is_even && schedule.jobs > schedule.workers) schedule.counter = carver.take<uint32_t>(1);
   }
 

@@ -54,7 +54,8 @@ struct Tiling {
   Divisor block_keys;
   Divisor key_alignment;
   /// Key heads whose tiles run together, so that their keys stay in L2.
-  int section_heads = 1;
+  Divisor section_heads;
+  Divisor kv_heads;
 
   [[nodiscard]] FOVEAL_SHARED int tile_rows() const { return slabs * slab_rows.value(); }
   /// The tiles that cover the rows of one key head.
@@ -128,6 +129,7 @@ struct Schedule {
   int workers = 0;
   /// For equal sequences. A ragged batch has an agenda instead, and nonzero `splits` overrules it.
   int jobs = 0;
+  int row_tiles = 0;
   int splits = 1;
   Agenda agenda{};
   /// Deals jobs of unequal cost. It is back at zero when all are dealt. Null deals them in turn.

@@ -85,6 +85,15 @@ FOVEAL_DEVICE void add_bias(Fragment<Keys>& scores, const View<4>& bias, const S
   }
 }
 
+/// Starts a block's bias on its way. A quad's lanes share out the lines of its two rows.
+template <int Keys>
+FOVEAL_DEVICE void prefetch_bias(const Problem& p, const Sequence& s, const Row (&rows)[2],
+                                 int first_key) {
+  const Row& row = lane_index() % 2 == 0 ? rows[0] : rows[1];
+  const int key = first_key + (lane_index() & 2) * (Keys / 4);
+  if (p.bias && key < s.keys) prefetch_to_l1(p.bias.at(s.index, row.head, row.query, key));
+}
+
 /// Applies scale, softcap, alibi, bias and mask. `T` is q's type, which a bias may have.
 template <class T, int Keys>
 FOVEAL_DEVICE void apply_score_options(Fragment<Keys>& scores, const Problem& p, const Sequence& s,
@@ -105,8 +114,15 @@ FOVEAL_DEVICE void apply_score_options(Fragment<Keys>& scores, const Problem& p,
     });
   }
   if (p.bias) {
-    if (std::is_same_v<T, float> || p.bias.dtype == DType::f32) {
+    if (p.bias.dtype == DType::f32) {
       add_bias<float>(scores, p.bias, s, rows, first_key);
+    } else if constexpr (std::is_same_v<T, float>) {
+      // 16-bit queries that were widened.
+      for_each_entry(scores, p.bias, s, rows, first_key, [&](float& x, const std::byte* entry) {
+        const bool is_half = p.bias.dtype == DType::f16;
+        x = __fadd_rn(x,
+                      is_half ? __half2float(load<Half>(entry)) : from_bf16(load<uint16_t>(entry)));
+      });
     } else {
       add_bias<T>(scores, p.bias, s, rows, first_key);
     }

@@ -6,23 +6,10 @@
 
 namespace foveal::cuda {
 
-/// 2^x on the FMA units, to a relative error of 1.1e-4. Exactly 0 from -127 down.
-FOVEAL_DEVICE float polynomial_exp2(float x) {
-  // Adding this leaves round(x) + 127, a float's exponent field, in the low bits.
-  constexpr float kRounder = 0x1.8p23F + 127;
-  x = limit_magnitude(x, 127);
-  const float rounded = x + kRounder;
-  const float f = x - (rounded - kRounder);
-  const float power = fmaf(fmaf(fmaf(0.05500893F, f, 0.24221097F), f, 0.69328293F), f, 1);
-  return power * __uint_as_float(__float_as_uint(rounded) << 23);
-}
-
 /// Weights are taken relative to a reference point, which starts at the maximum of a row's first
 /// block. Later blocks take no maximum: only if a block's weights come out too large does the
 /// reference move, and the block is weighed again. Each row decides for itself, so its bits do not
 /// depend on its neighbours.
-/// Every `PolynomialEvery`th exponential is taken off the special-function unit; 0 is none.
-template <int PolynomialEvery = 0>
 class Softmax {
  public:
   /// A score is `unit` times the numbers that `weigh` gets. `unit` is positive.
@@ -33,15 +20,13 @@ class Softmax {
   template <int Keys, class Weights, int Channels>
   FOVEAL_DEVICE void weigh(Fragment<Keys>& scores, Weights& weights, Fragment<Channels>& output) {
     uint32_t rows_to_move = unsettled_rows_;
-    bool any_moves = any_unsettled_;
+    bool any_moves = __any_sync(kWholeWarp, rows_to_move != 0);
     float sums[2];
     do {
       if (any_moves) move_reference(scores, output, rows_to_move);
       Fragment<Keys> powers;
       powers.for_each([&](int row, int n, float& x) {
-        const float exponent = fmaf(scores(row, n), to_log2(), -offset_[row]);
-        const bool by_polynomial = PolynomialEvery > 0 && (n + 1) % max(PolynomialEvery, 1) == 0;
-        x = by_polynomial ? polynomial_exp2(exponent) : fast_exp2(exponent);
+        x = fast_exp2(fmaf(scores(row, n), to_log2(), -offset_[row]));
       });
       weights.assign(powers);
       FOVEAL_UNROLL
@@ -107,7 +92,6 @@ class Softmax {
       if (moves) unsettled_rows_ &= ~(1U << row);
       if (!is_moderate || rise > kLeap) unsettled_rows_ |= 1U << row;
     }
-    any_unsettled_ = __any_sync(kWholeWarp, unsettled_rows_ != 0);
     if (__any_sync(kWholeWarp, correction[0] != 1 || correction[1] != 1)) {
       output.for_each([&](int row, int, float& x) { x *= correction[row]; });
     }
@@ -122,7 +106,6 @@ class Softmax {
   float sum_[2] = {};  ///< Of this lane's columns.
   /// A bit for each row that takes the next block's maximum before it is weighed.
   uint32_t unsettled_rows_ = 3;
-  bool any_unsettled_ = true;
 };
 
 }  // namespace foveal::cuda

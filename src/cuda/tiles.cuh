@@ -12,8 +12,10 @@ struct ScheduledProblem {
   Schedule schedule;
 };
 
-struct Tile {
+struct alignas(16) Tile {
   Sequence sequence;
+  /// Query 0's window before it is cut to the keys. Each later query's is one further on.
+  KeyRange window;
   int kv_head;
   int first_slab;
   /// No row sees a key outside these, and none outside them may be looked up in a page table.
@@ -28,6 +30,8 @@ struct Tile {
   /// continues.
   bool continues;
   bool pauses;
+
+  FOVEAL_DEVICE bool is_partial() const { return pauses || first_partial >= 0; }
 };
 
 /// A row past the end of the queries stands in for the last one, so that it is safe to read with.
@@ -50,8 +54,12 @@ FOVEAL_DEVICE Row row_of(const Tiling& tiling, const Tile& tile, int row) {
 }
 
 FOVEAL_DEVICE KeyRange visible_keys(const Problem& p, const Tile& tile, const Row& row) {
-  const KeyRange keys = visible_keys(p, tile.sequence, row.query);
-  return {keys.lo, min(keys.hi, tile.keys.hi)};
+  KeyRange keys{tile.window.lo + row.query, min(tile.window.hi + row.query, tile.keys.hi)};
+  if (p.key_ranges) [[unlikely]] {
+    const KeyRange given = visible_keys(p, tile.sequence, row.query);
+    keys = {given.lo, min(given.hi, keys.hi)};
+  }
+  return {clamp(keys.lo, 0, keys.hi), max(keys.hi, 0)};
 }
 
 FOVEAL_DEVICE int64_t partial_index(const Problem& p, const Tile& tile, const Row& row) {
@@ -70,8 +78,12 @@ FOVEAL_DEVICE Split split_of(const Problem& p, const Schedule& schedule, int seq
 /// Walks the tiles of one thread block. All lanes of one warp call it together.
 class TileWalk {
  public:
-  FOVEAL_DEVICE TileWalk(const Problem& p, const Schedule& schedule)
-      : p_(p), schedule_(schedule), totals_{schedule.jobs, 0} {
+  /// A block can hold several workers, except under `batch_invariant`.
+  FOVEAL_DEVICE TileWalk(const Problem& p, const Schedule& schedule,
+                         int worker = static_cast<int>(blockIdx.x))
+      : p_(p), schedule_(schedule), worker_(worker), totals_{schedule.jobs, 0} {
+    // Equal sequences let the first tile be found while the previous kernel still runs.
+    if (schedule.agenda.totals != nullptr || p.key_ranges) await_previous_kernel();
     if (schedule.agenda.totals != nullptr) totals_ = *schedule.agenda.totals;
   }
 
@@ -96,9 +108,19 @@ class TileWalk {
   }
 
  private:
+  struct Digit {
+    int digit;
+    int rest;
+  };
+  FOVEAL_DEVICE static Digit take_digit(uint32_t number, uint32_t base) {
+    if (base == 1) return {0, static_cast<int>(number)};
+    return {static_cast<int>(number % base), static_cast<int>(number / base)};
+  }
+
   FOVEAL_DEVICE int next_ticket() const {
-    if (ticket_ < 0) return static_cast<int>(blockIdx.x);
+    if (ticket_ < 0) return worker_;
     if (schedule_.counter == nullptr) return ticket_ + schedule_.workers;
+    await_previous_kernel();
     // Every job is followed by one draw, so the last draw wraps the counter to zero.
     const uint32_t drawn = lane_index() == 0 ? atomicInc(schedule_.counter, totals_.jobs - 1) : 0;
     return schedule_.workers + static_cast<int>(__shfl_sync(kWholeWarp, drawn, 0));
@@ -137,39 +159,45 @@ class TileWalk {
     const Tiling& tiling = schedule_.tiling;
     int job = job_of_ticket();
     int heads = p_.batch * p_.kv_heads;
-    int splits = schedule_.splits;
-    int queries = p_.max_queries;
+    Split split{0, schedule_.splits};
+    int row_tiles = schedule_.row_tiles;
     const bool has_agenda = schedule_.agenda.entries != nullptr;
     if (has_agenda) {
       const Agenda::Entry entry = entry_of(job);
+      split = split_of(p_, schedule_, entry.sequence);
       tile.sequence = sequence_of(p_, entry.sequence);
       job -= entry.first_job;
       heads = p_.kv_heads;
-      splits = split_of(p_, schedule_, entry.sequence).count;
-      queries = tile.sequence.queries;
+      row_tiles = tiling.row_tiles(tile.sequence.queries);
     }
 
     // Sections of heads, the short one first. In a section the last rows, which see most, go first.
-    const int row_tiles = tiling.row_tiles(queries);
-    const int jobs_per_head = row_tiles * splits;
-    const int head_from_end = heads - 1 - job / jobs_per_head;
-    const int section_end = heads - head_from_end / tiling.section_heads * tiling.section_heads;
-    const int first_head = max(section_end - tiling.section_heads, 0);
-    job -= first_head * jobs_per_head;
-    const int head = first_head + job % (section_end - first_head);
-    job /= section_end - first_head;
-    const int row_tile = row_tiles - 1 - job / splits;
-    const int split = job % splits;
+    const int jobs_per_head = row_tiles * split.count;
+    const int head_from_end = heads - 1 - take_digit(job, jobs_per_head).rest;
+    const int section_end = heads - head_from_end + tiling.section_heads.remainder(head_from_end);
+    const int first_head = max(section_end - tiling.section_heads.value(), 0);
+    const auto [head_in_section, job_of_head] =
+        take_digit(job - first_head * jobs_per_head, section_end - first_head);
+    const auto [part, tiles_after] = take_digit(job_of_head, split.count);
+    const int head = first_head + head_in_section;
+    const int row_tile = row_tiles - 1 - tiles_after;
 
-    if (!has_agenda) tile.sequence = sequence_of(p_, head / p_.kv_heads);
-    tile.kv_head = head % p_.kv_heads;
+    if (!has_agenda) {
+      tile.sequence = sequence_of(p_, tiling.kv_heads.quotient(head));
+      split = split_of(p_, schedule_, tile.sequence.index);
+    }
+    const auto saturated = [&](int64_t offset) {
+      return static_cast<int>(
+          clamp<int64_t>(tile.sequence.q_start + offset, -kMaxCount, kMaxCount));
+    };
+    tile.window = {saturated(-p_.before), saturated(p_.after + 1)};
+    tile.kv_head = tiling.kv_heads.remainder(head);
     tile.first_slab = row_tile * tiling.slabs;
     tile.first_partial = -1;
     remaining_ = keys_of(tile.sequence, row_tile);
-    if (splits > 1) {
-      tile.first_partial = split_of(p_, schedule_, tile.sequence.index).first_partial +
-                           int64_t{split} * queries * p_.heads;
-      remaining_ = share_of(remaining_, split, splits);
+    if (split.count > 1) {
+      tile.first_partial = split.first_partial + int64_t{part} * tile.sequence.queries * p_.heads;
+      remaining_ = share_of(remaining_, part, split.count);
     }
     if (remaining_.empty()) remaining_ = {};
   }
@@ -196,8 +224,8 @@ class TileWalk {
     const Tiling& tiling = schedule_.tiling;
     const auto boundary = [&](int part) {
       if (p_.batch_invariant) return chunk_start(tiling.chunks(keys).lo + part);
-      const int blocks = tiling.blocks(keys);
-      const int block = blocks / splits * part + min(part, blocks % splits);
+      const auto [extra, each] = take_digit(tiling.blocks(keys), splits);
+      const int block = each * part + min(part, extra);
       return tiling.first_block_key(keys) + block * tiling.block_keys.value();
     };
     return {max(keys.lo, boundary(split)), min(keys.hi, boundary(split + 1))};
@@ -205,6 +233,7 @@ class TileWalk {
 
   const Problem& p_;
   const Schedule& schedule_;
+  int worker_;
   Agenda::Totals totals_;
   int ticket_ = -1;
   /// The job's keys that no tile has covered yet.

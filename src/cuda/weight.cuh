@@ -41,7 +41,7 @@ struct Normalizer {
 
   FOVEAL_DEVICE Normalizer(const Problem& p, int head, Weight weight) {
     float share = 1;
-    if (p.sinks) {
+    if (p.sinks) [[unlikely]] {
       const Join with_sink(weight, {p.sinks.number(head), 1});
       weight = with_sink.weight;
       share = with_sink.first;

@@ -27,10 +27,12 @@ class Consumer {
     bool is_open = open_tile(tile_at_);
     if (is_open) first_step();
     while (is_open) {
-      Softmax<C::kPolynomialEvery> softmax(C::kGeneral ? 1 : p_.scale);
+      Softmax softmax(C::kGeneral ? 1 : p_.scale);
       output_.clear();
       while (true) {
         if constexpr (C::kGeneral) {
+          if constexpr (C::kFlags & 1)
+            prefetch_bias<C::kKeys>(p_, tile_->sequence, rows_, first_key_ + C::kKeys);
           apply_score_options<T>(scores_, p_, tile_->sequence, rows_, first_key_);
         }
         hide_outside(scores_, visible_, first_key_);
@@ -62,9 +64,8 @@ class Consumer {
   FOVEAL_DEVICE void step() {
     await_turn();
     multiply_keys();
-    if constexpr (C::kFlags & 2) pass_turn();
     multiply_values();
-    if constexpr (!(C::kFlags & 2)) pass_turn();
+    pass_turn();
     await_scores<1>();
     await_output();
   }
@@ -92,10 +93,6 @@ class Consumer {
       visible_[row] = visible_keys(p_, *tile_, rows_[row]);
     }
     shared_.query_rings[slab_].await_full(query_at_);
-    if constexpr (C::kQueriesInRegisters) {
-      load_rows(queries_, shared_.queries[query_at_.stage][slab_], first_row_ % kSlabRows);
-    }
-    holds_queries_ = true;
     return true;
   }
 
@@ -106,23 +103,14 @@ class Consumer {
 
   FOVEAL_DEVICE void multiply_keys() {
     shared_.key_ring.await_full(key_at_);
-    const auto& keys = shared_.keys[key_at_.stage];
-    if constexpr (C::kQueriesInRegisters) {
-      start_scores<T>(scores_, queries_, keys);
-    } else {
-      start_scores<T>(scores_, shared_.queries[query_at_.stage][slab_], keys);
-    }
+    start_scores<T>(scores_, shared_.queries[query_at_.stage][slab_], shared_.keys[key_at_.stage]);
   }
 
   template <int LaterProducts>
   FOVEAL_DEVICE void await_scores() {
     await_product<LaterProducts>(scores_);
     shared_.key_ring.release(key_at_);
-    --blocks_left_;
-    if (C::kQueriesInRegisters ? holds_queries_ : blocks_left_ == 0) {
-      shared_.query_rings[slab_].release(query_at_);
-    }
-    holds_queries_ = false;
+    if (--blocks_left_ == 0) shared_.query_rings[slab_].release(query_at_);
   }
 
   FOVEAL_DEVICE void multiply_values() {
@@ -160,11 +148,9 @@ class Consumer {
   const Tile* tile_ = nullptr;
   int first_key_ = 0;
   int blocks_left_ = 0;
-  bool holds_queries_ = false;
   Row rows_[2];
   KeyRange visible_[2];
 
-  Operand<T, C::kD> queries_;
   Fragment<C::kKeys> scores_;
   Operand<T, C::kKeys> weights_;
   Fragment<C::kDv> output_;

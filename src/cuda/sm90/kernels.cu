@@ -9,6 +9,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     attention_kernel(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Storage<C>*>(memory);
+  admit_next_kernel();
   const int warp = warp_index();
   if (warp == 0 && elected()) shared.init();
   if (warp == 1 && elected()) {
@@ -17,13 +18,14 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     prefetch_map(args.v);
   }
   __syncthreads();
-  await_previous_kernel();
+  if (warp != 0) await_previous_kernel();
 
   if (warp < kWarpgroupWarps) {
     if constexpr (C::kSlabs > 1) shrink_registers<C::kProducerRegisters>();
     if (warp == 0) draw_tiles(args, shared);
     if (warp == 1) load_keys(args, shared);
     if (warp == 2) load_values(args, shared);
+    if (warp == 3) load_queries(args, shared);
   } else {
     if constexpr (C::kSlabs > 1) grow_registers<C::kConsumerRegisters>();
     Consumer<C>(args, shared, warp - kWarpgroupWarps).run();

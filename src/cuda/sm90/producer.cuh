@@ -1,4 +1,4 @@
-// The producer warpgroup: one warp draws tiles and loads their queries, one loads keys, one values.
+// The producer warpgroup: one warp draws tiles, and one each loads queries, keys and values.
 #pragma once
 
 #include "cuda/sm90/arguments.hpp"
@@ -21,8 +21,8 @@ FOVEAL_DEVICE void copy_rows(SharedTile<Tokens, Channels>& to, int first_row,
 }
 
 template <class C>
-FOVEAL_DEVICE void load_queries(const Arguments& args, Storage<C>& shared, const Tile& tile,
-                                Cursor<C::kQueryStages> at) {
+FOVEAL_DEVICE void load_slabs(const Arguments& args, Storage<C>& shared, const Tile& tile,
+                              Cursor<C::kQueryStages> at) {
   const Tiling& tiling = args.schedule.tiling;
   constexpr int kPanels = SharedTile<kSlabRows, C::kD>::kPanels;
   const int group = tiling.slabs_per_group.value() * tiling.slab_heads.value();
@@ -52,23 +52,28 @@ FOVEAL_DEVICE void load_queries(const Arguments& args, Storage<C>& shared, const
 }
 
 template <class C>
+FOVEAL_DEVICE void load_queries(const Arguments& args, Storage<C>& shared) {
+  Cursor<kTileStages> tile_at;
+  for (Cursor<C::kQueryStages> at; shared.await_tile(tile_at) > 0; at.advance()) {
+    load_slabs(args, shared, shared.tiles[tile_at.stage], at);
+    shared.release_tile(tile_at);
+  }
+}
+
+template <class C>
 FOVEAL_DEVICE void draw_tiles(const Arguments& args, Storage<C>& shared) {
   TileWalk walk(args.problem, args.schedule);
-  Cursor<kTileStages> tile_at;
-  Cursor<C::kQueryStages> query_at;
   Tile tile;
-  for (uint32_t drawn = 0;; ++drawn) {
+  Cursor<1> wanted_at;
+  for (Cursor<kTileStages> at;; at.advance(), wanted_at.advance()) {
     if (!walk.next(tile)) tile.blocks = 0;
-    shared.tile_ring.await_empty(tile_at);
+    shared.tile_ring.await_empty(at);
     if (elected()) {
-      shared.tiles[tile_at.stage] = tile;
-      shared.tile_ring.full[tile_at.stage].arrive();
+      shared.tiles[at.stage] = tile;
+      shared.tile_ring.full[at.stage].arrive();
     }
     if (tile.blocks == 0) return;
-    load_queries(args, shared, tile, query_at);
-    tile_at.advance();
-    query_at.advance();
-    shared.tile_wanted.wait(drawn % 2);
+    if (args.schedule.counter != nullptr) shared.tile_wanted.wait(wanted_at.parity);
   }
 }
 
@@ -102,7 +107,7 @@ FOVEAL_DEVICE void load_block(SharedTile<Keys, Channels>& to, Ring<Stages>& ring
 
 template <class C>
 FOVEAL_DEVICE void load_keys(const Arguments& args, Storage<C>& shared) {
-  constexpr int kBlocksOfNotice = 3;
+  constexpr int kBlocksOfNotice = (C::kSlabs > 1 ? 512 : 256) / C::kKeys;
   Cursor<kTileStages> tile_at;
   Cursor<C::kKeyStages> at;
   while (const int blocks = shared.await_tile(tile_at)) {

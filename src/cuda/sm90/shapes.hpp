@@ -24,11 +24,9 @@ struct Shape {
   int block_keys;
   int key_stages;
   int query_stages;
-  bool queries_in_registers;
   /// The share of the tensor cores' peak that its main loop reaches.
   float efficiency;
   Scores scores = Scores::plain;
-  int polynomial_every = 0;
   bool takes_turns = true;
   int flags = 0;
 
@@ -39,17 +37,18 @@ struct Shape {
 
 // clang-format off
 inline constexpr std::array kShapes{
-    //    d    dv   slabs keys stages  Q in registers
-    Shape{128, 128, 2,    128, 3, 1,   true,  0.75F, Scores::both},
-    Shape{64,  64,  3,    128, 4, 2,   false, 0.60F},
-    Shape{64,  64,  2,    128, 4, 2,   true,  0.55F, Scores::both},
-    Shape{80,  80,  3,    128, 2, 2,   false, 0.62F},
-    Shape{192, 128, 2,    128, 2, 1,   false, 0.75F, Scores::both},
-    Shape{256, 256, 2,    80,  2, 1,   false, 0.80F},
-    Shape{256, 256, 2,    64,  2, 1,   false, 0.75F, Scores::general},
-    Shape{64,  64,  1,    128, 6, 2,   false, 0.35F, Scores::both},
-    Shape{128, 128, 1,    128, 3, 2,   false, 0.50F, Scores::both},
-    Shape{256, 256, 1,    64,  3, 1,   false, 0.55F, Scores::both},
+    //    d    dv   slabs keys stages
+    Shape{128, 128, 3,    64,  4, 2,   0.82F, Scores::both},
+    Shape{128, 128, 2,    128, 2, 2,   0.77F},
+    Shape{64,  64,  3,    128, 4, 2,   0.64F},
+    Shape{64,  64,  4,    64,  6, 3,   0.60F, Scores::both},
+    Shape{80,  80,  3,    96,  2, 2,   0.62F},
+    Shape{192, 128, 2,    128, 2, 1,   0.80F, Scores::both},
+    Shape{256, 256, 2,    80,  2, 1,   0.85F},
+    Shape{256, 256, 2,    64,  2, 1,   0.80F, Scores::general},
+    Shape{64,  64,  1,    128, 6, 2,   0.35F, Scores::both},
+    Shape{128, 128, 1,    128, 3, 2,   0.50F, Scores::both},
+    Shape{256, 256, 1,    64,  3, 1,   0.55F, Scores::both},
 };
 // clang-format on
 

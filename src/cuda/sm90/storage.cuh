@@ -18,16 +18,17 @@ struct Config {
   static constexpr int kKeys = kShapes[Index].block_keys;
   static constexpr int kKeyStages = kShapes[Index].key_stages;
   static constexpr int kQueryStages = kShapes[Index].query_stages;
-  static constexpr bool kQueriesInRegisters = kShapes[Index].queries_in_registers && !General;
   static constexpr int kFlags = kShapes[Index].flags;
-  static constexpr int kPolynomialEvery = kShapes[Index].polynomial_every;
   static constexpr bool kTakesTurns = kSlabs > 1 && kShapes[Index].takes_turns;
   /// Whether the next tile's queries can be there before this tile ends.
-  static constexpr bool kOverlapsTiles = kQueriesInRegisters || kQueryStages > 1 || (kFlags & 1);
+  static constexpr bool kOverlapsTiles = kQueryStages > 1;
 
   static constexpr int kThreads = (kSlabs + 1) * kWarpgroupThreads;
+  /// The warpgroups share out what the block got at its launch, in steps of 8 registers a thread.
+  static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
   static constexpr int kProducerRegisters = kSlabs == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kSlabs == 2 ? 232 : 160;
+  static constexpr int kConsumerRegisters =
+      (kLaunchRegisters * (kSlabs + 1) - kProducerRegisters) / kSlabs;
 };
 
 /// A place in a ring of `Stages` slots, and the parity of the lap.
@@ -88,7 +89,7 @@ struct Storage {
     for (auto& ring : query_rings) ring.init(kWarpgroupWarps);
     key_ring.init(kConsumerWarps);
     value_ring.init(kConsumerWarps);
-    tile_ring.init(kConsumerWarps + 2);
+    tile_ring.init(kConsumerWarps + 3);
     tile_wanted.init(1);
     tail_landed.init(1);
     fence_async_proxy();

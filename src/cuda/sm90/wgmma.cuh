@@ -15,12 +15,6 @@ struct alignas(1024) SharedTile {
 
   std::byte panels[kPanels][Tokens][kPanelRowBytes];
 
-  /// The address of 8 channels of a row.
-  FOVEAL_DEVICE uint32_t piece(int token, int channel) const {
-    return shared_address(panels[channel / kPanelChannels][token]) +
-           (channel % kPanelChannels / 8 ^ token % 8) * 16;
-  }
-
   /// wgmma's descriptor of the 16 channels from `channel` on, for a product over channels.
   FOVEAL_DEVICE uint64_t channel_slice(int channel) const {
     return descriptor(channel / kPanelChannels * kPanelBytes + channel % kPanelChannels * 2);
@@ -58,26 +52,17 @@ FOVEAL_DEVICE void await_product(Fragment<Columns>& sum) {
   pin(sum);
 }
 
-template <class T, int Channels>
-FOVEAL_DEVICE const uint32_t* left_slice(const Operand<T, Channels>& a, int channel) {
-  return &a.pairs[channel / 4];
-}
-
-template <int Channels>
-FOVEAL_DEVICE uint64_t left_slice(const SharedTile<kSlabRows, Channels>& a, int channel) {
-  return a.channel_slice(channel);
-}
-
 /// Starts `scores = queries * transpose(keys)`.
-template <class T, class Queries, int Keys, int Channels>
-FOVEAL_DEVICE void start_scores(Fragment<Keys>& scores, const Queries& queries,
+template <class T, int Keys, int Channels>
+FOVEAL_DEVICE void start_scores(Fragment<Keys>& scores,
+                                const SharedTile<kSlabRows, Channels>& queries,
                                 const SharedTile<Keys, Channels>& keys) {
   begin_product(scores);
-  Wgmma<T, Keys>::template issue<false, false>(scores, left_slice(queries, 0),
+  Wgmma<T, Keys>::template issue<false, false>(scores, queries.channel_slice(0),
                                                keys.channel_slice(0));
   FOVEAL_UNROLL
   for (int c = 16; c < Channels; c += 16) {
-    Wgmma<T, Keys>::template issue<false, true>(scores, left_slice(queries, c),
+    Wgmma<T, Keys>::template issue<false, true>(scores, queries.channel_slice(c),
                                                 keys.channel_slice(c));
   }
   end_product();
@@ -90,21 +75,10 @@ FOVEAL_DEVICE void start_output(Fragment<Channels>& output, const Operand<T, Key
   begin_product(output);
   FOVEAL_UNROLL
   for (int key = 0; key < Keys; key += 16) {
-    Wgmma<T, Channels>::template issue<true, true>(output, left_slice(weights, key),
+    Wgmma<T, Channels>::template issue<true, true>(output, &weights.pairs[key / 4],
                                                    values.token_slice(key));
   }
   end_product();
-}
-
-/// Reads a warp's 16 rows of a slab into registers.
-template <class T, int Channels>
-FOVEAL_DEVICE void load_rows(Operand<T, Channels>& to, const SharedTile<kSlabRows, Channels>& slab,
-                             int first_row) {
-  FOVEAL_UNROLL
-  for (int c = 0; c < Channels; c += 16) {
-    load_matrices(&to.pairs[c / 4],
-                  slab.piece(first_row + lane_index() % 16, c + lane_index() / 16 * 8));
-  }
 }
 
 }  // namespace foveal::cuda::sm90
