@@ -1,6 +1,7 @@
 """`foveal run` on files as people save them."""
 
 import pickle
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -38,6 +39,7 @@ SAVED_FORMS = {
     "fortran order": {name: np.asfortranarray(a) for name, a in QKV.items()},
     "float64": {name: a.astype(np.float64) for name, a in QKV.items()},
     "big endian": {name: a.astype(">f4") for name, a in QKV.items()},
+    "unnamed": {"arr_0": Q, "arr_1": K, "arr_2": V},
     "other arrays": QKV | {"tokens": np.arange(3)},
 }
 
@@ -116,6 +118,8 @@ BAD_FILES = {
     "dict.npy": (lambda p: np.save(p, QKV), "pickle"),
     "renamed.npz": (lambda p: Path(p).write_bytes(pickle.dumps(QKV)), "pickle"),
     "model.pt": (lambda p: Path(p).write_bytes(pickle.dumps(QKV)), "pickle"),
+    "checkpoint.npz": (lambda p: np.savez(p, **{"archive/data.pkl": Q}), "torch.save"),
+    "fp8.safetensors": (lambda p: save_file({"q": Q.astype(ml_dtypes.float8_e4m3fn)}, p), "dtype"),
     "empty.npz": (lambda p: Path(p).touch(), "is empty"),
     "absent.npz": (lambda p: None, "No such file"),
     "no_v.npz": (lambda p: np.savez(p, q=Q, k=K), "found no v"),
@@ -147,6 +151,8 @@ def test_a_bad_file_gets_one_line_and_the_output_is_kept(cli, name):
         ("--route cpu.nothing", "expected one of cpu."),
         ("--backend tpu", "only cpu"),
         ("--kv-lengths 4,10", "kv_lengths"),
+        ("--scale 0,5", "one number such as 0.5"),
+        ("--casual", "unrecognized"),
         ("--window 1.5", "whole numbers"),
     ],
 )
@@ -174,3 +180,22 @@ def test_names_in_a_file_cannot_control_the_terminal(cli):
     outcome = cli("run", "in.npz")
     assert "\x1b" not in outcome.out
     assert "[2J[bold]" in outcome.out
+
+
+def test_a_name_beyond_the_locale_is_escaped(cli):
+    np.savez("in.npz", **QKV, clé=Q)
+    sys.stdout.reconfigure(encoding="ascii")
+    assert r"'cl\xe9'" in cli("run", "in.npz").out
+
+
+def test_a_replaced_output_keeps_its_permissions(cli):
+    np.savez("in.npz", **QKV)
+    Path("out.npy").touch(mode=0o600)
+    cli("run", "in.npz", "-o", "out.npy")
+    assert_wrote("out.npy")
+    assert Path("out.npy").stat().st_mode & 0o777 == 0o600
+
+
+def test_large_scores_in_f32_pass_the_check(cli):
+    np.savez("in.npz", q=Q + 20, k=K / 10 + 20, v=V)
+    assert cli("run", "in.npz", "--check").status == 0

@@ -1,6 +1,7 @@
 """The `foveal` command. docs/cli.md is its manual."""
 
 import argparse
+import io
 import re
 import signal
 import sys
@@ -17,6 +18,8 @@ _COMMANDS = {"run": run, "devices": devices, "doctor": doctor, "bench": bench}
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0, 1 if a check or a device failed, 2 for bad input, or 130 if interrupted."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
     # Being told to end is handled as Ctrl-C is: children stop, and what was measured is saved.
     previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

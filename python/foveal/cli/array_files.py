@@ -44,6 +44,8 @@ def open_arrays(path: Path) -> dict[str, Loader]:
         return {path.stem: lambda: array}
     with _naming_the_cause(path), _archive(path) as archive:
         names = list(archive.keys())
+    if suffix == ".npz" and any(name.endswith("/data.pkl") for name in names):
+        raise ValueError(f"{path} is a pickle from torch.save, {_NO_PICKLES}")
     return {name: partial(_read, path, name) for name in names}
 
 
@@ -108,5 +110,7 @@ def _naming_the_cause(path: Path) -> Iterator[None]:
     except Exception as error:  # Each reader has errors of its own for a broken file.
         if "allow_pickle" in str(error) or _is_pickle(path):
             raise ValueError(f"{path} holds a pickled object, {_NO_PICKLES}") from None
+        if isinstance(error, AttributeError | TypeError):
+            raise ValueError(f"{path} holds a dtype that is not read ({error})") from None
         cause = f"is truncated, damaged or not a {format_of(path)} file"
         raise ValueError(f"{path} {cause} ({error})") from None

@@ -60,6 +60,8 @@ def execute(options: argparse.Namespace) -> int:
     if backend != "cpu" and not importlib.util.find_spec("torch"):
         raise ValueError("a GPU benchmark needs PyTorch, which is not installed")
     folder = options.output or Path("bench-results", f"{datetime.now():%Y%m%d-%H%M%S}")
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file, expected a folder for the results")
     folder.mkdir(parents=True, exist_ok=True)
     uses_torch = backend != "cpu" or options.call_cost or any("torch" in p.needs for p in rivals)
     with Worker(options.time_limit, ["torch"] if uses_torch else []) as worker:

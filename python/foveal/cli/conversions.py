@@ -72,8 +72,10 @@ def window(name: str, array: NDArray[Any]) -> int | tuple[int, ...]:
 
 
 def number(name: str, array: NDArray[Any]) -> float:
-    if array.size != 1 or not (_is_float(array) or array.dtype.kind in "biu"):
-        raise ValueError(f"{name} is {array.dtype} {list(array.shape)}, expected one number")
+    if array.size != 1:
+        raise ValueError(f"{name} has {array.size} values, expected one number such as 0.5")
+    if not _is_float(array) and array.dtype.kind not in "biu":
+        raise TypeError(f"{name} has dtype {array.dtype}, expected a number")
     return float(array.item())
 
 

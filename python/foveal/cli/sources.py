@@ -28,8 +28,9 @@ class Sources:
             (path, name, load) for path in paths for name, load in open_arrays(path).items()
         ]
         self._roles = [_role(path, name, arguments) for path, name, _ in self._arrays]
-        # Three .npy files whose names do not say otherwise are q, k and v, in that order.
-        if [format_of(path) for path in paths] == [".npy"] * 3 and all(
+        # Three arrays whose names do not say otherwise are q, k and v, in that order.
+        are_unnamed = [name for _, name, _ in self._arrays] == ["arr_0", "arr_1", "arr_2"]
+        if (are_unnamed or [format_of(path) for path in paths] == [".npy"] * 3) and all(
             role in (None, expected) for role, expected in zip(self._roles, QKV, strict=True)
         ):
             self._roles = list(QKV)
