@@ -31,7 +31,10 @@ def test_host_arrays_are_copied_there_and_back():
 class TestPyTorch:
     @pytest.fixture
     def torch(self):
-        return pytest.importorskip("torch")
+        torch = pytest.importorskip("torch")
+        if not torch.cuda.is_available():
+            pytest.skip("needs a PyTorch that can use the GPU")
+        return torch
 
     @pytest.fixture
     def tensors(self, torch):
@@ -135,6 +138,8 @@ def test_cupy_on_its_current_stream():
 
 def test_jax_sees_finished_work():
     jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs JAX's CUDA plugin")
     q, k, v = map(jax.numpy.asarray, HOST)
     out = foveal.attention(q + 0, k, v, causal=True)
     assert isinstance(out, jax.Array)
