@@ -139,6 +139,16 @@ def test_measured_and_recorded_speedups_are_kept_apart(tmp_path):
     assert "| fa3 | 740.1 us | 1.00x | cudnn | 1.10x |" in markdown
 
 
+def test_the_plain_row_beside_a_quantized_one_is_rated_by_its_own_bytes(tmp_path):
+    w = replace(SMALL, sq=1, sk=1_000_000, dtype="f16", cache="fp8")
+    second = Measurement(round_seconds=[1.0])
+    row = RowResult(w, {"foveal": second, "foveal-plain": second})
+    report.save(Results("a device", {}, rows=[row]), tmp_path)
+    markdown = (tmp_path / "results.md").read_text()
+    assert "| foveal | 1.00 s | 0.512 | 0.128 |" in markdown
+    assert "| foveal-plain | 1.00 s | 0.512 | 0.256 |" in markdown
+
+
 @pytest.mark.parametrize(
     ("name", "fields"),
     [

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from foveal import UnsupportedError
 from foveal.bench.accuracy import Sample
 from foveal.bench.contender import Contender, DeclinedError, enter_foveal
 from foveal.bench.dtypes import ERROR_BOUNDS
@@ -65,7 +66,7 @@ def race(
         progress(name)
         try:
             entry = contender(case.workload, case.sets)
-        except DeclinedError as refusal:
+        except (DeclinedError, UnsupportedError) as refusal:
             results[name] = Measurement("declined", first_line(refusal))
             continue
         timer = make_timer(entry.calls)

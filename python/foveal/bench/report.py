@@ -147,5 +147,10 @@ def _contenders_table(results: Results) -> Table:
     table = Table("Every contender", ["row", "contender", *_rate_columns(unit), "route or reason"])
     for row in results.rows:
         for name, m in row.contenders.items():
-            table.add(row.workload.name, name, *_rates(row.workload, m, unit), m.reason or m.route)
+            table.add(
+                row.workload.name,
+                name,
+                *_rates(row.workload_of(name), m, unit),
+                m.reason or m.route,
+            )
     return table

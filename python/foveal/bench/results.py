@@ -41,6 +41,9 @@ class RowResult:
     def foveal(self) -> Measurement:
         return self.contenders["foveal"]
 
+    def workload_of(self, contender: str) -> Workload:
+        return self.workload.plain() if contender == "foveal-plain" else self.workload
+
     @property
     def timed(self) -> dict[str, float]:
         return {name: m.seconds for name, m in self.contenders.items() if m.status == "ok"}

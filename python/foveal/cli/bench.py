@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime
@@ -50,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    start = time.perf_counter()
     table = workload_table.load(options.table or workload_table.SHIPPED_TABLE)
     if options.list:
         _list_rows(workload_table.select(table, options.rows, table))
@@ -74,7 +76,7 @@ def execute(options: argparse.Namespace) -> int:
             _measure(options, rows, [peer.name for peer in rivals], supervisor, results, folder)
         finally:
             worker.stop()
-            _conclude(results, folder, not options.no_chart)
+            _conclude(results, folder, not options.no_chart, time.perf_counter() - start)
     return 1 if results.has_faults() else 0
 
 
@@ -104,7 +106,7 @@ def _measure(
     results.complete = True
 
 
-def _conclude(results: Results, folder: Path, with_chart: bool) -> None:
+def _conclude(results: Results, folder: Path, with_chart: bool, seconds: float) -> None:
     if not (results.rows or results.memory or results.call_cost):
         return
     report.save(results, folder)
@@ -115,7 +117,7 @@ def _conclude(results: Results, folder: Path, with_chart: bool) -> None:
         from foveal.bench import chart  # Matplotlib takes a second to import.
 
         chart.draw(results, folder / "results.png")
-    saved = "Wrote" if results.complete else "Stopped early. Wrote what was measured to"
+    saved = f"{'Done' if results.complete else 'Stopped early'} after {seconds:.0f} s. Wrote"
     files = "results.md, results.json" + (", results.png" if with_chart else "")
     console.print(f"\n{saved} {files} in {terminal.printable(str(folder))}", soft_wrap=True)
 
