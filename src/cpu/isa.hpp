@@ -1,11 +1,15 @@
 // The kernels are compiled once for each instruction set, and one set is chosen at run time: the
-// best that the host has, or the one that FOVEAL_CPU_ISA names (avx512, avx2, ssse3 or neon).
+// best that the host has, or the one that FOVEAL_CPU_ISA names.
 #pragma once
 
 #include <string_view>
 #include <vector>
 
 #include "core/route.hpp"
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#define FOVEAL_X86_UNITS
+#endif
 
 namespace foveal::cpu {
 
@@ -18,6 +22,7 @@ using AttentionKernel = void (*)(const Job&, const Task&, const Scratch&);
 struct Kernels {
   AttentionKernel prefill;
   AttentionKernel decode;
+  AttentionKernel short_keys;
   /// Each of these serves all heads of one token.
   void (*merge)(const MergeProblem&, Slot);
   void (*convert)(const ConvertProblem&, Slot);
@@ -26,9 +31,23 @@ struct Kernels {
   void (*measure)(const ConvertProblem&, Slot);
 };
 
+/// Prefill on x86's bf16 units.
+struct UnitKernels {
+  AttentionKernel dot;
+  AttentionKernel tiles;
+  /// For numbers that one bf16 does not hold.
+  AttentionKernel split_tiles;
+};
+
+/// Each includes the ones before it.
+enum class Units { none, avx512bf16, amx };
+
 struct Isa {
   std::string_view name;
   const Kernels* kernels;
+  /// The floats in a vector.
+  int lanes;
+  Units units = Units::none;
 };
 
 /// The instruction sets of this build that the host can run, best first.
@@ -41,6 +60,7 @@ const Isa& current_isa();
 void use_isa(std::string_view name);
 
 // Defined under isa/.
+extern const UnitKernels kUnitKernels;
 extern const Kernels kAvx512Kernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kBaselineKernels;

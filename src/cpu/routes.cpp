@@ -1,10 +1,12 @@
-// Each route's rules: what it costs, and how it cuts a problem into tasks.
+// Makes a route of each set of rules.
 #include "cpu/routes.hpp"
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "cpu/launch.hpp"
+#include "cpu/rules.hpp"
 #include "cpu/thread_pool.hpp"
 #include "cpu/workspace.hpp"
 
@@ -19,65 +21,14 @@ constexpr Evidence kEvidence = Evidence::emulated;
 constexpr Evidence kEvidence = Evidence::compiled;
 #endif
 
-/// With this many tasks for each thread, the last one to finish keeps the others waiting little.
-constexpr int kTasksPerThread = 6;
 /// A split of fewer keys does not pay for its merge.
 constexpr int kKeysWorthASplit = 256;
 /// The partial rows that a choice of splits may keep in the workspace.
 constexpr int64_t kMostSplitRows = 1 << 15;
 
-/// A route's seconds on one core: for each channel of a key, once to fetch it and once for each
-/// row that reads it, and then for each row as a whole.
-struct Prices {
-  double fetch;
-  double product;
-  double row;
-};
-
-int keys_per_query(const Problem& p, int keys) {
-  if (p.indices) return p.index_count;
-  return static_cast<int>(
-      std::min<int64_t>(keys, p.before / 2 + p.after / 2 < keys ? p.before + p.after + 1 : keys));
-}
-
-double seconds_for(const Problem& p, Prices prices, double queries, int keys) {
-  if (queries == 0) return 0;
-  const double rows = queries * p.heads;
-  const double fetches = (p.indices ? queries : 1) * p.kv_heads;
-  const double channels = static_cast<double>(keys_per_query(p, keys)) * (p.d + p.dv);
-  return channels * (fetches * prices.fetch + rows * prices.product) + rows * prices.row;
-}
-
-/// From the shapes alone, so that neither the route nor its workspace changes as a cache fills.
-double seconds_when_full(const Problem& p, Prices prices) {
-  const int batch = std::max(p.batch, 1);
-  const int keys = p.kv_offsets ? std::min(p.max_keys, p.k.token_count / batch) : p.max_keys;
-  return batch * seconds_for(p, prices, static_cast<double>(p.query_tokens()) / batch, keys);
-}
-
-double seconds_now(const Problem& p, Prices prices) {
-  if (!p.is_ragged()) return seconds_when_full(p, prices);
-  double seconds = 0;
-  for (int index = 0; index < p.batch; ++index) {
-    const Sequence s = sequence_of(p, index);
-    seconds += seconds_for(p, prices, s.queries, s.keys);
-  }
-  return seconds;
-}
-
-/// The size of equal blocks, none above `most`, that cover `total`.
-int even_block(int total, int most) {
-  return total <= 1 ? 1 : ceil_div(total, ceil_div(total, std::max(most, 1)));
-}
-
-/// Up to `rows` rows of one key head, as whole head groups where they fit.
-Schedule rows_of_one_head(const Problem& p, int rows) {
-  Schedule schedule;
-  schedule.members = even_block(p.group(), rows);
-  // Listed keys differ from query to query.
-  schedule.queries = p.indices ? 1 : even_block(p.max_queries, rows / schedule.members);
-  return schedule;
-}
+/// What it takes to start a task and to fold one of its rows into another split's.
+constexpr double kSecondsPerTask = 0.5e-6;
+constexpr double kSecondsPerFold = 60e-9;
 
 /// Batch invariance leaves one way to split: a segment each.
 int invariant_splits(const Problem& p) {
@@ -85,75 +36,52 @@ int invariant_splits(const Problem& p) {
   return std::max(1, ceil_div(keys, kSegmentKeys));
 }
 
-/// Converts and transposes each tile of keys once, for many rows.
-struct Prefill {
-  static constexpr AttentionKernel Kernels::*kKernel = &Kernels::prefill;
-  static constexpr Prices kPrices{0.30e-9, 0.025e-9, 40e-9};
-  /// A tile number halves the rows of a task that many times.
-  static constexpr int kTiles = 4;
-
-  static Refusal declines(const Problem& /*p*/) { return {}; }
-
-  static Schedule schedule(const Problem& p, int tile) {
-    // A task's queries and outputs share the level 2 cache with a tile of keys and values.
-    const int channels = p.d + p.dv;
-    const int rows = channels <= 128 ? 384 : 192;
-    Schedule schedule = rows_of_one_head(p, rows >> tile);
-    schedule.tile_keys = channels <= 256 ? kMaxTileKeys : kMaxTileKeys / 2;
-    return schedule;
-  }
-};
-
-/// Reads the cache where it lies, for few rows.
-struct Decode {
-  static constexpr AttentionKernel Kernels::*kKernel = &Kernels::decode;
-  static constexpr Prices kPrices{0.10e-9, 0.040e-9, 40e-9};
-  /// A tile number divides the key heads of a task by 4 that many times.
-  static constexpr int kTiles = 3;
-  static constexpr int kRows = 128;
-
-  static Refusal declines(const Problem& p) {
-    if (p.batch_invariant) return "batch_invariant needs the order of additions of cpu.prefill";
-    return {};
-  }
-
-  static Schedule schedule(const Problem& p, int tile) {
-    Schedule schedule = rows_of_one_head(p, kRows);
-    // A token's heads are usually adjacent, so taking them together reads memory in order.
-    const int heads = std::min(p.kv_heads, kRows / schedule.rows());
-    schedule.kv_heads = even_block(p.kv_heads, heads >> (2 * tile));
-    schedule.tile_keys = 32;
-    return schedule;
-  }
-};
-
 template <class Rules>
 struct RouteOf {
   static Schedule schedule(const Problem& p, Variant variant) {
     Schedule schedule = Rules::schedule(p, variant.tile);
-    schedule.splits = std::max(variant.splits, 1);
+    schedule.splits = Rules::kSplitsKeys ? std::max(variant.splits, 1) : 1;
     if (p.batch_invariant && schedule.splits > 1) schedule.splits = invariant_splits(p);
     return schedule;
   }
 
   static double cost(const Problem& p, const Context& /*context*/) {
-    return seconds_when_full(p, Rules::kPrices);
+    return seconds_when_full(p, Rules::prices(p));
   }
 
-  /// The largest tasks of which there are enough, with split keys if there are few rows.
+  /// When the last thread is done. Small tasks share out evenly, but fetch each key more often.
+  static double seconds_with(const Problem& p, const Schedule& cut, int threads) {
+    const Prices prices = Rules::prices(p);
+    const double keys = std::ceil(static_cast<double>(keys_per_query(p, p.max_keys)) / cut.splits);
+    const double channels = p.d + p.dv;
+    // Memory gives a few heads of each token more slowly than all of them.
+    const double fetch = prices.fetch * (cut.kv_heads + 1) * channels;
+    const double task = kSecondsPerTask +
+                        cut.rows() * (prices.row + (cut.splits > 1 ? kSecondsPerFold : 0)) +
+                        keys * (fetch + cut.rows() * (channels * prices.product + prices.score));
+    const int64_t rounds = ceil_div<int64_t>(cut.most_units(p) * cut.splits, threads);
+    // Tasks and cores differ in speed, so the threads never end together.
+    return (static_cast<double>(rounds) + 0.5) * task;
+  }
+
   static Variant choose(const Problem& p, const Context& context) {
-    Variant variant{.threads = threads_worth(cost(p, context), pool_of(context).size())};
-    if (variant.threads == 1) return variant;
-    const int wanted = kTasksPerThread * variant.threads;
+    Variant best{.threads = threads_worth(cost(p, context), pool_of(context).size())};
+    if (best.threads == 1) return best;
     const int most_splits = std::max(1, keys_per_query(p, p.max_keys) / kKeysWorthASplit);
-    for (;; ++variant.tile) {
-      const Schedule whole = Rules::schedule(p, variant.tile);
-      const int64_t units = std::max<int64_t>(whole.most_units(p), 1);
-      variant.splits = static_cast<int>(clamp<int64_t>(wanted / units, 1, most_splits));
-      variant.splits = schedule(p, variant).splits;
-      if (units * whole.rows() * variant.splits > kMostSplitRows) variant.splits = 1;
-      if (2 * units * variant.splits >= wanted || variant.tile == Rules::kTiles - 1) return variant;
+    double least = kInfinity;
+    for (int tile = 0; tile < Rules::kTiles; ++tile) {
+      const int64_t units = std::max<int64_t>(Rules::schedule(p, tile).most_units(p), 1);
+      for (const int64_t tasks_per_thread : {0, 1, 4, 8}) {
+        const int64_t splits =
+            clamp<int64_t>(tasks_per_thread * best.threads / units, 1, most_splits);
+        const Schedule cut = schedule(p, {tile, static_cast<int>(splits)});
+        if (cut.splits > 1 && units * cut.rows() * cut.splits > kMostSplitRows) continue;
+        const double seconds = seconds_with(p, cut, best.threads);
+        if (seconds < least) best = {tile, cut.splits, best.threads};
+        least = std::min(least, seconds);
+      }
     }
+    return best;
   }
 
   static std::vector<Variant> variants(const Problem& p, const Context& context) {
@@ -178,15 +106,20 @@ struct RouteOf {
   }
 
   static void run(const Problem& p, Variant variant, std::byte* memory, const Context& context) {
-    launch(current_isa().kernels->*Rules::kKernel, p, schedule(p, variant), variant.threads,
-           seconds_now(p, Rules::kPrices), memory, context);
+    launch(Rules::kernel(p), p, schedule(p, variant), variant.threads,
+           seconds_now(p, Rules::prices(p)), memory, context);
+  }
+
+  static Refusal unavailable(Device /*device*/) {
+    if (Rules::kUnits == Units::none || current_isa().units >= Rules::kUnits) return {};
+    return Rules::kUnits == Units::amx ? "it needs AMX" : "it needs AVX-512 BF16";
   }
 
   static constexpr Route named(std::string_view name, std::string_view summary) {
     return {.name = name,
             .summary = summary,
-            .evidence = kEvidence,
-            .unavailable = [](Device) { return Refusal(); },
+            .evidence = Rules::kUnits == Units::none ? kEvidence : Evidence::compiled,
+            .unavailable = unavailable,
             .declines = Rules::declines,
             .cost = cost,
             .choose = choose,
@@ -199,6 +132,11 @@ struct RouteOf {
 constexpr std::array kRoutes{
     RouteOf<Prefill>::named("cpu.prefill", "register-blocked tiles with an online softmax"),
     RouteOf<Decode>::named("cpu.decode", "split keys, each read once for its whole head group"),
+    RouteOf<Short>::named("cpu.short", "up to 128 keys, many heads a task, without running state"),
+#ifdef FOVEAL_X86_UNITS
+    RouteOf<Avx512Bf16>::named("cpu.avx512bf16", "prefill on AVX-512's bf16 dot products"),
+    RouteOf<Amx>::named("cpu.amx", "prefill on AMX tiles, with f16 as the sum of two bf16"),
+#endif
 };
 
 }  // namespace

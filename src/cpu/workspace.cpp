@@ -1,5 +1,7 @@
 #include "cpu/workspace.hpp"
 
+#include <algorithm>
+
 namespace foveal::cpu {
 namespace {
 
@@ -31,18 +33,19 @@ class Arena {
 };
 
 Scratch carve_scratch(const Problem& p, const Schedule& schedule, Arena& arena) {
-  const int rows = schedule.rows();
+  // Matrix units work on whole panels.
+  const int rows = round_up(schedule.rows(), kMaxPanelRows);
   const int keys = schedule.tile_keys;
   return {.rows = arena.array<Row>(rows),
           .queries = arena.matrix(rows, p.d),
           .segment = arena.partials(rows, p.dv),
-          .lane_sums = {arena.array<float>(int64_t{rows} * kMaxLanes), kMaxLanes},
+          .lane_sums = arena.array<float>(int64_t{rows} * kMaxLanes),
           .total = arena.partials(rows, p.dv),
-          .scores = arena.matrix(kPanelRows, keys),
-          .keys = arena.matrix(keys, p.d),
+          .scores = {arena.array<float>(int64_t{rows} * kScoreStride + kMaxLanes), kScoreStride},
+          .weights = arena.matrix(kMaxPanelRows, keys),
+          .staged = arena.matrix(kMaxLanes, std::max(p.d, p.dv)),
           .values = arena.matrix(keys, p.dv),
-          .transposed_keys = arena.matrix(padded(p.d), keys),
-          .dots = arena.array<float>(int64_t{4} * keys * kMaxLanes)};
+          .transposed_keys = arena.matrix(padded(p.d), keys)};
 }
 
 }  // namespace

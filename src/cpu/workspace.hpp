@@ -11,10 +11,13 @@ inline constexpr int kCacheLine = 64;
 /// The floats in the widest vector.
 inline constexpr int kMaxLanes = 16;
 /// The most rows that are scored against a tile at once.
-inline constexpr int kPanelRows = 24;
+inline constexpr int kMaxPanelRows = 32;
 
 /// Kernels work on whole pairs of vectors, so channels are padded with zeros.
 constexpr int padded(int channels) { return round_up(channels, 2 * kMaxLanes); }
+
+/// A constant, so that one register addresses the scores of many rows.
+inline constexpr int kScoreStride = kMaxTileKeys + kMaxLanes;
 
 /// Row-major floats.
 struct Matrix {
@@ -51,17 +54,17 @@ struct Row {
 struct Scratch {
   // For each row of the task.
   Row* rows = nullptr;
-  Matrix queries;    ///< Scaled.
-  Partials segment;  ///< Over the current segment.
-  Matrix lane_sums;  ///< The segment's sums, until their lanes are added up.
+  Matrix queries;
+  Partials segment;            ///< Over the current segment.
+  float* lane_sums = nullptr;  ///< A vector of the segment's sums, until its lanes are added up.
   Partials total;
 
   // For the current tile.
-  Matrix scores;  ///< [row of the panel][key].
-  Matrix keys;    ///< [key][channel].
-  Matrix values;  ///< [key][channel].
+  Matrix scores;   ///< [row of the panel][key]. In decode all rows are one panel.
+  Matrix weights;  ///< The same, where weights are not f32.
+  Matrix staged;   ///< A vector's worth of rows on their way to another layout.
+  Matrix values;   ///< [key][channel].
   Matrix transposed_keys;
-  float* dots = nullptr;  ///< A vector for each row of a small panel and each key.
 };
 
 /// What all workers of a call share.

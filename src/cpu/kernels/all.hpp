@@ -6,21 +6,28 @@
 #include "cpu/kernels/decode.hpp"
 #include "cpu/kernels/merge.hpp"
 #include "cpu/kernels/prefill.hpp"
+#include "cpu/kernels/short.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
 
-inline void prefill(const Job& job, const Task& task, const Scratch& scratch) {
+template <class Products>
+void prefill(const Job& job, const Task& task, const Scratch& scratch) {
   // Single tokens that share a packed batch with prompts.
   const Problem& p = *job.problem;
-  if (p.q_offsets && !p.batch_invariant && task.rows() <= kDecodeRows) {
+  if (p.q_offsets && !p.batch_invariant && task.rows_per_head() <= 2 * kStreamRows) {
     return attend<DecodeEngine>(job, task, scratch);
   }
-  attend<PrefillEngine>(job, task, scratch);
+  attend<PrefillEngine<Products>>(job, task, scratch);
 }
 
-inline constexpr Kernels kKernels{prefill,       attend<DecodeEngine>, merge_token,
-                                  convert_token, append_token,         measure_token};
+inline constexpr Kernels kKernels{.prefill = prefill<FloatProducts>,
+                                  .decode = attend<DecodeEngine>,
+                                  .short_keys = attend_short,
+                                  .merge = merge_token,
+                                  .convert = convert_token,
+                                  .append = append_token,
+                                  .measure = measure_token};
 
 }  // namespace foveal::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

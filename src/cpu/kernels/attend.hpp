@@ -1,47 +1,15 @@
-// One task of attention. `Engine` supplies the two matrix products; all the rest is common.
+// One task of attention: its split of the keys, segment by segment and tile by tile. `Engine` does
+// the work on a tile:
 //
-//   Engine(job, task, scratch)        reads the task's queries
-//   Engine::kRows                     the rows of a panel
-//   load(tile, head, next, next_head) makes one key head of a tile current; the other comes next
-//   score(rows, columns)              scratch.scores = queries x keys, on whole vectors of columns
-//   accumulate(rows, columns)         scratch.segment.outs += scratch.scores x values
+//   Engine(job, task, scratch)               reads the task's queries
+//   attend(tile, next, scorer, softmax)      adds the tile's weighted values to scratch.segment
 #pragma once
 
+#include "cpu/kernels/rows.hpp"
 #include "cpu/kernels/softmax.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
-
-/// Lists the task's rows by key head, then query. Returns the keys or entries that it must visit.
-inline KeyRange list_rows(const Problem& p, const Task& task, Row* rows) {
-  const int64_t per_head = task.rows_per_head();
-  const int group = p.group();
-  KeyRange keys;
-  for (int i = 0; i < task.queries.count; ++i) {
-    const int query = task.queries.first + i;
-    const KeyRange visible = visible_keys(p, task.sequence, query);
-    keys = hull(keys, visible);
-    for (int h = 0; h < task.kv_heads.count; ++h) {
-      Row* to = rows + h * per_head + int64_t{i} * task.members.count;
-      const int first_head = (task.kv_heads.first + h) * group + task.members.first;
-      for (int m = 0; m < task.members.count; ++m) to[m] = {query, first_head + m, visible};
-    }
-  }
-  return p.indices && !keys.empty() ? KeyRange{0, p.index_count} : keys;
-}
-
-/// Reads the task's queries as scaled f32.
-inline void read_queries(const Problem& p, const Task& task, const Scratch& scratch) {
-  constexpr int kAhead = 4;
-  const int64_t bytes = int64_t{p.d} * stride_bytes(p.q.dtype);
-  for (int r = 0; r < task.rows(); ++r) {
-    const Row& row = scratch.rows[r];
-    const Row& later = scratch.rows[std::min(r + kAhead, task.rows() - 1)];
-    prefetch(p.q.row(query_slot(p, task.sequence, later.query), later.head), bytes);
-    read_row(p.q, query_slot(p, task.sequence, row.query), row.head, p.d, scratch.queries[r]);
-    scale_floats(scratch.queries[r], round_up(p.d, kLanes), p.scale);
-  }
-}
 
 template <class Engine>
 class Attention {
@@ -78,67 +46,27 @@ class Attention {
 
  private:
   void sweep_segment(Engine& engine, KeyRange keys) {
-    clear(scratch_.segment, task_.rows(), p_.dv);
-    for (int r = 0; r < task_.rows(); ++r) put(scratch_.lane_sums[r], zero());
-
+    const Scorer scorer(p_, task_, scratch_.rows);
+    const OnlineSoftmax softmax(p_, task_, scratch_, scorer.unit());
     const int size = job_.schedule.tile_keys;
     KeyTile* tile = &tiles_[0];
     KeyTile* next = &tiles_[1];
+    softmax.begin_segment();
     tile->locate(p_, task_, keys, keys.lo & -size, size);
     for (; tile->first < keys.hi; std::swap(tile, next)) {
       next->locate(p_, task_, keys, tile->first + size, size);
-      if (!tile->filled.empty()) attend_to_tile(engine, *tile, *next);
+      if (!tile->filled.empty()) engine.attend(*tile, *next, scorer, softmax);
     }
-    for (int r = 0; r < task_.rows(); ++r) {
-      scratch_.segment.masses[r].sum = sum_of(get(scratch_.lane_sums[r]));
-    }
-  }
-
-  void attend_to_tile(Engine& engine, const KeyTile& tile, const KeyTile& next) {
-    const int per_head = task_.rows_per_head();
-    const auto [first_head, heads] = task_.kv_heads;
-    for (int h = 0; h < heads; ++h) {
-      const bool is_last = h + 1 == heads;
-      engine.load(tile, first_head + h, is_last ? next : tile, first_head + (is_last ? 0 : h + 1));
-      for (int r = 0; r < per_head; r += Engine::kRows) {
-        const Span panel{h * per_head + r, std::min(Engine::kRows, per_head - r)};
-        KeyRange columns;
-        for (int i = 0; i < panel.count; ++i) {
-          columns = hull(columns, tile.columns_seen_by(scratch_.rows[panel.first + i]));
-        }
-        if (columns.empty()) continue;
-        engine.score(panel, columns);
-        weigh_panel(tile, panel, whole_vectors(columns));
-        engine.accumulate(panel, columns);
-      }
-    }
-  }
-
-  void weigh_panel(const KeyTile& tile, Span panel, KeyRange scored) {
-    const bool is_general = p_.has_general_scores();
-    for (int i = 0; i < panel.count; ++i) {
-      const int r = panel.first + i;
-      float* scores = scratch_.scores[i];
-      const KeyRange seen = tile.columns_seen_by(scratch_.rows[r]);
-      if (seen.empty()) {
-        clear_vectors(scores + scored.lo, scored.size());
-        continue;
-      }
-      if (is_general) adjust_scores(p_, task_.sequence, scratch_.rows[r], tile, seen, scores);
-      hide_edges(scores, seen);
-      const KeyRange vectors = whole_vectors(seen);
-      weigh(
-          scores, vectors,
-          {&scratch_.segment.masses[r].reference, scratch_.lane_sums[r], scratch_.segment.outs[r]},
-          p_.dv);
-      clear_vectors(scores + scored.lo, vectors.lo - scored.lo);
-      clear_vectors(scores + vectors.hi, scored.hi - vectors.hi);
-    }
+    softmax.end_segment();
   }
 
   void write_results(Partials results) const {
     for (int r = 0; r < task_.rows(); ++r) {
-      write_result(p_, task_.sequence, scratch_.rows[r], results.masses[r], results.outs[r]);
+      // Even a weight of 0 lets in a NaN from a key that only other rows see.
+      if (results.masses[r].sum == 0) clear_vectors(results.outs[r], p_.dv);
+      const float factor = close_row(p_, task_.sequence, scratch_.rows[r], results.masses[r]);
+      write_numbers(results.outs[r], factor, p_.dv, row_of(p_.out, p_, task_, scratch_.rows[r]),
+                    p_.out.dtype, p_.out.channel_stride);
     }
   }
 
@@ -174,6 +102,7 @@ class Attention {
 
 template <class Engine>
 void attend(const Job& job, const Task& task, const Scratch& scratch) {
+  [[maybe_unused]] const FlushToZero flush;
   Attention<Engine>(job, task, scratch).run();
 }
 

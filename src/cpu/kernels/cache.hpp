@@ -7,8 +7,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
 
-using RowOfFloats = float[padded(kMaxHeadSize)];
-
 HWY_FLATTEN inline void write_row(const Transfer& rows, Slot slot, int head, const float* x) {
   const Rows to = rows.to;
   if (is_float(to.dtype)) {

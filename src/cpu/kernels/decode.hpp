@@ -1,145 +1,157 @@
-// The products for few rows, which memory bounds. Keys and values go from the cache straight into
-// registers and are dequantized there, while the next head's are fetched.
+// Few rows against a tile, which memory bounds. All heads of a few tokens are read before the next
+// tokens, which is the order in which a cache usually holds them.
 #pragma once
 
-#include "cpu/kernels/prefill.hpp"
+#include "cpu/kernels/attend.hpp"
+#include "cpu/kernels/stream.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
 
-inline constexpr int kDecodeRows = 4;
-
-/// One head of a tile's keys or values, by column.
-struct Stream {
-  DType dtype = DType::f32;
-  int channels = 0;  ///< Whole pairs.
-  const std::byte* rows[kMaxTileKeys];
-  /// The rows to prefetch beside them.
-  const std::byte* ahead[kMaxTileKeys];
-};
-
-/// Leaves in `dots[row][column]` a vector whose lanes add up to the dot product.
-template <DType T, int Rows>
-void dot_keys(const Stream& keys, KeyRange columns, Matrix queries, Matrix dots) {
-  for (int j = columns.lo; j < columns.hi; j += 2) {
-    const int pair[] = {j, std::min(j + 1, columns.hi - 1)};
-    Vec sums[2][Rows];
-    for (auto& sums_of_key : sums) {
-      for (Vec& sum : sums_of_key) sum = zero();
-    }
-    for (int c = 0; c < keys.channels; c += kPairChannels) {
-      for (int i = 0; i < 2; ++i) {
-        prefetch(keys.ahead[pair[i]] + offset_of<T>(c), kPairChannels * stride_bytes(T));
-        const auto [low, high] = get_pair<T>(keys.rows[pair[i]], c);
-        for (int r = 0; r < Rows; ++r) {
-          sums[i][r] = hn::MulAdd(low, get(queries[r] + c), sums[i][r]);
-          sums[i][r] = hn::MulAdd(high, get(queries[r] + c + kLanes), sums[i][r]);
-        }
-      }
-    }
-    for (int i = 0; i < 2; ++i) {
-      for (int r = 0; r < Rows; ++r) put(dots[r] + int64_t{pair[i]} * kLanes, sums[i][r]);
-    }
-  }
-}
-
-template <DType T, int Rows>
-void add_values(const Stream& values, KeyRange columns, Matrix weights, Matrix outs) {
-  for (int c = 0; c < values.channels; c += kPairChannels) {
-    Pair sums[Rows];
-    for (Pair& sum : sums) sum = {zero(), zero()};
-    for (int j = columns.lo; j < columns.hi; ++j) {
-      prefetch(values.ahead[j] + offset_of<T>(c), kPairChannels * stride_bytes(T));
-      const auto [low, high] = get_pair<T>(values.rows[j], c);
-      for (int r = 0; r < Rows; ++r) {
-        const Vec weight = splat(weights[r][j]);
-        sums[r] = {hn::MulAdd(weight, low, sums[r].low), hn::MulAdd(weight, high, sums[r].high)};
-      }
-    }
-    for (int r = 0; r < Rows; ++r) {
-      put(outs[r] + c, get(outs[r] + c) + sums[r].low);
-      put(outs[r] + c + kLanes, get(outs[r] + c + kLanes) + sums[r].high);
-    }
-  }
-}
-
-/// The two products for one format and number of rows.
-struct StreamKernels {
-  using Kernel = void (*)(const Stream&, KeyRange, Matrix, Matrix);
-  Kernel dot_keys;
-  Kernel add_values;
-};
-
-template <DType T>
-inline constexpr StreamKernels kStreamKernels[kDecodeRows] = {{dot_keys<T, 1>, add_values<T, 1>},
-                                                              {dot_keys<T, 2>, add_values<T, 2>},
-                                                              {dot_keys<T, 3>, add_values<T, 3>},
-                                                              {dot_keys<T, 4>, add_values<T, 4>}};
-
-inline const StreamKernels& stream_kernels(DType dtype, int rows) {
-  using enum DType;
-  if (dtype == f32) return kStreamKernels<f32>[rows - 1];
-  if (dtype == f16) return kStreamKernels<f16>[rows - 1];
-  if (dtype == bf16) return kStreamKernels<bf16>[rows - 1];
-  return dtype == q8_0 ? kStreamKernels<q8_0>[rows - 1] : kStreamKernels<q4_0>[rows - 1];
-}
-
-class DecodeEngine {
+/// Cuts a tile's keys, or its values, into streams. The last is filled up with repeats.
+class StreamReader {
  public:
-  static constexpr int kRows = kDecodeRows;
-
-  DecodeEngine(const Job& job, const Task& task, const Scratch& scratch)
-      : p_(*job.problem),
-        scratch_(scratch),
-        dots_{scratch.dots, int64_t{job.schedule.tile_keys} * kLanes} {
-    read_queries(p_, task, scratch);
+  StreamReader(const Rows& cache, int channels, Matrix staged)
+      : cache_(cache),
+        channels_(channels),
+        staged_(staged),
+        is_in_place_(cache.has_adjacent_channels() && channels % kPairChannels == 0 &&
+                     (!cache.scales || cache.channels_per_scale % kPairChannels == 0)) {
+    for (int j = 0; j < kStreamKeys; ++j) staged_rows_[j] = reinterpret_cast<std::byte*>(staged[j]);
   }
 
-  void load(const KeyTile& tile, int head, const KeyTile& next, int next_head) {
-    open(keys_, p_.k, p_.d, tile, head, next, next_head, scratch_.keys);
-    open(values_, p_.v, p_.dv, tile, head, next, next_head, scratch_.values);
+  [[nodiscard]] const StreamKernels& kernels() const {
+    return stream_kernels(is_in_place_ ? cache_.dtype : DType::f32);
   }
 
-  void score(Span rows, KeyRange columns) {
-    stream_kernels(keys_.dtype, rows.count)
-        .dot_keys(keys_, columns, scratch_.queries.from(rows.first), dots_);
-    const KeyRange vectors = whole_vectors(columns);
-    for (int r = 0; r < rows.count; ++r) {
-      for (int64_t j = vectors.lo; j < vectors.hi; j += kLanes) {
-        put(scratch_.scores[r] + j, sum_each(dots_[r] + j * kLanes));
+  void begin(const KeyTile& tile, const KeyTile& next) {
+    const int count = round_up(tile.filled.size(), kStreamKeys);
+    for (int i = 0; i < count; ++i) tokens_[i] = cache_.row(slot_of(tile, i), 0);
+    const auto later = [&](int i) {
+      return next.filled.empty() ? tokens_[0] : cache_.row(slot_of(next, i), 0);
+    };
+    // Memory is fastest when it is asked for several pages at once.
+    if (std::abs(cache_.token_stride) >= kPageBytes / 4) {
+      std::copy(tokens_ + kStreamKeys, tokens_ + count, ahead_);
+      for (int j = 0; j < kStreamKeys; ++j) ahead_[count - kStreamKeys + j] = later(j);
+    } else {
+      for (int i = 0; i < count; ++i) {
+        ahead_[i] = later(i % kStreamKeys * (kMaxTileKeys / kStreamKeys) + i / kStreamKeys);
       }
     }
   }
 
-  void accumulate(Span rows, KeyRange columns) {
-    stream_kernels(values_.dtype, rows.count)
-        .add_values(values_, columns, scratch_.scores, scratch_.segment.outs.from(rows.first));
+  /// From the tile's `first` filled column.
+  HWY_INLINE Stream open(const KeyTile& tile, int first, int head) {
+    Stream stream{.channels = round_up(channels_, kPairChannels),
+                  .offset = head * cache_.head_stride,
+                  .tokens = tokens_ + first,
+                  .ahead = ahead_ + first,
+                  .factors = staged_.data};
+    if (!is_in_place_) {
+      stage(stream, tile, first, head);
+    } else if (cache_.dtype == DType::fp8) {
+      read_factors(tile, first, head);
+    }
+    return stream;
   }
 
  private:
-  /// Rows that are not whole pairs of adjacent, self-contained channels pass through `staged`.
-  static void open(Stream& stream, const Rows& cache, int channels, const KeyTile& tile, int head,
-                   const KeyTile& next, int next_head, Matrix staged) {
-    const bool in_place =
-        cache.has_adjacent_channels() && channels % kPairChannels == 0 && cache.dtype != DType::fp8;
-    stream.dtype = in_place ? cache.dtype : DType::f32;
-    stream.channels = round_up(channels, kPairChannels);
-    if (!in_place) {
-      read_columns(cache, channels, tile, head, tile.filled, staged.from(tile.filled.lo));
+  static constexpr int kPageBytes = 4096;
+
+  static Slot slot_of(const KeyTile& tile, int index) {
+    return tile.slots[std::min(tile.filled.lo + index, tile.filled.hi - 1)];
+  }
+
+  void stage(Stream& stream, const KeyTile& tile, int first, int head) const {
+    const int64_t bytes = cache_.has_adjacent_channels() ? row_bytes(cache_.dtype, channels_) : 1;
+    for (int j = 0; j < kStreamKeys; ++j) {
+      prefetch(stream.ahead[j] + stream.offset, bytes);
+      read_row(cache_, slot_of(tile, first + j), head, channels_, staged_[j]);
     }
-    for (int j = tile.filled.lo; j < tile.filled.hi; ++j) {
-      stream.rows[j] =
-          in_place ? cache.row(tile.slots[j], head) : reinterpret_cast<std::byte*>(staged[j]);
-      stream.ahead[j] =
-          next.filled.contains(j) ? cache.row(next.slots[j], next_head) : stream.rows[j];
+    stream.tokens = stream.ahead = staged_rows_;
+    stream.offset = 0;
+  }
+
+  void read_factors(const KeyTile& tile, int first, int head) const {
+    const int pairs = channels_ / kPairChannels;
+    const int per_scale = cache_.scales ? cache_.channels_per_scale / kPairChannels : pairs;
+    for (int pair = 0, block = 0; pair < pairs; ++block) {
+      float factors[kStreamKeys];
+      for (int j = 0; j < kStreamKeys; ++j) {
+        const Slot slot = slot_of(tile, first + j);
+        factors[j] = kFp8OverF16;
+        if (cache_.scales)
+          factors[j] *= load<float>(cache_.scales.at(slot.outer, slot.token, head, block));
+      }
+      for (int i = 0; i < per_scale; ++i, ++pair) {
+        std::copy_n(factors, kStreamKeys, staged_.data + pair * kStreamKeys);
+      }
     }
   }
 
-  const Problem& p_;
+  const Rows& cache_;
+  int channels_;
+  Matrix staged_;
+  /// Otherwise rows pass through `staged_`.
+  bool is_in_place_;
+  const std::byte* staged_rows_[kStreamKeys];
+  const std::byte* tokens_[kMaxTileKeys];
+  const std::byte* ahead_[kMaxTileKeys];
+};
+
+class DecodeEngine {
+ public:
+  DecodeEngine(const Job& job, const Task& task, const Scratch& scratch)
+      : task_(task),
+        scratch_(scratch),
+        keys_(job.problem->k, job.problem->d, scratch.staged),
+        values_(job.problem->v, job.problem->dv, scratch.staged) {
+    read_queries(*job.problem, task, scratch);
+  }
+
+  void attend(const KeyTile& tile, const KeyTile& next, const Scorer& scorer,
+              const OnlineSoftmax& softmax) {
+    const Matrix scores = scratch_.scores;
+    const StreamKernel* dot = keys_.kernels().dot_keys;
+    for_each_stream(keys_, tile, next, [&](const Stream& keys, int column, Span rows) {
+      dot[rows.count - 1](keys, scratch_.queries.from(rows.first), scores[rows.first] + column);
+    });
+
+    const Panel panel = scorer.panel(tile, {0, task_.rows()});
+    const int streamed = round_up(tile.filled.size(), kStreamKeys);
+    const KeyRange scored = whole_vectors({tile.filled.lo, tile.filled.lo + streamed});
+    scorer.finish(tile, panel, scored, scores);
+    softmax.weigh(panel.rows, scored, scores, WeightsInPlace{scores});
+
+    const StreamKernel* add = values_.kernels().add_values;
+    for_each_stream(values_, tile, next, [&](const Stream& values, int column, Span rows) {
+      add[rows.count - 1](values, scratch_.segment.outs.from(rows.first),
+                          scores[rows.first] + column);
+    });
+  }
+
+ private:
+  template <class Use>
+  HWY_INLINE void for_each_stream(StreamReader& reader, const KeyTile& tile, const KeyTile& next,
+                                  Use use) const {
+    const int per_head = task_.rows_per_head();
+    reader.begin(tile, next);
+    for (int first = 0; first < tile.filled.size(); first += kStreamKeys) {
+      for (int h = 0; h < task_.kv_heads.count; ++h) {
+        const Stream stream = reader.open(tile, first, task_.kv_heads.first + h);
+        for (int r = 0; r < per_head; r += kStreamRows) {
+          use(stream, tile.filled.lo + first,
+              Span{h * per_head + r, std::min(kStreamRows, per_head - r)});
+        }
+      }
+    }
+  }
+
+  const Task& task_;
   const Scratch& scratch_;
-  Matrix dots_;
-  Stream keys_;
-  Stream values_;
+  StreamReader keys_;
+  StreamReader values_;
 };
 
 }  // namespace foveal::cpu::HWY_NAMESPACE

@@ -23,6 +23,16 @@ HWY_INLINE Vec widen_f16(Halves bits) {
   return hn::IfThenElse(hn::Abs(x) >= splat(65536), x | splat(kInfinity), x);
 }
 
+/// e4m3 codes, each widened with its sign, as the f16 bits of a 256th of their values.
+template <class Shorts>
+HWY_INLINE Shorts fp8_as_f16(Shorts codes) {
+  const hn::DFromV<Shorts> d;
+  const Shorts bits = hn::ShiftLeft<7>(codes);
+  // The exponent's top bit holds a copy of the sign. Only a NaN's carry flips it in the sum.
+  return bits ^ ((bits + hn::Set(d, 0x80)) & hn::Set(d, 0x4000));
+}
+inline constexpr float kFp8OverF16 = 256;
+
 /// `kLanes` adjacent elements. fp8 comes without its scale.
 template <DType T>
 HWY_INLINE Vec widen(const std::byte* from) {
@@ -34,10 +44,17 @@ HWY_INLINE Vec widen(const std::byte* from) {
     return from_bits(hn::ShiftLeft<16>(hn::PromoteTo(Ints(), get_as<uint16_t>(from))));
   } else {
     const hn::Rebind<int16_t, Floats> shorts;
-    const auto bits = hn::ShiftLeft<7>(hn::PromoteTo(shorts, get_as<int8_t>(from)));
-    const Vec x = widen_f16(bits & hn::Set(shorts, ~0x4000)) * splat(256);
-    return x | hn::VecFromMask(Floats(), hn::Abs(x) == splat(480));
+    return widen_f16(fp8_as_f16(hn::PromoteTo(shorts, get_as<int8_t>(from)))) * splat(kFp8OverF16);
   }
+}
+
+/// A pair of fp8 elements times `factor / kFp8OverF16`.
+HWY_INLINE Pair widen_fp8_pair(const std::byte* from, Vec factor) {
+  const hn::Repartition<int16_t, Floats> shorts;
+  const hn::Half<decltype(shorts)> half;
+  const auto bits = fp8_as_f16(hn::PromoteTo(shorts, get_as<int8_t, kPairChannels>(from)));
+  return {factor * widen_f16(hn::LowerHalf(half, bits)),
+          factor * widen_f16(hn::UpperHalf(half, bits))};
 }
 
 template <DType T>
@@ -74,6 +91,8 @@ HWY_INLINE Pair get_pair(const std::byte* row, int channel) {
     const Vec scale = block_scale(from);
     const int within = channel & (kBlockChannels - 1);
     return {scale * block_codes<T>(from, within), scale * block_codes<T>(from, within + kLanes)};
+  } else if constexpr (T == DType::fp8) {
+    return widen_fp8_pair(from, splat(kFp8OverF16));
   } else {
     return {widen<T>(from), widen<T>(from + offset_of<T>(kLanes))};
   }
@@ -121,15 +140,7 @@ inline void read_numbers(const std::byte* from, DType dtype, int64_t stride, int
   }
 }
 
-HWY_INLINE void scale_floats(float* x, int count, float factor) {
-  int c = 0;
-  for (; c + kLanes <= count; c += kLanes) put(x + c, get(x + c) * splat(factor));
-  for (; c < count; ++c) x[c] *= factor;
-}
-
-HWY_INLINE void clear_vectors(float* x, int count) {
-  for (int c = 0; c < count; c += kLanes) put(x + c, zero());
-}
+using RowOfFloats = float[padded(kMaxHeadSize)];
 
 /// Dequantizes a row, and pads it with zeros to a whole pair.
 HWY_INLINE void read_row(const Rows& rows, Slot slot, int head, int channels, float* to) {

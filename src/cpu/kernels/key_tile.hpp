@@ -20,6 +20,8 @@ HWY_INLINE KeyRange hull(KeyRange a, KeyRange b) {
 struct KeyTile {
   int first = 0;
   bool is_listed = false;
+  /// Whether adjacent columns are adjacent tokens of one array.
+  bool is_evenly_spaced = false;
   /// The columns that hold a key.
   KeyRange filled;
   int keys[kMaxTileKeys];
@@ -31,6 +33,7 @@ struct KeyTile {
     const KeyRange range = overlap(wanted, {start, start + size});
     first = start;
     is_listed = static_cast<bool>(p.indices);
+    is_evenly_spaced = !p.indices && !p.page_table;
     filled = {};
     if (range.empty()) return;
     if (is_listed) {
@@ -47,9 +50,10 @@ struct KeyTile {
     for (int j = filled.lo; j < filled.hi; ++j) slots[j] = key_slot(p, s, keys[j]);
   }
 
-  [[nodiscard]] KeyRange columns_seen_by(const Row& row) const {
+  /// Listed keys are all visible to the task's one query.
+  [[nodiscard]] KeyRange columns_within(KeyRange visible) const {
     if (is_listed) return filled;
-    return overlap(filled, {row.visible.lo - first, row.visible.hi - first});
+    return overlap(filled, {visible.lo - first, visible.hi - first});
   }
 };
 

@@ -20,53 +20,67 @@ struct Product {
   Matrix c;
   int depth = 0;
   bool accumulate = false;
-  /// Between the columns of A, so that it can be read transposed.
-  int64_t a_step = 1;
 };
 
-template <int Rows, int Vectors>
+struct FloatStep {
+  HWY_INLINE static Vec multiply_add(Vec a, Vec b, Vec sum) { return hn::MulAdd(a, b, sum); }
+};
+
+template <class Step, int Rows, int Vectors>
 void multiply_block(const Product& product, int row, int column) {
-  Vec sums[Rows][Vectors];
-  for (auto& sums_of_row : sums) {
-    for (Vec& sum : sums_of_row) sum = zero();
+  Vec sums[Rows * Vectors];
+  FOVEAL_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    FOVEAL_UNROLL
+    for (int v = 0; v < Vectors; ++v) sums[r * Vectors + v] = zero();
   }
   Matrix a = product.a.from(row);
-  const float* b = product.b[0] + column;
-  HWY_UNROLL(4)
-  for (int k = product.depth; k > 0; --k, a.data += product.a_step, b += product.b.stride) {
+  Matrix b = product.b.from(0, column);
+  HWY_UNROLL(2)
+  for (int k = product.depth; k > 0; --k, ++a.data, b.data += b.stride) {
     Vec right[Vectors];
-    for (int64_t v = 0; v < Vectors; ++v) right[v] = get(b + v * kLanes);
+    FOVEAL_UNROLL
+    for (int v = 0; v < Vectors; ++v) right[v] = get(b.data + v * kLanes);
+    FOVEAL_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Vec left = splat(*a[r]);
-      for (int v = 0; v < Vectors; ++v) sums[r][v] = hn::MulAdd(left, right[v], sums[r][v]);
+      FOVEAL_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        sums[r * Vectors + v] = Step::multiply_add(left, right[v], sums[r * Vectors + v]);
+      }
     }
   }
+
   const Matrix c = product.c.from(row, column);
-  if (product.accumulate) {
-    for (int r = 0; r < Rows; ++r) {
-      for (int64_t v = 0; v < Vectors; ++v) sums[r][v] += get(c[r] + v * kLanes);
-    }
-  }
+  const bool accumulate = product.accumulate;
+  FOVEAL_UNROLL
   for (int r = 0; r < Rows; ++r) {
-    for (int64_t v = 0; v < Vectors; ++v) put(c[r] + v * kLanes, sums[r][v]);
+    FOVEAL_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      float* to = c[r] + v * kLanes;
+      put(to, accumulate ? sums[r * Vectors + v] + get(to) : sums[r * Vectors + v]);
+    }
   }
 }
 
-template <int... Shape>
+template <class Step, int... Shape>
 constexpr auto block_table(std::integer_sequence<int, Shape...> /*shapes*/) {
-  return std::array{&multiply_block<Shape / kBlockVectors + 1, Shape % kBlockVectors + 1>...};
+  return std::array{&multiply_block<Step, Shape / kBlockVectors + 1, Shape % kBlockVectors + 1>...};
 }
 
 /// `columns` is rounded up to whole vectors. A strip of B stays in the level 1 cache for all rows.
-inline void multiply(const Product& product, int rows, int columns) {
+/// `between_blocks(work)` is told of the multiplications as they are done.
+template <class Step = FloatStep, class Callback>
+HWY_INLINE void multiply(const Product& product, int rows, int columns, Callback between_blocks) {
   static constexpr auto kBlocks =
-      block_table(std::make_integer_sequence<int, kBlockRows * kBlockVectors>());
+      block_table<Step>(std::make_integer_sequence<int, kBlockRows * kBlockVectors>());
   for (int column = 0; column < columns; column += kBlockVectors * kLanes) {
     const int vectors = std::min(kBlockVectors, ceil_div(columns - column, kLanes));
     for (int row = 0, count = 0; row < rows; row += count) {
       // Two middling blocks hide the latency of their sums better than a full and a small one.
       const int left = rows - row;
       count = left <= kBlockRows ? left : std::min(kBlockRows, (left + 1) / 2);
+      between_blocks(count * vectors * kLanes * product.depth);
       kBlocks[(count - 1) * kBlockVectors + vectors - 1](product, row, column);
     }
   }

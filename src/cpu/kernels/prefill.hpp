@@ -1,5 +1,5 @@
-// The products for many rows. Each tile becomes f32 once, its keys transposed, so that both
-// products are plain register-blocked ones whatever the cache's format and layout.
+// Many rows against a tile. The tile is converted and laid out once, so that both products are
+// plain register-blocked ones whatever the cache's format, and the rows pass over it in panels.
 #pragma once
 
 #include "cpu/kernels/attend.hpp"
@@ -8,61 +8,109 @@
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
 
-/// Dequantizes one head of some of a tile's columns into consecutive rows of `to`.
-inline void read_columns(const Rows& cache, int channels, const KeyTile& tile, int head,
-                         KeyRange columns, Matrix to) {
-  // Rows of one head are too far apart for the hardware to fetch ahead.
-  constexpr int kAhead = 6;
-  const int64_t bytes = row_bytes(cache.dtype, channels);
-  for (int j = columns.lo; j < columns.hi; ++j) {
-    if (j + kAhead < tile.filled.hi) prefetch(cache.row(tile.slots[j + kAhead], head), bytes);
-    read_row(cache, tile.slots[j], head, channels, to[j - columns.lo]);
-  }
-}
-
-class PrefillEngine {
+/// The products in f32.
+class FloatProducts {
  public:
-  static constexpr int kRows = kPanelRows;
+  static constexpr int kPanelRows = 4 * kBlockRows;
+  /// Scores come in blocks of this many columns.
+  static constexpr int kColumns = kLanes;
 
-  PrefillEngine(const Job& job, const Task& task, const Scratch& scratch)
-      : p_(*job.problem), scratch_(scratch) {
-    read_queries(p_, task, scratch);
+  FloatProducts(const Problem& p, const Task& task, const Scratch& scratch)
+      : p_(p), scratch_(scratch) {
+    read_queries(p, task, scratch);
   }
 
-  void load(const KeyTile& tile, int head, const KeyTile& /*next*/, int /*next_head*/) {
-    const KeyRange vectors = whole_vectors(tile.filled);
-    for (int j = vectors.lo; j < vectors.hi; j += kLanes) {
-      const KeyRange columns = overlap(tile.filled, {j, j + kLanes});
-      if (columns.size() < kLanes) {
-        for (int i = 0; i < kLanes; ++i) clear_vectors(scratch_.keys[i], p_.d);
-      }
-      read_columns(p_.k, p_.d, tile, head, columns, scratch_.keys.from(columns.lo - j));
-      transpose(scratch_.keys, p_.d, scratch_.transposed_keys.from(0, j));
-    }
-    read_columns(p_.v, p_.dv, tile, head, tile.filled, scratch_.values.from(tile.filled.lo));
+  void load(const Columns& keys, const Columns& values) const {
+    keys.read_transposed(scratch_.staged, scratch_.transposed_keys);
+    values.read(values.tile.filled, scratch_.values.from(values.tile.filled.lo));
   }
 
-  void score(Span rows, KeyRange columns) {
-    const KeyRange vectors = whole_vectors(columns);
+  template <class Callback>
+  void score(Span rows, KeyRange scored, Callback between_blocks) const {
     multiply({.a = scratch_.queries.from(rows.first),
-              .b = scratch_.transposed_keys.from(0, vectors.lo),
-              .c = scratch_.scores.from(0, vectors.lo),
+              .b = scratch_.transposed_keys.from(0, scored.lo),
+              .c = scratch_.scores.from(0, scored.lo),
               .depth = p_.d},
-             rows.count, vectors.size());
+             rows.count, scored.size(), between_blocks);
   }
 
-  void accumulate(Span rows, KeyRange columns) {
+  [[nodiscard]] WeightsInPlace weights() const { return {scratch_.scores}; }
+
+  template <class Callback>
+  void accumulate(Span rows, KeyRange columns, Callback between_blocks) const {
     multiply({.a = scratch_.scores.from(0, columns.lo),
               .b = scratch_.values.from(columns.lo),
               .c = scratch_.segment.outs.from(rows.first),
               .depth = columns.size(),
               .accumulate = true},
-             rows.count, p_.dv);
+             rows.count, p_.dv, between_blocks);
   }
 
  private:
   const Problem& p_;
   const Scratch& scratch_;
+};
+
+template <class Products>
+class PrefillEngine {
+ public:
+  PrefillEngine(const Job& job, const Task& task, const Scratch& scratch)
+      : p_(*job.problem), task_(task), scratch_(scratch), products_(p_, task, scratch) {}
+
+  void attend(const KeyTile& tile, const KeyTile& next, const Scorer& scorer,
+              const OnlineSoftmax& softmax) {
+    const int per_head = task_.rows_per_head();
+    for (int h = 0; h < task_.kv_heads.count; ++h) {
+      const int head = task_.kv_heads.first + h;
+      products_.load(keys_of(p_, tile, head), values_of(p_, tile, head));
+      foresee_after(tile, h, next);
+      for (int r = 0; r < per_head; r += Products::kPanelRows) {
+        const Span rows{h * per_head + r, std::min(Products::kPanelRows, per_head - r)};
+        const Panel panel = scorer.panel(tile, rows);
+        if (!panel.columns.empty()) attend_to_panel(tile, panel, scorer, softmax);
+      }
+    }
+  }
+
+ private:
+  void attend_to_panel(const KeyTile& tile, const Panel& panel, const Scorer& scorer,
+                       const OnlineSoftmax& softmax) {
+    const KeyRange scored = whole_blocks(panel.columns, Products::kColumns);
+    terms_.clear();
+    scorer.foresee(tile, panel, terms_);
+    terms_.spread_over(int64_t{panel.rows.count} * scored.size() * p_.d * 3 / 4);
+
+    products_.score(panel.rows, scored, [&](int work) {
+      upcoming_.advance(work);
+      terms_.advance(work);
+    });
+    scorer.finish(tile, panel, scored, scratch_.scores);
+    softmax.weigh(panel.rows, scored, scratch_.scores, products_.weights());
+    products_.accumulate(panel.rows, panel.columns, [&](int work) { upcoming_.advance(work); });
+  }
+
+  /// After the task's key head `h` of `tile` comes its next head, the next tile or the output.
+  void foresee_after(const KeyTile& tile, int h, const KeyTile& next) {
+    const bool is_last = h + 1 == task_.kv_heads.count;
+    const KeyTile& later = is_last ? next : tile;
+    const int head = task_.kv_heads.first + (is_last ? 0 : h + 1);
+    upcoming_.clear();
+    keys_of(p_, later, head).foresee(upcoming_);
+    values_of(p_, later, head).foresee(upcoming_);
+    if (later.filled.empty()) {
+      foresee_rows(p_.out, p_.dv, p_, task_, std::span(scratch_.rows, task_.rows()), upcoming_);
+    }
+    upcoming_.spread_over(int64_t{task_.rows_per_head()} * tile.filled.size() * (p_.d + p_.dv) * 3 /
+                          4);
+  }
+
+  const Problem& p_;
+  const Task& task_;
+  const Scratch& scratch_;
+  Products products_;
+  Lookahead upcoming_;
+  /// The bias and mask of the current panel.
+  Lookahead terms_;
 };
 
 }  // namespace foveal::cpu::HWY_NAMESPACE

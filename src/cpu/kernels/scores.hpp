@@ -1,8 +1,10 @@
-// From a row's scaled dot products with a tile to its scores.
+// From a row's dot products with a tile to its scores.
 #pragma once
 
+#include "cpu/kernels/exponential.hpp"
 #include "cpu/kernels/formats.hpp"
 #include "cpu/kernels/key_tile.hpp"
+#include "cpu/kernels/lookahead.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
@@ -42,9 +44,17 @@ inline void add_bias(float* scores, KeyRange seen, const KeyTile& tile, const st
     }
     return;
   }
-  float terms[kMaxTileKeys];
-  read_numbers(bias + tile.keys[seen.lo] * stride, dtype, stride, seen.size(), terms);
-  for (int j = seen.lo; j < seen.hi; ++j) scores[j] += terms[j - seen.lo];
+  float converted[kMaxTileKeys];
+  const std::byte* terms = bias + tile.keys[seen.lo] * stride;
+  if (dtype != DType::f32 || stride != sizeof(float)) {
+    read_numbers(terms, dtype, stride, seen.size(), converted);
+    terms = reinterpret_cast<const std::byte*>(converted);
+  }
+  int j = seen.lo;
+  for (; j + kLanes <= seen.hi; j += kLanes, terms += sizeof(Vec)) {
+    put(scores + j, get(scores + j) + get_as<float>(terms));
+  }
+  for (; j < seen.hi; ++j, terms += sizeof(float)) scores[j] += load<float>(terms);
 }
 
 /// `mask` is the row's entry for key 0.
@@ -75,20 +85,92 @@ inline void adjust_scores(const Problem& p, const Sequence& s, const Row& row, c
   }
 }
 
-/// Hides the columns that share a vector with `seen` but are outside it.
-HWY_INLINE void hide_edges(float* scores, KeyRange seen) {
-  const KeyRange vectors = whole_vectors(seen);
-  if (vectors.lo != seen.lo) {
-    float* edge = scores + vectors.lo;
-    const auto before = hn::RebindMask(Floats(), counting_from(vectors.lo) < splat_int(seen.lo));
-    put(edge, hn::IfThenElse(before, splat(-kInfinity), get(edge)));
-  }
-  if (vectors.hi != seen.hi) {
-    const int j = vectors.hi - kLanes;
-    const auto inside = hn::RebindMask(Floats(), counting_from(j) < splat_int(seen.hi));
-    put(scores + j, hn::IfThenElse(inside, get(scores + j), splat(-kInfinity)));
+/// Hides the columns of `scored`, which are whole vectors, that are outside `seen`.
+HWY_INLINE void hide_outside(float* scores, KeyRange scored, KeyRange seen) {
+  const auto hide = [&](int j, auto hidden) {
+    put(scores + j,
+        hn::IfThenElse(hn::RebindMask(Floats(), hidden), splat(-kInfinity), get(scores + j)));
+  };
+  if (seen.empty()) seen = {scored.lo, scored.lo};
+  for (int j = scored.lo; j < seen.lo; j += kLanes) hide(j, counting_from(j) < splat_int(seen.lo));
+  for (int j = seen.hi & -kLanes; j < scored.hi; j += kLanes) {
+    hide(j, counting_from(j) > splat_int(seen.hi - 1));
   }
 }
+
+/// Some rows of a task against some columns of a tile.
+struct Panel {
+  Span rows;
+  /// Those that any of the rows sees.
+  KeyRange columns;
+  /// Whether each of the rows sees them all.
+  bool is_uniform = false;
+};
+
+/// Turns the dot products of a task's rows into scores.
+class Scorer {
+ public:
+  Scorer(const Problem& p, const Task& task, const Row* rows)
+      : p_(p), task_(task), rows_(rows), is_general_(p.has_general_scores()) {
+    // The exponential applies a moderate, positive factor for free.
+    const bool can_wait = !is_general_ && p.scale > 0x1p-20F && p.scale < 0x1p20F;
+    (can_wait ? unit_ : factor_) = p.scale;
+    seen_by_all_ = rows[0].visible;
+    for (int r = 0; r < task.rows_per_head(); r += task.members.count) {
+      seen_by_all_ = overlap(seen_by_all_, rows[r].visible);
+    }
+  }
+
+  /// What `finish` leaves are the scores divided by this.
+  [[nodiscard]] float unit() const { return unit_; }
+
+  [[nodiscard]] Panel panel(const KeyTile& tile, Span rows) const {
+    if (tile.columns_within(seen_by_all_).size() == tile.filled.size()) {
+      return {rows, tile.filled, true};
+    }
+    KeyRange visible;
+    for (int i = 0; i < rows.count; ++i) visible = hull(visible, rows_[rows.first + i].visible);
+    return {rows, tile.columns_within(visible), false};
+  }
+
+  /// `scores` is [row of the panel][column], and `scored` whole vectors around the panel's columns.
+  void finish(const KeyTile& tile, const Panel& panel, KeyRange scored, Matrix scores) const {
+    if (!is_general_ && factor_ == 1 && panel.is_uniform && panel.columns.size() == scored.size()) {
+      return;
+    }
+    for (int i = 0; i < panel.rows.count; ++i) {
+      const Row& row = rows_[panel.rows.first + i];
+      const KeyRange seen = tile.columns_within(row.visible);
+      if (factor_ != 1) scale_floats(scores[i] + scored.lo, scored.size(), factor_);
+      if (is_general_ && !seen.empty())
+        adjust_scores(p_, task_.sequence, row, tile, seen, scores[i]);
+      hide_outside(scores[i], scored, seen);
+    }
+  }
+
+  /// Lists the bias and the mask that `finish` will read for a panel.
+  void foresee(const KeyTile& tile, const Panel& panel, Lookahead& lookahead) const {
+    for (const View<4>* term : {&p_.bias, &p_.mask}) {
+      const int64_t stride = term->strides[3];
+      if (!*term || tile.is_listed || stride != stride_bytes(term->dtype)) continue;
+      for (int i = 0; i < panel.rows.count; ++i) {
+        const Row& row = rows_[panel.rows.first + i];
+        lookahead.add(
+            term->at(task_.sequence.index, row.head, row.query, tile.keys[panel.columns.lo]),
+            panel.columns.size() * stride);
+      }
+    }
+  }
+
+ private:
+  const Problem& p_;
+  const Task& task_;
+  const Row* rows_;
+  bool is_general_;
+  float unit_ = 1;
+  float factor_ = 1;
+  KeyRange seen_by_all_;
+};
 
 }  // namespace foveal::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

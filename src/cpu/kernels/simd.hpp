@@ -4,13 +4,15 @@
 #pragma once
 
 #define HWY_COMPILE_ONLY_STATIC
-#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include <algorithm>
 #include <cmath>
 
 #include "cpu/workspace.hpp"
+
+/// Before a loop over an array of vectors, so that the array stays in registers.
+#define FOVEAL_UNROLL HWY_UNROLL(16)
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
@@ -41,16 +43,17 @@ HWY_INLINE IntVec counting_from(int first) {
   return hn::LoadU(Ints(), kSteps) + splat_int(first);
 }
 
-/// The keys of the whole vectors that cover `keys`.
-HWY_INLINE KeyRange whole_vectors(KeyRange keys) {
-  return {keys.lo & -kLanes, (keys.hi + kLanes - 1) & -kLanes};
+/// The whole blocks of `size` keys, a power of 2, that cover `keys`.
+HWY_INLINE KeyRange whole_blocks(KeyRange keys, int size) {
+  return {keys.lo & -size, (keys.hi + size - 1) & -size};
 }
+HWY_INLINE KeyRange whole_vectors(KeyRange keys) { return whole_blocks(keys, kLanes); }
 
-/// `kLanes` elements of type T, at any alignment.
-template <class T>
+/// `Count` elements of type T, at any alignment.
+template <class T, int Count = kLanes>
 HWY_INLINE auto get_as(const std::byte* from) {
-  const hn::FixedTag<uint8_t, kLanes * sizeof(T)> bytes;
-  return hn::BitCast(hn::FixedTag<T, kLanes>(),
+  const hn::FixedTag<uint8_t, Count * sizeof(T)> bytes;
+  return hn::BitCast(hn::FixedTag<T, Count>(),
                      hn::LoadU(bytes, reinterpret_cast<const uint8_t*>(from)));
 }
 
@@ -60,44 +63,30 @@ HWY_INLINE void put_bytes(std::byte* to, V x) {
   hn::StoreU(hn::BitCast(bytes, x), bytes, reinterpret_cast<uint8_t*>(to));
 }
 
-HWY_INLINE void prefetch(const std::byte* from, int64_t bytes) {
-  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) hwy::Prefetch(from + offset);
+HWY_INLINE void scale_floats(float* x, int count, float factor) {
+  int c = 0;
+  for (; c + kLanes <= count; c += kLanes) put(x + c, get(x + c) * splat(factor));
+  for (; c < count; ++c) x[c] *= factor;
 }
 
-/// exp(x) = power * (1 + fraction * slope), to a relative 1e-7.
-struct Exponential {
-  Vec power;
-  Vec fraction;
-  Vec slope;
+HWY_INLINE void fill_vectors(float* x, int count, Vec value) {
+  for (int c = 0; c < count; c += kLanes) put(x + c, value);
+}
+HWY_INLINE void clear_vectors(float* x, int count) { fill_vectors(x, count, zero()); }
+
+/// While it lives, results too small for a normal f32 are 0. Intel's cores take a hundred times as
+/// long to produce a subnormal, and the weights of distant keys would make many.
+class FlushToZero {
+#if HWY_ARCH_X86
+ public:
+  FlushToZero() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
+  FlushToZero(const FlushToZero&) = delete;
+  ~FlushToZero() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_ = _mm_getcsr();
+#endif
 };
-
-/// For x below 88. From -88 down the power is exactly 0, and NaN stays NaN.
-HWY_INLINE Exponential split_exponential(Vec x) {
-  const Vec floor = splat(-88);
-  // On x86 a maximum with NaN is its second operand.
-  x = HWY_ARCH_X86 ? hn::Max(floor, x) : hn::IfThenElse(x < floor, floor, x);
-  // Adding this rounds to a whole number, and leaves it with the exponent's bias in the low bits.
-  const Vec rounder = splat(0x1.8p23F + 127);
-  const Vec rounded = hn::MulAdd(x, splat(kLog2E), rounder);
-  const Vec fraction = hn::MulAdd(x, splat(kLog2E), rounder - rounded);
-  Vec slope = hn::MulAdd(fraction, splat(0.0013264727F), splat(0.009671513F));
-  slope = hn::MulAdd(fraction, slope, splat(0.055507336F));
-  slope = hn::MulAdd(fraction, slope, splat(0.24022242F));
-  slope = hn::MulAdd(fraction, slope, splat(0.693147F));
-  return {from_bits(hn::ShiftLeft<23>(bits_of(rounded))), fraction, slope};
-}
-
-HWY_INLINE Vec exp(Vec x) {
-  const auto [power, fraction, slope] = split_exponential(x);
-  return power * hn::MulAdd(fraction, slope, splat(1));
-}
-
-/// Through exp(x) - 1, which keeps its relative accuracy near 0.
-HWY_INLINE Vec tanh(Vec x) {
-  const auto [power, fraction, slope] = split_exponential(hn::Abs(x) * splat(-2));
-  const Vec less_one = hn::MulAdd(power * fraction, slope, power - splat(1));
-  return hn::CopySign(less_one / (less_one + splat(2)), x);
-}
 
 /// Transposes the 4 x 4 matrix in each 128 bits of four vectors.
 HWY_INLINE void transpose_quads(Vec (&x)[4]) {
@@ -124,30 +113,36 @@ HWY_INLINE auto get_quads(const float* from, int64_t stride) {
   }
 }
 
-/// Four adjacent columns of `kLanes` rows.
-HWY_INLINE void get_columns(const float* from, int64_t stride, Vec (&columns)[4]) {
-  for (int i = 0; i < 4; ++i) columns[i] = get_quads(from + i * stride, stride);
-  transpose_quads(columns);
-}
-
 /// Transposes `kLanes` rows. `columns` is rounded up to a multiple of 4.
 HWY_INLINE void transpose(Matrix from, int columns, Matrix to) {
   for (int c = 0; c < columns; c += 4) {
     Vec x[4];
-    get_columns(from[0] + c, from.stride, x);
+    FOVEAL_UNROLL
+    for (int i = 0; i < 4; ++i) x[i] = get_quads(from[i] + c, from.stride);
+    transpose_quads(x);
+    FOVEAL_UNROLL
     for (int i = 0; i < 4; ++i) put(to[c + i], x[i]);
   }
 }
 
-/// Lane i is the sum of the i-th of `kLanes` adjacent vectors.
-HWY_INLINE Vec sum_each(const float* vectors) {
-  Vec x[4];
-  for (int64_t i = 0; i < 4; ++i) {
-    x[i] = get_quads(vectors + i * kLanes, kLanes);
-    for (int c = 4; c < kLanes; c += 4) x[i] += get_quads(vectors + i * kLanes + c, kLanes);
+/// Adds up the 128-bit parts of a vector.
+template <int Lanes = kLanes, class V>
+HWY_INLINE auto sum_of_quads(V x) {
+  if constexpr (Lanes == 4) {
+    return x;
+  } else {
+    const hn::FixedTag<float, Lanes / 2> half;
+    return sum_of_quads<Lanes / 2>(hn::LowerHalf(half, x) + hn::UpperHalf(half, x));
   }
-  transpose_quads(x);
-  return (x[0] + x[1]) + (x[2] + x[3]);
+}
+
+/// Stores the sums of four vectors.
+HWY_INLINE void put_sums(float* to, Vec a, Vec b, Vec c, Vec e) {
+  const Floats d;
+  const Vec ac = hn::InterleaveLower(d, a, c) + hn::InterleaveUpper(d, a, c);
+  const Vec be = hn::InterleaveLower(d, b, e) + hn::InterleaveUpper(d, b, e);
+  const Vec all = hn::InterleaveLower(d, ac, be) + hn::InterleaveUpper(d, ac, be);
+  hn::StoreU(sum_of_quads(all), hn::FixedTag<float, 4>(), to);
 }
 
 }  // namespace foveal::cpu::HWY_NAMESPACE

@@ -1,5 +1,7 @@
-// The online softmax of one row: weights for a tile, folding of partial results, and the output.
+// The online softmax: weights for a tile, folding of partial results, and the output.
 #pragma once
+
+#include <utility>
 
 #include "cpu/kernels/scores.hpp"
 
@@ -10,40 +12,18 @@ namespace foveal::cpu::HWY_NAMESPACE {
 /// rare, so most tiles need neither a maximum across lanes nor a rescaled output.
 inline constexpr float kReferenceSlack = 4;
 
-/// A row's state within a segment.
-struct RunningRow {
-  float* reference;
-  float* lane_sums;
-  float* out;
-};
-
-HWY_NOINLINE inline void raise_reference(RunningRow row, float reference, int dv) {
-  if (*row.reference != -kInfinity) {
-    const float factor = hn::GetLane(exp(splat(*row.reference - reference)));
-    scale_floats(row.lane_sums, kLanes, factor);
-    scale_floats(row.out, round_up(dv, kLanes), factor);
-  }
-  *row.reference = reference;
+/// While every score is -inf, any finite reference gives the right weights of 0.
+HWY_INLINE float finite_reference(float reference) {
+  return reference == -kInfinity ? 0 : reference;
 }
 
-/// Replaces the scores in `vectors` by their weights.
-HWY_INLINE void weigh(float* scores, KeyRange vectors, RunningRow row, int dv) {
+/// The largest score in each lane of some whole vectors.
+HWY_INLINE Vec largest_of(const float* scores, KeyRange vectors) {
   Vec top = get(scores + vectors.hi - kLanes);
   for (int j = vectors.lo; j + kLanes < vectors.hi; j += 2 * kLanes) {
     top = hn::Max(top, hn::Max(get(scores + j), get(scores + j + kLanes)));
   }
-  if (!hn::AllFalse(Floats(), top > splat(*row.reference + kReferenceSlack))) {
-    raise_reference(row, max_of(top), dv);
-  }
-  // While every score is -inf, any finite reference gives the right weights of 0.
-  const Vec reference = splat(*row.reference == -kInfinity ? 0 : *row.reference);
-  Vec sum = zero();
-  for (int j = vectors.lo; j < vectors.hi; j += kLanes) {
-    const Vec weight = exp(get(scores + j) - reference);
-    put(scores + j, weight);
-    sum += weight;
-  }
-  put(row.lane_sums, get(row.lane_sums) + sum);
+  return top;
 }
 
 inline void clear(Partials partials, int rows, int dv) {
@@ -52,6 +32,93 @@ inline void clear(Partials partials, int rows, int dv) {
     clear_vectors(partials.outs[r], round_up(dv, kPairChannels));
   }
 }
+
+/// Weights replace their scores.
+struct WeightsInPlace {
+  static constexpr int kVectors = 1;
+  Matrix scores;
+
+  HWY_INLINE void write(int row, int column, const Vec* weights) const {
+    put(scores[row] + column, *weights);
+  }
+};
+
+/// The running softmax of a task's rows over one segment. References are in the scorer's unit.
+class OnlineSoftmax {
+ public:
+  OnlineSoftmax(const Problem& p, const Task& task, const Scratch& scratch, float unit)
+      : segment_(scratch.segment),
+        lane_sums_(scratch.lane_sums),
+        rows_(task.rows()),
+        dv_(p.dv),
+        unit_(unit) {}
+
+  void begin_segment() const {
+    clear(segment_, rows_, dv_);
+    clear_vectors(lane_sums_, rows_ * kLanes);
+  }
+
+  /// Gives `to` the weights of the columns in `scored`, `Weights::kVectors` vectors at a time.
+  template <class Weights>
+  void weigh(Span rows, KeyRange scored, Matrix scores, Weights to) const {
+    const float slack = kReferenceSlack / unit_;
+    for (int i = 0; i < rows.count; ++i) {
+      const Vec top = largest_of(scores[i], scored);
+      const float limit = segment_.masses[rows.first + i].reference + slack;
+      if (!hn::AllFalse(Floats(), top > splat(limit))) raise_reference(rows.first + i, max_of(top));
+    }
+    const Exponential exponential(unit_);
+    const Mass* masses = segment_.masses + rows.first;
+    float* lane_sums = lane_sums_ + int64_t{rows.first} * kLanes;
+    for (int i = 0; i < rows.count; ++i, lane_sums += kLanes) {
+      const Vec reference = splat(finite_reference(masses[i].reference));
+      Vec sum = zero();
+      int j = scored.lo;
+      for (; j + kInterleave * kLanes <= scored.hi; j += kInterleave * kLanes) {
+        weigh_vectors<kInterleave>(exponential, scores, i, j, reference, sum, to);
+      }
+      for (; j < scored.hi; j += Weights::kVectors * kLanes) {
+        weigh_vectors<Weights::kVectors>(exponential, scores, i, j, reference, sum, to);
+      }
+      put(lane_sums, get(lane_sums) + sum);
+    }
+  }
+
+  void end_segment() const {
+    for (int64_t r = 0; r < rows_; ++r) {
+      Mass& mass = segment_.masses[r];
+      mass = {mass.reference * unit_, sum_of(get(lane_sums_ + r * kLanes))};
+    }
+  }
+
+ private:
+  template <int Count, class Weights>
+  HWY_INLINE static void weigh_vectors(const Exponential& exponential, Matrix scores, int row,
+                                       int column, Vec reference, Vec& sum, Weights to) {
+    Vec x[Count];
+    FOVEAL_UNROLL
+    for (int v = 0; v < Count; ++v) x[v] = get(scores[row] + column + v * kLanes) - reference;
+    exponential.apply(x);
+    FOVEAL_UNROLL
+    for (int v = 0; v < Count; ++v) sum += x[v];
+    FOVEAL_UNROLL
+    for (int v = 0; v < Count; v += Weights::kVectors) to.write(row, column + v * kLanes, x + v);
+  }
+
+  HWY_INLINE void raise_reference(int64_t row, float reference) const {
+    const float old = std::exchange(segment_.masses[row].reference, reference);
+    if (old == -kInfinity) return;
+    const float factor = hn::GetLane(exp(splat((old - reference) * unit_)));
+    scale_floats(lane_sums_ + row * kLanes, kLanes, factor);
+    scale_floats(segment_.outs[row], round_up(dv_, kLanes), factor);
+  }
+
+  Partials segment_;
+  float* lane_sums_;
+  int rows_;
+  int dv_;
+  float unit_;
+};
 
 /// Adds results over further keys. Folding into an empty row, or folding one in, changes no bit.
 inline void fold(Partials total, Partials part, int rows, int dv) {
@@ -70,28 +137,29 @@ inline void fold(Partials total, Partials part, int rows, int dv) {
   }
 }
 
-/// Divides a row by its mass, with the sink's, and stores it.
-inline void write_result(const Problem& p, const Sequence& s, const Row& row, Mass mass,
-                         float* out) {
-  const Slot slot = query_slot(p, s, row.query);
-  const bool is_empty = mass.sum == 0;
-  // Even a weight of 0 lets in a NaN from a key that only other rows see.
-  if (is_empty) clear_vectors(out, p.dv);
-  float factor = is_empty ? 0 : 1 / mass.sum;
-  if (p.lse || p.sinks) {
-    const double sink = p.sinks ? p.sinks.number(row.head) : -kInfinity;
-    double lse = sink;
-    if (!is_empty) {
-      const double reference = mass.reference + score_offset(p, s, row);
-      const double top = std::max(reference, sink);
-      const double share = p.sinks ? std::exp(reference - top) : 1;
-      const double sum = share * mass.sum + (p.sinks ? std::exp(sink - top) : 0);
-      if (p.sinks) factor = static_cast<float>(share / sum);
-      lse = top + std::log(sum);
-    }
-    if (p.lse) store(p.lse.at(slot.outer, slot.token, row.head), static_cast<float>(lse));
+/// Stores the row's `lse`, and returns the factor that normalizes it, with its sink.
+HWY_NOINLINE inline float write_lse(const Problem& p, const Sequence& s, const Row& row,
+                                    Mass mass) {
+  const double sink = p.sinks ? p.sinks.number(row.head) : -kInfinity;
+  double lse = sink;
+  double factor = 0;
+  if (mass.sum != 0) {
+    const double reference = mass.reference + score_offset(p, s, row);
+    const double top = std::max(reference, sink);
+    const double share = p.sinks ? std::exp(reference - top) : 1;
+    const double sum = share * mass.sum + (p.sinks ? std::exp(sink - top) : 0);
+    factor = share / sum;
+    lse = top + std::log(sum);
   }
-  write_numbers(out, factor, p.dv, p.out.row(slot, row.head), p.out.dtype, p.out.channel_stride);
+  const Slot slot = query_slot(p, s, row.query);
+  if (p.lse) store(p.lse.at(slot.outer, slot.token, row.head), static_cast<float>(lse));
+  return static_cast<float>(factor);
+}
+
+/// The factor that normalizes a row. Its `lse` is stored on the way.
+HWY_INLINE float close_row(const Problem& p, const Sequence& s, const Row& row, Mass mass) {
+  if (p.lse || p.sinks) return write_lse(p, s, row, mass);
+  return mass.sum == 0 ? 0 : 1 / mass.sum;
 }
 
 }  // namespace foveal::cpu::HWY_NAMESPACE

@@ -1,0 +1,131 @@
+// A task's rows and a tile's columns, as f32 matrices.
+#pragma once
+
+#include <optional>
+
+#include "cpu/kernels/formats.hpp"
+#include "cpu/kernels/key_tile.hpp"
+#include "cpu/kernels/lookahead.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace foveal::cpu::HWY_NAMESPACE {
+
+/// How many rows ahead a copy fetches.
+inline constexpr int kRowsAhead = 8;
+
+/// Lists the task's rows by key head, then query. Returns the keys or entries that it must visit.
+inline KeyRange list_rows(const Problem& p, const Task& task, Row* rows) {
+  const int64_t per_head = task.rows_per_head();
+  const int group = p.group();
+  KeyRange keys;
+  for (int i = 0; i < task.queries.count; ++i) {
+    const int query = task.queries.first + i;
+    const KeyRange visible = visible_keys(p, task.sequence, query);
+    keys = hull(keys, visible);
+    for (int m = 0; m < task.members.count; ++m) {
+      Row* to = rows + int64_t{i} * task.members.count + m;
+      const int head = task.kv_heads.first * group + task.members.first + m;
+      for (int h = 0; h < task.kv_heads.count; ++h) {
+        to[h * per_head] = {query, head + h * group, visible};
+      }
+    }
+  }
+  return p.indices && !keys.empty() ? KeyRange{0, p.index_count} : keys;
+}
+
+/// `array` is q or out.
+HWY_INLINE std::byte* row_of(const Rows& array, const Problem& p, const Task& task,
+                             const Row& row) {
+  return array.row(query_slot(p, task.sequence, row.query), row.head);
+}
+
+/// Calls `read(r, slot, head)` for the query of each of the task's rows.
+template <class Read>
+HWY_INLINE void for_each_query(const Problem& p, const Task& task, const Row* rows, Read read) {
+  const int64_t bytes = int64_t{p.d} * stride_bytes(p.q.dtype);
+  const int count = task.rows();
+  for (int r = -kRowsAhead; r < count; ++r) {
+    if (r + kRowsAhead < count && p.q.has_adjacent_channels()) {
+      prefetch(row_of(p.q, p, task, rows[r + kRowsAhead]), bytes);
+    }
+    if (r >= 0) read(r, query_slot(p, task.sequence, rows[r].query), rows[r].head);
+  }
+}
+
+inline void read_queries(const Problem& p, const Task& task, const Scratch& scratch) {
+  for_each_query(p, task, scratch.rows, [&](int r, Slot slot, int head) {
+    read_row(p.q, slot, head, p.d, scratch.queries[r]);
+  });
+}
+
+/// Rows `stride` bytes apart as a matrix, if they are f32 in whole, aligned vectors of channels.
+HWY_INLINE std::optional<Matrix> in_place(const Rows& array, int channels, std::byte* first,
+                                          int64_t stride) {
+  const bool is_aligned = (reinterpret_cast<uintptr_t>(first) | stride) % sizeof(float) == 0;
+  if (array.dtype != DType::f32 || array.channel_stride != sizeof(float) || !is_aligned ||
+      channels % kLanes != 0) {
+    return {};
+  }
+  return Matrix{reinterpret_cast<float*>(first), stride / int64_t{sizeof(float)}};
+}
+
+/// One head of a tile's keys or values.
+struct Columns {
+  const Rows& cache;
+  int channels;
+  const KeyTile& tile;
+  int head;
+
+  [[nodiscard]] std::byte* row(int column) const { return cache.row(tile.slots[column], head); }
+
+  /// The columns in `range` where they lie, if they can be used so.
+  [[nodiscard]] std::optional<Matrix> view(KeyRange range) const {
+    if (!tile.is_evenly_spaced) return {};
+    return in_place(cache, channels, row(range.lo), cache.token_stride);
+  }
+
+  /// Dequantizes the columns in `range` into consecutive rows of `to`.
+  void read(KeyRange range, Matrix to) const {
+    for (int j = range.lo; j < range.hi; ++j) {
+      read_row(cache, tile.slots[j], head, channels, to[j - range.lo]);
+    }
+  }
+
+  /// Writes [channel][column], in whole vectors of columns.
+  void read_transposed(Matrix staged, Matrix to) const {
+    const KeyRange vectors = whole_vectors(tile.filled);
+    for (int j = vectors.lo; j < vectors.hi; j += kLanes) {
+      const KeyRange range = overlap(tile.filled, {j, j + kLanes});
+      const std::optional<Matrix> direct = range.size() == kLanes ? view(range) : std::nullopt;
+      if (range.size() < kLanes) {
+        for (int i = 0; i < kLanes; ++i) clear_vectors(staged[i], channels);
+      }
+      if (!direct) read(range, staged.from(range.lo - j));
+      transpose(direct.value_or(staged), channels, to.from(0, j));
+    }
+  }
+
+  void foresee(Lookahead& lookahead) const {
+    if (!cache.has_adjacent_channels()) return;
+    const int64_t bytes = row_bytes(cache.dtype, channels);
+    for (int j = tile.filled.lo; j < tile.filled.hi; ++j) lookahead.add(row(j), bytes);
+  }
+};
+
+HWY_INLINE Columns keys_of(const Problem& p, const KeyTile& tile, int head) {
+  return {p.k, p.d, tile, head};
+}
+HWY_INLINE Columns values_of(const Problem& p, const KeyTile& tile, int head) {
+  return {p.v, p.dv, tile, head};
+}
+
+/// Lists some rows of q or out.
+inline void foresee_rows(const Rows& array, int channels, const Problem& p, const Task& task,
+                         std::span<const Row> rows, Lookahead& lookahead) {
+  if (!array.has_adjacent_channels()) return;
+  const int64_t bytes = int64_t{channels} * stride_bytes(array.dtype);
+  for (const Row& row : rows) lookahead.add(row_of(array, p, task, row), bytes);
+}
+
+}  // namespace foveal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

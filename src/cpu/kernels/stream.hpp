@@ -1,0 +1,221 @@
+// The products for a few rows and a few keys. Keys and values go from the cache straight into
+// registers, and are dequantized there.
+#pragma once
+
+#include "cpu/kernels/formats.hpp"
+#include "cpu/kernels/lookahead.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace foveal::cpu::HWY_NAMESPACE {
+
+inline constexpr int kStreamRows = 4;
+/// Keys read side by side. Tokens are often a multiple of 4 KiB apart, and then more would not fit
+/// the ways of the level 1 cache.
+inline constexpr int kStreamKeys = 8;
+
+/// One head of `kStreamKeys` keys or values.
+struct Stream {
+  int channels = 0;  ///< Whole pairs.
+  /// Of the head, within each of `tokens` and `ahead`.
+  int64_t offset = 0;
+  const std::byte* const* tokens = nullptr;
+  /// The tokens to prefetch beside them.
+  const std::byte* const* ahead = nullptr;
+  /// For fp8: [channel / kPairChannels][key], each times `kFp8OverF16`.
+  const float* factors = nullptr;
+};
+
+/// Rows are read in steps of channels that share a scale.
+template <DType T>
+inline constexpr int kStepChannels = is_blocked(T) ? kBlockChannels : kPairChannels;
+template <DType T>
+inline constexpr int64_t kStepBytes = is_blocked(T) ? kBlockBytes<T>
+                                                    : kPairChannels* stride_bytes(T);
+
+/// The pair that starts `within` channels into a step.
+template <DType T>
+HWY_INLINE Pair stream_pair(const std::byte* step, int within, const float* factor) {
+  if constexpr (T == DType::fp8) return widen_fp8_pair(step, splat(*factor));
+  return get_pair<T>(step, within);
+}
+
+template <DType T>
+HWY_INLINE Pair unscaled_pair(const std::byte* block, int within) {
+  return {block_codes<T>(block, within), block_codes<T>(block, within + kLanes)};
+}
+
+/// Keeps a loaded vector in a register. As an operand in memory it would be loaded for each use.
+HWY_INLINE Vec held(Vec x) {
+#if HWY_ARCH_X86 && defined(__GNUC__)
+  asm("" : "+v"(x.raw));
+#endif
+  return x;
+}
+
+/// Writes `scores[row][key]`.
+template <DType T, int Rows>
+void dot_keys(const Stream& keys, Matrix queries, float* scores) {
+  constexpr int kKeys = kRegisters >= 32 || Rows <= 2 ? 4 : 2;
+  const int64_t bytes = offset_of<T>(keys.channels);
+  HWY_UNROLL(1)
+  for (int first = 0; first < kStreamKeys; first += kKeys) {
+    const std::byte* rows[kKeys];
+    const std::byte* ahead[kKeys];
+    Vec sums[kStreamRows * kKeys];
+    FOVEAL_UNROLL
+    for (Vec& sum : sums) sum = zero();
+    FOVEAL_UNROLL
+    for (int j = 0; j < kKeys; ++j) {
+      rows[j] = keys.tokens[first + j] + keys.offset;
+      ahead[j] = keys.ahead[first + j] + keys.offset;
+    }
+    Matrix query = queries;
+    const float* factors = keys.factors + first;
+    for (int64_t at = 0; at < bytes; at += kStepBytes<T>, factors += kStreamKeys) {
+      FOVEAL_UNROLL
+      for (int j = 0; j < kKeys; ++j) {
+        for (int line = 0; line < kStepBytes<T>; line += kCacheLine)
+          prefetch_line(ahead[j] + at + line);
+      }
+      FOVEAL_UNROLL
+      for (int within = 0; within < kStepChannels<T>; within += kPairChannels) {
+        Pair key[kKeys];
+        FOVEAL_UNROLL
+        for (int j = 0; j < kKeys; ++j) key[j] = stream_pair<T>(rows[j] + at, within, factors + j);
+        FOVEAL_UNROLL
+        for (int half = 0; half < 2; ++half, query.data += kLanes) {
+          FOVEAL_UNROLL
+          for (int r = 0; r < Rows; ++r) {
+            const Vec x = held(get(query[r]));
+            FOVEAL_UNROLL
+            for (int j = 0; j < kKeys; ++j) {
+              Vec& sum = sums[r * kKeys + j];
+              sum = hn::MulAdd(half == 0 ? key[j].low : key[j].high, x, sum);
+            }
+          }
+        }
+      }
+    }
+    float dots[kStreamRows * kKeys];
+    FOVEAL_UNROLL
+    for (int i = 0; i < Rows * kKeys; i += 4) {
+      put_sums(dots + i, sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
+    }
+    FOVEAL_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      memcpy(scores + r * kScoreStride + first, dots + r * kKeys, kKeys * sizeof(float));
+    }
+  }
+}
+
+/// A block of values shares its scale, so that multiplies the weights instead of every channel.
+template <DType T, int Rows>
+struct ScaledWeights {
+  static constexpr int kStride = std::max(kStreamKeys, kLanes);
+
+  HWY_INLINE ScaledWeights(const Stream& values, const float* weights) {
+    const int blocks = values.channels / kBlockChannels;
+    uint16_t scales[kMostBlocks][kStride];
+    for (int b = 0; b < blocks; ++b) {
+      FOVEAL_UNROLL
+      for (int j = 0; j < kStride; ++j) {
+        scales[b][j] = j < kStreamKeys
+                           ? load<uint16_t>(values.tokens[j] + values.offset + b * kBlockBytes<T>)
+                           : 0;
+      }
+    }
+    for (int b = 0; b < blocks; ++b) {
+      for (int j = 0; j < kStride; j += kLanes) {
+        const Vec scale = widen<DType::f16>(reinterpret_cast<const std::byte*>(scales[b] + j));
+        FOVEAL_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          put(data + (b * Rows + r) * kStride + j, scale * get(weights + r * kScoreStride + j));
+        }
+      }
+    }
+  }
+
+  static constexpr int kMostBlocks = kMaxHeadSize / kBlockChannels;
+  /// [block][row][key].
+  alignas(kCacheLine) float data[kMostBlocks * Rows * kStride];
+};
+
+/// `weights` is [row][key] with rows `Stride` apart, and moves on by `Advance` with each step.
+template <DType T, int Rows, int Stride, int Advance>
+HWY_INLINE void add_weighted(const Stream values, Matrix outs, const float* weights) {
+  const int64_t end = values.offset + offset_of<T>(values.channels);
+  const float* factors = values.factors;
+  const std::byte* tokens[kStreamKeys];
+  int64_t fetched = values.offset;
+  std::copy_n(values.tokens, kStreamKeys, tokens);
+  for (int64_t at = values.offset; at < end;
+       at += kStepBytes<T>, factors += kStreamKeys, weights += Advance) {
+    if (at >= fetched) {
+      FOVEAL_UNROLL
+      for (int j = 0; j < kStreamKeys; ++j) {
+        for (int line = 0; line < kStepBytes<T>; line += kCacheLine)
+          prefetch_line(values.ahead[j] + at + line);
+      }
+      fetched = at + kCacheLine - kStepBytes<T> + 1;
+    }
+    FOVEAL_UNROLL
+    for (int within = 0; within < kStepChannels<T>; within += kPairChannels) {
+      Pair sums[Rows];
+      FOVEAL_UNROLL
+      for (Pair& sum : sums) sum = {zero(), zero()};
+      FOVEAL_UNROLL
+      for (int j = 0; j < kStreamKeys; ++j) {
+        const std::byte* step = tokens[j] + at;
+        const auto [low, high] = is_blocked(T) ? unscaled_pair<T>(step, within)
+                                               : stream_pair<T>(step, within, factors + j);
+        FOVEAL_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const Vec weight = splat(weights[r * Stride + j]);
+          sums[r] = {hn::MulAdd(weight, low, sums[r].low), hn::MulAdd(weight, high, sums[r].high)};
+        }
+      }
+      FOVEAL_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        put(outs[r], get(outs[r]) + sums[r].low);
+        put(outs[r] + kLanes, get(outs[r] + kLanes) + sums[r].high);
+      }
+      outs.data += kPairChannels;
+    }
+  }
+}
+
+/// Adds `weights[row][key]` times the values to `outs`.
+template <DType T, int Rows>
+void add_values(const Stream& values, Matrix outs, float* weights) {
+  if constexpr (is_blocked(T)) {
+    const ScaledWeights<T, Rows> scaled(values, weights);
+    add_weighted<T, Rows, ScaledWeights<T, Rows>::kStride, Rows * ScaledWeights<T, Rows>::kStride>(
+        values, outs, scaled.data);
+  } else {
+    add_weighted<T, Rows, kScoreStride, 0>(values, outs, weights);
+  }
+}
+
+/// One of the two products for one format, by number of rows less 1.
+using StreamKernel = void (*)(const Stream&, Matrix, float*);
+struct StreamKernels {
+  StreamKernel dot_keys[kStreamRows];
+  StreamKernel add_values[kStreamRows];
+};
+
+template <DType T>
+inline constexpr StreamKernels kStreamKernels{
+    {dot_keys<T, 1>, dot_keys<T, 2>, dot_keys<T, 3>, dot_keys<T, 4>},
+    {add_values<T, 1>, add_values<T, 2>, add_values<T, 3>, add_values<T, 4>}};
+
+inline const StreamKernels& stream_kernels(DType dtype) {
+  using enum DType;
+  if (dtype == f32) return kStreamKernels<f32>;
+  if (dtype == f16) return kStreamKernels<f16>;
+  if (dtype == bf16) return kStreamKernels<bf16>;
+  if (dtype == fp8) return kStreamKernels<fp8>;
+  return dtype == q8_0 ? kStreamKernels<q8_0> : kStreamKernels<q4_0>;
+}
+
+}  // namespace foveal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

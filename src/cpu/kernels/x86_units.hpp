@@ -1,0 +1,127 @@
+// AMX and AVX-512 BF16, beside AVX-512 vectors. Highway has neither, and as assembly they need no
+// compiler flags that could leak them into code for CPUs without them.
+#pragma once
+
+#include "cpu/kernels/bf16_products.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace foveal::cpu::HWY_NAMESPACE {
+
+/// AVX-512 BF16: the f32 product's blocks, with two multiplications in each lane.
+struct DotUnit {
+  static constexpr int kPanelRows = 4 * kBlockRows;
+
+  HWY_INLINE static Vec multiply_add(Vec a, Vec b, Vec sum) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+  }
+
+  template <int Terms, class Callback>
+  void multiply(const WordProduct& product, int rows, int columns, Callback between_blocks) const {
+    static_assert(Terms == 1, "three products would be slower than one in f32");
+    HWY_NAMESPACE::multiply<DotUnit>(product, rows, columns,
+                                     [&](int words) { between_blocks(2 * words); });
+  }
+};
+
+/// AMX has eight tiles of 16 x 16 words. A 32 x 32 block of the result takes four of them.
+class TileUnit {
+ public:
+  static constexpr int kPanelRows = kMaxPanelRows;
+
+  TileUnit() {
+    struct alignas(64) Configuration {
+      uint8_t palette[16] = {1};
+      uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+      uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+    };
+    static constexpr Configuration kWholeTiles;
+    asm volatile("ldtilecfg %0" : : "m"(kWholeTiles));
+  }
+  TileUnit(const TileUnit&) = delete;
+  ~TileUnit() { asm volatile("tilerelease"); }
+
+  template <int Terms, class Callback>
+  void multiply(const WordProduct& product, int rows, int columns, Callback between_blocks) const {
+    if (rows > kSide) return multiply_panel<Terms, true>(product, columns, between_blocks);
+    multiply_panel<Terms, false>(product, columns, between_blocks);
+  }
+
+ private:
+  static constexpr int kSide = 16;
+  enum Tile { kC00, kC01, kC10, kC11, kA0, kA1, kB0, kB1 };
+
+  template <Tile T>
+  HWY_INLINE static void load(Matrix from) {
+    asm volatile("tileloadd (%0,%1,4), %%tmm%c2"
+                 :
+                 : "r"(from.data), "r"(from.stride), "i"(T)
+                 : "memory");
+  }
+  template <Tile T>
+  HWY_INLINE static void store(Matrix to) {
+    asm volatile("tilestored %%tmm%c2, (%0,%1,4)"
+                 :
+                 : "r"(to.data), "r"(to.stride), "i"(T)
+                 : "memory");
+  }
+  template <Tile T>
+  HWY_INLINE static void start(Matrix sums, bool accumulate) {
+    if (accumulate) return load<T>(sums);
+    asm volatile("tilezero %%tmm%c0" : : "i"(T));
+  }
+  template <Tile C, Tile A, Tile B>
+  HWY_INLINE static void add_product() {
+    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(C), "i"(A), "i"(B));
+  }
+
+  /// Adds the products of A's tiles and B's. An operand left out is the last step's.
+  template <bool IsTall>
+  HWY_INLINE static void step(std::optional<Matrix> a, std::optional<Matrix> b) {
+    if (a) load<kA0>(*a);
+    if (b) load<kB0>(*b);
+    add_product<kC00, kA0, kB0>();
+    if (b) load<kB1>(b->from(0, kSide));
+    add_product<kC01, kA0, kB1>();
+    if constexpr (IsTall) {
+      if (a) load<kA1>(a->from(kSide));
+      add_product<kC10, kA1, kB0>();
+      add_product<kC11, kA1, kB1>();
+    }
+  }
+
+  template <int Terms, bool IsTall, class Callback>
+  static void multiply_panel(WordProduct product, int columns, Callback between_blocks) {
+    for (int column = 0; column < columns; column += 2 * kSide) {
+      const Matrix c = product.c.from(0, column);
+      start<kC00>(c, product.accumulate);
+      start<kC01>(c.from(0, kSide), product.accumulate);
+      if constexpr (IsTall) {
+        start<kC10>(c.from(kSide), product.accumulate);
+        start<kC11>(c.from(kSide, kSide), product.accumulate);
+      }
+      for (int k = 0; k < product.depth; k += kSide) {
+        const Matrix a = product.a.from(0, k);
+        const Matrix b = product.b.from(k, column);
+        if constexpr (Terms == 1) {
+          step<IsTall>(a, b);
+        } else {
+          // The product of the two low terms is too small to count.
+          step<IsTall>(Matrix{a.data + product.a_low, a.stride}, b);
+          step<IsTall>(a, {});
+          step<IsTall>({}, Matrix{b.data + product.b_low, b.stride});
+        }
+        between_blocks((IsTall ? 2 : 1) * kSide * 2 * kSide * 2 * kSide);
+      }
+      store<kC00>(c);
+      store<kC01>(c.from(0, kSide));
+      if constexpr (IsTall) {
+        store<kC10>(c.from(kSide));
+        store<kC11>(c.from(kSide, kSide));
+      }
+    }
+  }
+};
+
+}  // namespace foveal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
