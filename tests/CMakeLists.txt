@@ -8,6 +8,7 @@ endif()
 add_executable(foveal_tests ${sources} ${cuda_sources})
 target_include_directories(foveal_tests PRIVATE .)
 target_link_libraries(foveal_tests PRIVATE foveal_objects GTest::gmock_main)
+target_compile_definitions(foveal_tests PRIVATE FOVEAL_SANITIZE=$<BOOL:${FOVEAL_SANITIZE}>)
 if(NOT MSVC)
   # The work is done in the library, and optimizing GoogleTest's macros triples the build time.
   target_compile_options(foveal_tests PRIVATE -O0)

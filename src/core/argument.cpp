@@ -25,7 +25,7 @@ std::string describe(std::span<const int64_t> shape) {
 
 void check_geometry(std::string_view name, const Tensor& t) {
   if (t.rank < 0 || t.rank > Tensor::kMaxRank) {
-    bad_value("{} has {} axes, expected at most {}", name, t.rank, Tensor::kMaxRank);
+    bad_value("{} has {} axes, expected 0 to {}", name, t.rank, Tensor::kMaxRank);
   }
   double elements = 1;
   double reach = 0;
@@ -68,6 +68,9 @@ void check_memory(std::string_view name, const Tensor& t) {
 Argument::Argument(std::string_view name, const Tensor& tensor, Device device,
                    std::string_view anchor)
     : name_(name), tensor_(&tensor) {
+  if (tensor.device.kind == DeviceKind::cpu && tensor.device.index != 0) {
+    bad_value("{} has device index {}, expected 0 on the host", name, tensor.device.index);
+  }
   if (tensor.device != device) {
     bad_value("{} is on {}, expected {} like {}", name, foveal::name(tensor.device),
               foveal::name(device), anchor);

@@ -14,15 +14,18 @@ Problem problem_as_run(const Call& call) {
   const Problem problem = validate(call);
   const Device target = target_device(call);
   if (target == problem.device) return problem;
-  // Routes judge addresses only by their alignment, so this stands in for each device copy.
-  alignas(kWorkspaceAlignment) static std::byte placeholder;
+  // Routes judge addresses by their alignment and by which are equal, so these stand in for the
+  // device copies: each is aligned, and none is a view of another.
+  std::uintptr_t address = 0;
   Call staged = call;
   for_each_input(staged, [&](std::string_view /*name*/, Tensor& input) {
-    input.data = &placeholder;
+    input.data = reinterpret_cast<void*>(address += kWorkspaceAlignment);
     input.device = target;
   });
   staged.out = staged.lse = std::nullopt;
-  return validate(staged);
+  Problem as_staged = validate(staged);
+  as_staged.lse.present = problem.lse.present;
+  return as_staged;
 }
 
 }  // namespace

@@ -97,20 +97,27 @@ Argument per_query(std::string_view name, const Tensor& tensor, int64_t last, co
   return argument.expect_shape({p.batch, p.q.token_count, last}, "[b, sq, n]");
 }
 
-void read_visibility(const Call& call, Problem& p) {
+/// Brings the window and a scalar `q_start` into the range of `kUnbounded`. What a position loses
+/// to that, the window side that reaches back to the keys loses too.
+void read_window(const Call& call, Problem& p) {
+  const int64_t* position = std::get_if<int64_t>(&call.q_start);
+  p.has_q_start = position != nullptr;
+  if (p.has_q_start) p.q_start = clamp(*position, -kUnbounded / 2, kUnbounded / 2);
   if (call.window) {
-    if (call.window->before < 0 || call.window->after < 0) {
-      bad_value("window is ({}, {}), expected (before, after) of at least 0", call.window->before,
-                call.window->after);
+    const auto [before, after] = *call.window;
+    if (before < 0 || after < 0) {
+      bad_value("window is ({}, {}), expected (before, after) of at least 0", before, after);
     }
-    p.before = std::min(call.window->before, kUnbounded);
-    p.after = std::min(call.window->after, kUnbounded);
+    const int64_t lost = p.has_q_start ? *position - p.q_start : 0;
+    p.before = clamp<int64_t>(before - std::max<int64_t>(lost, 0), 0, kUnbounded);
+    p.after = clamp<int64_t>(after + std::min<int64_t>(lost, 0), 0, kUnbounded);
   }
   if (call.causal) p.after = 0;
-  if (const auto* position = std::get_if<int64_t>(&call.q_start)) {
-    p.has_q_start = true;
-    p.q_start = clamp(*position, -kUnbounded / 2, kUnbounded / 2);
-  } else if (const auto* positions = std::get_if<Tensor>(&call.q_start)) {
+}
+
+void read_visibility(const Call& call, Problem& p) {
+  read_window(call, p);
+  if (const auto* positions = std::get_if<Tensor>(&call.q_start)) {
     const Argument q_start("q_start", *positions, p.device);
     p.q_starts = q_start.expect_dtype({i32}).expect_shape({p.batch}, "[b]").view<1>();
   }
@@ -124,8 +131,10 @@ void read_visibility(const Call& call, Problem& p) {
 
 /// A bias or mask. Packed arrays have no capacity of their own, so its axes can give them one.
 View<4> per_score(const Argument& argument, const Call& call, Problem& p) {
-  const int64_t queries = p.q_offsets ? call.max_q.value_or(kAny) : p.max_queries;
-  const int64_t keys = p.kv_offsets ? kAny : p.max_keys;
+  int64_t queries = p.q_offsets ? call.max_q.value_or(kAny) : p.max_queries;
+  if (call.max_q == argument.size(-2)) queries = *call.max_q;
+  int64_t keys = p.kv_offsets ? kAny : p.max_keys;
+  if (call.page_table) keys = call.page_table->shape[1] * p.k.token_count;
   argument.expect_broadcast(std::array<int64_t, 4>{p.batch, p.heads, queries, keys},
                             "[b, h, sq, sk]");
   if (argument.size(-2) != 1) p.max_queries = std::min(p.max_queries, argument.size(-2));
@@ -135,7 +144,8 @@ View<4> per_score(const Argument& argument, const Call& call, Problem& p) {
 
 void read_scores(const Call& call, Problem& p) {
   p.scale = static_cast<float>(call.scale.value_or(1 / std::sqrt(p.d)));
-  if (!std::isfinite(p.scale)) bad_value("scale is {}, expected a finite f32", p.scale);
+  if (!std::isfinite(p.scale))
+    bad_value("scale is {}, expected a finite f32", call.scale.value_or(0));
   if (call.softcap) {
     p.softcap = static_cast<float>(*call.softcap);
     if (!std::isnormal(p.softcap) || p.softcap < 0) {

@@ -5,6 +5,11 @@
 
 #include <cstdlib>
 
+#if FOVEAL_SANITIZE
+/// Some tests ask for more memory than there is.
+extern "C" FOVEAL_API const char* __asan_default_options() { return "allocator_may_return_null=1"; }
+#endif
+
 namespace foveal::check {
 
 std::string error_from(const std::function<void()>& action, ErrorKind kind) {
