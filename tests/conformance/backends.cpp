@@ -10,17 +10,6 @@
 #include "foveal/error.hpp"
 
 namespace foveal::check {
-namespace {
-
-using enum DType;
-
-bool is_served(const Call& call) { return !explain(call).route.empty(); }
-
-class Backends : public OnDevice {
- protected:
-  /// Runs random calls through the public API, with arrays on `home`.
-  static void check_public_calls(Device home, int count);
-};
 
 void Backends::check_public_calls(Device home, int count) {
   std::string unserved;
@@ -30,7 +19,7 @@ void Backends::check_public_calls(Device home, int count) {
     Call call = placed(sample.call);
     call.backend = name(device().kind);
     announce(describe(sample.spec));
-    if (!is_served(call)) {
+    if (explain(call).route.empty()) {
       if (unserved.size() < 600) unserved += "\n" + describe(sample.spec);
       continue;
     }
@@ -39,6 +28,10 @@ void Backends::check_public_calls(Device home, int count) {
   }
   EXPECT_TRUE(unserved.empty()) << "no route serves these valid calls:" << unserved;
 }
+
+namespace {
+
+using enum DType;
 
 TEST_P(Backends, ServeEveryValidCall) { check_public_calls(device(), 120); }
 
@@ -122,7 +115,7 @@ TEST_P(Backends, BatchInvariantBits) {
     const Placement placed(sample.memory, device());
     const Call batch = placed(sample.call);
     announce(describe(c));
-    if (!is_served(batch)) {
+    if (explain(batch).route.empty()) {
       ADD_FAILURE() << "no route serves " << describe(c);
       continue;
     }
@@ -242,8 +235,6 @@ TEST_P(Backends, SurviveRunningOutOfMemory) {
   attention(placed(sample.call));
   expect_right(sample, placed.collect(sample.call));
 }
-
-INSTANTIATE_TEST_SUITE_P(Conformance, Backends, testing::ValuesIn(every_backend()), target_name);
 
 }  // namespace
 }  // namespace foveal::check

@@ -1,49 +1,10 @@
 // Random calls, and calls around every size at which a kernel changes its behaviour.
 #include <cstdlib>
 
-#include "conformance/suite.hpp"
+#include "conformance/sweep.hpp"
 
 namespace foveal::check {
 namespace {
-
-using enum DType;
-
-constexpr std::array kRowTiles{4, 8, 16, 32, 48, 64, 128, 192, 256, 384};
-constexpr std::array kKeyTiles{8, 16, 32, 48, 64, 80, 96, 112, 128, 176, 192, 256, 512};
-constexpr std::array kPageSizes{1, 3, 8, 16, 48, 64, 256};
-/// The query counts of decoding, of speculative decoding and of a prompt.
-constexpr std::array kQueryCounts{1, 5, 150};
-
-/// Gives each case that it collects a seed and, unless told, a dtype and a causality.
-class Sweep {
- public:
-  explicit Sweep(uint64_t seed) : random(seed), seed_(seed * 10'000) {}
-
-  Case& add(Case c) {
-    c.seed = seed_++;
-    c.dtype = random.pick({f16, f16, bf16, bf16, f32});
-    if (!is_quantized(c.k_dtype)) c.k_dtype = c.dtype;
-    if (!is_quantized(c.v_dtype)) c.v_dtype = c.dtype;
-    c.causal = c.causal || random.chance(0.5F);
-    return cases.emplace_back(std::move(c));
-  }
-  template <class Tiles>
-  int near(const Tiles& tiles) {
-    return random.pick(tiles) + random.between(-1, 1);
-  }
-  int head_size() { return random.pick({64, 64, 128, 128, 256}); }
-  std::vector<int> lengths(int count, int low, int high) {
-    std::vector<int> all(count);
-    for (int& length : all) length = random.between(low, high);
-    return all;
-  }
-
-  Random random;
-  Cases cases;
-
- private:
-  uint64_t seed_;
-};
 
 TEST_P(Routes, TypicalCalls) { check_all(typical_cases()); }
 
@@ -168,102 +129,6 @@ TEST_P(Routes, HeadRatios) {
                  .d = sweep.random.pick({64, 128})});
     }
   }
-  check(sweep.cases);
-}
-
-TEST_P(Routes, EachOptionAlone) {
-  const std::vector<void (*)(Case&)> options{
-      [](Case& c) { c.mask = "bhqk"; },
-      [](Case& c) { c.mask = "b11k"; },
-      [](Case& c) { c.bias = "bhqk"; },
-      [](Case& c) { c.bias = "hqk", c.narrow_options = true; },
-      [](Case& c) { c.ranges = Ranges::random; },
-      [](Case& c) { c.ranges = Ranges::documents; },
-      [](Case& c) { c.indices = 40; },
-      [](Case& c) { c.alibi = true; },
-      [](Case& c) { c.softcap = 2; },
-      [](Case& c) { c.softcap = 50; },
-      [](Case& c) { c.sinks = true; },
-      [](Case& c) { c.q_starts = c.causal = true; },
-      [](Case& c) { c.scale = -0.08; },
-      [](Case& c) { c.lse = false; },
-      [](Case& c) { c.batch_invariant = true; },
-      [](Case& c) { c.sharing = Sharing::v_in_k; },
-      [](Case& c) { c.q_layout = c.kv_layout = Layout::broadcast; },
-      [](Case& c) { c.q_layout = c.kv_layout = c.out_layout = Layout::reversed; },
-      [](Case& c) { c.q_layout = c.kv_layout = c.out_layout = Layout::spread; },
-  };
-  Sweep sweep(8);
-  for (const auto option : options) {
-    for (const int queries : kQueryCounts) {
-      for (const int keys : {15, 333}) {
-        option(sweep.add({.batch = 2,
-                          .queries = queries,
-                          .keys = keys,
-                          .heads = 4,
-                          .kv_heads = 2,
-                          .d = sweep.random.pick({64, 128})}));
-      }
-    }
-  }
-  check(sweep.cases);
-}
-
-TEST_P(Routes, PagedAndRaggedBatches) {
-  Sweep sweep(9);
-  const auto add = [&](Cache cache, int page) {
-    const Case base{
-        .batch = 6, .keys = 520, .heads = 8, .kv_heads = 2, .cache = cache, .page = page};
-    for (const std::vector<int>& q_lengths :
-         {std::vector<int>{}, {1, 4, 0, 2, 3, 1}, {1, 140, 1, 0, 33, 1}}) {
-      for (const bool windowed : {false, true}) {
-        Case& c = sweep.add(base);
-        c.d = c.dv = sweep.random.pick({64, 128});
-        c.k_lengths = {sweep.near(kKeyTiles), 520,     sweep.random.between(0, 1), 77,
-                       sweep.near(kKeyTiles), 2 * page};
-        c.q_lengths = q_lengths;
-        c.packed_q = !q_lengths.empty();
-        c.queries = c.packed_q ? q_lengths[1] : 1;
-        c.max_q = sweep.random.chance(0.7F);
-        c.padding = c.packed_q ? sweep.random.pick({0, 0, 5}) : 0;
-        if (windowed) c.window = Window{sweep.random.between(20, 200), 0};
-        if (sweep.random.chance(0.3F)) c.sharing = Sharing::interleaved;
-      }
-    }
-  };
-  for (const int page : kPageSizes) add(Cache::paged, page);
-  for (const Cache cache : {Cache::partial, Cache::packed}) add(cache, 100);
-  check(sweep.cases);
-}
-
-TEST_P(Routes, QuantizedCaches) {
-  Sweep sweep(10);
-  const auto add = [&](DType k, DType v, Scales scales) {
-    for (const int queries : kQueryCounts) {
-      for (const Cache cache : {Cache::partial, Cache::paged}) {
-        sweep.add({.batch = 2,
-                   .queries = queries,
-                   .keys = 400,
-                   .heads = 8,
-                   .kv_heads = 2,
-                   .d = sweep.random.pick({32, 64, 96, 128, 128, 256}),
-                   .k_dtype = k,
-                   .v_dtype = v,
-                   .scales = scales,
-                   .cache = cache,
-                   .k_lengths = sweep.lengths(2, 1, 400)});
-      }
-    }
-  };
-  for (const Scales scales :
-       {Scales::none, Scales::tensor, Scales::head, Scales::token, Scales::block}) {
-    add(fp8, fp8, scales);
-  }
-  for (const auto& [k, v] :
-       {std::pair{q8_0, q8_0}, {q4_0, q4_0}, {q8_0, q4_0}, {q8_0, f16}, {f16, q4_0}}) {
-    add(k, v, Scales::none);
-  }
-  add(fp8, q8_0, Scales::head);
   check(sweep.cases);
 }
 

@@ -189,6 +189,7 @@ void Routes::TearDown() {
   }
 }
 
+INSTANTIATE_TEST_SUITE_P(Conformance, Backends, testing::ValuesIn(every_backend()), target_name);
 INSTANTIATE_TEST_SUITE_P(Conformance, Routes, testing::ValuesIn(every_route()), target_name);
 
 }  // namespace foveal::check

@@ -84,4 +84,10 @@ class Routes : public OnDevice {
   std::vector<std::string> failures_;
 };
 
+class Backends : public OnDevice {
+ protected:
+  /// Runs random calls through the public API, with arrays on `home`.
+  static void check_public_calls(Device home, int count);
+};
+
 }  // namespace foveal::check

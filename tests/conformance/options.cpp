@@ -1,0 +1,106 @@
+// Each option and each kind of cache, for decoding and for prompts.
+#include "conformance/sweep.hpp"
+
+namespace foveal::check {
+namespace {
+
+using enum DType;
+
+TEST_P(Routes, EachOptionAlone) {
+  const std::vector<void (*)(Case&)> options{
+      [](Case& c) { c.mask = "bhqk"; },
+      [](Case& c) { c.mask = "b11k"; },
+      [](Case& c) { c.bias = "bhqk"; },
+      [](Case& c) { c.bias = "hqk", c.narrow_options = true; },
+      [](Case& c) { c.ranges = Ranges::random; },
+      [](Case& c) { c.ranges = Ranges::documents; },
+      [](Case& c) { c.indices = 40; },
+      [](Case& c) { c.alibi = true; },
+      [](Case& c) { c.softcap = 2; },
+      [](Case& c) { c.softcap = 50; },
+      [](Case& c) { c.sinks = true; },
+      [](Case& c) { c.q_starts = c.causal = true; },
+      [](Case& c) { c.scale = -0.08; },
+      [](Case& c) { c.lse = false; },
+      [](Case& c) { c.batch_invariant = true; },
+      [](Case& c) { c.sharing = Sharing::v_in_k; },
+      [](Case& c) { c.q_layout = c.kv_layout = Layout::broadcast; },
+      [](Case& c) { c.q_layout = c.kv_layout = c.out_layout = Layout::reversed; },
+      [](Case& c) { c.q_layout = c.kv_layout = c.out_layout = Layout::spread; },
+  };
+  Sweep sweep(8);
+  for (const auto option : options) {
+    for (const int queries : kQueryCounts) {
+      for (const int keys : {15, 333}) {
+        option(sweep.add({.batch = 2,
+                          .queries = queries,
+                          .keys = keys,
+                          .heads = 4,
+                          .kv_heads = 2,
+                          .d = sweep.random.pick({64, 128})}));
+      }
+    }
+  }
+  check(sweep.cases);
+}
+
+TEST_P(Routes, PagedAndRaggedBatches) {
+  Sweep sweep(9);
+  const auto add = [&](Cache cache, int page) {
+    const Case base{
+        .batch = 6, .keys = 520, .heads = 8, .kv_heads = 2, .cache = cache, .page = page};
+    for (const std::vector<int>& q_lengths :
+         {std::vector<int>{}, {1, 4, 0, 2, 3, 1}, {1, 140, 1, 0, 33, 1}}) {
+      for (const bool windowed : {false, true}) {
+        Case& c = sweep.add(base);
+        c.d = c.dv = sweep.random.pick({64, 128});
+        c.k_lengths = {sweep.near(kKeyTiles), 520,     sweep.random.between(0, 1), 77,
+                       sweep.near(kKeyTiles), 2 * page};
+        c.q_lengths = q_lengths;
+        c.packed_q = !q_lengths.empty();
+        c.queries = c.packed_q ? q_lengths[1] : 1;
+        c.max_q = sweep.random.chance(0.7F);
+        c.padding = c.packed_q ? sweep.random.pick({0, 0, 5}) : 0;
+        if (windowed) c.window = Window{sweep.random.between(20, 200), 0};
+        if (sweep.random.chance(0.3F)) c.sharing = Sharing::interleaved;
+      }
+    }
+  };
+  for (const int page : kPageSizes) add(Cache::paged, page);
+  for (const Cache cache : {Cache::partial, Cache::packed}) add(cache, 100);
+  check(sweep.cases);
+}
+
+TEST_P(Routes, QuantizedCaches) {
+  Sweep sweep(10);
+  const auto add = [&](DType k, DType v, Scales scales) {
+    for (const int queries : kQueryCounts) {
+      for (const Cache cache : {Cache::partial, Cache::paged}) {
+        sweep.add({.batch = 2,
+                   .queries = queries,
+                   .keys = 400,
+                   .heads = 8,
+                   .kv_heads = 2,
+                   .d = sweep.random.pick({32, 64, 96, 128, 128, 256}),
+                   .k_dtype = k,
+                   .v_dtype = v,
+                   .scales = scales,
+                   .cache = cache,
+                   .k_lengths = sweep.lengths(2, 1, 400)});
+      }
+    }
+  };
+  for (const Scales scales :
+       {Scales::none, Scales::tensor, Scales::head, Scales::token, Scales::block}) {
+    add(fp8, fp8, scales);
+  }
+  for (const auto& [k, v] :
+       {std::pair{q8_0, q8_0}, {q4_0, q4_0}, {q8_0, q4_0}, {q8_0, f16}, {f16, q4_0}}) {
+    add(k, v, Scales::none);
+  }
+  add(fp8, q8_0, Scales::head);
+  check(sweep.cases);
+}
+
+}  // namespace
+}  // namespace foveal::check
