@@ -11,38 +11,66 @@ FOVEAL_DEVICE Weight& partial_weight(const Partials& partials, int64_t index) {
   return reinterpret_cast<Weight*>(partials.weights)[index];
 }
 
-/// Calls `visit(n, pair)` on the lane's pairs of channels in a partial row.
-template <int Channels, class Visit>
-FOVEAL_DEVICE void for_each_partial_pair(const Partials& partials, int64_t index, Visit visit) {
+template <int Channels>
+FOVEAL_DEVICE void store_partial(const Fragment<Channels>& output, int row, Weight weight,
+                                 const Partials& partials, int64_t index) {
   float* channels = partials.outputs + index * partials.stride + first_column();
   FOVEAL_UNROLL
   for (int n = 0; n < Fragment<Channels>::kPerRow; n += 2) {
     if (column_step(n) < partials.stride) {
-      visit(n, *reinterpret_cast<float2*>(channels + column_step(n)));
+      *reinterpret_cast<float2*>(channels + column_step(n)) = {output(row, n), output(row, n + 1)};
     }
   }
-}
-
-template <int Channels>
-FOVEAL_DEVICE void store_partial(const Fragment<Channels>& output, int row, Weight weight,
-                                 const Partials& partials, int64_t index) {
-  for_each_partial_pair<Channels>(partials, index, [&](int n, float2& pair) {
-    pair = {output(row, n), output(row, n + 1)};
-  });
   if (first_column() == 0) partial_weight(partials, index) = weight;
 }
 
-/// Joins a stored partial row, which covers earlier keys, into the row in registers.
-template <int Channels>
-FOVEAL_DEVICE void join_partial(Fragment<Channels>& output, int row, Weight& weight,
-                                const Partials& partials, int64_t index) {
-  const Join join(partial_weight(partials, index), weight);
-  weight = join.weight;
-  for_each_partial_pair<Channels>(partials, index, [&](int n, const float2& pair) {
-    output(row, n) = join(pair.x, output(row, n));
-    output(row, n + 1) = join(pair.y, output(row, n + 1));
-  });
-}
+/// A warp's result over the earlier chunks of a batch-invariant job. Only that warp reads it back,
+/// so it lies in the order of the registers.
+class Carry {
+ public:
+  FOVEAL_DEVICE Carry(const Schedule& schedule, int first_row)
+      : partials_(schedule.partials),
+        first_(partials_.capacity + blockIdx.x * schedule.tiling.tile_rows() + first_row) {}
+
+  template <int Channels>
+  FOVEAL_DEVICE void keep(Fragment<Channels>& output, const Weight (&weights)[2]) const {
+    for_each(output, [](float* x, float4& kept) { kept = {x[0], x[1], x[2], x[3]}; });
+    if (first_column() == 0) weight(0) = weights[0];
+    if (first_column() == 0) weight(1) = weights[1];
+  }
+
+  template <int Channels>
+  FOVEAL_DEVICE void join_into(Fragment<Channels>& output, Weight (&weights)[2]) const {
+    const Join joins[2] = {{weight(0), weights[0]}, {weight(1), weights[1]}};
+    weights[0] = joins[0].weight;
+    weights[1] = joins[1].weight;
+    for_each(output, [&](float* x, float4 kept) {
+      x[0] = joins[0](kept.x, x[0]);
+      x[1] = joins[0](kept.y, x[1]);
+      x[2] = joins[1](kept.z, x[2]);
+      x[3] = joins[1](kept.w, x[3]);
+    });
+    __syncwarp();
+  }
+
+ private:
+  FOVEAL_DEVICE Weight& weight(int row) const {
+    return partial_weight(partials_, first_ + row_in_warp(row));
+  }
+
+  template <int Channels, class Visit>
+  FOVEAL_DEVICE void for_each(Fragment<Channels>& output, Visit visit) const {
+    auto* kept = reinterpret_cast<float4*>(partials_.outputs + first_ * partials_.stride);
+    FOVEAL_UNROLL
+    for (int i = 0; i < Channels / 8; ++i) {
+      if (i * 8 < partials_.stride)
+        visit(&output.values[i * 4], kept[i * kWarpSize + lane_index()]);
+    }
+  }
+
+  const Partials& partials_;
+  int64_t first_;
+};
 
 /// Writes a row of 16-bit elements, 16 bytes a lane. Rows are 16-byte aligned and `channels` is a
 /// multiple of 8. All lanes take part; those with nothing to write pass no channels.
@@ -93,25 +121,6 @@ FOVEAL_DEVICE void store_any_row(const Fragment<Channels>& output, int row, floa
   }
 }
 
-/// Joins and stores what a split or batch-invariant tile has in partial rows.
-template <int Channels>
-FOVEAL_DEVICE void exchange_partials(Fragment<Channels>& output, Weight (&weights)[2],
-                                     const Problem& p, const Schedule& schedule, const Tile& tile,
-                                     const Row (&rows)[2], int first_row) {
-  FOVEAL_UNROLL
-  for (int row = 0; row < 2; ++row) {
-    const int64_t carry = carry_index(schedule, first_row + row_in_warp(row));
-    if (tile.continues && rows[row].exists) {
-      join_partial(output, row, weights[row], schedule.partials, carry);
-    }
-    __syncwarp();
-    if (tile.is_partial() && rows[row].exists) {
-      store_partial(output, row, weights[row], schedule.partials,
-                    tile.pauses ? carry : partial_index(p, tile, rows[row]));
-    }
-  }
-}
-
 /// Ends a tile for the warp whose rows start at `first_row` of the tile. `is_aligned` says that the
 /// output is of type `T` and as `store_row` or `store_f32_row` needs it.
 template <class T, int Channels>
@@ -123,8 +132,17 @@ FOVEAL_DEVICE void finish_rows(Fragment<Channels>& output, const Weight (&totals
   if (!__any_sync(kWholeWarp, rows[0].exists)) return;
   Weight weights[2] = {totals[0], totals[1]};
   if (__any_sync(kWholeWarp, tile.continues || tile.is_partial())) [[unlikely]] {
-    exchange_partials(output, weights, p, schedule, tile, rows, first_row);
-    if (__any_sync(kWholeWarp, tile.is_partial())) return;
+    const Carry carry(schedule, first_row);
+    if (uniform(tile.continues)) carry.join_into(output, weights);
+    if (uniform(tile.pauses)) return carry.keep(output, weights);
+    if (uniform(tile.is_partial())) {
+      FOVEAL_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        const int64_t index = partial_index(p, tile, rows[row]);
+        if (rows[row].exists) store_partial(output, row, weights[row], schedule.partials, index);
+      }
+      return;
+    }
   }
 
   const Normalizer normalizers[2] = {{p, rows[0].head, weights[0]}, {p, rows[1].head, weights[1]}};

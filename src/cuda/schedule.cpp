@@ -11,6 +11,8 @@ namespace foveal::cuda {
 namespace {
 
 constexpr int kMaxSplits = 128;
+/// Longer chunks cost a prompt less, but leave a long decode too few splits.
+constexpr int kLeastChunkKeys = 2048;
 constexpr double kLaunchSeconds = 2e-6;
 constexpr double kCombineSeconds = 1.5e-6;
 constexpr double kSecondsPerSplit = 0.03e-6;
@@ -60,6 +62,7 @@ Tiling tiling_of(const Problem& p, const TileShape& shape) {
           .slabs_per_group = Divisor(p.group() / heads),
           .block_keys = Divisor(shape.block_keys),
           .key_alignment = Divisor(p.batch_invariant ? shape.block_keys : shape.key_alignment),
+          .chunk_keys = Divisor(round_up(kLeastChunkKeys, shape.block_keys)),
           .section_heads =
               Divisor(static_cast<int>(clamp<int64_t>(resident_bytes / head_bytes, 1, 1024))),
           .kv_heads = Divisor(p.kv_heads)};

@@ -41,9 +41,6 @@ struct TileShape {
   double tile_seconds = 0;
 };
 
-/// With `batch_invariant`, keys are summed in chunks of this many blocks, counted from key 0.
-inline constexpr int kInvariantBlocks = 16;
-
 struct Tiling {
   Divisor slab_rows;
   int slabs = 0;
@@ -53,6 +50,8 @@ struct Tiling {
   Divisor slabs_per_group;
   Divisor block_keys;
   Divisor key_alignment;
+  /// With `batch_invariant`, keys are summed in chunks of this many, counted from key 0.
+  Divisor chunk_keys;
   /// Key heads whose tiles run together, so that their keys stay in L2.
   Divisor section_heads;
   Divisor kv_heads;
@@ -85,9 +84,8 @@ struct Tiling {
   }
   /// The chunks of a batch-invariant sum that `keys` touches, as a range of chunk numbers.
   [[nodiscard]] FOVEAL_SHARED KeyRange chunks(KeyRange keys) const {
-    const int first = block_keys.quotient(keys.lo) / kInvariantBlocks;
-    return {first,
-            keys.empty() ? first + 1 : block_keys.quotient(keys.hi - 1) / kInvariantBlocks + 1};
+    const int first = chunk_keys.quotient(keys.lo);
+    return {first, keys.empty() ? first + 1 : chunk_keys.quotient(keys.hi - 1) + 1};
   }
 };
 

@@ -18,6 +18,8 @@ struct alignas(16) Tile {
   KeyRange window;
   int kv_head;
   int first_slab;
+  /// How many of its slabs have rows.
+  int slabs;
   /// No row sees a key outside these, and none outside them may be looked up in a page table.
   KeyRange keys;
   /// The key that block 0 starts at. A tile with no keys still has one block, wholly hidden.
@@ -64,10 +66,6 @@ FOVEAL_DEVICE KeyRange visible_keys(const Problem& p, const Tile& tile, const Ro
 
 FOVEAL_DEVICE int64_t partial_index(const Problem& p, const Tile& tile, const Row& row) {
   return tile.first_partial + int64_t{row.query} * p.heads + row.head;
-}
-
-FOVEAL_DEVICE int64_t carry_index(const Schedule& schedule, int row_in_tile) {
-  return schedule.partials.capacity + blockIdx.x * schedule.tiling.tile_rows() + row_in_tile;
 }
 
 FOVEAL_DEVICE Split split_of(const Problem& p, const Schedule& schedule, int sequence) {
@@ -193,6 +191,11 @@ class TileWalk {
     tile.window = {saturated(-p_.before), saturated(p_.after + 1)};
     tile.kv_head = tiling.kv_heads.remainder(head);
     tile.first_slab = row_tile * tiling.slabs;
+    tile.slabs = 1;
+    while (tile.slabs < tiling.slabs &&
+           tiling.first_query(tile.first_slab + tile.slabs) < tile.sequence.queries) {
+      ++tile.slabs;
+    }
     tile.first_partial = -1;
     remaining_ = keys_of(tile.sequence, row_tile);
     if (split.count > 1) {
@@ -216,7 +219,7 @@ class TileWalk {
   }
 
   FOVEAL_DEVICE int chunk_start(int chunk) const {
-    return chunk * kInvariantBlocks * schedule_.tiling.block_keys.value();
+    return chunk * schedule_.tiling.chunk_keys.value();
   }
 
   /// One split's keys: whole blocks, or under `batch_invariant` one chunk.

@@ -24,35 +24,34 @@ class Consumer {
   /// Each step multiplies one block's keys and the block before's values. A warpgroup's softmax
   /// runs under the steps of the others.
   FOVEAL_DEVICE void run() {
-    bool is_open = open_tile(tile_at_);
-    if (is_open) first_step();
-    while (is_open) {
-      Softmax softmax(C::kGeneral ? 1 : p_.scale);
-      output_.clear();
-      while (true) {
-        if constexpr (C::kGeneral) {
-          if constexpr (C::kFlags & 1)
-            prefetch_bias<C::kKeys>(p_, tile_->sequence, rows_, first_key_ + C::kKeys);
-          apply_score_options<T>(scores_, p_, tile_->sequence, rows_, first_key_);
+    while (find_tile()) {
+      open_tile(tile_at_);
+      first_step();
+      for (bool has_next = true; has_next;) {
+        Softmax softmax(C::kGeneral ? 1 : p_.scale);
+        output_.clear();
+        while (true) {
+          if constexpr (C::kGeneral) {
+            if constexpr (C::kFlags & 1)
+              prefetch_bias<C::kKeys>(p_, tile_->sequence, rows_, first_key_ + C::kKeys);
+            apply_score_options<T>(scores_, p_, tile_->sequence, rows_, first_key_);
+          }
+          hide_outside(scores_, visible_, first_key_);
+          softmax.weigh(scores_, weights_, output_);
+          if (blocks_left_ == 0) break;
+          first_key_ += C::kKeys;
+          step();
         }
-        hide_outside(scores_, visible_, first_key_);
-        softmax.weigh(scores_, weights_, output_);
-        if (blocks_left_ == 0) break;
-        first_key_ += C::kKeys;
-        step();
-      }
 
-      // The next tile's first keys can share a step with this tile's last values.
-      is_open = C::kOverlapsTiles && open_tile(tile_at_.next());
-      if (is_open) {
-        step();
-      } else {
-        last_step();
-      }
-      close_tile({softmax.weight(0), softmax.weight(1)});
-      if constexpr (!C::kOverlapsTiles) {
-        is_open = open_tile(tile_at_);
-        if (is_open) first_step();
+        // The next tile's first keys can share a step with this tile's last values.
+        has_next = C::kOverlapsTiles && await_tile(tile_at_.next()) == Work::some;
+        if (has_next) {
+          open_tile(tile_at_.next());
+          step();
+        } else {
+          last_step();
+        }
+        close_tile({softmax.weight(0), softmax.weight(1)});
       }
     }
   }
@@ -60,6 +59,8 @@ class Consumer {
  private:
   using T = typename C::T;
   static constexpr int kFirstTurnBarrier = 1;
+
+  enum class Work { ended, none, some };
 
   FOVEAL_DEVICE void step() {
     await_turn();
@@ -82,9 +83,29 @@ class Consumer {
     await_output();
   }
 
-  FOVEAL_DEVICE bool open_tile(Cursor<kTileStages> at) {
+  FOVEAL_DEVICE Work await_tile(Cursor<kTileStages> at) {
     blocks_left_ = shared_.await_tile(at);
-    if (blocks_left_ == 0) return false;
+    if (blocks_left_ == 0) return Work::ended;
+    return slab_ < uniform(shared_.tiles[at.stage].slabs) ? Work::some : Work::none;
+  }
+
+  /// Lets the tiles go by that have no rows for this warpgroup.
+  FOVEAL_DEVICE bool find_tile() {
+    Work work;
+    while ((work = await_tile(tile_at_)) == Work::none) {
+      shared_.query_rings[slab_].skip(query_at_);
+      for (; blocks_left_ > 0; --blocks_left_) {
+        await_turn();
+        pass_turn();
+        shared_.key_ring.skip(key_at_);
+        shared_.value_ring.skip(value_at_);
+      }
+      shared_.release_tile(tile_at_);
+    }
+    return work == Work::some;
+  }
+
+  FOVEAL_DEVICE void open_tile(Cursor<kTileStages> at) {
     tile_ = &shared_.tiles[at.stage];
     first_key_ = uniform(tile_->first_key);
     FOVEAL_UNROLL
@@ -93,7 +114,6 @@ class Consumer {
       visible_[row] = visible_keys(p_, *tile_, rows_[row]);
     }
     shared_.query_rings[slab_].await_full(query_at_);
-    return true;
   }
 
   FOVEAL_DEVICE void close_tile(const Weight (&totals)[2]) {

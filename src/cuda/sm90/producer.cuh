@@ -35,7 +35,7 @@ FOVEAL_DEVICE void load_slabs(const Arguments& args, Storage<C>& shared, const T
   };
   if (!C::kOverlapsTiles && elected()) {
     // The buffer is still in use: have the queries wait in L2.
-    for (int slab = 0; slab < C::kSlabs; ++slab) {
+    for (int slab = 0; slab < tile.slabs; ++slab) {
       for (int channel = 0; channel < C::kD; channel += kPanelChannels) {
         prefetch_box(args.q, {slot_of(slab).outer, slot_of(slab).token, head_of(slab), channel});
       }
@@ -45,7 +45,8 @@ FOVEAL_DEVICE void load_slabs(const Arguments& args, Storage<C>& shared, const T
     shared.query_rings[slab].await_empty(at);
     if (elected()) {
       Barrier& landed = shared.query_rings[slab].full[at.stage];
-      landed.arrive_expecting(bytes);
+      landed.arrive_expecting(slab < tile.slabs ? bytes : 0);
+      if (slab >= tile.slabs) continue;
       copy_rows(shared.queries[at.stage][slab], 0, args.q, slot_of(slab), head_of(slab), landed);
     }
   }

@@ -40,8 +40,8 @@ TileShape tile_shape(const Problem& p, int index) {
   const Shape& shape = kShapes[index];
   const double flops = 2.0 * shape.slabs * kSlabRows * shape.block_keys * (shape.d + shape.dv);
   const double bytes = 2.0 * shape.block_keys * (p.d + p.dv);
-  // Pairs of bias entries are loaded together.
-  const int alignment = p.bias ? 2 : 1;
+  // Eight bias entries are loaded together.
+  const int alignment = p.bias ? 8 : 1;
   return {.slab_rows = kSlabRows,
           .slabs = shape.slabs,
           .block_keys = shape.block_keys,
@@ -132,8 +132,9 @@ void launch_variant(const Problem& p, Variant variant, std::byte* workspace,
   const int box = box_keys(p, kShapes[variant.tile]);
   // TMA cannot describe an empty tensor. With no keys every copy is out of bounds, so any will do.
   const auto key_map = [&](const Rows& rows, int channels) {
-    return p.max_keys == 0 ? tensor_map(p.q, p.heads, p.d, box, 1)
-                           : tensor_map(rows, p.kv_heads, channels, box, 1);
+    return p.max_keys == 0 || rows.outer_count == 0 || rows.token_count == 0
+               ? tensor_map(p.q, p.heads, p.d, box, 1)
+               : tensor_map(rows, p.kv_heads, channels, box, 1);
   };
   const Tiling& tiling = schedule.tiling;
   const Arguments arguments{

@@ -62,6 +62,10 @@ struct Ring {
     if (elected()) empty[at.stage].arrive();
     at.advance();
   }
+  FOVEAL_DEVICE void skip(Cursor<Stages>& at) {
+    await_full(at);
+    release(at);
+  }
 };
 
 /// Consumers hold the tile that they finish and the one that they start; the rest is look-ahead.
