@@ -27,7 +27,8 @@ Bid ask(const Route& route, const Problem& problem, const Context& context) {
   Bid bid{&route, route.unavailable(problem.device)};
   if (!bid.refusal) bid.refusal = route.declines(problem);
   if (bid.refusal) return bid;
-  bid.cost = route.cost(problem, context);
+  // Costs follow the lengths, and two routes need not give the same bits.
+  bid.cost = problem.batch_invariant ? 0 : route.cost(problem, context);
   bid.evidence = evidence_on(route, problem.device);
   return bid;
 }
@@ -47,6 +48,7 @@ std::string why_it_lost(const Bid& bid, const Bid& winner) {
   if (bid.evidence != winner.evidence) {
     return "it has not passed on hardware; `foveal doctor` can pass it on this device";
   }
+  if (bid.cost == winner.cost) return "of equally good routes the first is taken";
   return fmt::format("estimated at {:.3g} us, against {:.3g} us", bid.cost * 1e6,
                      winner.cost * 1e6);
 }

@@ -1,7 +1,9 @@
 #include "cuda/backend.hpp"
 
 #include "core/fail.hpp"
+#include "cuda/operations.hpp"
 #include "cuda/runtime.hpp"
+#include "cuda/sm80/routes.hpp"
 #include "cuda/sm90/routes.hpp"
 
 namespace foveal::cuda {
@@ -14,11 +16,15 @@ class CudaBackend final : public Backend {
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::cuda; }
 
   [[nodiscard]] std::span<const Route> routes() const override {
-    static const std::vector<Route> all {
+    static const std::vector<Route> all = [] {
+      std::vector<Route> listed;
 #if FOVEAL_WITH_SM90
-      sm90::prefill_route(), sm90::decode_route(),
+      listed = {sm90::prefill_route(), sm90::decode_route()};
 #endif
-    };
+      listed.insert(listed.end(), {sm80::prefill_route(), sm80::decode_route(), sm80::short_route(),
+                                   sm80::gather_route()});
+      return listed;
+    }();
     return all;
   }
 
@@ -52,8 +58,14 @@ class CudaBackend final : public Backend {
     check(cudaStreamSynchronize(stream_of(context)), "finish the stream's work");
   }
 
-  void merge(const MergeProblem& /*problem*/, const Context& /*context*/) const override {
-    fail(ErrorKind::unsupported, "the CUDA back end has no merge");
+  void merge(const MergeProblem& p, const Context& context) const override {
+    cuda::merge(p, context);
+  }
+  void convert(const ConvertProblem& p, const Context& context) const override {
+    cuda::convert(p, context);
+  }
+  void append(const AppendProblem& p, const Context& context) const override {
+    cuda::append(p, context);
   }
 };
 

@@ -48,7 +48,23 @@ target_sources(foveal_objects PRIVATE
   src/cuda/backend.cpp
   src/cuda/runtime.cpp
   src/cuda/schedule.cpp)
-foveal_add_kernels(foveal_cuda SOURCES src/cuda/balance.cu src/cuda/combine.cu)
+foveal_add_kernels(foveal_cuda SOURCES
+  src/cuda/balance.cu
+  src/cuda/cache.cu
+  src/cuda/combine.cu
+  src/cuda/merge.cu
+  src/cuda/sm80/gather.cu)
+
+target_sources(foveal_objects PRIVATE
+  src/cuda/sm80/layout.cpp
+  src/cuda/sm80/routes.cpp
+  src/cuda/sm80/teams.cpp)
+set(foveal_sm80_parts 6)
+target_compile_definitions(foveal_objects PUBLIC FOVEAL_SM80_PARTS=${foveal_sm80_parts})
+foreach(part RANGE 1 ${foveal_sm80_parts})
+  foveal_add_kernels(foveal_sm80_${part} SOURCES src/cuda/sm80/kernels.cu
+    DEFINITIONS FOVEAL_PART=${part}-1)
+endforeach()
 
 if(90 IN_LIST foveal_architectures)
   target_sources(foveal_objects PRIVATE src/cuda/sm90/routes.cpp src/cuda/sm90/tensor_maps.cpp)

@@ -1,0 +1,12 @@
+// What the back end does beside attention. Each call queues its kernels and does not wait.
+#pragma once
+
+#include "core/route.hpp"
+
+namespace foveal::cuda {
+
+void merge(const MergeProblem& p, const Context& context);
+void convert(const ConvertProblem& p, const Context& context);
+void append(const AppendProblem& p, const Context& context);
+
+}  // namespace foveal::cuda

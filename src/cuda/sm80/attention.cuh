@@ -1,0 +1,145 @@
+// One warp's attention over a tile.
+#pragma once
+
+#include "cuda/epilogue.cuh"
+#include "cuda/scores.cuh"
+#include "cuda/sm80/narrow.cuh"
+#include "cuda/sm80/pipeline.cuh"
+#include "cuda/sm80/split.cuh"
+#include "cuda/softmax.cuh"
+
+namespace foveal::cuda::sm80 {
+
+/// `Element` is what the products take: q's type, or f32.
+template <class Element, int Index>
+struct Config {
+  using T = Element;
+  static constexpr int kDv = kShapes[Index].dv;
+  static constexpr int kKeys = kShapes[Index].block_keys;
+  static constexpr int kFragments = kShapes[Index].fragments;
+  static constexpr int kWarpRows = kFragments * kFragmentRows;
+  static constexpr int kRegisters = kShapes[Index].registers;
+  static constexpr bool kIsFixed = kShapes[Index].is_fixed();
+  static constexpr bool kIsSplit = kShapes[Index].math == Math::split;
+};
+
+template <class C>
+class Attention {
+ public:
+  FOVEAL_DEVICE Attention(const Arguments& args, Pipeline<C>& pipeline)
+      : args_(args), p_(args.problem), pipeline_(pipeline), tile_(pipeline.tile()) {}
+
+  FOVEAL_DEVICE void run() {
+    pipeline_.start();
+    open_rows();
+    if (has_dot_scales()) find_dot_scales();
+    const int blocks = uniform(tile_.blocks);
+    int first_key = uniform(tile_.first_key);
+    for (int block = 0; block < blocks; ++block, first_key += C::kKeys) {
+      typename Products::Scores scores[C::kFragments] = {};
+      const Matrix keys = pipeline_.await_keys(block);
+      Products::multiply_keys(scores, pipeline_.queries(), keys, args_.k);
+
+      const std::byte* values = pipeline_.await_values(block);
+      adjust(scores, first_key);
+      typename Products::Weights weights[C::kFragments];
+      FOVEAL_UNROLL
+      for (int f = 0; f < C::kFragments; ++f) {
+        weights[f].expect(args_.v);
+        rows_[f].softmax.weigh(scores[f], weights[f], output_[f]);
+      }
+      Products::multiply_values(output_, weights, values, args_.v);
+    }
+    close_rows();
+  }
+
+ private:
+  using Products = std::conditional_t<C::kIsSplit, SplitProducts<C>, NarrowProducts<C>>;
+
+  /// A fragment's rows.
+  struct RowState {
+    Softmax softmax{1};
+    Row places[2];
+    KeyRange visible[2];
+  };
+
+  FOVEAL_DEVICE bool has_general_scores() const { return !C::kIsFixed && args_.general_scores; }
+  FOVEAL_DEVICE int first_row(int f) const { return pipeline_.first_row() + f * kFragmentRows; }
+
+  FOVEAL_DEVICE bool has_head_scale(const Rows& rows, const Source& source) const {
+    return !C::kIsFixed && source.format == Format::fp8 && rows.scales;
+  }
+  FOVEAL_DEVICE float head_scale(const Rows& rows) const {
+    return load<float>(rows.scales.at(0, 0, tile_.kv_head, 0));
+  }
+
+  FOVEAL_DEVICE bool has_dot_scales() const {
+    return !C::kIsFixed && args_.k.format != Format::operand;
+  }
+
+  FOVEAL_DEVICE void find_dot_scales() {
+    const float of_keys = has_head_scale(p_.k, args_.k) ? head_scale(p_.k) : 1;
+    float2 of_queries{1, 1};
+    if constexpr (!C::kIsSplit)
+      of_queries = recast_queries<typename C::T>(pipeline_.await_queries(), p_.d);
+    dot_scales_[0] = of_keys * of_queries.x;
+    dot_scales_[1] = of_keys * of_queries.y;
+  }
+
+  FOVEAL_DEVICE void open_rows() {
+    KeyRange common{0, kMaxCount};
+    FOVEAL_UNROLL
+    for (int f = 0; f < C::kFragments; ++f) {
+      RowState& state = rows_[f];
+      state.softmax = Softmax(has_general_scores() ? 1 : p_.scale);
+      FOVEAL_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        state.places[row] = row_of(args_.schedule.tiling, tile_, first_row(f) + row_in_warp(row));
+        const KeyRange keys = state.visible[row] = visible_keys(p_, tile_, state.places[row]);
+        common = {max(common.lo, keys.lo), min(common.hi, keys.hi)};
+      }
+    }
+    seen_by_all_ = {__reduce_max_sync(kWholeWarp, common.lo),
+                    __reduce_min_sync(kWholeWarp, common.hi)};
+  }
+
+  /// From dot products to scores.
+  FOVEAL_DEVICE void adjust(typename Products::Scores (&scores)[C::kFragments], int first_key) {
+    if (has_dot_scales()) {
+      scores[0].for_each([&](int row, int, float& x) { x = __fmul_rn(x, dot_scales_[row]); });
+    }
+    if (has_general_scores()) {
+      apply_score_options<typename C::T>(scores[0], p_, tile_.sequence, rows_[0].places, first_key);
+    }
+    if (first_key >= seen_by_all_.lo && first_key + C::kKeys <= seen_by_all_.hi) return;
+    FOVEAL_UNROLL
+    for (int f = 0; f < C::kFragments; ++f) hide_outside(scores[f], rows_[f].visible, first_key);
+  }
+
+  FOVEAL_DEVICE void close_rows() {
+    FOVEAL_UNROLL
+    for (int f = 0; f < C::kFragments; ++f) {
+      if (Products::deals_channels_by_lane(args_.v)) restore_channel_order(output_[f]);
+      if (has_head_scale(p_.v, args_.v)) {
+        const float scale = head_scale(p_.v);
+        output_[f].for_each([&](int, int, float& x) { x = __fmul_rn(x, scale); });
+      }
+      const Weight totals[2] = {rows_[f].softmax.weight(0), rows_[f].softmax.weight(1)};
+      finish_rows<typename C::T>(output_[f], totals, p_, args_.schedule, tile_, first_row(f),
+                                 C::kIsFixed || args_.aligned_output);
+    }
+  }
+
+  const Arguments& args_;
+  const Problem& p_;
+  Pipeline<C>& pipeline_;
+  const Tile& tile_;
+
+  /// What the dot products of a quantized cache lack, by row.
+  float dot_scales_[2] = {1, 1};
+  KeyRange seen_by_all_;
+  RowState rows_[C::kFragments];
+  typename Products::Output output_[C::kFragments] = {};
+};
+
+}  // namespace foveal::cuda::sm80

@@ -1,0 +1,134 @@
+// Attention over the keys that `indices` lists. Queries share no keys, so a warp takes one row, on
+// the ordinary cores.
+#include "cuda/row_kernel.cuh"
+#include "cuda/schedule.hpp"
+#include "cuda/sm80/gather.hpp"
+#include "cuda/weight.cuh"
+
+namespace foveal::cuda::sm80 {
+namespace {
+
+template <class Combine>
+FOVEAL_DEVICE float across_warp(float x, Combine combine) {
+  FOVEAL_UNROLL
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    x = combine(x, __shfl_xor_sync(kWholeWarp, x, step));
+  }
+  return x;
+}
+
+FOVEAL_DEVICE float warp_sum(float x) {
+  return across_warp(x, [](float a, float b) { return a + b; });
+}
+
+/// The sequence whose queries hold `slot`, if any does.
+FOVEAL_DEVICE Sequence sequence_at(const Problem& p, Slot slot) {
+  int index = slot.outer;
+  for (int end = p.q_offsets ? p.batch : 0; end - index > 1;) {
+    const int middle = index + (end - index) / 2;
+    (p.q_offsets.integer(middle) <= slot.token ? index : end) = middle;
+  }
+  return sequence_of(p, index);
+}
+
+class GatheredRow {
+ public:
+  FOVEAL_DEVICE GatheredRow(const Problem& p, const Sequence& s, int query, int head)
+      : p_(p), s_(s), query_(query), head_(head), kv_head_(head / p.group()) {}
+
+  /// `q` and `output` are the warp's own rows in shared memory.
+  FOVEAL_DEVICE void attend(float* q, float* output) const {
+    const Slot slot = query_slot(p_, s_, query_);
+    for_each_channel(p_.d, [&](int c) { q[c] = p_.q.number(slot, head_, c); });
+    for_each_channel(p_.dv, [&](int c) { output[c] = 0; });
+    Weight weight;
+    for (int first = 0; first < p_.index_count; first += kWarpSize) {
+      const int entry = first + lane_index();
+      const int key =
+          entry < p_.index_count ? p_.indices.integer(slot.outer, slot.token, entry) : -1;
+      weight = add_keys(key, q, output, weight);
+    }
+    const Normalizer normalizer(p_, head_, weight);
+    for_each_channel(p_.dv, [&](int c) {
+      store_number(p_.out.row(slot, head_) + c * p_.out.channel_stride, p_.out.dtype,
+                   output[c] * normalizer.factor);
+    });
+    if (p_.lse && lane_index() == 0)
+      store(p_.lse.at(slot.outer, slot.token, head_), normalizer.lse);
+  }
+
+ private:
+  /// Joins one key from each lane into the row.
+  FOVEAL_DEVICE Weight add_keys(int key, const float* q, float* output, Weight earlier) const {
+    const bool is_visible = visible_keys(p_, s_, query_).contains(key) &&
+                            (!p_.mask || p_.mask.flag(s_.index, head_, query_, key));
+    const Slot own = is_visible ? key_slot(p_, s_, key) : Slot{};
+    const uint32_t visible_lanes = __ballot_sync(kWholeWarp, is_visible);
+    const auto for_each_key = [&](auto visit) {
+      for (uint32_t left = visible_lanes; left != 0; left &= left - 1) {
+        const int lane = __ffs(static_cast<int>(left)) - 1;
+        visit(lane, Slot{__shfl_sync(kWholeWarp, own.outer, lane),
+                         __shfl_sync(kWholeWarp, own.token, lane)});
+      }
+    };
+
+    float dot = 0;
+    for_each_key([&](int lane, Slot slot) {
+      float part = 0;
+      for_each_channel(p_.d, [&](int c) { part += q[c] * p_.k.number(slot, kv_head_, c); });
+      part = warp_sum(part);
+      if (lane == lane_index()) dot = part;
+    });
+    const float score = is_visible ? score_of(dot, key) : -kInfinity;
+    const float top = across_warp(score, [](float a, float b) { return fmaxf(a, b); });
+    const float share = score == -kInfinity ? 0 : expf(score - top);
+    const Join join(earlier, {top, warp_sum(share)});
+
+    for (int first = 0; first < p_.dv; first += kWarpSize) {
+      const int c = min(first + lane_index(), p_.dv - 1);
+      float sum = 0;
+      for_each_key([&](int lane, Slot slot) {
+        sum += __shfl_sync(kWholeWarp, share, lane) * p_.v.number(slot, kv_head_, c);
+      });
+      if (c == first + lane_index()) output[c] = join(output[c], sum);
+    }
+    return join.weight;
+  }
+
+  FOVEAL_DEVICE float score_of(float dot, int key) const {
+    float score = dot * p_.scale;
+    if (p_.softcap != 0) score = p_.softcap * tanhf(score / p_.softcap);
+    if (p_.alibi) score -= p_.alibi.number(head_) * fabsf(__ll2float_rn(s_.q_start + query_ - key));
+    return p_.bias ? score + p_.bias.number(s_.index, head_, query_, key) : score;
+  }
+
+  const Problem& p_;
+  const Sequence& s_;
+  int query_;
+  int head_;
+  int kv_head_;
+};
+
+__global__ void __launch_bounds__(kRowThreads) gather_kernel(const __grid_constant__ Problem p) {
+  __shared__ float rows[kRowWarps][2][kMaxHeadSize];
+  await_previous_kernel();
+  for_each_row(p.q, p.heads, [&](Slot slot, int head) {
+    const Sequence s = sequence_at(p, slot);
+    const int query = slot.token - s.first_query;
+    if (query < 0 || query >= s.queries) return;
+    GatheredRow(p, s, query, head).attend(rows[warp_index()][0], rows[warp_index()][1]);
+  });
+}
+
+}  // namespace
+
+void launch_gather(const Problem& p, const Context& context) {
+  const DeviceScope scope(p.device);
+  if (p.batch > 0) {
+    launch(gather_kernel, p, grid_for_rows(row_count(p.q, p.heads), p.device), p.device, context);
+  }
+  // With no split keys this only zeroes the padding.
+  finish_schedule(p, Schedule{}, context);
+}
+
+}  // namespace foveal::cuda::sm80

@@ -1,0 +1,86 @@
+// Ampere's matrix and copy instructions, one function each.
+#pragma once
+
+#include "cuda/ptx.cuh"
+
+namespace foveal::cuda::sm80 {
+
+/// `sum += a * b` for 16 rows and 8 columns, over 16 elements of f16 or bf16, or 8 of TF32.
+template <class T>
+FOVEAL_DEVICE void multiply_add(float* sum, const uint32_t* a, uint32_t b0, uint32_t b1) {
+#define FOVEAL_MMA(shape, type)                                \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type  \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "    \
+      "{%0, %1, %2, %3};"                                      \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, Half>) {
+    FOVEAL_MMA("m16n8k16", "f16");
+  } else if constexpr (std::is_same_v<T, BFloat>) {
+    FOVEAL_MMA("m16n8k16", "bf16");
+  } else {
+    FOVEAL_MMA("m16n8k8", "tf32");
+  }
+#undef FOVEAL_MMA
+}
+
+/// As `load_matrices`, with each matrix transposed.
+FOVEAL_DEVICE void load_transposed(uint32_t* to, uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+/// An 8x8 matrix of 16-bit elements, two a lane.
+FOVEAL_DEVICE uint32_t transposed(uint32_t pair) {
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+/// Starts a copy to shared memory. If `is_blank` it writes zeros and reads nothing.
+template <int Bytes>
+FOVEAL_DEVICE void copy_async(uint32_t to, const std::byte* from, bool is_blank = false) {
+#define FOVEAL_COPY(cache)                                                     \
+  asm volatile("{ .reg .pred blank; setp.ne.b32 blank, %3, 0; cp.async." cache \
+               " [%0], [%1], %2, blank; }" ::"r"(to),                          \
+               "l"(from), "n"(Bytes), "r"(static_cast<int>(is_blank))          \
+               : "memory")
+  // Only the widest copy can bypass L1.
+  if constexpr (Bytes == 16) {
+    FOVEAL_COPY("cg.shared.global.L2::128B");
+  } else {
+    FOVEAL_COPY("ca.shared.global");
+  }
+#undef FOVEAL_COPY
+}
+
+FOVEAL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all but this thread's latest `Pending` commits.
+template <int Pending>
+FOVEAL_DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+/// Four e4m3 numbers as two pairs of f16.
+FOVEAL_DEVICE void fp8_to_f16(uint32_t word, uint32_t* pairs) {
+#if __CUDA_ARCH__ >= 890
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs[0]), "=r"(pairs[1])
+      : "r"(word));
+#else
+  FOVEAL_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const uint32_t spread = __byte_perm(word, 0, i == 0 ? 0x1404 : 0x3424);
+    const uint32_t magnitudes = spread >> 1 & 0x3F803F80U;
+    // Only a NaN's magnitude carries into the exponent's top bit.
+    const uint32_t nans = (magnitudes + 0x00800080U) & 0x40004000U;
+    const auto scaled_down = same_bits<__half2>((spread & 0x80008000U) | magnitudes | nans);
+    pairs[i] = same_bits<uint32_t>(__hmul2(scaled_down, __float2half2_rn(256)));
+  }
+#endif
+}
+
+}  // namespace foveal::cuda::sm80

@@ -1,0 +1,70 @@
+// The portable kernel, and the part of its instantiations that FOVEAL_PART names.
+#include "cuda/sm80/attention.cuh"
+
+namespace foveal::cuda::sm80 {
+
+template <class C>
+__global__ void __maxnreg__(C::kRegisters)
+    attention_kernel(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(128) std::byte memory[];
+  const bool works_alone = !C::kIsFixed && args.team_warps == 1;
+  const int teams = works_alone ? static_cast<int>(blockDim.x) / kWarpSize : 1;
+  const int team = works_alone ? warp_index() : 0;
+  const int warp = works_alone ? 0 : warp_index();
+  const int worker = static_cast<int>(blockIdx.x) * teams + team;
+  Pipeline<C> pipeline(args, memory + team * args.team_bytes, warp);
+  await_previous_kernel();
+  if (worker >= args.schedule.workers) return;
+
+  TileWalk walk(args.problem, args.schedule, worker);
+  while (true) {
+    pipeline.sync();
+    if (warp == 0) {
+      Tile tile = pipeline.tile();
+      if (!walk.next(tile)) tile.blocks = 0;
+      __syncwarp();
+      if (lane_index() == 0) pipeline.tile() = tile;
+    }
+    pipeline.sync();
+    if (uniform(pipeline.tile().blocks) == 0) return;
+    Attention<C>(args, pipeline).run();
+  }
+}
+
+namespace {
+
+template <class T, int Index>
+const void* kernel_if_built() {
+  constexpr bool kIsSample = (Index == 2 && std::is_same_v<T, BFloat>) || Index == 7;
+  if constexpr (kIsSample || !FOVEAL_SAMPLE_KERNELS) {
+    return reinterpret_cast<const void*>(attention_kernel<Config<T, Index>>);
+  } else {
+    return nullptr;
+  }
+}
+
+template <int Index>
+const void* search(int shape, DType dtype) {
+  if constexpr (Index >= kShapes.size()) {
+    return nullptr;
+  } else {
+    if (shape != Index) return search<Index + FOVEAL_SM80_PARTS>(shape, dtype);
+    if constexpr (kShapes[Index].math == Math::split) {
+      return kernel_if_built<float, Index>();
+    } else {
+      return dtype == DType::f16 ? kernel_if_built<Half, Index>()
+                                 : kernel_if_built<BFloat, Index>();
+    }
+  }
+}
+
+}  // namespace
+
+template <int Part>
+const void* find_kernel(int shape, DType dtype) {
+  return search<Part>(shape, dtype);
+}
+
+template const void* find_kernel<FOVEAL_PART>(int, DType);
+
+}  // namespace foveal::cuda::sm80
