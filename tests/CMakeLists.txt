@@ -1,7 +1,7 @@
 # One program holds every C++ test. A folder is a ctest label: `ctest -L conformance`.
 include(GoogleTest)
 
-file(GLOB sources CONFIGURE_DEPENDS conformance/*.cpp core/*.cpp cpu/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS cache/*.cpp conformance/*.cpp core/*.cpp cpu/*.cpp)
 if(FOVEAL_CUDA_ARCHITECTURES)
   file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp)
 endif()
