@@ -80,6 +80,7 @@ double tolerance(DType dtype) {
   return dtype == DType::f16 ? 4.5e-4 : 2e-6;
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the copy is written through its view.
 bool has_stray_writes(Output output, const Tensor& layout) {
   const Rows rows = Argument("output", output.view(layout), {}).rows();
   const int element = stride_bytes(layout.dtype);

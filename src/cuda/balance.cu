@@ -127,8 +127,8 @@ __global__ void __launch_bounds__(kThreads)
 
   const Planner planner(p, schedule);
   const Count blocks = planner.sum([](const Demand& demand) { return demand.blocks; });
-  int share =
-      static_cast<int>(fminf(static_cast<float>(blocks) / schedule.workers + 1, kMaxCount / 2));
+  constexpr int kMaxShare = kMaxCount / 2;
+  int share = static_cast<int>(fminf(static_cast<float>(blocks) / schedule.workers + 1, kMaxShare));
   const auto partials_of = [&](const Demand& demand) {
     const int splits = demand.splits(p, schedule, share);
     return splits > 1 ? Count{1} * demand.rows * splits : 0;

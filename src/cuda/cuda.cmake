@@ -44,6 +44,15 @@ function(foveal_add_kernels target)
   target_link_libraries(foveal_objects PUBLIC ${target})
 endfunction()
 
+# A kernel family is one source, compiled in parts that build in parallel.
+if(FOVEAL_CUDA_KERNELS STREQUAL sample)
+  set(foveal_sm80_parts 1)
+  set(foveal_sm90_parts 1)
+else()
+  set(foveal_sm80_parts 6)
+  set(foveal_sm90_parts 8)
+endif()
+
 target_sources(foveal_objects PRIVATE
   src/cuda/backend.cpp
   src/cuda/runtime.cpp
@@ -59,7 +68,6 @@ target_sources(foveal_objects PRIVATE
   src/cuda/sm80/layout.cpp
   src/cuda/sm80/routes.cpp
   src/cuda/sm80/teams.cpp)
-set(foveal_sm80_parts 6)
 target_compile_definitions(foveal_objects PUBLIC FOVEAL_SM80_PARTS=${foveal_sm80_parts})
 foreach(part RANGE 1 ${foveal_sm80_parts})
   foveal_add_kernels(foveal_sm80_${part} SOURCES src/cuda/sm80/kernels.cu
@@ -68,8 +76,6 @@ endforeach()
 
 if(90 IN_LIST foveal_architectures)
   target_sources(foveal_objects PRIVATE src/cuda/sm90/routes.cpp src/cuda/sm90/tensor_maps.cpp)
-  # One source, compiled in parts that build in parallel.
-  set(foveal_sm90_parts 8)
   target_compile_definitions(foveal_objects PUBLIC FOVEAL_SM90_PARTS=${foveal_sm90_parts})
   foreach(part RANGE 1 ${foveal_sm90_parts})
     foveal_add_kernels(foveal_sm90_${part} SOURCES src/cuda/sm90/kernels.cu
