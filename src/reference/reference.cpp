@@ -68,13 +68,16 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
   for (const double score : scores) total += std::exp(score - top);
   row.lse = top + std::log(total);
 
+  double keys_weight = 0;
   for (size_t n = 0; n < keys.size(); ++n) {
     const Slot slot = key_slot(p, s, keys[n]);
     const double weight = std::exp(scores[n] - top) / total;
     for (int c = 0; c < p.dv; ++c) row.out[c] += weight * p.v.number(slot, kv_head, c);
     row.squared_weights += weight * weight;
     if (weight > 0) row.score_size += weight * std::abs(scores[n]);
+    keys_weight += weight;
   }
+  if (keys_weight > 0) row.score_size /= keys_weight;
   return row;
 }
 

@@ -15,7 +15,8 @@ struct ExactRow {
 
   // How much rounding can move the row.
   double squared_weights = 0;
-  /// The weighted mean of the scores' magnitudes.
+  /// The weighted mean of the keys' scores' magnitudes. A sink's weight does not dilute it: beside
+  /// a large sink the whole row is proportional to the exponentials of those scores.
   double score_size = 0;
 };
 

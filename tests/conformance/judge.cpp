@@ -1,7 +1,8 @@
 // The judge passes a right route and fails each kind of wrong one.
 #include <gmock/gmock.h>
 
-#include "check/trial.hpp"
+#include "conformance/suite.hpp"
+#include "core/validate.hpp"
 
 namespace foveal::check {
 namespace {
@@ -61,7 +62,7 @@ const Case kPlain{
     .batch = 2, .queries = 9, .keys = 40, .heads = 2, .dtype = DType::bf16, .causal = true};
 
 TEST(Judge, PassesARightRoute) {
-  for (uint64_t seed = 0; seed < 300; ++seed) {
+  for (int seed = 0; seed < scaled(300); ++seed) {
     const Case c = draw_case(seed);
     if (int64_t{c.queries} * c.keys * c.heads > 2000) continue;
     ASSERT_EQ(verdict_on(c, [](Problem p, std::byte*) { launch_exactly(p); }), "");
@@ -97,6 +98,22 @@ TEST(Judge, FailsAMeanErrorJustOverTheBound) {
                              change(p, {0, i / p.dv}, 0, i % p.dv, 1 + 2.4e-6F);
                          }),
               HasSubstr("the mean error of 16 rows is 1."));
+}
+
+TEST(Judge, AllowsTheRoundingOfALargeScoreBesideASinkAndNoMore) {
+  const Sample sample({.dtype = DType::f32, .scale = 1, .sinks = true});
+  fill(sample.call.q, 0.75);
+  fill(sample.call.k, -0.75);
+  const Judge judge(sample.call);
+  const auto verdict_with_score_off_by = [&](int ulps) {
+    const Placement placed(sample.memory, {});
+    Problem p = validate(placed(sample.call));
+    p.scale += static_cast<float>(ulps) * 0x1p-23F;
+    launch_exactly(p);
+    return judge(placed.collect(sample.call)).failure;
+  };
+  EXPECT_EQ(verdict_with_score_off_by(3), "");
+  EXPECT_THAT(verdict_with_score_off_by(12), HasSubstr("times the tolerance"));
 }
 
 TEST(Judge, FailsAWrongLse) {
