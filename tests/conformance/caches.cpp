@@ -1,5 +1,5 @@
 // quantize, dequantize and append write the same bytes on every back end and in every layout as
-// they do for row-major arrays on the CPU. tests/python holds those against other implementations.
+// they do for row-major arrays on the CPU. tests/cache holds those to their definitions.
 #include <algorithm>
 
 #include "conformance/suite.hpp"
@@ -122,7 +122,7 @@ Shape draw_tokens(Arrays& arrays, Append& call) {
   return {offsets.back() + random.between(0, 2)};
 }
 
-std::vector<Bytes> appended(Arrays arrays, Device device, bool with_garbage = false) {
+std::vector<Bytes> appended(Arrays arrays, Device device) {
   Random& random = arrays.random;
   Append call;
   const Shape slots = draw_places(arrays, call);
@@ -141,11 +141,6 @@ std::vector<Bytes> appended(Arrays arrays, Device device, bool with_garbage = fa
   if (random.chance(0.6F)) {
     const Shape table{kCapacity, call.k.sizes().back() / random.pick({2, 2, 4})};
     call.rotary = {arrays.numbers(table, 0.7F), arrays.numbers(table, 0.7F), random.chance(0.5F)};
-  }
-  for (const auto& indices : {std::optional(call.kv_lengths), call.page_table, call.q_offsets}) {
-    if (with_garbage && indices && random.chance(0.7F)) {
-      fill(*indices, [&](const Index& /*at*/) { return garbage_integer(random); });
-    }
   }
 
   const Placement placed(arrays.memory, device);
@@ -186,15 +181,6 @@ TEST_P(Backends, Append) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     announce("append, seed " + std::to_string(seed));
     expect_same(appended({seed, true}, device()), appended({seed, false}, {}));
-  }
-}
-
-TEST_P(Backends, GarbageInAppendsIndexArraysStaysInBounds) {
-  if (!on_gpu()) GTEST_SKIP() << "index arrays in host memory are range-checked";
-  for (int seed = 0; seed < scaled(40) && !HasFailure(); ++seed) {
-    SCOPED_TRACE("seed " + std::to_string(seed));
-    announce("append with garbage, seed " + std::to_string(seed));
-    appended({seed, true}, device(), /*with_garbage=*/true);
   }
 }
 

@@ -65,6 +65,11 @@ TEST_P(Routes, PagedAndRaggedBatches) {
         if (sweep.random.chance(0.3F)) c.sharing = Sharing::interleaved;
       }
     }
+    Case& brief = sweep.add(base);
+    brief.queries = brief.keys = 16;
+    brief.packed_q = brief.max_q = true;
+    brief.q_lengths = sweep.lengths(brief.batch, 0, 16);
+    brief.k_lengths = sweep.lengths(brief.batch, 0, 16);
   };
   for (const int page : kPageSizes) add(Cache::paged, page);
   for (const Cache cache : {Cache::partial, Cache::packed}) add(cache, 100);
@@ -76,9 +81,10 @@ TEST_P(Routes, QuantizedCaches) {
   const auto add = [&](DType k, DType v, Scales scales) {
     for (const int queries : kQueryCounts) {
       for (const Cache cache : {Cache::partial, Cache::paged}) {
+        const int keys = queries == 5 && cache == Cache::partial ? 16 : 400;
         sweep.add({.batch = 2,
                    .queries = queries,
-                   .keys = 400,
+                   .keys = keys,
                    .heads = 8,
                    .kv_heads = 2,
                    .d = sweep.random.pick({32, 64, 96, 128, 128, 256}),
@@ -86,7 +92,7 @@ TEST_P(Routes, QuantizedCaches) {
                    .v_dtype = v,
                    .scales = scales,
                    .cache = cache,
-                   .k_lengths = sweep.lengths(2, 1, 400)});
+                   .k_lengths = sweep.lengths(2, 1, keys)});
       }
     }
   };

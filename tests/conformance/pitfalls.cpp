@@ -104,12 +104,13 @@ TEST_P(Routes, SoftcapLeavesHiddenKeysHidden) {
 }
 
 TEST_P(Routes, UnusedCacheLeavesTheBits) {
-  for (const int queries : {1, 32}) {
+  for (const auto& [queries, capacity] : {std::pair{1, 128}, {32, 128}, {4, 16}}) {
+    const int length = capacity / 4;
     for (const Case& c : in_each_dtype({.queries = queries,
-                         .keys = 128,
+                         .keys = capacity,
                          .heads = 4,
                          .cache = Cache::partial,
-                         .k_lengths = {32}})) {
+                         .k_lengths = {length}})) {
       const Sample sample(c);
       if (!accepts(sample)) continue;
       const Placement placed(sample.memory, device());
@@ -117,7 +118,7 @@ TEST_P(Routes, UnusedCacheLeavesTheBits) {
       const Results with_nan = placed.collect(sample.call);
       expect_right(sample, with_nan);
       for (const Tensor& cache : {sample.call.k, sample.call.v}) {
-        fill(slice(cache, 1, 32, 96), 0);
+        fill(slice(cache, 1, length, capacity - length), 0);
         placed.refresh(cache);
       }
       attention(forced(placed, sample));

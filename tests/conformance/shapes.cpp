@@ -78,15 +78,25 @@ TEST_P(Routes, WindowsAroundTileEdges) {
   check(sweep.cases);
 }
 
+TEST_P(Routes, WindowsOverFewKeys) {
+  Sweep sweep(14);
+  for (int before = 0; before < 20; ++before) {
+    const Window window{before, sweep.random.between(0, 3)};
+    sweep.add({.batch = 2, .queries = sweep.random.between(1, 30), .keys = 30, .window = window});
+  }
+  check(sweep.cases);
+}
+
 TEST_P(Routes, ExtremePositions) {
   constexpr int64_t kMost = std::numeric_limits<int64_t>::max();
   Sweep sweep(5);
   for (const int64_t start :
        {-kMost - 1, -(int64_t{1} << 32), int64_t{INT32_MAX}, int64_t{1} << 32, kMost}) {
     for (const int queries : kQueryCounts) {
-      sweep.add({.queries = queries, .keys = 70, .causal = true, .q_start = start});
-      sweep.add({.queries = queries, .keys = 70, .window = Window{kMost, 5}, .q_start = start});
-      sweep.add({.queries = queries, .keys = 70, .window = Window{std::abs(start / 2), kMost}});
+      const int keys = queries == 5 ? 14 : 70;
+      sweep.add({.queries = queries, .keys = keys, .causal = true, .q_start = start});
+      sweep.add({.queries = queries, .keys = keys, .window = Window{kMost, 5}, .q_start = start});
+      sweep.add({.queries = queries, .keys = keys, .window = Window{std::abs(start / 2), kMost}});
     }
   }
   check(sweep.cases);

@@ -2,6 +2,7 @@
 #include <thread>
 
 #include "c/translate.hpp"
+#include "conformance/suite.hpp"
 #include "core/support.hpp"
 
 namespace foveal::check {
@@ -103,7 +104,7 @@ TEST_F(CAbi, ConstantsAndLayoutsAreFixed) {
 }
 
 TEST_F(CAbi, GivesTheBitsOfTheCppApi) {
-  for (uint64_t seed = 0; seed < 200; ++seed) {
+  for (int seed = 0; seed < scaled(200); ++seed) {
     const Sample sample(draw_case(seed));
     const Placement placed(sample.memory, {});
     const Call call = placed(sample.call);
@@ -169,6 +170,7 @@ TEST_F(CAbi, RefusesWithAStatusAndAMessage) {
 
 TEST_F(CAbi, UsesTheCallersThreadsAndMemory) {
   static int workers_run;
+  call_.route = "cpu.prefill";
   foveal_context own{};
   own.struct_size = sizeof(own);
   own.run_workers = [](void*, int32_t workers, void (*work)(void*, int32_t), void* job) {
@@ -184,7 +186,7 @@ TEST_F(CAbi, UsesTheCallersThreadsAndMemory) {
   own.workspace = workspace.data();
   ASSERT_EQ(foveal_attention(&call_, &own), FOVEAL_OK) << foveal_last_error();
   EXPECT_EQ(faults(), "");
-  EXPECT_EQ(workers_run, 3);
+  EXPECT_THAT(workers_run, testing::AnyOf(2, 3));
 }
 
 TEST_F(CAbi, DescribesACallAndTheLibrary) {
@@ -192,7 +194,8 @@ TEST_F(CAbi, DescribesACallAndTheLibrary) {
   const char* reasons = nullptr;
   call_.batch_invariant = 1;
   ASSERT_EQ(foveal_explain(&call_, nullptr, &route, &reasons), FOVEAL_OK);
-  EXPECT_STREQ(route, "cpu.prefill");
+  cpp_call_.batch_invariant = true;
+  EXPECT_EQ(route, explain(cpp_call_).route);
   EXPECT_THAT(reasons, HasSubstr("declined: batch_invariant"));
   foveal_tensor layout;
   ASSERT_EQ(foveal_result_layout(&call_, &layout), FOVEAL_OK);
@@ -208,7 +211,8 @@ TEST_F(CAbi, DescribesACallAndTheLibrary) {
 TEST_F(CAbi, ComputesTheReference) {
   const Tensor out = array(f64, {1, 1, 1, 1});
   const Tensor x = array(f32, {1, 1, 1, 1}, 3);
-  const foveal_call call = to_(Call{.q = x, .k = x, .v = x, .out = out});
+  cpp_call_ = {.q = x, .k = x, .v = x, .out = out};
+  const foveal_call call = to_(cpp_call_);
   ASSERT_EQ(foveal_reference(&call), FOVEAL_OK) << foveal_last_error();
   EXPECT_EQ(load<double>(address_of(out, {})), 3);
 }

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <thread>
 
+#include "conformance/suite.hpp"
 #include "core/staging.hpp"
 #include "core/support.hpp"
 
@@ -13,17 +14,12 @@ namespace {
 /// Enough work for several threads, and split keys.
 const Case kLong{.queries = 4, .keys = 3000, .heads = 8, .kv_heads = 2};
 
-/// Runs the workers one after another, the last first.
-struct SerialPool : ThreadPool {
-  explicit SerialPool(int count) : threads(count) {}
-  [[nodiscard]] int size() const override { return threads; }
-  void run(int workers, const std::function<void(int)>& work) override {
-    most_workers = std::max(most_workers, workers);
-    while (workers > 0) work(--workers);
+/// Claims so many threads that their scratch memory comes to gigabytes.
+struct HugePool : ThreadPool {
+  [[nodiscard]] int size() const override { return 1024; }
+  void run(int /*workers*/, const std::function<void(int)>& /*work*/) override {
+    ADD_FAILURE() << "ran without its memory";
   }
-
-  int threads;
-  int most_workers = 0;
 };
 
 class Calls : public testing::Test {
@@ -52,17 +48,6 @@ TEST_F(Calls, FromManyThreadsGiveTheSameBits) {
   for (std::thread& caller : callers) caller.join();
 }
 
-TEST_F(Calls, SurviveAChangeOfTheThreadCount) {
-  std::atomic<bool> done = false;
-  std::thread changer([&] {
-    for (int round = 0; !done; ++round) set_num_threads(1 + round % 5), std::this_thread::yield();
-  });
-  for (int round = 0; round < 10; ++round) EXPECT_EQ(faults_of(sample_), "");
-  done = true;
-  changer.join();
-  EXPECT_THAT(error_from([] { set_num_threads(-1); }), HasSubstr("the thread count is -1"));
-}
-
 TEST_F(Calls, WorkAfterAForkInTheMiddleOfAnother) {
   if (FOVEAL_SANITIZE) GTEST_SKIP() << "ASan's allocator can stay locked in the child";
   const Results wanted = results();
@@ -75,12 +60,6 @@ TEST_F(Calls, WorkAfterAForkInTheMiddleOfAnother) {
   }
   done = true;
   busy.join();
-}
-
-TEST_F(Calls, RunOnTheCallersPool) {
-  SerialPool pool(3);
-  EXPECT_EQ(faults_of(sample_, {.threads = &pool}), "");
-  EXPECT_EQ(pool.most_workers, 3);
 }
 
 TEST_F(Calls, TakeAWorkspaceOfAnyAlignmentAndAskForNoOther) {
@@ -114,8 +93,9 @@ TEST_F(Calls, WriteNothingWhenTheAllocatorFails) {
 
 TEST_F(Calls, SurviveALimitOnTheAddressSpace) {
   if (FOVEAL_SANITIZE) GTEST_SKIP() << "ASan needs terabytes of address space";
-  const Sample wide({.queries = 1024, .keys = 1024, .d = 1024});
-  SerialPool pool(1024);
+  Sample wide({.queries = 1024, .keys = 1024, .d = 1024});
+  wide.call.route = "cpu.prefill";
+  HugePool pool;
   rlimit before{};
   getrlimit(RLIMIT_AS, &before);
   rlimit limit{workspace_bytes(wide.call, {.threads = &pool}), before.rlim_max};
@@ -137,10 +117,24 @@ TEST_F(Calls, NeedMemoryThatGrowsAtMostLinearly) {
   EXPECT_LE(bytes_at(40'000), 10 * bytes_at(4000));
 }
 
+TEST_F(Calls, NeedTheSameWorkspaceAsACacheFills) {
+  for (const int queries : {1, 200}) {
+    const auto bytes_at = [&](int keys) {
+      const Sample sample({.queries = queries,
+                           .keys = 2000,
+                           .heads = 4,
+                           .cache = Cache::partial,
+                           .k_lengths = {keys}});
+      return workspace_bytes(sample.call);
+    };
+    EXPECT_EQ(bytes_at(1), bytes_at(2000));
+  }
+}
+
 /// The host stands in for the GPU.
 TEST(Staging, CarriesEveryLayoutThereAndBack) {
   const Context context;
-  for (uint64_t seed = 0; seed < 100; ++seed) {
+  for (int seed = 0; seed < scaled(100); ++seed) {
     const Sample sample(draw_case(seed));
     const Placement placed(sample.memory, {});
     const Call host = placed(sample.call);

@@ -88,7 +88,8 @@ TEST_F(Planner, ExplainsWithoutAnOutputAndCoversEveryRouteOfTheDevice) {
   Sample sample({.queries = 300, .keys = 300});
   sample.call.out = sample.call.lse = std::nullopt;
   const Explanation explanation = explain(sample.call);
-  EXPECT_EQ(explanation.route, "cpu.prefill");
+  EXPECT_THAT(explanation.verdicts,
+              testing::Contains(testing::FieldsAre(explanation.route, testing::_, true, "")));
   EXPECT_EQ(explanation.verdicts.size(), backend_for(DeviceKind::cpu).routes().size());
 }
 

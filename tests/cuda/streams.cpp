@@ -117,16 +117,16 @@ TEST_P(CudaRoutes, FailingAllocatorIsSurvived) {
 /// arrays.
 TEST_P(CudaRoutes, GraphReplaysWithOtherLengths) {
   const auto lengths = [](Case c, std::vector<int> queries, std::vector<int> keys) {
+    c.seed = keys[0];
     if (c.packed_q) c.q_lengths = std::move(queries);
     if (c.cache != Cache::dense) c.k_lengths = std::move(keys);
-    c.seed = c.keys_of(0);
     return c;
   };
   for (const Cache cache : {Cache::dense, Cache::partial, Cache::paged}) {
-    for (const int queries : {1, 4, 200}) {
+    for (const auto& [queries, keys] : {std::pair{1, 2048}, {4, 2048}, {200, 2048}, {4, 32}}) {
       const Case base{.batch = 3,
                       .queries = queries,
-                      .keys = 2048,
+                      .keys = keys,
                       .heads = 8,
                       .kv_heads = 2,
                       .d = 128,
@@ -135,8 +135,8 @@ TEST_P(CudaRoutes, GraphReplaysWithOtherLengths) {
                       .cache = cache,
                       .causal = true};
       // The totals of queries and of pages agree, so the arrays have the same shapes.
-      const Sample captured(lengths(base, {queries, 1, 1}, {128, 2048, 16}));
-      const Sample replayed(lengths(base, {1, 1, queries}, {2048, 1, 121}));
+      const Sample captured(lengths(base, {queries, 1, 1}, {keys / 16, keys, 16}));
+      const Sample replayed(lengths(base, {1, 1, queries}, {keys, 1, keys / 16 - 1}));
       if (!accepts(captured)) continue;
       const Stream stream;
       const Context context{.stream = stream.handle};
