@@ -19,6 +19,7 @@ class Doctor : public WithCacheDir {
 };
 
 TEST_F(Doctor, PassesARightRoute) {
+  if (FOVEAL_SANITIZE) GTEST_SKIP() << "the conformance suite runs the same cases";
   const Checkup checkup = check_route("cpu.prefill");
   EXPECT_TRUE(checkup.passed()) << testing::PrintToString(checkup.failures);
   EXPECT_GE(checkup.cases, 100);
@@ -26,6 +27,7 @@ TEST_F(Doctor, PassesARightRoute) {
 }
 
 TEST_F(Doctor, FailsARouteThatIgnoresOneOption) {
+  if (FOVEAL_SANITIZE) GTEST_SKIP() << "the conformance suite runs the same cases";
   Route route = prefill();
   route.launch = [](const Problem& p, Variant variant, std::byte* memory, const Context& context) {
     Problem without_sinks = p;
