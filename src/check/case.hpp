@@ -107,7 +107,7 @@ struct Case {
 /// One line, without the fields that are at their defaults.
 std::string describe(const Case& c);
 
-/// A prompt, a decode step that splits its keys, a paged mixed batch and short sequences.
+/// A prompt, a decode step that splits its keys, a paged mixed batch, listed keys, short sequences.
 std::vector<Case> typical_cases();
 
 /// A case over all options of the contract. Most draws keep to what the fastest routes accept.

@@ -120,6 +120,7 @@ std::vector<Case> typical_cases() {
            .cache = Cache::paged,
            .k_lengths = {3000, 200, 17},
            .causal = true},
+          {.batch = 2, .keys = 900, .heads = 8, .cache = Cache::paged, .indices = 300},
           {.batch = 9, .queries = 8, .keys = 8, .heads = 4, .kv_heads = 4},
           {.batch = 9, .queries = 8, .keys = 8, .heads = 4, .kv_heads = 4, .dtype = f32}};
 }

@@ -76,6 +76,27 @@ TEST_P(Routes, PagedAndRaggedBatches) {
   check(sweep.cases);
 }
 
+TEST_P(Routes, ListedKeysAroundTileEdges) {
+  Sweep sweep(15);
+  for (const int tile : kKeyTiles) {
+    for (const int step : {-1, 0, 1}) {
+      Case& c =
+          sweep.add({.batch = 2,
+                     .queries = sweep.random.pick({1, 3, 20}),
+                     .keys = 700,
+                     .heads = 2 * sweep.random.pick({1, 4, 17}),
+                     .kv_heads = 2,
+                     .d = sweep.head_size(),
+                     .k_dtype = sweep.random.pick({f16, f16, fp8, q8_0}),
+                     .cache = sweep.random.pick({Cache::partial, Cache::packed, Cache::paged}),
+                     .k_lengths = sweep.lengths(2, 1, 700),
+                     .indices = tile + step});
+      c.sinks = sweep.random.chance(0.3F);
+    }
+  }
+  check(sweep.cases);
+}
+
 TEST_P(Routes, QuantizedCaches) {
   Sweep sweep(10);
   const auto add = [&](DType k, DType v, Scales scales) {
