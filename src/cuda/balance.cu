@@ -12,7 +12,7 @@ constexpr int kRanks = 2 * kWarpSize;
 /// Up to this many rows a key head, a job is bound by memory and its partial result is small.
 constexpr int kStreamingRows = 32;
 /// Streaming jobs are cut so that a worker gets about this many, which keeps the last round short.
-constexpr int kStreamingJobsPerWorker = 2;
+constexpr int kStreamingJobsPerWorker = 4;
 constexpr int kLeastBlocksPerJob = 2;
 
 using Count = unsigned long long;

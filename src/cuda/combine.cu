@@ -1,4 +1,4 @@
-// Joins the partial results of split keys, in key order, and zeroes the padding of a packed batch.
+// Joins the partial results of split keys, and zeroes the padding of a packed batch.
 #include <algorithm>
 
 #include "cuda/epilogue.cuh"
@@ -10,32 +10,39 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kChannelsPerThread = 4;
 /// Splits whose loads are in flight together.
-constexpr int kBurst = 16;
+constexpr int kBurst = 4;
+constexpr int kMaxLanes = 8;
 
-/// A thread's part of an output row.
+/// Some channels of an output row.
 struct Piece {
   int query;
   int head;
   int channel;
 };
 
-__host__ __device__ int pieces_per_row(const Problem& p) {
-  return ceil_div(p.dv, kChannelsPerThread);
-}
+struct Arguments : ScheduledProblem {
+  int blocks_per_sequence;
+  /// Adjacent lanes that share out a piece's splits: a power of two. One joins them in key order.
+  int lanes;
+  Divisor pieces_per_row;
+  Divisor heads;
+};
 
 /// Shares the pieces of `queries` queries among `blocks` thread blocks.
 template <class Visit>
-FOVEAL_DEVICE void for_each_piece(const Problem& p, int queries, int block, int blocks,
+FOVEAL_DEVICE void for_each_piece(const Arguments& args, int queries, int block, int blocks,
                                   Visit visit) {
-  const int pieces = pieces_per_row(p);
-  const int rows_per_block = max(kThreads / pieces, 1);
-  const int row_in_block = static_cast<int>(threadIdx.x) / pieces;
-  if (row_in_block >= rows_per_block) return;
-  for (int row = block * rows_per_block + row_in_block; row < queries * p.heads;
-       row += blocks * rows_per_block) {
-    for (int piece = static_cast<int>(threadIdx.x) % pieces; piece < pieces; piece += kThreads) {
-      visit(Piece{row / p.heads, row % p.heads, piece * kChannelsPerThread});
-    }
+  const int pieces = args.pieces_per_row.value();
+  const int shift = __ffs(args.lanes) - 1;
+  const int step = blocks * kThreads >> shift;
+  const int rows_per_step = args.pieces_per_row.quotient(step);
+  const int first = (block * kThreads + static_cast<int>(threadIdx.x)) >> shift;
+  int row = args.pieces_per_row.quotient(first);
+  for (int piece = first - row * pieces; row < queries * args.heads.value();) {
+    visit(Piece{args.heads.quotient(row), args.heads.remainder(row), piece * kChannelsPerThread});
+    piece += step - rows_per_step * pieces;
+    row += rows_per_step + (piece >= pieces ? 1 : 0);
+    piece -= piece >= pieces ? pieces : 0;
   }
 }
 
@@ -50,57 +57,74 @@ FOVEAL_DEVICE void write(const Problem& p, Slot slot, Piece piece, float4 output
   if (p.lse && piece.channel == 0) store(p.lse.at(slot.outer, slot.token, piece.head), lse);
 }
 
-FOVEAL_DEVICE void combine(const Problem& p, const Partials& partials, const Sequence& s,
-                           Split split, Piece piece) {
-  const int64_t first = split.first_partial + int64_t{piece.query} * p.heads + piece.head;
+/// A piece of a result over some keys. It starts empty, and joining an empty one changes no bit.
+struct Partial {
   Weight weight;
   float4 sum{};
-  for (int done = 0; done < split.count; done += kBurst) {
-    Weight weights[kBurst];
-    float4 parts[kBurst];
-    FOVEAL_UNROLL
-    for (int n = 0; n < kBurst; ++n) {
-      // An empty part changes no bit, and with no branch the joins overlap.
-      parts[n] = {};
-      const int64_t index = first + int64_t{done + n} * (s.queries * p.heads);
-      const float* channels = partials.outputs + index * partials.stride + piece.channel;
-      if (done + n < split.count) weights[n] = partial_weight(partials, index);
-      if (done + n < split.count) parts[n] = *reinterpret_cast<const float4*>(channels);
-    }
-    FOVEAL_UNROLL
-    for (int n = 0; n < kBurst; ++n) {
-      const Join join(weight, weights[n]);
-      weight = join.weight;
-      sum = {join(sum.x, parts[n].x), join(sum.y, parts[n].y), join(sum.z, parts[n].z),
-             join(sum.w, parts[n].w)};
-    }
+
+  FOVEAL_DEVICE void join(const Partial& later) {
+    const Join join(weight, later.weight);
+    weight = join.weight;
+    sum = {join(sum.x, later.sum.x), join(sum.y, later.sum.y), join(sum.z, later.sum.z),
+           join(sum.w, later.sum.w)};
   }
-  const Normalizer normalizer(p, piece.head, weight);
+
+  FOVEAL_DEVICE Partial of_lane(uint32_t lanes, int distance) const {
+    const auto get = [&](float x) { return __shfl_xor_sync(lanes, x, distance); };
+    return {{get(weight.top), get(weight.total)}, {get(sum.x), get(sum.y), get(sum.z), get(sum.w)}};
+  }
+};
+
+FOVEAL_DEVICE void combine(const Arguments& args, const Sequence& s, Split split, Piece piece) {
+  const Problem& p = args.problem;
+  const Partials& partials = args.schedule.partials;
+  const int64_t first = split.first_partial + int64_t{piece.query} * p.heads + piece.head;
+  const int lane = lane_index() & (args.lanes - 1);
+  Partial whole;
+  await_previous_kernel();
+  for (int done = lane; done < split.count; done += kBurst * args.lanes) {
+    Partial parts[kBurst];
+    FOVEAL_UNROLL
+    for (int n = 0; n < kBurst; ++n) {
+      const int part = done + n * args.lanes;
+      const int64_t index = first + int64_t{part} * (s.queries * p.heads);
+      const float* channels = partials.outputs + index * partials.stride + piece.channel;
+      if (part < split.count) parts[n].weight = partial_weight(partials, index);
+      if (part < split.count) parts[n].sum = *reinterpret_cast<const float4*>(channels);
+    }
+    FOVEAL_UNROLL
+    for (const Partial& part : parts) whole.join(part);
+  }
+  const uint32_t team = ((1U << args.lanes) - 1) << (lane_index() - lane);
+  for (int distance = 1; distance < args.lanes; distance *= 2)
+    whole.join(whole.of_lane(team, distance));
+  if (lane != 0) return;
+
+  const Normalizer normalizer(p, piece.head, whole.weight);
   const float factor = normalizer.factor;
+  const float4 sum = whole.sum;
   write(p, query_slot(p, s, piece.query), piece,
         {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor}, normalizer.lse);
 }
 
-struct Arguments : ScheduledProblem {
-  int blocks_per_sequence;
-};
-
-__global__ void __launch_bounds__(kThreads)
-    combine_kernel(const __grid_constant__ Arguments arguments) {
-  const Problem& p = arguments.problem;
-  const int team = arguments.blocks_per_sequence;
+__global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Arguments args) {
+  const Problem& p = args.problem;
+  const int team = args.blocks_per_sequence;
   const int block = static_cast<int>(blockIdx.x);
   const int blocks = static_cast<int>(gridDim.x);
-  await_previous_kernel();
+  // Without an agenda a thread finds its first piece while the attention kernel still runs.
+  admit_next_kernel();
+  if (args.schedule.agenda.splits != nullptr) await_previous_kernel();
   for (int index = block / team; index < p.batch; index += blocks / team) {
-    const Split split = split_of(p, arguments.schedule, index);
+    const Split split = split_of(p, args.schedule, index);
     const Sequence s = sequence_of(p, index);
     if (split.count == 1) continue;
-    for_each_piece(p, s.queries, block % team, team,
-                   [&](Piece piece) { combine(p, arguments.schedule.partials, s, split, piece); });
+    for_each_piece(args, s.queries, block % team, team,
+                   [&](Piece piece) { combine(args, s, split, piece); });
   }
+  if (!p.q_offsets) return;
   const int padding = first_padding_token(p);
-  for_each_piece(p, p.q.token_count - padding, block, blocks, [&](Piece piece) {
+  for_each_piece(args, p.q.token_count - padding, block, blocks, [&](Piece piece) {
     write(p, {0, padding + piece.query}, piece, {}, -kInfinity);
   });
 }
@@ -111,10 +135,19 @@ void finish_schedule(const Problem& p, const Schedule& schedule, const Context& 
   if (schedule.splits == 1 && !p.q_offsets) return;
   const int most_blocks = 8 * gpu(p.device).multiprocessors;
   const int sequences = clamp(p.batch, 1, most_blocks);
-  const int rows_per_block = std::max(kThreads / pieces_per_row(p), 1);
-  const int team =
-      clamp(ceil_div(p.max_queries * p.heads, rows_per_block), 1, most_blocks / sequences);
-  launch(combine_kernel, {{p, schedule}, team}, {sequences * team, kThreads}, p.device, context);
+  const int pieces_per_row = ceil_div(p.dv, kChannelsPerThread);
+  const int64_t pieces = int64_t{p.max_queries} * p.heads * pieces_per_row;
+  // More lanes shorten the chain of joins, as long as the device has threads to spare.
+  const int splits = schedule.splits == 0 ? kMaxLanes * kBurst : schedule.splits;
+  int lanes = 1;
+  while (!p.batch_invariant && lanes < kMaxLanes && lanes * kBurst < splits &&
+         2 * lanes * pieces <= int64_t{most_blocks / sequences} * kThreads) {
+    lanes *= 2;
+  }
+  const auto team = static_cast<int>(
+      clamp<int64_t>(ceil_div<int64_t>(pieces * lanes, kThreads), 1, most_blocks / sequences));
+  launch(combine_kernel, {{p, schedule}, team, lanes, Divisor(pieces_per_row), Divisor(p.heads)},
+         {sequences * team, kThreads}, p.device, context);
 }
 
 }  // namespace foveal::cuda

@@ -121,17 +121,17 @@ FOVEAL_DEVICE void store_any_row(const Fragment<Channels>& output, int row, floa
   }
 }
 
-/// Ends a tile for the warp whose rows start at `first_row` of the tile. `is_aligned` says that the
-/// output is of type `T` and as `store_row` or `store_f32_row` needs it.
-template <class T, int Channels>
-FOVEAL_DEVICE void finish_rows(Fragment<Channels>& output, const Weight (&totals)[2],
-                               const Problem& p, const Schedule& schedule, const Tile& tile,
-                               int first_row, bool is_aligned = true) {
+/// Ends a tile for the warp whose rows start at `first_row` of the tile. Unless the result is
+/// partial, `write(rows, factors)` has to store the lane's two rows, each times its factor.
+template <int Channels, class Write>
+FOVEAL_DEVICE void end_tile(Fragment<Channels>& output, const Weight (&totals)[2], const Problem& p,
+                            const Schedule& schedule, const Tile& tile, int first_row,
+                            Write write) {
   const Row rows[2] = {row_of(schedule.tiling, tile, first_row + row_in_warp(0)),
                        row_of(schedule.tiling, tile, first_row + row_in_warp(1))};
-  if (!__any_sync(kWholeWarp, rows[0].exists)) return;
   Weight weights[2] = {totals[0], totals[1]};
-  if (__any_sync(kWholeWarp, tile.continues || tile.is_partial())) [[unlikely]] {
+  if (__any_sync(kWholeWarp, tile.continues | tile.is_partial())) {
+    if (!__any_sync(kWholeWarp, rows[0].exists)) return;
     const Carry carry(schedule, first_row);
     if (uniform(tile.continues)) carry.join_into(output, weights);
     if (uniform(tile.pauses)) return carry.keep(output, weights);
@@ -146,27 +146,39 @@ FOVEAL_DEVICE void finish_rows(Fragment<Channels>& output, const Weight (&totals
   }
 
   const Normalizer normalizers[2] = {{p, rows[0].head, weights[0]}, {p, rows[1].head, weights[1]}};
-  const Slot slots[2] = {query_slot(p, tile.sequence, rows[0].query),
-                         query_slot(p, tile.sequence, rows[1].query)};
-  FOVEAL_UNROLL
-  for (int row = 0; row < 2; ++row) {
-    std::byte* to = p.out.row(slots[row], rows[row].head);
-    const int channels = rows[row].exists ? p.dv : 0;
-    if (!is_aligned) {
-      store_any_row(output, row, normalizers[row].factor, p.out, to, channels);
-    } else if constexpr (std::is_same_v<T, float>) {
-      store_f32_row(output, row, normalizers[row].factor, to, channels);
-    } else {
-      store_row<T>(output, row, normalizers[row].factor, to, channels);
-    }
-  }
+  const float factors[2] = {normalizers[0].factor, normalizers[1].factor};
+  write(rows, factors);
   if (!p.lse) return;
   FOVEAL_UNROLL
   for (int row = 0; row < 2; ++row) {
+    const Slot slot = query_slot(p, tile.sequence, rows[row].query);
     if (rows[row].exists && first_column() == 0) {
-      store(p.lse.at(slots[row].outer, slots[row].token, rows[row].head), normalizers[row].lse);
+      store(p.lse.at(slot.outer, slot.token, rows[row].head), normalizers[row].lse);
     }
   }
+}
+
+/// Ends a tile with stores straight from the registers. `is_aligned` says that the output is of
+/// type `T` and as `store_row` or `store_f32_row` needs it.
+template <class T, int Channels>
+FOVEAL_DEVICE void finish_rows(Fragment<Channels>& output, const Weight (&totals)[2],
+                               const Problem& p, const Schedule& schedule, const Tile& tile,
+                               int first_row, bool is_aligned = true) {
+  const auto write = [&](const Row(&rows)[2], const float(&factors)[2]) {
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      std::byte* to = p.out.row(query_slot(p, tile.sequence, rows[row].query), rows[row].head);
+      const int channels = rows[row].exists ? p.dv : 0;
+      if (!is_aligned) {
+        store_any_row(output, row, factors[row], p.out, to, channels);
+      } else if constexpr (std::is_same_v<T, float>) {
+        store_f32_row(output, row, factors[row], to, channels);
+      } else {
+        store_row<T>(output, row, factors[row], to, channels);
+      }
+    }
+  };
+  end_tile(output, totals, p, schedule, tile, first_row, write);
 }
 
 }  // namespace foveal::cuda

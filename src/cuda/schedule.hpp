@@ -67,6 +67,9 @@ struct Tiling {
   [[nodiscard]] FOVEAL_SHARED int first_head_in_group(int slab) const {
     return slabs_per_group.remainder(slab) * slab_heads.value();
   }
+  [[nodiscard]] FOVEAL_SHARED int first_head(int kv_head, int slab) const {
+    return kv_head * slabs_per_group.value() * slab_heads.value() + first_head_in_group(slab);
+  }
   /// The keys in the windows of a row tile's queries.
   [[nodiscard]] FOVEAL_SHARED KeyRange window(const Problem& p, const Sequence& s,
                                               int row_tile) const {

@@ -47,38 +47,25 @@ FOVEAL_DEVICE void for_each_entry(Fragment<Keys>& scores, const View<4>& table, 
   });
 }
 
-/// A lane loads this much of a bias at once: its own pair of f32, or 8 keys that its quad shares
-/// out.
-template <class Element>
-inline constexpr int kBiasLoadBytes = sizeof(Element) == 4 ? 8 : 16;
-
-/// Adds a whole block of an aligned bias.
+/// Adds a whole block of an aligned bias, two keys a load.
 template <class Element, int Keys>
-FOVEAL_DEVICE void add_bias_block(Fragment<Keys>& scores, const View<4>& bias, const Sequence& s,
+FOVEAL_DEVICE void add_bias_pairs(Fragment<Keys>& scores, const View<4>& bias, const Sequence& s,
                                   const Row (&rows)[2], int first_key) {
-  const auto add = [&](int row, int n, float2 pair) {
-    scores(row, n) = __fadd_rn(scores(row, n), pair.x);
-    scores(row, n + 1) = __fadd_rn(scores(row, n + 1), pair.y);
-  };
   FOVEAL_UNROLL
   for (int row = 0; row < 2; ++row) {
-    const std::byte* entries = bias.at(s.index, rows[row].head, rows[row].query, first_key) +
-                               lane_index() % 4 * kBiasLoadBytes<Element>;
+    const std::byte* entries =
+        bias.at(s.index, rows[row].head, rows[row].query, first_key + first_column());
     FOVEAL_UNROLL
-    for (int n = 0; n < Fragment<Keys>::kPerRow; n += sizeof(Element) == 4 ? 2 : 8) {
+    for (int n = 0; n < Fragment<Keys>::kPerRow; n += 2) {
       const std::byte* at = entries + column_step(n) * sizeof(Element);
+      float2 pair;
       if constexpr (sizeof(Element) == 4) {
-        add(row, n, __ldg(reinterpret_cast<const float2*>(at)));
+        pair = __ldg(reinterpret_cast<const float2*>(at));
       } else {
-        const bool is_in_block = column_step(n) + first_column() * 4 < Keys;
-        const uint4 loaded = is_in_block ? __ldg(reinterpret_cast<const uint4*>(at)) : uint4{};
-        uint32_t pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-        quad_transpose(pairs);
-        FOVEAL_UNROLL
-        for (int i = 0; i < 4 && n + 2 * i < Fragment<Keys>::kPerRow; ++i) {
-          add(row, n + 2 * i, unpack<Element>(pairs[i]));
-        }
+        pair = unpack<Element>(__ldg(reinterpret_cast<const uint32_t*>(at)));
       }
+      scores(row, n) = __fadd_rn(scores(row, n), pair.x);
+      scores(row, n + 1) = __fadd_rn(scores(row, n + 1), pair.y);
     }
   }
 }
@@ -88,26 +75,14 @@ FOVEAL_DEVICE void add_bias(Fragment<Keys>& scores, const View<4>& bias, const S
                             const Row (&rows)[2], int first_key) {
   const auto offsets = reinterpret_cast<uint64_t>(bias.at(0, 0, 0, first_key)) | bias.strides[0] |
                        bias.strides[1] | bias.strides[2];
-  const bool is_aligned =
-      bias.strides[3] == sizeof(Element) && offsets % kBiasLoadBytes<Element> == 0;
-  if (__all_sync(kWholeWarp, is_aligned && first_key + Keys <= s.keys)) {
-    add_bias_block<Element>(scores, bias, s, rows, first_key);
+  const bool in_pairs = bias.strides[3] == sizeof(Element) && offsets % (2 * sizeof(Element)) == 0;
+  if (in_pairs && first_key + Keys <= s.keys) {
+    add_bias_pairs<Element>(scores, bias, s, rows, first_key);
   } else {
     for_each_entry(scores, bias, s, rows, first_key, [](float& x, const std::byte* entry) {
       x = __fadd_rn(x, static_cast<float>(load<Element>(entry)));
     });
   }
-}
-
-/// Starts a block's bias on its way. A quad's lanes share out the lines of its two rows.
-template <int Keys>
-FOVEAL_DEVICE void prefetch_bias(const Problem& p, const Sequence& s, const Row (&rows)[2],
-                                 int first_key) {
-  const bool is_second = lane_index() % 2 == 1;
-  const int head = is_second ? rows[1].head : rows[0].head;
-  const int query = is_second ? rows[1].query : rows[0].query;
-  const int key = first_key + (lane_index() & 2) * (Keys / 4);
-  if (p.bias && key < s.keys) prefetch_to_l1(p.bias.at(s.index, head, query, key));
 }
 
 /// Applies scale, softcap, alibi, bias and mask. `T` is q's type, which a bias may have.

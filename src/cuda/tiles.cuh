@@ -33,7 +33,7 @@ struct alignas(16) Tile {
   bool continues;
   bool pauses;
 
-  FOVEAL_DEVICE bool is_partial() const { return pauses || first_partial >= 0; }
+  FOVEAL_DEVICE bool is_partial() const { return pauses | (first_partial >= 0); }
 };
 
 /// A row past the end of the queries stands in for the last one, so that it is safe to read with.
@@ -48,16 +48,14 @@ FOVEAL_DEVICE Row row_of(const Tiling& tiling, const Tile& tile, int row) {
   const int row_in_slab = tiling.slab_rows.remainder(row);
   const int query_in_slab = tiling.slab_heads.quotient(row_in_slab);
   const int query = tiling.first_query(slab) + min(query_in_slab, tiling.slab_queries - 1);
-  const int group = tiling.slabs_per_group.value() * tiling.slab_heads.value();
   return {min(query, tile.sequence.queries - 1),
-          tile.kv_head * group + tiling.first_head_in_group(slab) +
-              tiling.slab_heads.remainder(row_in_slab),
+          tiling.first_head(tile.kv_head, slab) + tiling.slab_heads.remainder(row_in_slab),
           query_in_slab < tiling.slab_queries && query < tile.sequence.queries};
 }
 
 FOVEAL_DEVICE KeyRange visible_keys(const Problem& p, const Tile& tile, const Row& row) {
   KeyRange keys{tile.window.lo + row.query, min(tile.window.hi + row.query, tile.keys.hi)};
-  if (p.key_ranges) [[unlikely]] {
+  if (p.key_ranges) {
     const KeyRange given = visible_keys(p, tile.sequence, row.query);
     keys = {given.lo, min(given.hi, keys.hi)};
   }
@@ -115,9 +113,13 @@ class TileWalk {
     return {static_cast<int>(number % base), static_cast<int>(number / base)};
   }
 
-  FOVEAL_DEVICE int next_ticket() const {
+  FOVEAL_DEVICE int next_ticket() {
     if (ticket_ < 0) return worker_;
-    if (schedule_.counter == nullptr) return ticket_ + schedule_.workers;
+    if (schedule_.counter == nullptr) {
+      // Each round shifts by one, so that no worker gets only the short tiles at sequences' ends.
+      worker_ = worker_ + 1 == schedule_.workers ? 0 : worker_ + 1;
+      return ticket_ + 1 + (worker_ == 0 ? 0 : schedule_.workers);
+    }
     await_previous_kernel();
     // Every job is followed by one draw, so the last draw wraps the counter to zero.
     const uint32_t drawn = lane_index() == 0 ? atomicInc(schedule_.counter, totals_.jobs - 1) : 0;

@@ -41,13 +41,13 @@ struct Normalizer {
 
   FOVEAL_DEVICE Normalizer(const Problem& p, int head, Weight weight) {
     float share = 1;
-    if (p.sinks) [[unlikely]] {
+    if (p.sinks) {
       const Join with_sink(weight, {p.sinks.number(head), 1});
       weight = with_sink.weight;
       share = with_sink.first;
     }
-    factor = weight.total == 0 ? 0 : __fdividef(share, weight.total);
-    lse = __fmaf_rn(__log2f(weight.total), kLn2, weight.top);
+    factor = weight.total == 0 ? 0 : __fmul_rn(share, fast_reciprocal(weight.total));
+    lse = __fmaf_rn(fast_log2(weight.total), kLn2, weight.top);
   }
 };
 

@@ -5,6 +5,7 @@
 
 #include "cuda/runtime.hpp"
 #include "cuda/schedule.hpp"
+#include "cuda/sm90/shapes.hpp"
 
 namespace foveal::cuda::sm90 {
 
@@ -12,11 +13,22 @@ struct Arguments {
   CUtensorMap q;
   CUtensorMap k;
   CUtensorMap v;
+  /// The output a slab at a time, and for packed queries also a query at a time.
+  CUtensorMap out;
+  CUtensorMap out_by_query;
+  /// As [sequence, query, head, key], for `Scores::biased`.
+  CUtensorMap bias;
   Problem problem;
   Schedule schedule;
   /// The keys that one TMA copy moves: a whole block, or a run that stays within a page.
   int box_keys;
   Divisor page_size;
+
+  template <int Channels>
+  [[nodiscard]] FOVEAL_SHARED int slab_bytes() const {
+    const int rows = schedule.tiling.slab_queries * schedule.tiling.slab_heads.value();
+    return rows * ceil_div(Channels, kPanelChannels) * kPanelRowBytes;
+  }
 };
 
 /// Why TMA cannot read or write these rows in place, if it cannot.
@@ -33,6 +45,6 @@ struct Kernel {
 
 /// Part `Part` of the build holds the shapes whose index leaves that remainder.
 template <int Part>
-Kernel find_kernel(int shape, DType dtype, bool general);
+Kernel find_kernel(int shape, DType dtype, Scores kind);
 
 }  // namespace foveal::cuda::sm90

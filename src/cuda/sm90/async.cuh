@@ -27,6 +27,9 @@ class Barrier {
   FOVEAL_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
   }
+  FOVEAL_DEVICE void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
   FOVEAL_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
@@ -56,7 +59,7 @@ struct Corner {
   int outer;
   int token;
   int head;
-  int channel;
+  int channel = 0;
 };
 
 FOVEAL_DEVICE void copy_box(void* to, const CUtensorMap& map, Corner at, Barrier& landed) {
@@ -64,6 +67,27 @@ FOVEAL_DEVICE void copy_box(void* to, const CUtensorMap& map, Corner at, Barrier
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
       "l"(&map), "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.outer), "r"(landed.address())
+      : "memory");
+}
+
+FOVEAL_DEVICE void store_box(const void* from, const CUtensorMap& map, Corner at) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
+          shared_address(from)),
+      "l"(&map), "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.outer)
+      : "memory");
+}
+
+/// Waits until this thread's stores have read their shared memory.
+FOVEAL_DEVICE void await_stores_read() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+/// The reverse of `load_matrices`.
+FOVEAL_DEVICE void store_matrices(uint32_t row_address, const uint32_t (&from)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
       : "memory");
 }
 

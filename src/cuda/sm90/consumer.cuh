@@ -28,15 +28,10 @@ class Consumer {
       open_tile(tile_at_);
       first_step();
       for (bool has_next = true; has_next;) {
-        Softmax softmax(C::kGeneral ? 1 : p_.scale);
+        Softmax softmax(C::kScores == Scores::plain ? p_.scale : 1);
         output_.clear();
         while (true) {
-          if constexpr (C::kGeneral) {
-            if constexpr (C::kFlags & 1)
-              prefetch_bias<C::kKeys>(p_, tile_->sequence, rows_, first_key_ + C::kKeys);
-            apply_score_options<T>(scores_, p_, tile_->sequence, rows_, first_key_);
-          }
-          hide_outside(scores_, visible_, first_key_);
+          finish_scores();
           softmax.weigh(scores_, weights_, output_);
           if (blocks_left_ == 0) break;
           first_key_ += C::kKeys;
@@ -63,6 +58,8 @@ class Consumer {
   enum class Work { ended, none, some };
 
   FOVEAL_DEVICE void step() {
+    shared_.key_ring.await_full(key_at_);
+    shared_.value_ring.await_full(value_at_);
     await_turn();
     multiply_keys();
     multiply_values();
@@ -72,6 +69,7 @@ class Consumer {
   }
 
   FOVEAL_DEVICE void first_step() {
+    shared_.key_ring.await_full(key_at_);
     await_turn();
     multiply_keys();
     pass_turn();
@@ -79,6 +77,7 @@ class Consumer {
   }
 
   FOVEAL_DEVICE void last_step() {
+    shared_.value_ring.await_full(value_at_);
     multiply_values();
     await_output();
   }
@@ -93,7 +92,8 @@ class Consumer {
   FOVEAL_DEVICE bool find_tile() {
     Work work;
     while ((work = await_tile(tile_at_)) == Work::none) {
-      shared_.query_rings[slab_].skip(query_at_);
+      query_at_.advance();
+      shared_.query_rings[slab_].skip(output_at_);
       for (; blocks_left_ > 0; --blocks_left_) {
         await_turn();
         pass_turn();
@@ -113,16 +113,38 @@ class Consumer {
       rows_[row] = row_of(schedule_.tiling, *tile_, first_row_ + row_in_warp(row));
       visible_[row] = visible_keys(p_, *tile_, rows_[row]);
     }
+    query_at_.advance();
     shared_.query_rings[slab_].await_full(query_at_);
   }
 
   FOVEAL_DEVICE void close_tile(const Weight (&totals)[2]) {
-    finish_rows<T>(output_, totals, p_, schedule_, shared_.tiles[tile_at_.stage], first_row_);
+    const Tile& tile = shared_.tiles[tile_at_.stage];
+    if constexpr (C::kStagesOutput) {
+      auto& buffer = shared_.queries[output_at_.stage][slab_];
+      end_tile(output_, totals, p_, schedule_, tile, first_row_,
+               [&](const Row(&)[2], const float(&factors)[2]) {
+                 write_rows<T>(buffer, first_row_ % kSlabRows, output_, factors);
+               });
+      __syncwarp();
+      shared_.query_rings[slab_].release(output_at_);
+    } else {
+      finish_rows<T>(output_, totals, p_, schedule_, tile, first_row_);
+    }
     shared_.release_tile(tile_at_);
   }
 
+  FOVEAL_DEVICE void finish_scores() {
+    if constexpr (C::kScores == Scores::general) {
+      apply_score_options<T>(scores_, p_, tile_->sequence, rows_, first_key_);
+    } else if constexpr (C::kScores == Scores::biased) {
+      shared_.value_ring.await_full(value_at_);
+      scale_and_add<T>(scores_, p_.scale, shared_.values[value_at_.stage].bias[slab_],
+                       first_row_ % kSlabRows);
+    }
+    hide_outside(scores_, visible_, first_key_);
+  }
+
   FOVEAL_DEVICE void multiply_keys() {
-    shared_.key_ring.await_full(key_at_);
     start_scores<T>(scores_, shared_.queries[query_at_.stage][slab_], shared_.keys[key_at_.stage]);
   }
 
@@ -130,12 +152,12 @@ class Consumer {
   FOVEAL_DEVICE void await_scores() {
     await_product<LaterProducts>(scores_);
     shared_.key_ring.release(key_at_);
-    if (--blocks_left_ == 0) shared_.query_rings[slab_].release(query_at_);
+    --blocks_left_;
+    if (!C::kStagesOutput && blocks_left_ == 0) shared_.query_rings[slab_].release(output_at_);
   }
 
   FOVEAL_DEVICE void multiply_values() {
-    shared_.value_ring.await_full(value_at_);
-    start_output(output_, weights_, shared_.values[value_at_.stage]);
+    start_output(output_, weights_, shared_.values[value_at_.stage].rows);
   }
 
   FOVEAL_DEVICE void await_output() {
@@ -160,7 +182,9 @@ class Consumer {
   const int first_row_;
 
   Cursor<kTileStages> tile_at_;  ///< The tile that `output_` belongs to.
-  Cursor<C::kQueryStages> query_at_;
+  /// The buffer of the open tile, which starts one before the first, and the oldest one held.
+  Cursor<C::kQueryStages> query_at_{C::kQueryStages - 1, 1};
+  Cursor<C::kQueryStages> output_at_;
   Cursor<C::kKeyStages> key_at_;
   Cursor<C::kKeyStages> value_at_;
 

@@ -1,6 +1,7 @@
 // The Hopper kernel, and the part of its instantiations that FOVEAL_PART names.
 #include "cuda/sm90/consumer.cuh"
 #include "cuda/sm90/producer.cuh"
+#include "cuda/sm90/slabs.cuh"
 
 namespace foveal::cuda::sm90 {
 
@@ -16,6 +17,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     prefetch_map(args.q);
     prefetch_map(args.k);
     prefetch_map(args.v);
+    if (C::kStagesOutput) prefetch_map(args.out);
   }
   __syncthreads();
   if (warp != 0) await_previous_kernel();
@@ -25,7 +27,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     if (warp == 0) draw_tiles(args, shared);
     if (warp == 1) load_keys(args, shared);
     if (warp == 2) load_values(args, shared);
-    if (warp == 3) load_queries(args, shared);
+    if (warp == 3) move_slabs(args, shared);
   } else {
     if constexpr (C::kSlabs > 1) grow_registers<C::kConsumerRegisters>();
     Consumer<C>(args, shared, warp - kWarpgroupWarps).run();
@@ -36,11 +38,11 @@ namespace {
 
 constexpr int kSharedLimit = 227 * 1024;
 
-template <class T, int Index, bool General>
+template <class T, int Index, Scores Kind>
 Kernel kernel_if_built() {
-  constexpr bool kIsSample = Index == 0 && std::is_same_v<T, BFloat> && !General;
-  if constexpr (kShapes[Index].serves(General) && (kIsSample || !FOVEAL_SAMPLE_KERNELS)) {
-    using C = Config<T, Index, General>;
+  constexpr bool kIsSample = Index == 0 && std::is_same_v<T, BFloat> && Kind == Scores::plain;
+  if constexpr (kShapes[Index].serves(Kind) && (kIsSample || !FOVEAL_SAMPLE_KERNELS)) {
+    using C = Config<T, Index, Kind>;
     static_assert(sizeof(Storage<C>) <= kSharedLimit);
     return {reinterpret_cast<const void*>(attention_kernel<C>), C::kThreads, sizeof(Storage<C>)};
   } else {
@@ -49,23 +51,24 @@ Kernel kernel_if_built() {
 }
 
 template <class T, int Index>
-Kernel search(int shape, bool general) {
+Kernel search(int shape, Scores kind) {
   if constexpr (Index >= kShapes.size()) {
     return {};
   } else {
-    if (shape != Index) return search<T, Index + FOVEAL_SM90_PARTS>(shape, general);
-    return general ? kernel_if_built<T, Index, true>() : kernel_if_built<T, Index, false>();
+    if (shape != Index) return search<T, Index + FOVEAL_SM90_PARTS>(shape, kind);
+    if (kind == Scores::biased) return kernel_if_built<T, Index, Scores::biased>();
+    return kind == Scores::general ? kernel_if_built<T, Index, Scores::general>()
+                                   : kernel_if_built<T, Index, Scores::plain>();
   }
 }
 
 }  // namespace
 
 template <int Part>
-Kernel find_kernel(int shape, DType dtype, bool general) {
-  return dtype == DType::f16 ? search<Half, Part>(shape, general)
-                             : search<BFloat, Part>(shape, general);
+Kernel find_kernel(int shape, DType dtype, Scores kind) {
+  return dtype == DType::f16 ? search<Half, Part>(shape, kind) : search<BFloat, Part>(shape, kind);
 }
 
-template Kernel find_kernel<FOVEAL_PART>(int, DType, bool);
+template Kernel find_kernel<FOVEAL_PART>(int, DType, Scores);
 
 }  // namespace foveal::cuda::sm90

@@ -1,4 +1,4 @@
-// The producer warpgroup: one warp draws tiles, and one each loads queries, keys and values.
+// The producer warps that draw tiles, load keys and load values.
 #pragma once
 
 #include "cuda/sm90/arguments.hpp"
@@ -9,56 +9,13 @@ namespace foveal::cuda::sm90 {
 /// TMA answers a copy from here with zeros and reads nothing.
 inline constexpr int kNowhere = -1;
 
-/// Copies a box of rows, all panels of it, to `first_row` of a tile.
-template <int Tokens, int Channels>
-FOVEAL_DEVICE void copy_rows(SharedTile<Tokens, Channels>& to, int first_row,
-                             const CUtensorMap& map, Slot slot, int head, Barrier& landed) {
-  FOVEAL_UNROLL
-  for (int panel = 0; panel < to.kPanels; ++panel) {
-    copy_box(to.panels[panel][first_row], map,
-             {slot.outer, slot.token, head, panel * kPanelChannels}, landed);
-  }
-}
-
+/// Fetches the first blocks into L2, which is harmless even while the previous kernel writes them.
 template <class C>
-FOVEAL_DEVICE void load_slabs(const Arguments& args, Storage<C>& shared, const Tile& tile,
-                              Cursor<C::kQueryStages> at) {
-  const Tiling& tiling = args.schedule.tiling;
-  constexpr int kPanels = SharedTile<kSlabRows, C::kD>::kPanels;
-  const int group = tiling.slabs_per_group.value() * tiling.slab_heads.value();
-  const int bytes = tiling.slab_queries * tiling.slab_heads.value() * kPanels * kPanelRowBytes;
-  const auto slot_of = [&](int slab) {
-    return query_slot(args.problem, tile.sequence, tiling.first_query(tile.first_slab + slab));
-  };
-  const auto head_of = [&](int slab) {
-    return tile.kv_head * group + tiling.first_head_in_group(tile.first_slab + slab);
-  };
-  if (!C::kOverlapsTiles && elected()) {
-    // The buffer is still in use: have the queries wait in L2.
-    for (int slab = 0; slab < tile.slabs; ++slab) {
-      for (int channel = 0; channel < C::kD; channel += kPanelChannels) {
-        prefetch_box(args.q, {slot_of(slab).outer, slot_of(slab).token, head_of(slab), channel});
-      }
-    }
-  }
-  for (int slab = 0; slab < C::kSlabs; ++slab) {
-    shared.query_rings[slab].await_empty(at);
-    if (elected()) {
-      Barrier& landed = shared.query_rings[slab].full[at.stage];
-      landed.arrive_expecting(slab < tile.slabs ? bytes : 0);
-      if (slab >= tile.slabs) continue;
-      copy_rows(shared.queries[at.stage][slab], 0, args.q, slot_of(slab), head_of(slab), landed);
-    }
-  }
-}
-
-template <class C>
-FOVEAL_DEVICE void load_queries(const Arguments& args, Storage<C>& shared) {
-  Cursor<kTileStages> tile_at;
-  for (Cursor<C::kQueryStages> at; shared.await_tile(tile_at) > 0; at.advance()) {
-    load_slabs(args, shared, shared.tiles[tile_at.stage], at);
-    shared.release_tile(tile_at);
-  }
+FOVEAL_DEVICE void prefetch_tile(const Arguments& args, const Tile& tile) {
+  if (args.problem.page_table || lane_index() >= min(tile.blocks, C::kKeyStages)) return;
+  const Slot slot = key_slot(args.problem, tile.sequence, tile.first_key + lane_index() * C::kKeys);
+  prefetch_rows<C::kD>(args.k, {slot.outer, slot.token, tile.kv_head});
+  prefetch_rows<C::kDv>(args.v, {slot.outer, slot.token, tile.kv_head});
 }
 
 template <class C>
@@ -66,6 +23,7 @@ FOVEAL_DEVICE void draw_tiles(const Arguments& args, Storage<C>& shared) {
   TileWalk walk(args.problem, args.schedule);
   Tile tile;
   Cursor<1> wanted_at;
+  bool is_first = true;
   for (Cursor<kTileStages> at;; at.advance(), wanted_at.advance()) {
     if (!walk.next(tile)) tile.blocks = 0;
     shared.tile_ring.await_empty(at);
@@ -74,6 +32,8 @@ FOVEAL_DEVICE void draw_tiles(const Arguments& args, Storage<C>& shared) {
       shared.tile_ring.full[at.stage].arrive();
     }
     if (tile.blocks == 0) return;
+    if (is_first && !args.problem.is_ragged()) prefetch_tile<C>(args, tile);
+    is_first = false;
     if (args.schedule.counter != nullptr) shared.tile_wanted.wait(wanted_at.parity);
   }
 }
@@ -99,7 +59,7 @@ FOVEAL_DEVICE void load_block(SharedTile<Keys, Channels>& to, Ring<Stages>& ring
   ring.await_empty(at);
   if (lane_index() == 0) landed.arrive_expecting(sizeof(to));
   while (row < Keys) {
-    copy_rows(to, row, map, slot, tile.kv_head, landed);
+    copy_rows(to, row, map, {slot.outer, slot.token, tile.kv_head}, landed);
     row += kWarpSize * args.box_keys;
     if (row < Keys) slot = box_slot(args, tile, first_key + row);
   }
@@ -132,6 +92,25 @@ FOVEAL_DEVICE void zero_rows_from(SharedTile<Keys, Channels>& tile, int first_ro
   __syncwarp();
 }
 
+/// A block's bias shares its values' slot, which is the one in use during the softmax.
+template <class C>
+FOVEAL_DEVICE void load_bias(const Arguments& args, Storage<C>& shared, const Tile& tile,
+                             int first_key, Cursor<C::kKeyStages> at) {
+  const Tiling& tiling = args.schedule.tiling;
+  Barrier& landed = shared.value_ring.full[at.stage];
+  shared.value_ring.await_empty(at);
+  if (elected()) {
+    landed.expect(tile.slabs * args.slab_bytes<C::kKeys>());
+    for (int slab = tile.first_slab; slab < tile.first_slab + tile.slabs; ++slab) {
+      copy_rows(shared.values[at.stage].bias[slab - tile.first_slab], 0, args.bias,
+                {tile.sequence.index, tiling.first_query(slab),
+                 tiling.first_head(tile.kv_head, slab), first_key},
+                landed);
+    }
+  }
+  __syncwarp();
+}
+
 template <class C>
 FOVEAL_DEVICE void load_values(const Arguments& args, Storage<C>& shared) {
   const Problem& p = args.problem;
@@ -146,11 +125,12 @@ FOVEAL_DEVICE void load_values(const Arguments& args, Storage<C>& shared) {
       // What follows a sequence may be NaN, which even a weight of zero would let through.
       const bool has_tail = (p.kv_lengths || p.kv_offsets) && valid_rows < C::kKeys;
       Barrier& full = shared.value_ring.full[at.stage];
-      load_block(shared.values[at.stage], shared.value_ring, at,
+      if constexpr (C::kScores == Scores::biased) load_bias(args, shared, tile, first_key, at);
+      load_block(shared.values[at.stage].rows, shared.value_ring, at,
                  has_tail ? shared.tail_landed : full, args.v, args, tile, first_key);
       if (has_tail) {
         shared.tail_landed.wait(tails++ % 2);
-        zero_rows_from(shared.values[at.stage], valid_rows);
+        zero_rows_from(shared.values[at.stage].rows, valid_rows);
         if (elected()) full.arrive();
       }
     }

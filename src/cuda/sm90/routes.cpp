@@ -19,9 +19,35 @@ constexpr int kMaxDecodeRows = 2 * kSlabRows;
 constexpr double kFlopRate = 7.5e12;
 constexpr double kLoadRate = 70e9;
 
-/// The plain kernel folds the scale into the exponential, which needs a moderate, positive one.
-bool needs_general_scores(const Problem& p) {
-  return p.has_general_scores() || p.scale < 0x1p-30F || p.scale > 0x1p30F;
+/// Keys that start a block must be a multiple of this for TMA to load their bias.
+constexpr int kBiasAlignment = 8;
+constexpr int kMaxBiasedHeadSize = 128;
+
+Rows bias_rows(const Problem& p) {
+  return {.data = p.bias.data,
+          .outer_stride = p.bias.strides[0],
+          .token_stride = p.bias.strides[2],
+          .head_stride = p.bias.strides[1],
+          .channel_stride = p.bias.strides[3],
+          .outer_count = p.batch,
+          .token_count = p.max_queries,
+          .dtype = p.bias.dtype,
+          .scales = {}};
+}
+
+bool has_only_a_bias_for_tma(const Problem& p) {
+  return p.bias && p.bias.dtype == p.q.dtype && p.softcap == 0 && !p.alibi && !p.mask &&
+         p.batch > 0 && p.max_queries > 0 && p.max_keys > 0 && !misfit("bias", bias_rows(p)) &&
+         (!p.page_table || p.k.token_count % kBiasAlignment == 0);
+}
+
+Scores scores_of(const Problem& p, const Shape& shape) {
+  if (shape.slabs > 1 && std::max(p.d, p.dv) <= kMaxBiasedHeadSize && has_only_a_bias_for_tma(p)) {
+    return Scores::biased;
+  }
+  // The plain kernel folds the scale into the exponential, which needs a moderate, positive one.
+  const bool is_plain = !p.has_general_scores() && p.scale >= 0x1p-30F && p.scale <= 0x1p30F;
+  return is_plain ? Scores::plain : Scores::general;
 }
 
 Kernel kernel_for(const Problem& p, int shape) {
@@ -29,7 +55,7 @@ Kernel kernel_for(const Problem& p, int shape) {
     return std::array{&find_kernel<Part>...};
   }
   (std::make_integer_sequence<int, FOVEAL_SM90_PARTS>());
-  return kParts[shape % FOVEAL_SM90_PARTS](shape, p.q.dtype, needs_general_scores(p));
+  return kParts[shape % FOVEAL_SM90_PARTS](shape, p.q.dtype, scores_of(p, kShapes[shape]));
 }
 
 int box_keys(const Problem& p, const Shape& shape) {
@@ -40,15 +66,13 @@ TileShape tile_shape(const Problem& p, int index) {
   const Shape& shape = kShapes[index];
   const double flops = 2.0 * shape.slabs * kSlabRows * shape.block_keys * (shape.d + shape.dv);
   const double bytes = 2.0 * shape.block_keys * (p.d + p.dv);
-  // Eight bias entries are loaded together.
-  const int alignment = p.bias ? 8 : 1;
   return {.slab_rows = kSlabRows,
           .slabs = shape.slabs,
           .block_keys = shape.block_keys,
-          .key_alignment = p.page_table ? box_keys(p, shape) : alignment,
+          .key_alignment = p.page_table ? box_keys(p, shape) : (p.bias ? kBiasAlignment : 1),
           .workers = gpu(p.device).multiprocessors,
           .block_seconds = std::max(flops / (shape.efficiency * kFlopRate), bytes / kLoadRate),
-          .tile_seconds = shape.slabs * shape.dv * 2e-9};
+          .tile_seconds = 0.8e-6 + shape.slabs * (shape.dv + shape.block_keys) * 2e-9};
 }
 
 /// The family's shapes for the smallest head sizes that hold the problem's.
@@ -112,6 +136,12 @@ std::pair<double, Variant> best_variant(const Problem& p) {
 }
 
 template <Family F>
+double cost(const Problem& p, const Context& /*context*/) {
+  // Routes differ in their bits, so under batch_invariant this one must win at every length.
+  return p.batch_invariant ? 0 : best_variant<F>(p).first;
+}
+
+template <Family F>
 std::vector<Variant> variants(const Problem& p, const Context& /*context*/) {
   std::vector<Variant> all;
   for (const int shape : shapes_for(p, F)) {
@@ -137,10 +167,18 @@ void launch_variant(const Problem& p, Variant variant, std::byte* workspace,
                : tensor_map(rows, p.kv_heads, channels, box, 1);
   };
   const Tiling& tiling = schedule.tiling;
+  const auto slab_map = [&](bool is_needed, const Rows& rows, int channels, int queries) {
+    return is_needed ? tensor_map(rows, p.heads, channels, queries, tiling.slab_heads.value())
+                     : CUtensorMap{};
+  };
+  const bool is_biased = scores_of(p, kShapes[variant.tile]) == Scores::biased;
   const Arguments arguments{
-      .q = tensor_map(p.q, p.heads, p.d, tiling.slab_queries, tiling.slab_heads.value()),
+      .q = slab_map(true, p.q, p.d, tiling.slab_queries),
       .k = key_map(p.k, p.d),
       .v = key_map(p.v, p.dv),
+      .out = slab_map(true, p.out, p.dv, tiling.slab_queries),
+      .out_by_query = slab_map(p.q_offsets.present, p.out, p.dv, 1),
+      .bias = slab_map(is_biased, bias_rows(p), p.max_keys, tiling.slab_queries),
       .problem = p,
       .schedule = schedule,
       .box_keys = box,
@@ -158,7 +196,7 @@ Route route(std::string_view name, std::string_view summary) {
           .evidence = Evidence::compiled,
           .unavailable = unavailable,
           .declines = declines<F>,
-          .cost = [](const Problem& p, const Context&) { return best_variant<F>(p).first; },
+          .cost = cost<F>,
           .choose = [](const Problem& p, const Context&) { return best_variant<F>(p).second; },
           .variants = variants<F>,
           .workspace_bytes = workspace_bytes,

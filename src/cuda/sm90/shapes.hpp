@@ -13,7 +13,9 @@ inline constexpr int kSlabRows = 64;
 inline constexpr int kPanelChannels = 64;
 inline constexpr int kPanelRowBytes = 128;
 
-enum class Scores { plain, general, both };
+/// What a kernel does to the dot products, as bits: only scale them, add a 16-bit bias that TMA
+/// brings, or apply any of the options.
+enum class Scores { plain = 1, biased = 2, general = 4, both = plain | general };
 
 struct Shape {
   /// The largest head sizes. TMA fills what a smaller head leaves with zeros.
@@ -27,25 +29,26 @@ struct Shape {
   /// The share of the tensor cores' peak that its main loop reaches.
   float efficiency;
   Scores scores = Scores::plain;
-  bool takes_turns = true;
-  int flags = 0;
 
-  [[nodiscard]] constexpr bool serves(bool general) const {
-    return scores == Scores::both || general == (scores == Scores::general);
+  [[nodiscard]] constexpr bool serves(Scores kind) const {
+    return (static_cast<int>(scores) & static_cast<int>(kind)) != 0;
   }
 };
 
 // clang-format off
 inline constexpr std::array kShapes{
     //    d    dv   slabs keys stages
-    Shape{128, 128, 3,    64,  4, 2,   0.82F, Scores::both},
-    Shape{128, 128, 2,    128, 2, 2,   0.77F},
-    Shape{64,  64,  3,    128, 4, 2,   0.64F},
+    Shape{64,  64,  3,    128, 4, 3,   0.65F},
     Shape{64,  64,  4,    64,  6, 3,   0.60F, Scores::both},
+    Shape{64,  64,  4,    64,  3, 2,   0.45F, Scores::biased},
     Shape{80,  80,  3,    96,  2, 2,   0.62F},
-    Shape{192, 128, 2,    128, 2, 1,   0.80F, Scores::both},
-    Shape{256, 256, 2,    80,  2, 1,   0.85F},
-    Shape{256, 256, 2,    64,  2, 1,   0.80F, Scores::general},
+    Shape{96,  96,  3,    80,  3, 2,   0.70F},
+    Shape{128, 128, 3,    64,  4, 2,   0.86F, Scores::both},
+    Shape{128, 128, 2,    176, 2, 1,   0.81F},
+    Shape{128, 128, 3,    64,  2, 2,   0.65F, Scores::biased},
+    Shape{192, 128, 2,    128, 2, 1,   0.85F, Scores::both},
+    Shape{256, 256, 2,    80,  2, 1,   0.87F},
+    Shape{256, 256, 2,    64,  2, 1,   0.85F, Scores::both},
     Shape{64,  64,  1,    128, 6, 2,   0.35F, Scores::both},
     Shape{128, 128, 1,    128, 3, 2,   0.50F, Scores::both},
     Shape{256, 256, 1,    64,  3, 1,   0.55F, Scores::both},

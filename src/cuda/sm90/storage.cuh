@@ -8,20 +8,21 @@
 namespace foveal::cuda::sm90 {
 
 /// One compiled kernel: an element type, a row of `kShapes` and a kind of scores.
-template <class Element, int Index, bool General>
+template <class Element, int Index, Scores Kind>
 struct Config {
   using T = Element;
-  static constexpr bool kGeneral = General;
+  static constexpr Scores kScores = Kind;
   static constexpr int kD = kShapes[Index].d;
   static constexpr int kDv = kShapes[Index].dv;
   static constexpr int kSlabs = kShapes[Index].slabs;
   static constexpr int kKeys = kShapes[Index].block_keys;
   static constexpr int kKeyStages = kShapes[Index].key_stages;
   static constexpr int kQueryStages = kShapes[Index].query_stages;
-  static constexpr int kFlags = kShapes[Index].flags;
-  static constexpr bool kTakesTurns = kSlabs > 1 && kShapes[Index].takes_turns;
+  static constexpr bool kTakesTurns = kSlabs > 1;
   /// Whether the next tile's queries can be there before this tile ends.
   static constexpr bool kOverlapsTiles = kQueryStages > 1;
+  /// Whether the output can leave through the queries' buffer without holding up the next ones.
+  static constexpr bool kStagesOutput = kQueryStages > 1;
 
   static constexpr int kThreads = (kSlabs + 1) * kWarpgroupThreads;
   /// The warpgroups share out what the block got at its launch, in steps of 8 registers a thread.
@@ -57,6 +58,7 @@ struct Ring {
     }
   }
   FOVEAL_DEVICE void await_empty(Cursor<Stages> at) { empty[at.stage].wait(at.parity ^ 1); }
+  FOVEAL_DEVICE void await_released(Cursor<Stages> at) { empty[at.stage].wait(at.parity); }
   FOVEAL_DEVICE void await_full(Cursor<Stages> at) { full[at.stage].wait(at.parity); }
   FOVEAL_DEVICE void release(Cursor<Stages>& at) {
     if (elected()) empty[at.stage].arrive();
@@ -71,11 +73,22 @@ struct Ring {
 /// Consumers hold the tile that they finish and the one that they start; the rest is look-ahead.
 inline constexpr int kTileStages = 6;
 
+template <class C, Scores = C::kScores>
+struct ValueSlot {
+  SharedTile<C::kKeys, C::kDv> rows;
+};
+
+template <class C>
+struct ValueSlot<C, Scores::biased> {
+  SharedTile<C::kKeys, C::kDv> rows;
+  SharedTile<kSlabRows, C::kKeys> bias[C::kSlabs];
+};
+
 template <class C>
 struct Storage {
   SharedTile<kSlabRows, C::kD> queries[C::kQueryStages][C::kSlabs];
   SharedTile<C::kKeys, C::kD> keys[C::kKeyStages];
-  SharedTile<C::kKeys, C::kDv> values[C::kKeyStages];
+  ValueSlot<C> values[C::kKeyStages];
   /// A tile of no blocks ends the work.
   Tile tiles[kTileStages];
 

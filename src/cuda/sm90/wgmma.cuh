@@ -1,35 +1,10 @@
-// Tiles in shared memory, and a warpgroup's asynchronous products over them.
+// A warpgroup's asynchronous products.
 #pragma once
 
-#include "cuda/sm90/shapes.hpp"
+#include "cuda/sm90/shared_tile.cuh"
 #include "cuda/sm90/wgmma_instructions.cuh"
 
 namespace foveal::cuda::sm90 {
-
-/// `Tokens` rows of 16-bit channels, as TMA's 128-byte swizzle leaves them: panels of 64 channels,
-/// in which a row's 16-byte pieces are permuted by the row's number.
-template <int Tokens, int Channels>
-struct alignas(1024) SharedTile {
-  static constexpr int kPanels = ceil_div(Channels, kPanelChannels);
-  static constexpr int kPanelBytes = Tokens * kPanelRowBytes;
-
-  std::byte panels[kPanels][Tokens][kPanelRowBytes];
-
-  /// wgmma's descriptor of the 16 channels from `channel` on, for a product over channels.
-  FOVEAL_DEVICE uint64_t channel_slice(int channel) const {
-    return descriptor(channel / kPanelChannels * kPanelBytes + channel % kPanelChannels * 2);
-  }
-  /// The same for the 16 rows from `token` on, for a product over rows.
-  FOVEAL_DEVICE uint64_t token_slice(int token) const { return descriptor(token * kPanelRowBytes); }
-
- private:
-  /// Address, panel stride and the stride of 8 rows, all in units of 16 bytes, and the swizzle.
-  FOVEAL_DEVICE uint64_t descriptor(int offset) const {
-    constexpr uint32_t kHigh = 1U << 30 | 8 * kPanelRowBytes / 16;
-    const uint32_t low = (shared_address(this) >> 4 & 0x3FFFU) + (kPanelBytes / 16 << 16);
-    return uint64_t{kHigh} << 32 | (low + offset / 16);
-  }
-};
 
 /// Keeps the compiler from moving uses of an accumulator across the instructions around this.
 template <int Columns>

@@ -1,0 +1,83 @@
+// The producer warp that brings a tile's queries in and takes its output away.
+#pragma once
+
+#include "cuda/sm90/arguments.hpp"
+#include "cuda/sm90/storage.cuh"
+
+namespace foveal::cuda::sm90 {
+
+/// A slab's first row in q or in the output.
+FOVEAL_DEVICE Corner slab_corner(const Arguments& args, const Tile& tile, int slab) {
+  const Tiling& tiling = args.schedule.tiling;
+  const Slot slot =
+      query_slot(args.problem, tile.sequence, tiling.first_query(tile.first_slab + slab));
+  return {slot.outer, slot.token, tiling.first_head(tile.kv_head, tile.first_slab + slab)};
+}
+
+template <class C>
+FOVEAL_DEVICE void load_queries(const Arguments& args, Storage<C>& shared, const Tile& tile,
+                                Cursor<C::kQueryStages> at) {
+  // Where the buffer is still in use, the queries wait in L2.
+  if (!C::kStagesOutput && elected()) {
+    for (int slab = 0; slab < tile.slabs; ++slab) {
+      prefetch_rows<C::kD>(args.q, slab_corner(args, tile, slab));
+    }
+  }
+  for (int slab = 0; slab < C::kSlabs; ++slab) {
+    shared.query_rings[slab].await_empty(at);
+    if (elected()) {
+      Barrier& landed = shared.query_rings[slab].full[at.stage];
+      landed.arrive_expecting(slab < tile.slabs ? args.slab_bytes<C::kD>() : 0);
+      if (slab >= tile.slabs) continue;
+      copy_rows(shared.queries[at.stage][slab], 0, args.q, slab_corner(args, tile, slab), landed);
+    }
+  }
+}
+
+/// Stores the output that the consumers leave in place of a tile's queries.
+template <class C>
+FOVEAL_DEVICE void store_output(const Arguments& args, Storage<C>& shared, const Tile& tile,
+                                Cursor<C::kQueryStages> at) {
+  const Tiling& tiling = args.schedule.tiling;
+  for (int slab = 0; slab < (tile.is_partial() ? 0 : tile.slabs); ++slab) {
+    const auto& output = shared.queries[at.stage][slab];
+    Corner corner = slab_corner(args, tile, slab);
+    const int queries = tile.sequence.queries - tiling.first_query(tile.first_slab + slab);
+    shared.query_rings[slab].await_released(at);
+    if (queries >= tiling.slab_queries || !args.problem.q_offsets) {
+      if (elected()) store_rows<C::kDv>(output, 0, args.out, corner);
+      continue;
+    }
+    // The rest of the slab would overwrite the next sequence.
+    for (int query = lane_index(); query < queries; query += kWarpSize) {
+      store_rows<C::kDv>(output, query * tiling.slab_heads.value(), args.out_by_query,
+                         {corner.outer, corner.token + query, corner.head});
+    }
+  }
+  await_stores_read();
+  __syncwarp();
+}
+
+template <class C>
+FOVEAL_DEVICE void move_slabs(const Arguments& args, Storage<C>& shared) {
+  // A tile stays open from its queries to its output.
+  constexpr int kMostOpen = C::kStagesOutput ? C::kQueryStages : 1;
+  Cursor<kTileStages> next_tile;
+  Cursor<kTileStages> oldest_tile;
+  Cursor<C::kQueryStages> next_buffer;
+  Cursor<C::kQueryStages> oldest_buffer;
+  for (int open = 0;; --open, oldest_buffer.advance()) {
+    for (; open < kMostOpen && shared.await_tile(next_tile) > 0; ++open) {
+      load_queries(args, shared, shared.tiles[next_tile.stage], next_buffer);
+      next_tile.advance();
+      next_buffer.advance();
+    }
+    if (open == 0) return;
+    if constexpr (C::kStagesOutput) {
+      store_output(args, shared, shared.tiles[oldest_tile.stage], oldest_buffer);
+    }
+    shared.release_tile(oldest_tile);
+  }
+}
+
+}  // namespace foveal::cuda::sm90
