@@ -5,6 +5,7 @@
 #include <span>
 
 #include "foveal/export.h"
+#include "foveal/step.hpp"
 
 namespace foveal {
 
@@ -38,6 +39,8 @@ struct Context {
   /// Asked at most once per call when there is no `workspace`. The caller owns the memory, and
   /// keeps it until the call's work on `stream` is done.
   std::function<void*(std::size_t bytes)> allocate{};
+  /// Shares one schedule among the layers of a model step.
+  Step* step = nullptr;
 };
 
 }  // namespace foveal

@@ -6,4 +6,5 @@
 #include "foveal/devices.hpp"
 #include "foveal/doctor.hpp"
 #include "foveal/error.hpp"
+#include "foveal/step.hpp"
 #include "foveal/tensor.hpp"

@@ -9,6 +9,7 @@ target_sources(foveal_objects PRIVATE
   passes.cpp
   planner.cpp
   staging.cpp
+  step.cpp
   tensor.cpp
   validate.cpp
   validate_indices.cpp)

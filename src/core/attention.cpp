@@ -38,7 +38,10 @@ void attention(const Call& call, const Context& context) {
 
   Staging staging(problem.device, context);
   const Call staged = staging.stage(call);
-  attention(staged, context);
+  // The copies of the index arrays are new, although their addresses may not be.
+  Context unshared = context;
+  unshared.step = nullptr;
+  attention(staged, unshared);
   if (staged.out) staging.download(*staged.out, *call.out);
   if (staged.lse && call.lse) staging.download(*staged.lse, *call.lse);
 }

@@ -19,6 +19,7 @@ using Count = unsigned long long;
 
 /// What one sequence asks for.
 struct Demand {
+  Sequence s;
   int tiles = 0;
   int rows = 0;
   int most_blocks = 0;
@@ -27,8 +28,8 @@ struct Demand {
   bool streams = true;
 
   Demand() = default;
-  FOVEAL_DEVICE Demand(const Problem& p, const Tiling& tiling, int index) {
-    const Sequence s = sequence_of(p, index);
+  FOVEAL_DEVICE Demand(const Problem& p, const Tiling& tiling, int index)
+      : s(sequence_of(p, index)) {
     if (s.queries == 0) return;
     const int row_tiles = tiling.row_tiles(s.queries);
     const KeyRange first = tiling.window(p, s, 0);
@@ -148,7 +149,7 @@ __global__ void __launch_bounds__(kThreads)
   planner.for_each([&](int index, const Demand& demand) {
     const int splits = demand.splits(p, schedule, share);
     const Count first_partial = splits > 1 ? atomicAdd(&partial_rows, partials_of(demand)) : 0;
-    schedule.agenda.splits[index] = {static_cast<int64_t>(first_partial), splits};
+    schedule.agenda.splits[index] = {demand.s, static_cast<int64_t>(first_partial), splits};
     entry_of(demand, splits);
   });
   __syncthreads();

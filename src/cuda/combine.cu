@@ -75,7 +75,8 @@ struct Partial {
   }
 };
 
-FOVEAL_DEVICE void combine(const Arguments& args, const Sequence& s, Split split, Piece piece) {
+FOVEAL_DEVICE void combine(const Arguments& args, const Split& split, Piece piece) {
+  const Sequence& s = split.sequence;
   const Problem& p = args.problem;
   const Partials& partials = args.schedule.partials;
   const int64_t first = split.first_partial + int64_t{piece.query} * p.heads + piece.head;
@@ -117,10 +118,9 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
   if (args.schedule.agenda.splits != nullptr) await_previous_kernel();
   for (int index = block / team; index < p.batch; index += blocks / team) {
     const Split split = split_of(p, args.schedule, index);
-    const Sequence s = sequence_of(p, index);
     if (split.count == 1) continue;
-    for_each_piece(args, s.queries, block % team, team,
-                   [&](Piece piece) { combine(args, s, split, piece); });
+    for_each_piece(args, split.sequence.queries, block % team, team,
+                   [&](Piece piece) { combine(args, split, piece); });
   }
   if (!p.q_offsets) return;
   const int padding = first_padding_token(p);

@@ -78,6 +78,14 @@ DeviceScope::~DeviceScope() {
   if (previous_ != nullptr) FOVEAL_DRIVER(cuCtxSetCurrent)(previous_);
 }
 
+int64_t capture_id(const Context& context) {
+  cudaStreamCaptureStatus status{};
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(context.stream), &status, &id),
+        "query a stream");
+  return status == cudaStreamCaptureStatusActive ? static_cast<int64_t>(id) : -1;
+}
+
 void launch(const void* kernel, const void* argument, Grid grid, Device device,
             const Context& context) {
   if (grid.shared_bytes > kDefaultSharedBytes) {

@@ -46,6 +46,9 @@ class DeviceScope {
   CUcontext previous_ = nullptr;
 };
 
+/// Which graph capture the context's stream is in, or -1.
+int64_t capture_id(const Context& context);
+
 struct Grid {
   int blocks = 1;
   int threads = 1;

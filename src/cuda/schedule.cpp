@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/fail.hpp"
+#include "core/step.hpp"
 #include "cuda/runtime.hpp"
 
 namespace foveal::cuda {
@@ -137,6 +138,14 @@ class Carver {
   size_t used_ = 0;
 };
 
+/// The part of a schedule that `balance` writes.
+void lay_out_plan(const Problem& p, Schedule& schedule, Carver& carver) {
+  schedule.counter = carver.take<uint32_t>(1);
+  if (!needs_agenda(p)) return;
+  schedule.agenda = {carver.take<Agenda::Totals>(1), carver.take<Agenda::Entry>(p.batch),
+                     carver.take<Split>(p.batch)};
+}
+
 Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& carver) {
   Schedule schedule{.tiling = tiling_of(p, shape), .workers = shape.workers, .splits = splits};
   const int64_t rows = p.query_tokens() * p.heads;
@@ -145,9 +154,7 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& c
   partials.capacity = splits > 1 ? rows * splits : 0;
 
   if (needs_agenda(p)) {
-    schedule.counter = carver.take<uint32_t>(1);
-    schedule.agenda = {carver.take<Agenda::Totals>(1), carver.take<Agenda::Entry>(p.batch),
-                       carver.take<Split>(p.batch)};
+    lay_out_plan(p, schedule, carver);
     const int most_blocks = ceil_div(p.max_keys, shape.block_keys);
     if (splits == 0) partials.capacity = std::min(rows * most_blocks, 2 * resident_rows);
   } else {
@@ -157,7 +164,7 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& c
     schedule.workers = std::min(schedule.workers, schedule.jobs);
     const bool is_even = census.is_even() && !p.key_ranges;
     if (is_even) schedule.tiling.section_heads = Divisor(1);
-    if (!is_even && schedule.jobs > schedule.workers) schedule.counter = carver.take<uint32_t>(1);
+    if (!is_even && schedule.jobs > schedule.workers) lay_out_plan(p, schedule, carver);
   }
 
   const int64_t partial_rows = partials.capacity + (p.batch_invariant ? resident_rows : 0);
@@ -165,6 +172,41 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& c
   partials.weights = carver.take<float>(partial_rows * 2);
   partials.outputs = carver.take<float>(partial_rows * partials.stride);
   return schedule;
+}
+
+Step::State::Kind kind_of(const Problem& p, const Schedule& schedule, const Context& context) {
+  const auto address = [](const void* pointer) { return reinterpret_cast<int64_t>(pointer); };
+  const Tiling& tiling = schedule.tiling;
+  // A graph has to make its own schedule, since it is replayed with other lengths.
+  Step::State::Kind kind{p.device.index, address(context.stream), capture_id(context)};
+  kind.insert(kind.end(), {p.batch, p.heads, p.kv_heads, p.max_queries, p.max_keys, p.q.token_count,
+                           p.k.token_count});
+  kind.insert(kind.end(), {p.before, p.after, p.has_q_start, p.q_start, p.batch_invariant});
+  kind.insert(kind.end(), {tiling.slabs, tiling.slab_queries, tiling.slab_heads.value(),
+                           tiling.block_keys.value(), tiling.key_alignment.value()});
+  kind.insert(kind.end(), {schedule.workers, schedule.splits, schedule.partials.capacity});
+  for (const View<1>& array : {p.q_offsets, p.kv_offsets, p.kv_lengths, p.q_starts}) {
+    kind.insert(kind.end(), {address(array.data), array.strides[0]});
+  }
+  return kind;
+}
+
+/// Moves the plan into the step's memory, and makes it unless an earlier call has.
+void balance_once(const Problem& p, Schedule& schedule, Step::State& step, const Context& context) {
+  const Step::State::Kind kind = kind_of(p, schedule, context);
+  if (const auto known = step.schedules.find(kind); known != step.schedules.end()) {
+    Carver carver(known->second);
+    return lay_out_plan(p, schedule, carver);
+  }
+  Schedule sized = schedule;
+  Carver measure(nullptr);
+  lay_out_plan(p, sized, measure);
+  std::byte* memory = step.take(measure.used());
+  if (memory == nullptr) return balance(p, schedule, context);
+  Carver carver(memory);
+  lay_out_plan(p, schedule, carver);
+  balance(p, schedule, context);
+  step.schedules.emplace(kind, memory);
 }
 
 }  // namespace
@@ -216,8 +258,13 @@ size_t schedule_bytes(const Problem& p, const TileShape& shape, int splits) {
 Schedule begin_schedule(const Problem& p, const TileShape& shape, int splits, std::byte* workspace,
                         const Context& context) {
   Carver carver(workspace);
-  const Schedule schedule = lay_out(p, shape, splits, carver);
-  if (schedule.counter != nullptr) balance(p, schedule, context);
+  Schedule schedule = lay_out(p, shape, splits, carver);
+  if (schedule.counter == nullptr) return schedule;
+  if (context.step == nullptr) {
+    balance(p, schedule, context);
+  } else {
+    balance_once(p, schedule, context.step->state(), context);
+  }
   return schedule;
 }
 

@@ -101,8 +101,10 @@ struct Partials {
   int64_t capacity = 0;
 };
 
-/// How one sequence's keys are split.
+/// A sequence, and how its keys are split. An agenda keeps the sequence that it was made for, so it
+/// stays within bounds even if the index arrays change under it.
 struct Split {
+  Sequence sequence;
   int64_t first_partial = 0;
   int count = 1;
 };

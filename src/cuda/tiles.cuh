@@ -68,7 +68,8 @@ FOVEAL_DEVICE int64_t partial_index(const Problem& p, const Tile& tile, const Ro
 
 FOVEAL_DEVICE Split split_of(const Problem& p, const Schedule& schedule, int sequence) {
   if (schedule.agenda.splits != nullptr) return schedule.agenda.splits[sequence];
-  return {int64_t{sequence} * schedule.splits * p.max_queries * p.heads, schedule.splits};
+  return {sequence_of(p, sequence), int64_t{sequence} * schedule.splits * p.max_queries * p.heads,
+          schedule.splits};
 }
 
 /// Walks the tiles of one thread block. All lanes of one warp call it together.
@@ -159,16 +160,15 @@ class TileWalk {
     const Tiling& tiling = schedule_.tiling;
     int job = job_of_ticket();
     int heads = p_.batch * p_.kv_heads;
-    Split split{0, schedule_.splits};
+    Split split{.count = schedule_.splits};
     int row_tiles = schedule_.row_tiles;
     const bool has_agenda = schedule_.agenda.entries != nullptr;
     if (has_agenda) {
       const Agenda::Entry entry = entry_of(job);
       split = split_of(p_, schedule_, entry.sequence);
-      tile.sequence = sequence_of(p_, entry.sequence);
       job -= entry.first_job;
       heads = p_.kv_heads;
-      row_tiles = tiling.row_tiles(tile.sequence.queries);
+      row_tiles = tiling.row_tiles(split.sequence.queries);
     }
 
     // Sections of heads, the short one first. In a section the last rows, which see most, go first.
@@ -182,10 +182,8 @@ class TileWalk {
     const int head = first_head + head_in_section;
     const int row_tile = row_tiles - 1 - tiles_after;
 
-    if (!has_agenda) {
-      tile.sequence = sequence_of(p_, tiling.kv_heads.quotient(head));
-      split = split_of(p_, schedule_, tile.sequence.index);
-    }
+    if (!has_agenda) split = split_of(p_, schedule_, tiling.kv_heads.quotient(head));
+    tile.sequence = split.sequence;
     const auto saturated = [&](int64_t offset) {
       return static_cast<int>(
           clamp<int64_t>(tile.sequence.q_start + offset, -kMaxCount, kMaxCount));

@@ -25,10 +25,10 @@ struct Stream {
 /// Capturing fails if the call waits for the device, reads its memory or uses another stream.
 class Graph {
  public:
-  Graph(const Call& call, const Context& context)
+  Graph(const Call& call, const Context& context, int layers = 1)
       : stream_(static_cast<cudaStream_t>(context.stream)) {
     succeed(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal));
-    EXPECT_NO_THROW(attention(call, context));
+    for (int layer = 0; layer < layers; ++layer) EXPECT_NO_THROW(attention(call, context));
     succeed(cudaStreamEndCapture(stream_, &graph_));
     succeed(cudaGraphInstantiateWithFlags(&executable_, graph_, 0));
   }
@@ -41,17 +41,16 @@ class Graph {
 
   void replay() const { succeed(cudaGraphLaunch(executable_, stream_)); }
 
-  [[nodiscard]] bool allocates() const {
-    size_t count = 0;
-    succeed(cudaGraphGetNodes(graph_, nullptr, &count));
-    std::vector<cudaGraphNode_t> nodes(count);
-    succeed(cudaGraphGetNodes(graph_, nodes.data(), &count));
-    for (cudaGraphNode_t node : nodes) {
+  [[nodiscard]] int count(cudaGraphNodeType wanted) const {
+    size_t size = 0;
+    succeed(cudaGraphGetNodes(graph_, nullptr, &size));
+    std::vector<cudaGraphNode_t> nodes(size);
+    succeed(cudaGraphGetNodes(graph_, nodes.data(), &size));
+    return static_cast<int>(std::ranges::count_if(nodes, [&](cudaGraphNode_t node) {
       cudaGraphNodeType type{};
       succeed(cudaGraphNodeGetType(node, &type));
-      if (type == cudaGraphNodeTypeMemAlloc) return true;
-    }
-    return false;
+      return type == wanted;
+    }));
   }
 
  private:
@@ -91,7 +90,7 @@ TEST_P(CudaRoutes, CallersWorkspaceReplacesAllocation) {
     const Buffer workspace = allocate(backend(), bytes + 1, device(), context);
     context.workspace = {workspace.get() + 1, bytes};
     const Graph graph(call, context);
-    EXPECT_FALSE(graph.allocates()) << describe(c);
+    EXPECT_EQ(graph.count(cudaGraphNodeTypeMemAlloc), 0) << describe(c);
     graph.replay();
     expect_right(sample, placed.collect(sample.call));
   }
@@ -157,6 +156,51 @@ TEST_P(CudaRoutes, GraphReplaysWithOtherLengths) {
       attention(forced(placed, captured), context);
       EXPECT_TRUE(placed.collect(captured.call) == results) << describe(replayed.spec);
     }
+  }
+}
+
+TEST_P(CudaRoutes, LayersShareTheirStepsSchedule) {
+  constexpr int kLayers = 3;
+  for (const int queries : {1, 4, 200}) {
+    const Case c{.batch = 3,
+                 .queries = queries,
+                 .keys = 3000,
+                 .heads = 8,
+                 .kv_heads = 2,
+                 .d = 128,
+                 .cache = Cache::paged,
+                 .causal = true};
+    const Sample sample(c);
+    if (!accepts(sample)) continue;
+    const Stream stream;
+    const Context alone{.stream = stream.handle};
+    const Placement placed(sample.memory, device(), alone);
+    const Call call = forced(placed, sample);
+    const Buffer memory = allocate(backend(), 2 * Step::bytes(c.batch), device(), alone);
+    Step step({memory.get(), 2 * Step::bytes(c.batch)});
+    const Context shared{.stream = stream.handle, .step = &step};
+
+    // A layer of another kind, and an eager call before the capture, must not be mistaken for it.
+    Call windowed = call;
+    windowed.window = Window::of(7);
+    attention(windowed, shared);
+    for (int layer = 0; layer < kLayers; ++layer) attention(call, shared);
+    const Results results = placed.collect(sample.call);
+    expect_right(sample, results);
+
+    step.reset();
+    attention(call, shared);
+    const Graph graph(call, shared, kLayers);
+    EXPECT_EQ(graph.count(cudaGraphNodeTypeKernel) + kLayers - 1,
+              Graph(call, alone, kLayers).count(cudaGraphNodeTypeKernel));
+    attention(windowed, alone);
+    graph.replay();
+    EXPECT_TRUE(placed.collect(sample.call) == results) << describe(c);
+
+    Step full({});
+    attention(windowed, alone);
+    attention(call, {.stream = stream.handle, .step = &full});
+    EXPECT_TRUE(placed.collect(sample.call) == results) << describe(c);
   }
 }
 

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "foveal/export.h"
+
+namespace foveal {
+
+/// Lets the layers of one model step share their schedule. On a GPU a call first balances its work
+/// from the lengths. Among the calls that name the same step in their `Context`, only the first of
+/// each kind does: the same lengths and offsets arrays, shapes, window and stream. The results are
+/// the same bits either way. Use a step from one thread at a time.
+class FOVEAL_API Step {
+ public:
+  /// The memory that one kind of call takes with `batch` sequences.
+  static std::size_t bytes(std::int64_t batch);
+
+  /// `memory` is on the calls' device. The caller keeps it until their work is done. Calls that
+  /// find it full schedule for themselves.
+  explicit Step(std::span<std::byte> memory);
+  ~Step();
+  Step(Step&&) noexcept;
+  Step& operator=(Step&&) noexcept;
+
+  /// Starts the next step. Call it when the lengths change: until then calls keep the old ones.
+  void reset();
+
+  struct State;
+  [[nodiscard]] State& state() { return *state_; }
+
+ private:
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace foveal

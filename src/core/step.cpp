@@ -1,0 +1,29 @@
+#include "core/step.hpp"
+
+#include "core/fail.hpp"
+#include "core/route.hpp"
+
+namespace foveal {
+
+size_t Step::bytes(int64_t batch) {
+  constexpr size_t kBytesPerSequence = 64;
+  if (batch < 0 || batch > kMaxCount) bad_value("batch is {}, expected 0 to {}", batch, kMaxCount);
+  return 8 * kWorkspaceAlignment + batch * kBytesPerSequence;
+}
+
+Step::Step(std::span<std::byte> memory) : state_(std::make_unique<State>(State{memory})) {}
+Step::~Step() = default;
+Step::Step(Step&&) noexcept = default;
+Step& Step::operator=(Step&&) noexcept = default;
+
+void Step::reset() { *state_ = {state_->memory}; }
+
+std::byte* Step::State::take(size_t bytes) {
+  void* room = memory.data() + used;
+  size_t left = memory.size() - used;
+  if (std::align(kWorkspaceAlignment, bytes, room, left) == nullptr) return nullptr;
+  used = memory.size() - left + bytes;
+  return static_cast<std::byte*>(room);
+}
+
+}  // namespace foveal
