@@ -11,26 +11,35 @@ FOVEAL_DEVICE Weight& partial_weight(const Partials& partials, int64_t index) {
   return reinterpret_cast<Weight*>(partials.weights)[index];
 }
 
+/// What a warp holds of a tile: 16 rows, and one of `parts` equal runs of their channels.
+struct Share {
+  int first_row;
+  int part = 0;
+  int parts = 1;
+};
+
 template <int Channels>
 FOVEAL_DEVICE void store_partial(const Fragment<Channels>& output, int row, Weight weight,
-                                 const Partials& partials, int64_t index) {
-  float* channels = partials.outputs + index * partials.stride + first_column();
+                                 const Partials& partials, int64_t index, int first_channel) {
+  float* channels = partials.outputs + index * partials.stride + first_channel + first_column();
   FOVEAL_UNROLL
   for (int n = 0; n < Fragment<Channels>::kPerRow; n += 2) {
-    if (column_step(n) < partials.stride) {
+    if (first_channel + column_step(n) < partials.stride) {
       *reinterpret_cast<float2*>(channels + column_step(n)) = {output(row, n), output(row, n + 1)};
     }
   }
-  if (first_column() == 0) partial_weight(partials, index) = weight;
+  if (first_channel + first_column() == 0) partial_weight(partials, index) = weight;
 }
 
 /// A warp's result over the earlier chunks of a batch-invariant job. Only that warp reads it back,
 /// so it lies in the order of the registers.
 class Carry {
  public:
-  FOVEAL_DEVICE Carry(const Schedule& schedule, int first_row)
+  FOVEAL_DEVICE Carry(const Schedule& schedule, const Tile& tile, Share share)
       : partials_(schedule.partials),
-        first_(partials_.capacity + blockIdx.x * schedule.tiling.tile_rows() + first_row) {}
+        first_(partials_.capacity +
+               (tile.worker * share.parts + share.part) * schedule.tiling.tile_rows() +
+               share.first_row) {}
 
   template <int Channels>
   FOVEAL_DEVICE void keep(Fragment<Channels>& output, const Weight (&weights)[2]) const {
@@ -121,25 +130,25 @@ FOVEAL_DEVICE void store_any_row(const Fragment<Channels>& output, int row, floa
   }
 }
 
-/// Ends a tile for the warp whose rows start at `first_row` of the tile. Unless the result is
+/// Ends a tile for one warp. Unless the result is
 /// partial, `write(rows, factors)` has to store the lane's two rows, each times its factor.
 template <int Channels, class Write>
 FOVEAL_DEVICE void end_tile(Fragment<Channels>& output, const Weight (&totals)[2], const Problem& p,
-                            const Schedule& schedule, const Tile& tile, int first_row,
-                            Write write) {
-  const Row rows[2] = {row_of(schedule.tiling, tile, first_row + row_in_warp(0)),
-                       row_of(schedule.tiling, tile, first_row + row_in_warp(1))};
+                            const Schedule& schedule, const Tile& tile, Share share, Write write) {
+  const Row rows[2] = {row_of(schedule.tiling, tile, share.first_row + row_in_warp(0)),
+                       row_of(schedule.tiling, tile, share.first_row + row_in_warp(1))};
   Weight weights[2] = {totals[0], totals[1]};
   if (__any_sync(kWholeWarp, tile.continues | tile.is_partial())) {
     if (!__any_sync(kWholeWarp, rows[0].exists)) return;
-    const Carry carry(schedule, first_row);
+    const Carry carry(schedule, tile, share);
     if (uniform(tile.continues)) carry.join_into(output, weights);
     if (uniform(tile.pauses)) return carry.keep(output, weights);
     if (uniform(tile.is_partial())) {
       FOVEAL_UNROLL
       for (int row = 0; row < 2; ++row) {
         const int64_t index = partial_index(p, tile, rows[row]);
-        if (rows[row].exists) store_partial(output, row, weights[row], schedule.partials, index);
+        if (rows[row].exists)
+          store_partial(output, row, weights[row], schedule.partials, index, share.part * Channels);
       }
       return;
     }
@@ -148,7 +157,7 @@ FOVEAL_DEVICE void end_tile(Fragment<Channels>& output, const Weight (&totals)[2
   const Normalizer normalizers[2] = {{p, rows[0].head, weights[0]}, {p, rows[1].head, weights[1]}};
   const float factors[2] = {normalizers[0].factor, normalizers[1].factor};
   write(rows, factors);
-  if (!p.lse) return;
+  if (!p.lse || share.part != 0) return;
   FOVEAL_UNROLL
   for (int row = 0; row < 2; ++row) {
     const Slot slot = query_slot(p, tile.sequence, rows[row].query);
@@ -163,12 +172,13 @@ FOVEAL_DEVICE void end_tile(Fragment<Channels>& output, const Weight (&totals)[2
 template <class T, int Channels>
 FOVEAL_DEVICE void finish_rows(Fragment<Channels>& output, const Weight (&totals)[2],
                                const Problem& p, const Schedule& schedule, const Tile& tile,
-                               int first_row, bool is_aligned = true) {
+                               Share share, bool is_aligned = true) {
   const auto write = [&](const Row(&rows)[2], const float(&factors)[2]) {
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
-      std::byte* to = p.out.row(query_slot(p, tile.sequence, rows[row].query), rows[row].head);
-      const int channels = rows[row].exists ? p.dv : 0;
+      std::byte* to = p.out.row(query_slot(p, tile.sequence, rows[row].query), rows[row].head) +
+                      share.part * Channels * p.out.channel_stride;
+      const int channels = rows[row].exists ? p.dv - share.part * Channels : 0;
       if (!is_aligned) {
         store_any_row(output, row, factors[row], p.out, to, channels);
       } else if constexpr (std::is_same_v<T, float>) {
@@ -178,7 +188,7 @@ FOVEAL_DEVICE void finish_rows(Fragment<Channels>& output, const Weight (&totals
       }
     }
   };
-  end_tile(output, totals, p, schedule, tile, first_row, write);
+  end_tile(output, totals, p, schedule, tile, share, write);
 }
 
 }  // namespace foveal::cuda

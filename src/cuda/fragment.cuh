@@ -28,6 +28,10 @@ struct Fragment {
     for (int i = 0; i < Columns / 2; ++i) visit(i / 2 % 2, i / 4 * 2 + i % 2, values[i]);
   }
 
+  FOVEAL_DEVICE void scale_rows(const float (&factors)[2]) {
+    for_each([&](int row, int, float& x) { x *= factors[row]; });
+  }
+
   FOVEAL_DEVICE void clear() {
     for_each([](int, int, float& x) { x = 0; });
   }

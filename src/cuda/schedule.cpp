@@ -20,10 +20,14 @@ constexpr double kSecondsPerSplit = 0.03e-6;
 /// Partial results are written to L2 and read back.
 constexpr double kPartialRate = 2e12;
 
+int queries_per_slab(const TileShape& shape, int heads) {
+  return std::min(shape.slab_rows / heads, shape.most_queries);
+}
+
 /// The heads of a group that share a slab: as many as possible without leaving rows idle.
 int heads_per_slab(const Problem& p, const TileShape& shape) {
   const auto slabs_with = [&](int heads) {
-    return int64_t{p.group() / heads} * ceil_div(p.max_queries, shape.slab_rows / heads);
+    return int64_t{p.group() / heads} * ceil_div(p.max_queries, queries_per_slab(shape, heads));
   };
   int best = 1;
   for (int heads = 2; heads <= std::min(p.group(), shape.slab_rows); ++heads) {
@@ -59,7 +63,7 @@ Tiling tiling_of(const Problem& p, const TileShape& shape) {
   return {.slab_rows = Divisor(shape.slab_rows),
           .slabs = shape.slabs,
           .slab_heads = Divisor(heads),
-          .slab_queries = shape.slab_rows / heads,
+          .slab_queries = queries_per_slab(shape, heads),
           .slabs_per_group = Divisor(p.group() / heads),
           .block_keys = Divisor(shape.block_keys),
           .key_alignment = Divisor(p.batch_invariant ? shape.block_keys : shape.key_alignment),
@@ -109,7 +113,7 @@ double seconds_with(const Problem& p, const TileShape& shape, const Census& cens
   const double bytes = static_cast<double>(read.size() * bytes_per_key(p)) * p.kv_heads * p.batch +
                        rows * (p.d + p.dv) * stride_bytes(p.q.dtype);
   // The sum of fourth powers is the larger of the two, and still prefers slack in the smaller.
-  const double streaming = bytes / gpu(p.device).memory_rate;
+  const double streaming = bytes / (gpu(p.device).memory_rate * shape.memory_share);
   const double bound = std::sqrt(std::hypot(working * working, streaming * streaming));
   const double combining =
       kCombineSeconds +
@@ -167,7 +171,8 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& c
     if (!is_even && schedule.jobs > schedule.workers) lay_out_plan(p, schedule, carver);
   }
 
-  const int64_t partial_rows = partials.capacity + (p.batch_invariant ? resident_rows : 0);
+  const int64_t partial_rows =
+      partials.capacity + (p.batch_invariant ? resident_rows * shape.channel_parts : 0);
   partials.stride = round_up(p.dv, 8);
   partials.weights = carver.take<float>(partial_rows * 2);
   partials.outputs = carver.take<float>(partial_rows * partials.stride);

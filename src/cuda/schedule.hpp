@@ -39,6 +39,12 @@ struct TileShape {
   /// One worker's time for a block of keys, and its further time for each tile.
   double block_seconds = 0;
   double tile_seconds = 0;
+  /// The share of the memory's rate that it streams at: all with TMA, less with a thread's copies.
+  double memory_share = 0.94;
+  /// The most queries in a slab: one, where each query has keys of its own.
+  int most_queries = kMaxCount;
+  /// How many groups of warps share out a row's channels.
+  int channel_parts = 1;
 };
 
 struct Tiling {

@@ -89,7 +89,14 @@ FOVEAL_DEVICE void add_bias(Fragment<Keys>& scores, const View<4>& bias, const S
 template <class T, int Keys>
 FOVEAL_DEVICE void apply_score_options(Fragment<Keys>& scores, const Problem& p, const Sequence& s,
                                        const Row (&rows)[2], int first_key) {
-  if (p.softcap != 0) {
+  // The quick tanh is off by 2e-7 of the cap, which 16-bit weights do not notice up to here.
+  constexpr float kLargestQuickCap = sizeof(T) == 2 ? 128 : 0;
+  if (p.softcap > 0 && p.softcap <= kLargestQuickCap) {
+    const float slope = __fdividef(2 * kLog2E * p.scale, p.softcap);
+    scores.for_each([&](int, int, float& x) {
+      x = fmaf(-2 * p.softcap, fast_reciprocal(fast_exp2(x * slope) + 1), p.softcap);
+    });
+  } else if (p.softcap != 0) {
     const float slope = __fdividef(p.scale, p.softcap);
     scores.for_each([&](int, int, float& x) { x = __fmul_rn(p.softcap, tanhf(x * slope)); });
   } else {

@@ -17,8 +17,8 @@ class Softmax {
 
   /// Turns a block's scores into unnormalized weights, and keeps the output of the earlier blocks
   /// at the same reference point.
-  template <int Keys, class Weights, int Channels>
-  FOVEAL_DEVICE void weigh(Fragment<Keys>& scores, Weights& weights, Fragment<Channels>& output) {
+  template <int Keys, class Weights, class Output>
+  FOVEAL_DEVICE void weigh(Fragment<Keys>& scores, Weights& weights, Output& output) {
     uint32_t rows_to_move = unsettled_rows_;
     bool any_moves = __any_sync(kWholeWarp, rows_to_move != 0);
     float sums[2];
@@ -66,9 +66,8 @@ class Softmax {
   }
 
   /// Raises the reference to the block's maximum in the rows that any lane has a bit for.
-  template <int Keys, int Channels>
-  FOVEAL_DEVICE void move_reference(Fragment<Keys>& scores, Fragment<Channels>& output,
-                                    uint32_t rows) {
+  template <int Keys, class Output>
+  FOVEAL_DEVICE void move_reference(Fragment<Keys>& scores, Output& output, uint32_t rows) {
     rows = quad_or(rows);
     float correction[2];
     float excess[2];
@@ -93,7 +92,7 @@ class Softmax {
       if (!is_moderate || rise > kLeap) unsettled_rows_ |= 1U << row;
     }
     if (__any_sync(kWholeWarp, correction[0] != 1 || correction[1] != 1)) {
-      output.for_each([&](int row, int, float& x) { x *= correction[row]; });
+      output.scale_rows(correction);
     }
     if (__any_sync(kWholeWarp, excess[0] != 0 || excess[1] != 0)) {
       scores.for_each([&](int row, int, float& x) { x -= excess[row]; });

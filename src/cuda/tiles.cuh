@@ -16,6 +16,7 @@ struct alignas(16) Tile {
   Sequence sequence;
   /// Query 0's window before it is cut to the keys. Each later query's is one further on.
   KeyRange window;
+  int worker;
   int kv_head;
   int first_slab;
   /// How many of its slabs have rows.
@@ -75,10 +76,15 @@ FOVEAL_DEVICE Split split_of(const Problem& p, const Schedule& schedule, int seq
 /// Walks the tiles of one thread block. All lanes of one warp call it together.
 class TileWalk {
  public:
-  /// A block can hold several workers, except under `batch_invariant`.
+  /// A worker is a block, a part of one or a cluster. With `in_turn` it never draws from the
+  /// counter, so that several warps can walk the same tiles.
   FOVEAL_DEVICE TileWalk(const Problem& p, const Schedule& schedule,
-                         int worker = static_cast<int>(blockIdx.x))
-      : p_(p), schedule_(schedule), worker_(worker), totals_{schedule.jobs, 0} {
+                         int worker = static_cast<int>(blockIdx.x), bool in_turn = false)
+      : p_(p),
+        schedule_(schedule),
+        worker_(worker),
+        in_turn_(in_turn || schedule.counter == nullptr),
+        totals_{schedule.jobs, 0} {
     // Equal sequences let the first tile be found while the previous kernel still runs.
     if (schedule.agenda.totals != nullptr || p.key_ranges) await_previous_kernel();
     if (schedule.agenda.totals != nullptr) totals_ = *schedule.agenda.totals;
@@ -116,10 +122,10 @@ class TileWalk {
 
   FOVEAL_DEVICE int next_ticket() {
     if (ticket_ < 0) return worker_;
-    if (schedule_.counter == nullptr) {
-      // Each round shifts by one, so that no worker gets only the short tiles at sequences' ends.
-      worker_ = worker_ + 1 == schedule_.workers ? 0 : worker_ + 1;
-      return ticket_ + 1 + (worker_ == 0 ? 0 : schedule_.workers);
+    if (in_turn_) {
+      // Every other round runs backwards, which evens out jobs that get cheaper or alternate.
+      is_backwards_ = !is_backwards_;
+      return ticket_ + 1 + 2 * (is_backwards_ ? schedule_.workers - 1 - worker_ : worker_);
     }
     await_previous_kernel();
     // Every job is followed by one draw, so the last draw wraps the counter to zero.
@@ -184,6 +190,7 @@ class TileWalk {
 
     if (!has_agenda) split = split_of(p_, schedule_, tiling.kv_heads.quotient(head));
     tile.sequence = split.sequence;
+    tile.worker = worker_;
     const auto saturated = [&](int64_t offset) {
       return static_cast<int>(
           clamp<int64_t>(tile.sequence.q_start + offset, -kMaxCount, kMaxCount));
@@ -237,6 +244,8 @@ class TileWalk {
   const Problem& p_;
   const Schedule& schedule_;
   int worker_;
+  bool in_turn_;
+  bool is_backwards_ = false;
   Agenda::Totals totals_;
   int ticket_ = -1;
   /// The job's keys that no tile has covered yet.

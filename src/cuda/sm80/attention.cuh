@@ -125,7 +125,7 @@ class Attention {
         output_[f].for_each([&](int, int, float& x) { x = __fmul_rn(x, scale); });
       }
       const Weight totals[2] = {rows_[f].softmax.weight(0), rows_[f].softmax.weight(1)};
-      finish_rows<typename C::T>(output_[f], totals, p_, args_.schedule, tile_, first_row(f),
+      finish_rows<typename C::T>(output_[f], totals, p_, args_.schedule, tile_, {first_row(f)},
                                  C::kIsFixed || args_.aligned_output);
     }
   }

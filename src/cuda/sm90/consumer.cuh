@@ -53,15 +53,18 @@ class Consumer {
 
  private:
   using T = typename C::T;
+  /// Among three or more, a warpgroup is ready before its turn.
+  static constexpr bool kHasSlack = C::kSlabs > 2;
   static constexpr int kFirstTurnBarrier = 1;
 
   enum class Work { ended, none, some };
 
   FOVEAL_DEVICE void step() {
     shared_.key_ring.await_full(key_at_);
-    shared_.value_ring.await_full(value_at_);
+    if constexpr (kHasSlack) shared_.value_ring.await_full(value_at_);
     await_turn();
     multiply_keys();
+    if constexpr (!kHasSlack) shared_.value_ring.await_full(value_at_);
     multiply_values();
     pass_turn();
     await_scores<1>();
@@ -121,14 +124,14 @@ class Consumer {
     const Tile& tile = shared_.tiles[tile_at_.stage];
     if constexpr (C::kStagesOutput) {
       auto& buffer = shared_.queries[output_at_.stage][slab_];
-      end_tile(output_, totals, p_, schedule_, tile, first_row_,
+      end_tile(output_, totals, p_, schedule_, tile, {first_row_},
                [&](const Row(&)[2], const float(&factors)[2]) {
                  write_rows<T>(buffer, first_row_ % kSlabRows, output_, factors);
                });
       __syncwarp();
       shared_.query_rings[slab_].release(output_at_);
     } else {
-      finish_rows<T>(output_, totals, p_, schedule_, tile, first_row_);
+      finish_rows<T>(output_, totals, p_, schedule_, tile, {first_row_});
     }
     shared_.release_tile(tile_at_);
   }

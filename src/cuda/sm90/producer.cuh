@@ -26,11 +26,7 @@ FOVEAL_DEVICE void draw_tiles(const Arguments& args, Storage<C>& shared) {
   bool is_first = true;
   for (Cursor<kTileStages> at;; at.advance(), wanted_at.advance()) {
     if (!walk.next(tile)) tile.blocks = 0;
-    shared.tile_ring.await_empty(at);
-    if (elected()) {
-      shared.tiles[at.stage] = tile;
-      shared.tile_ring.full[at.stage].arrive();
-    }
+    shared.publish_tile(at, tile);
     if (tile.blocks == 0) return;
     if (is_first && !args.problem.is_ragged()) prefetch_tile<C>(args, tile);
     is_first = false;

@@ -72,7 +72,8 @@ TileShape tile_shape(const Problem& p, int index) {
           .key_alignment = p.page_table ? box_keys(p, shape) : (p.bias ? kBiasAlignment : 1),
           .workers = gpu(p.device).multiprocessors,
           .block_seconds = std::max(flops / (shape.efficiency * kFlopRate), bytes / kLoadRate),
-          .tile_seconds = 0.8e-6 + shape.slabs * (shape.dv + shape.block_keys) * 2e-9};
+          .tile_seconds = 0.8e-6 + shape.slabs * (shape.dv + shape.block_keys) * 2e-9,
+          .memory_share = 1};
 }
 
 /// The family's shapes for the smallest head sizes that hold the problem's.
@@ -193,7 +194,7 @@ template <Family F>
 Route route(std::string_view name, std::string_view summary) {
   return {.name = name,
           .summary = summary,
-          .evidence = Evidence::compiled,
+          .evidence = Evidence::hardware,
           .unavailable = unavailable,
           .declines = declines<F>,
           .cost = cost<F>,
