@@ -21,6 +21,12 @@ struct Fragment {
     return values[n / 2 * 4 + row * 2 + n % 2];
   }
 
+  /// The `index`th run of `Width` columns.
+  template <int Width>
+  FOVEAL_DEVICE Fragment<Width>& part(int index) {
+    return reinterpret_cast<Fragment<Width>*>(this)[index];
+  }
+
   /// Calls `visit(row, n, element)` on all that the lane holds.
   template <class Visit>
   FOVEAL_DEVICE void for_each(Visit visit) {

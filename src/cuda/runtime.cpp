@@ -1,5 +1,7 @@
 #include "cuda/runtime.hpp"
 
+#include <array>
+
 #include "core/fail.hpp"
 
 namespace foveal::cuda {
@@ -94,17 +96,19 @@ void launch(const void* kernel, const void* argument, Grid grid, Device device,
                                gpu(device).shared_bytes),
           "reserve shared memory");
   }
-  cudaLaunchAttribute early_start{};
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   // Only Hopper's own machine code is sure to hold the wait; a later GPU may run older PTX.
   const bool starts_early = FOVEAL_WITH_SM90 && gpu(device).architecture == 90;
   const cudaLaunchConfig_t config{dim3(grid.blocks),
                                   dim3(grid.threads),
                                   static_cast<size_t>(grid.shared_bytes),
                                   static_cast<cudaStream_t>(context.stream),
-                                  &early_start,
-                                  starts_early ? 1U : 0U};
+                                  attributes.data(),
+                                  (starts_early ? 1U : 0U) + (grid.cluster > 0 ? 1U : 0U)};
   void* arguments = const_cast<void*>(argument);
   check(cudaLaunchKernelExC(&config, kernel, &arguments), "launch a kernel");
 }

@@ -53,6 +53,8 @@ struct Grid {
   int blocks = 1;
   int threads = 1;
   int shared_bytes = 0;
+  /// The blocks in a cluster, for a kernel that uses one.
+  int cluster = 0;
 };
 
 /// Queues a kernel that takes one argument. From Hopper on it may start before the stream's

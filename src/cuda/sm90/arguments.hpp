@@ -16,7 +16,6 @@ struct Arguments {
   /// The output a slab at a time, and for packed queries also a query at a time.
   CUtensorMap out;
   CUtensorMap out_by_query;
-  /// As [sequence, query, head, key], for `Scores::biased`.
   CUtensorMap bias;
   Problem problem;
   Schedule schedule;
@@ -34,8 +33,22 @@ struct Arguments {
 /// Why TMA cannot read or write these rows in place, if it cannot.
 Refusal misfit(const char* name, const Rows& rows);
 
-/// Describes `rows` to TMA, which then copies panels of `box_tokens` by `box_heads` rows.
-CUtensorMap tensor_map(const Rows& rows, int heads, int channels, int box_tokens, int box_heads);
+/// Why no Hopper kernel takes these types, head sizes or layouts, if none does.
+Refusal misfit(const Problem& p);
+
+/// Whether the scale can be folded into the exponential, which needs a moderate, positive one.
+bool has_plain_scores(const Problem& p);
+
+/// The longest run of keys in a block that stays within a page.
+int box_keys(const Problem& p, int block_keys);
+
+/// The bias as [sequence, query, head, key].
+Rows bias_rows(const Problem& p);
+
+/// Describes q, k and v to TMA. The output and the bias are for the kernels that need them.
+Arguments describe(const Problem& p, const Schedule& schedule, int box_keys);
+void describe_output(Arguments& args);
+void describe_bias(Arguments& args);
 
 struct Kernel {
   const void* function = nullptr;

@@ -27,6 +27,14 @@ class Barrier {
   FOVEAL_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
   }
+  /// Arrives at this barrier's twin in a block of the cluster.
+  FOVEAL_DEVICE void arrive_in_block(int rank) {
+    asm volatile(
+        "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
+        " mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address()),
+        "r"(rank)
+        : "memory");
+  }
   FOVEAL_DEVICE void expect(int bytes) {
     asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
@@ -70,6 +78,17 @@ FOVEAL_DEVICE void copy_box(void* to, const CUtensorMap& map, Corner at, Barrier
       : "memory");
 }
 
+/// Copies a box to the same place in the first `blocks` blocks of the cluster.
+FOVEAL_DEVICE void multicast_box(void* to, const CUtensorMap& map, Corner at, Barrier& landed,
+                                 int blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.outer), "r"(landed.address()),
+      "h"(static_cast<uint16_t>((1 << blocks) - 1))
+      : "memory");
+}
+
 FOVEAL_DEVICE void store_box(const void* from, const CUtensorMap& map, Corner at) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
@@ -98,6 +117,30 @@ FOVEAL_DEVICE void prefetch_box(const CUtensorMap& map, Corner at) {
 
 FOVEAL_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+FOVEAL_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// Starts a copy of 16 bytes, or writes zeros if they do not exist.
+FOVEAL_DEVICE void copy_piece(uint32_t to, uint64_t from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+FOVEAL_DEVICE void commit_pieces() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int Later>
+FOVEAL_DEVICE void await_pieces() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Later) : "memory");
+}
+
+FOVEAL_DEVICE int rank_in_cluster() { return static_cast<int>(__clusterRelativeBlockRank()); }
+
+FOVEAL_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 template <int Threads>

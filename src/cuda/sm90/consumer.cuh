@@ -160,7 +160,7 @@ class Consumer {
   }
 
   FOVEAL_DEVICE void multiply_values() {
-    start_output(output_, weights_, shared_.values[value_at_.stage].rows);
+    start_output<C::kDv>(output_, weights_, shared_.values[value_at_.stage].rows);
   }
 
   FOVEAL_DEVICE void await_output() {

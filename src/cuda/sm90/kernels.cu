@@ -36,8 +36,6 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 
 namespace {
 
-constexpr int kSharedLimit = 227 * 1024;
-
 template <class T, int Index, Scores Kind>
 Kernel kernel_if_built() {
   constexpr bool kIsSample = Index == 0 && std::is_same_v<T, BFloat> && Kind == Scores::plain;

@@ -1,13 +1,10 @@
 // The producer warps that draw tiles, load keys and load values.
 #pragma once
 
-#include "cuda/sm90/arguments.hpp"
+#include "cuda/sm90/corners.cuh"
 #include "cuda/sm90/storage.cuh"
 
 namespace foveal::cuda::sm90 {
-
-/// TMA answers a copy from here with zeros and reads nothing.
-inline constexpr int kNowhere = -1;
 
 /// Fetches the first blocks into L2, which is harmless even while the previous kernel writes them.
 template <class C>
@@ -32,16 +29,6 @@ FOVEAL_DEVICE void draw_tiles(const Arguments& args, Storage<C>& shared) {
     is_first = false;
     if (args.schedule.counter != nullptr) shared.tile_wanted.wait(wanted_at.parity);
   }
-}
-
-/// Where a box of keys starts. Boxes that the tile does not need are nowhere.
-FOVEAL_DEVICE Slot box_slot(const Arguments& args, const Tile& tile, int key) {
-  const Problem& p = args.problem;
-  if (key >= tile.keys.hi || key + args.box_keys <= tile.keys.lo) return {kNowhere, 0};
-  if (!p.page_table) return key_slot(p, tile.sequence, key);
-  // TMA checks bounds, so a bad page number needs no clamp.
-  return {p.page_table.integer(tile.sequence.index, args.page_size.quotient(key)),
-          args.page_size.remainder(key)};
 }
 
 /// Waits for a free slot and copies a block of keys or values into it, a box a lane.
@@ -76,16 +63,6 @@ FOVEAL_DEVICE void load_keys(const Arguments& args, Storage<C>& shared) {
     }
     shared.release_tile(tile_at);
   }
-}
-
-template <int Keys, int Channels>
-FOVEAL_DEVICE void zero_rows_from(SharedTile<Keys, Channels>& tile, int first_row) {
-  for (auto& panel : tile.panels) {
-    auto* pieces = reinterpret_cast<uint4*>(panel);
-    for (int i = first_row * 8 + lane_index(); i < Keys * 8; i += kWarpSize) pieces[i] = {};
-  }
-  fence_async_proxy();
-  __syncwarp();
 }
 
 /// A block's bias shares its values' slot, which is the one in use during the softmax.
@@ -126,7 +103,7 @@ FOVEAL_DEVICE void load_values(const Arguments& args, Storage<C>& shared) {
                  has_tail ? shared.tail_landed : full, args.v, args, tile, first_key);
       if (has_tail) {
         shared.tail_landed.wait(tails++ % 2);
-        zero_rows_from(shared.values[at.stage].rows, valid_rows);
+        for (auto& panel : shared.values[at.stage].rows.panels) zero_rows(panel, valid_rows);
         if (elected()) full.arrive();
       }
     }

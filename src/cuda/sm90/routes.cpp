@@ -1,7 +1,6 @@
 #include "cuda/sm90/routes.hpp"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "core/fail.hpp"
@@ -15,25 +14,9 @@ enum class Family { prefill, decode };
 
 constexpr int kMaxHeadSize = 256;
 constexpr int kMaxDecodeRows = 2 * kSlabRows;
-/// One multiprocessor's peak rates.
-constexpr double kFlopRate = 7.5e12;
-constexpr double kLoadRate = 70e9;
-
 /// Keys that start a block must be a multiple of this for TMA to load their bias.
 constexpr int kBiasAlignment = 8;
 constexpr int kMaxBiasedHeadSize = 128;
-
-Rows bias_rows(const Problem& p) {
-  return {.data = p.bias.data,
-          .outer_stride = p.bias.strides[0],
-          .token_stride = p.bias.strides[2],
-          .head_stride = p.bias.strides[1],
-          .channel_stride = p.bias.strides[3],
-          .outer_count = p.batch,
-          .token_count = p.max_queries,
-          .dtype = p.bias.dtype,
-          .scales = {}};
-}
 
 bool has_only_a_bias_for_tma(const Problem& p) {
   return p.bias && p.bias.dtype == p.q.dtype && p.softcap == 0 && !p.alibi && !p.mask &&
@@ -45,35 +28,32 @@ Scores scores_of(const Problem& p, const Shape& shape) {
   if (shape.slabs > 1 && std::max(p.d, p.dv) <= kMaxBiasedHeadSize && has_only_a_bias_for_tma(p)) {
     return Scores::biased;
   }
-  // The plain kernel folds the scale into the exponential, which needs a moderate, positive one.
-  const bool is_plain = !p.has_general_scores() && p.scale >= 0x1p-30F && p.scale <= 0x1p30F;
-  return is_plain ? Scores::plain : Scores::general;
+  return has_plain_scores(p) ? Scores::plain : Scores::general;
+}
+
+template <int... Part>
+constexpr auto finders(std::integer_sequence<int, Part...> /*parts*/) {
+  return std::array{&find_kernel<Part>...};
 }
 
 Kernel kernel_for(const Problem& p, int shape) {
-  static constexpr auto kParts = []<int... Part>(std::integer_sequence<int, Part...>) {
-    return std::array{&find_kernel<Part>...};
-  }
-  (std::make_integer_sequence<int, FOVEAL_SM90_PARTS>());
-  return kParts[shape % FOVEAL_SM90_PARTS](shape, p.q.dtype, scores_of(p, kShapes[shape]));
-}
-
-int box_keys(const Problem& p, const Shape& shape) {
-  return p.page_table ? std::gcd(p.k.token_count, shape.block_keys) : shape.block_keys;
+  static constexpr auto kFinders = finders(std::make_integer_sequence<int, FOVEAL_SM90_PARTS>());
+  return kFinders[shape % FOVEAL_SM90_PARTS](shape, p.q.dtype, scores_of(p, kShapes[shape]));
 }
 
 TileShape tile_shape(const Problem& p, int index) {
   const Shape& shape = kShapes[index];
   const double flops = 2.0 * shape.slabs * kSlabRows * shape.block_keys * (shape.d + shape.dv);
   const double bytes = 2.0 * shape.block_keys * (p.d + p.dv);
-  return {.slab_rows = kSlabRows,
-          .slabs = shape.slabs,
-          .block_keys = shape.block_keys,
-          .key_alignment = p.page_table ? box_keys(p, shape) : (p.bias ? kBiasAlignment : 1),
-          .workers = gpu(p.device).multiprocessors,
-          .block_seconds = std::max(flops / (shape.efficiency * kFlopRate), bytes / kLoadRate),
-          .tile_seconds = 0.8e-6 + shape.slabs * (shape.dv + shape.block_keys) * 2e-9,
-          .memory_share = 1};
+  return {
+      .slab_rows = kSlabRows,
+      .slabs = shape.slabs,
+      .block_keys = shape.block_keys,
+      .key_alignment = p.page_table ? box_keys(p, shape.block_keys) : (p.bias ? kBiasAlignment : 1),
+      .workers = gpu(p.device).multiprocessors,
+      .block_seconds = std::max(flops / (shape.efficiency * kFlopRate), bytes / kLoadRate),
+      .tile_seconds = 0.8e-6 + shape.slabs * (shape.dv + shape.block_keys) * 2e-9,
+      .memory_share = 1};
 }
 
 /// The family's shapes for the smallest head sizes that hold the problem's.
@@ -93,27 +73,13 @@ std::vector<int> shapes_for(const Problem& p, Family family) {
   return found;
 }
 
-Refusal unavailable(Device device) {
-  if (Refusal reason = absent(device)) return reason;
-  if (gpu(device).architecture == 90) return std::nullopt;
-  return fmt::format("it needs a Hopper GPU, not {}", gpu(device).name);
-}
-
 template <Family F>
 Refusal declines(const Problem& p) {
-  if (p.q.dtype == DType::f32 || p.k.dtype != p.q.dtype || p.v.dtype != p.q.dtype) {
-    return fmt::format("it needs q, k and v all f16 or all bf16, not {}, {} and {}",
-                       name(p.q.dtype), name(p.k.dtype), name(p.v.dtype));
-  }
-  if (p.d % 8 != 0 || p.dv % 8 != 0 || std::max(p.d, p.dv) > kMaxHeadSize) {
-    return fmt::format("it needs head sizes in multiples of 8 up to {}, not {} and {}",
-                       kMaxHeadSize, p.d, p.dv);
+  if (Refusal reason = misfit(p)) return reason;
+  if (std::max(p.d, p.dv) > kMaxHeadSize) {
+    return fmt::format("it needs head sizes up to {}, not {} and {}", kMaxHeadSize, p.d, p.dv);
   }
   if (p.indices) return "it does not gather keys through indices";
-  for (const auto& [label, rows] :
-       {std::pair{"q", &p.q}, {"k", &p.k}, {"v", &p.v}, {"out", &p.out}}) {
-    if (Refusal reason = misfit(label, *rows)) return reason;
-  }
   if (F == Family::decode) {
     if (p.batch_invariant) return "batch_invariant runs every length on the prefill route";
     const int longest =
@@ -137,12 +103,6 @@ std::pair<double, Variant> best_variant(const Problem& p) {
 }
 
 template <Family F>
-double cost(const Problem& p, const Context& /*context*/) {
-  // Routes differ in their bits, so under batch_invariant this one must win at every length.
-  return p.batch_invariant ? 0 : best_variant<F>(p).first;
-}
-
-template <Family F>
 std::vector<Variant> variants(const Problem& p, const Context& /*context*/) {
   std::vector<Variant> all;
   for (const int shape : shapes_for(p, F)) {
@@ -160,30 +120,10 @@ void launch_variant(const Problem& p, Variant variant, std::byte* workspace,
   const DeviceScope scope(p.device);
   const Schedule schedule =
       begin_schedule(p, tile_shape(p, variant.tile), variant.splits, workspace, context);
-  const int box = box_keys(p, kShapes[variant.tile]);
-  // TMA cannot describe an empty tensor. With no keys every copy is out of bounds, so any will do.
-  const auto key_map = [&](const Rows& rows, int channels) {
-    return p.max_keys == 0 || rows.outer_count == 0 || rows.token_count == 0
-               ? tensor_map(p.q, p.heads, p.d, box, 1)
-               : tensor_map(rows, p.kv_heads, channels, box, 1);
-  };
-  const Tiling& tiling = schedule.tiling;
-  const auto slab_map = [&](bool is_needed, const Rows& rows, int channels, int queries) {
-    return is_needed ? tensor_map(rows, p.heads, channels, queries, tiling.slab_heads.value())
-                     : CUtensorMap{};
-  };
-  const bool is_biased = scores_of(p, kShapes[variant.tile]) == Scores::biased;
-  const Arguments arguments{
-      .q = slab_map(true, p.q, p.d, tiling.slab_queries),
-      .k = key_map(p.k, p.d),
-      .v = key_map(p.v, p.dv),
-      .out = slab_map(true, p.out, p.dv, tiling.slab_queries),
-      .out_by_query = slab_map(p.q_offsets.present, p.out, p.dv, 1),
-      .bias = slab_map(is_biased, bias_rows(p), p.max_keys, tiling.slab_queries),
-      .problem = p,
-      .schedule = schedule,
-      .box_keys = box,
-      .page_size = Divisor(std::max(p.k.token_count, 1))};
+  const Shape& shape = kShapes[variant.tile];
+  Arguments arguments = describe(p, schedule, box_keys(p, shape.block_keys));
+  if (shape.query_stages > 1) describe_output(arguments);
+  if (scores_of(p, shape) == Scores::biased) describe_bias(arguments);
   const Kernel kernel = kernel_for(p, variant.tile);
   launch(kernel.function, &arguments, {schedule.workers, kernel.threads, kernel.shared_bytes},
          p.device, context);
@@ -197,7 +137,7 @@ Route route(std::string_view name, std::string_view summary) {
           .evidence = Evidence::hardware,
           .unavailable = unavailable,
           .declines = declines<F>,
-          .cost = cost<F>,
+          .cost = [](const Problem& p, const Context&) { return best_variant<F>(p).first; },
           .choose = [](const Problem& p, const Context&) { return best_variant<F>(p).second; },
           .variants = variants<F>,
           .workspace_bytes = workspace_bytes,
@@ -206,9 +146,15 @@ Route route(std::string_view name, std::string_view summary) {
 
 }  // namespace
 
+Refusal unavailable(Device device) {
+  if (Refusal reason = absent(device)) return reason;
+  if (gpu(device).architecture == 90) return std::nullopt;
+  return fmt::format("it needs a Hopper GPU, not {}", gpu(device).name);
+}
+
 Route prefill_route() {
   return route<Family::prefill>("cuda.sm90.prefill",
-                                "TMA and wgmma, 128 or 192 rows a tile: prompts and mixed batches");
+                                "TMA and wgmma, 128 to 256 rows a tile: prompts and mixed batches");
 }
 
 Route decode_route() {

@@ -12,6 +12,7 @@ inline constexpr int kSlabRows = 64;
 /// Tiles lie in shared memory as panels whose rows are one 128-byte swizzle wide.
 inline constexpr int kPanelChannels = 64;
 inline constexpr int kPanelRowBytes = 128;
+inline constexpr int kSharedLimit = 227 * 1024;
 
 /// What a kernel does to the dot products, as bits: only scale them, add a 16-bit bias that TMA
 /// brings, or apply any of the options.
@@ -49,6 +50,7 @@ inline constexpr std::array kShapes{
     Shape{192, 128, 2,    128, 2, 1,   0.85F, Scores::both},
     Shape{256, 256, 2,    80,  2, 1,   0.87F},
     Shape{256, 256, 2,    64,  2, 1,   0.85F, Scores::both},
+    Shape{256, 256, 2,    48,  2, 2,   0.78F},
     Shape{64,  64,  1,    128, 6, 2,   0.35F, Scores::both},
     Shape{128, 128, 1,    128, 3, 2,   0.50F, Scores::both},
     Shape{256, 256, 1,    64,  3, 1,   0.55F, Scores::both},

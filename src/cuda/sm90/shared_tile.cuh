@@ -16,6 +16,16 @@ struct alignas(1024) SharedTile {
 
   std::byte panels[kPanels][Tokens][kPanelRowBytes];
 
+  /// The `index`th run of `Width` channels.
+  template <int Width>
+  FOVEAL_DEVICE const SharedTile<Tokens, Width>& part(int index) const {
+    return reinterpret_cast<const SharedTile<Tokens, Width>*>(this)[index];
+  }
+
+  /// Where 8 channels of a row are.
+  FOVEAL_DEVICE uint32_t piece_address(uint32_t row, uint32_t channel) const {
+    return shared_address(panels[channel / kPanelChannels][row]) + ((channel / 8 ^ row) % 8) * 16;
+  }
   /// Where a lane points for `load_matrices` on 16 rows by 16 channels.
   FOVEAL_DEVICE uint32_t matrix_address(int first_row, int first_channel) const {
     const int row = first_row + lane_index() % 16;
@@ -29,11 +39,13 @@ struct alignas(1024) SharedTile {
     return descriptor(channel / kPanelChannels * kPanelBytes + channel % kPanelChannels * 2);
   }
   /// The same for the 16 rows from `token` on, for a product over rows.
-  FOVEAL_DEVICE uint64_t token_slice(int token) const { return descriptor(token * kPanelRowBytes); }
+  FOVEAL_DEVICE uint64_t token_slice(int token, int first_panel) const {
+    return descriptor(first_panel * kPanelBytes + token * kPanelRowBytes);
+  }
 
  private:
   /// Address, panel stride and the stride of 8 rows, all in units of 16 bytes, and the swizzle.
-  FOVEAL_DEVICE uint64_t descriptor(int offset) const {
+  FOVEAL_DEVICE uint64_t descriptor(uint32_t offset) const {
     constexpr uint32_t kHigh = 1U << 30 | 8 * kPanelRowBytes / 16;
     const uint32_t low = (shared_address(this) >> 4 & 0x3FFFU) + (kPanelBytes / 16 << 16);
     return uint64_t{kHigh} << 32 | (low + offset / 16);
@@ -62,6 +74,15 @@ FOVEAL_DEVICE void store_rows(const Source& from, int first_row, const CUtensorM
 template <int Channels>
 FOVEAL_DEVICE void prefetch_rows(const CUtensorMap& map, Corner at) {
   for (; at.channel < Channels; at.channel += kPanelChannels) prefetch_box(map, at);
+}
+
+/// One warp zeroes a panel from `first_row` on.
+template <int Tokens>
+FOVEAL_DEVICE void zero_rows(std::byte (&panel)[Tokens][kPanelRowBytes], int first_row) {
+  auto* pieces = reinterpret_cast<uint4*>(panel);
+  for (int i = first_row * 8 + lane_index(); i < Tokens * 8; i += kWarpSize) pieces[i] = {};
+  fence_async_proxy();
+  __syncwarp();
 }
 
 /// Writes a warp's rows, each times its factor, where TMA can read them.

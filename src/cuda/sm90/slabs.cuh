@@ -1,18 +1,10 @@
 // The producer warp that brings a tile's queries in and takes its output away.
 #pragma once
 
-#include "cuda/sm90/arguments.hpp"
+#include "cuda/sm90/corners.cuh"
 #include "cuda/sm90/storage.cuh"
 
 namespace foveal::cuda::sm90 {
-
-/// A slab's first row in q or in the output.
-FOVEAL_DEVICE Corner slab_corner(const Arguments& args, const Tile& tile, int slab) {
-  const Tiling& tiling = args.schedule.tiling;
-  const Slot slot =
-      query_slot(args.problem, tile.sequence, tiling.first_query(tile.first_slab + slab));
-  return {slot.outer, slot.token, tiling.first_head(tile.kv_head, tile.first_slab + slab)};
-}
 
 template <class C>
 FOVEAL_DEVICE void load_queries(const Arguments& args, Storage<C>& shared, const Tile& tile,

@@ -20,10 +20,16 @@ FOVEAL_DEVICE void begin_product(Fragment<Columns>& sum) {
 
 FOVEAL_DEVICE void end_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
+/// Waits for all but the `Later` products that were started last.
+template <int Later>
+FOVEAL_DEVICE void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Later) : "memory");
+}
+
 /// Waits for the product into `sum`, while the `Later` ones started after it may go on.
 template <int Later, int Columns>
 FOVEAL_DEVICE void await_product(Fragment<Columns>& sum) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Later) : "memory");
+  await_products<Later>();
   pin(sum);
 }
 
@@ -43,15 +49,20 @@ FOVEAL_DEVICE void start_scores(Fragment<Keys>& scores,
   end_product();
 }
 
-/// Starts `output += weights * values`.
-template <class T, int Keys, int Channels>
+/// Starts `output += weights * values`, in instructions of `Width` channels. One instruction's
+/// registers have to fit in those that the kernel is launched with.
+template <int Width, class T, int Keys, int Channels>
 FOVEAL_DEVICE void start_output(Fragment<Channels>& output, const Operand<T, Keys>& weights,
                                 const SharedTile<Keys, Channels>& values) {
   begin_product(output);
   FOVEAL_UNROLL
   for (int key = 0; key < Keys; key += 16) {
-    Wgmma<T, Channels>::template issue<true, true>(output, &weights.pairs[key / 4],
-                                                   values.token_slice(key));
+    FOVEAL_UNROLL
+    for (int n = 0; n < Channels / Width; ++n) {
+      Wgmma<T, Width>::template issue<true, true>(
+          output.template part<Width>(n), &weights.pairs[key / 4],
+          values.token_slice(key, n * Width / kPanelChannels));
+    }
   }
   end_product();
 }

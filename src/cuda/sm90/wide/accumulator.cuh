@@ -1,0 +1,92 @@
+// A warpgroup that sums one half of the values' channels.
+#pragma once
+
+#include "cuda/epilogue.cuh"
+#include "cuda/sm90/wide/storage.cuh"
+
+namespace foveal::cuda::sm90::wide {
+
+template <class T, bool Gathers>
+class Accumulator {
+ public:
+  FOVEAL_DEVICE Accumulator(const WideArguments& args, Storage& shared, int warp)
+      : args_(args),
+        p_(args.problem),
+        shared_(shared),
+        half_(warp / kWarpgroupWarps),
+        warp_(warp % kWarpgroupWarps),
+        value_at_{args.shares_values ? 0 : 1} {}
+
+  FOVEAL_DEVICE void run() {
+    Cursor<kTileStages> tile_at;
+    while (const int blocks = shared_.await_tile(tile_at)) {
+      const Tile& tile = shared_.tiles[tile_at.stage];
+      int keys_left = uniform(tile.sequence.keys - tile.first_key);
+      output_.clear();
+      for (int block = 0; block < blocks; ++block, keys_left -= kKeys) {
+        shared_.halves[half_].await_full(value_at_);
+        take_weights();
+        if (block + 1 < blocks) release_handoff();
+        if (!Gathers && keys_left < kKeys) zero_values_from(keys_left);
+        multiply_values();
+      }
+
+      const Weight(&kept)[2] = shared_.handoffs[warp_].totals[lane_index() / 4];
+      const Weight totals[2] = {kept[0], kept[1]};
+      release_handoff();
+      finish_rows<T>(output_, totals, p_, args_.schedule, tile,
+                     {rank_in_cluster() * kSlabRows + warp_ * 16, half_, kHalves});
+      shared_.release_tile(tile_at);
+    }
+  }
+
+ private:
+  static constexpr int kFirstBarrier = 1;
+
+  FOVEAL_DEVICE void take_weights() {
+    const Handoff& handoff = shared_.handoffs[warp_];
+    shared_.handoff_rings[warp_].await_full(handoff_at_);
+    const float2 factors = handoff.corrections[lane_index() / 4];
+    FOVEAL_UNROLL
+    for (int i = 0; i < kKeys / 16; ++i) {
+      const uint4 pairs = handoff.weights[i][lane_index()];
+      memcpy(&weights_.pairs[i * 4], &pairs, sizeof(pairs));
+    }
+    if (__any_sync(kWholeWarp, factors.x != 1 || factors.y != 1))
+      output_.scale_rows({factors.x, factors.y});
+  }
+
+  FOVEAL_DEVICE void release_handoff() {
+    __syncwarp();
+    shared_.handoff_rings[warp_].release(handoff_at_);
+  }
+
+  /// What follows a sequence may be NaN, which even a weight of zero would let through.
+  FOVEAL_DEVICE void zero_values_from(int first_row) {
+    // Once all warps have their weights, nothing reads these rows as keys any more.
+    sync_named<kWarpgroupThreads>(kFirstBarrier + half_);
+    zero_rows(shared_.buffers[value_at_.stage].panels[half_ * kHalfPanels + warp_], first_row);
+    sync_named<kWarpgroupThreads>(kFirstBarrier + half_);
+  }
+
+  FOVEAL_DEVICE void multiply_values() {
+    start_output<kHalfChannels / 2>(
+        output_, weights_, shared_.buffers[value_at_.stage].template part<kHalfChannels>(half_));
+    await_product<0>(output_);
+    shared_.release_half(half_, value_at_, args_.team);
+    advance_block(value_at_, args_);
+  }
+
+  const WideArguments& args_;
+  const Problem& p_;
+  Storage& shared_;
+  const int half_;
+  const int warp_;
+
+  Cursor<kBuffers> value_at_;
+  Cursor<1> handoff_at_;
+  Operand<T, kKeys> weights_;
+  Fragment<kHalfChannels> output_;
+};
+
+}  // namespace foveal::cuda::sm90::wide

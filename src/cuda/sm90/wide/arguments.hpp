@@ -1,0 +1,30 @@
+// What the host hands the wide kernel.
+#pragma once
+
+#include "cuda/sm90/arguments.hpp"
+
+namespace foveal::cuda::sm90::wide {
+
+inline constexpr int kKeys = 64;
+inline constexpr int kMaxD = 576;
+/// A 64 x 512 output is half of all registers, so two warpgroups hold a half of its channels each.
+inline constexpr int kHalves = 2;
+inline constexpr int kHalfChannels = 256;
+inline constexpr int kMaxDv = kHalves * kHalfChannels;
+
+struct WideArguments : Arguments {
+  /// The blocks in a cluster, a slab each. They take turns to load a panel for all.
+  int team;
+  /// The values are the keys' first channels, and are loaded once for both products.
+  bool shares_values;
+  bool general_scores;
+  /// Few rows read each key, so it has to be asked of the memory well ahead.
+  bool streams;
+  /// For a gathering kernel, the call itself. With `indices`, `problem` is the same call with the
+  /// places in each query's list for keys.
+  Problem source;
+};
+
+Kernel find_kernel(DType dtype, bool gathers);
+
+}  // namespace foveal::cuda::sm90::wide

@@ -1,0 +1,68 @@
+// Hopper's kernel for head sizes above 256: one warpgroup scores, and two share out the output.
+#include "cuda/sm90/wide/accumulator.cuh"
+#include "cuda/sm90/wide/gather.cuh"
+#include "cuda/sm90/wide/scorer.cuh"
+
+namespace foveal::cuda::sm90::wide {
+namespace {
+
+constexpr int kThreads = (2 + kHalves) * kWarpgroupThreads;
+constexpr int kProducerRegisters = 56;
+constexpr int kScorerRegisters = 104;
+constexpr int kAccumulatorRegisters = 176;
+static_assert((kProducerRegisters + kScorerRegisters + kHalves * kAccumulatorRegisters) *
+                  kWarpgroupThreads <=
+              65536);
+static_assert(sizeof(Storage) <= kSharedLimit);
+
+template <class T, bool Gathers>
+__global__ void __launch_bounds__(kThreads, 1)
+    wide_kernel(const __grid_constant__ WideArguments args) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& shared = *reinterpret_cast<Storage*>(memory);
+  admit_next_kernel();
+  const int warp = warp_index();
+  if (warp == 0 && elected()) shared.init(args.team);
+  sync_cluster();
+  if (warp != 0) await_previous_kernel();
+
+  if (warp < kWarpgroupWarps) {
+    shrink_registers<kProducerRegisters>();
+    if (warp == 0) {
+      draw_tiles(args, shared);
+    } else if (warp <= kBuffers) {
+      for_each_load(args, shared, warp - 1, [&](const Load& load) {
+        if constexpr (Gathers) {
+          gather_block(args, shared, load);
+        } else {
+          copy_block(args, shared, load);
+        }
+      });
+    }
+  } else if (warp < 2 * kWarpgroupWarps) {
+    shrink_registers<kScorerRegisters>();
+    Scorer<T, Gathers>(args, shared, warp - kWarpgroupWarps).run();
+  } else {
+    grow_registers<kAccumulatorRegisters>();
+    Accumulator<T, Gathers>(args, shared, warp - 2 * kWarpgroupWarps).run();
+  }
+  // A block's barriers have to outlive its team's last arrivals.
+  sync_cluster();
+}
+
+template <class T>
+const void* kernel_of(bool gathers) {
+  return reinterpret_cast<const void*>(gathers ? wide_kernel<T, true> : wide_kernel<T, false>);
+}
+
+}  // namespace
+
+Kernel find_kernel(DType dtype, bool gathers) {
+  const void* function = dtype == DType::bf16 ? kernel_of<BFloat>(gathers) : nullptr;
+#if !FOVEAL_SAMPLE_KERNELS
+  if (dtype == DType::f16) function = kernel_of<Half>(gathers);
+#endif
+  return {function, kThreads, sizeof(Storage)};
+}
+
+}  // namespace foveal::cuda::sm90::wide

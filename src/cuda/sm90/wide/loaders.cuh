@@ -1,0 +1,90 @@
+// The wide kernel's producer warps: one draws tiles and loads queries, and one fills each buffer.
+#pragma once
+
+#include "cuda/sm90/corners.cuh"
+#include "cuda/sm90/wide/storage.cuh"
+
+namespace foveal::cuda::sm90::wide {
+
+FOVEAL_DEVICE void draw_tiles(const WideArguments& args, Storage& shared) {
+  TileWalk walk(args.problem, args.schedule, static_cast<int>(blockIdx.x) / args.team, true);
+  const int panels = Panels(1, args.problem.d).end;
+  Tile tile;
+  Cursor<1> query_at;
+  for (Cursor<kTileStages> at;; at.advance(), query_at.advance()) {
+    if (!walk.next(tile)) tile.blocks = 0;
+    shared.publish_tile(at, tile);
+    if (tile.blocks == 0) return;
+
+    Corner corner = slab_corner(args, tile, rank_in_cluster());
+    corner.channel = lane_index() * kPanelChannels;
+    if (lane_index() < panels) prefetch_box(args.q, corner);
+    await_previous_kernel();
+    shared.query_ring.await_empty(query_at);
+    Barrier& landed = shared.query_ring.full[0];
+    if (lane_index() == 0) landed.arrive_expecting(panels * args.slab_bytes<kPanelChannels>());
+    if (lane_index() < panels)
+      copy_box(shared.queries.panels[lane_index()], args.q, corner, landed);
+    __syncwarp();
+  }
+}
+
+/// One buffer's load of one block.
+struct Load {
+  const Tile& tile;
+  int first_key;
+  bool is_values;
+  Cursor<kBuffers> at;
+};
+
+/// Copies a block with TMA, a box a lane.
+FOVEAL_DEVICE void copy_block(const WideArguments& args, Storage& shared, const Load& load) {
+  const CUtensorMap& map = load.is_values ? args.v : args.k;
+  const int channels = load.is_values ? args.problem.dv : args.problem.d;
+  const int row = lane_index() * args.box_keys;
+  const Slot slot = row < kKeys ? box_slot(args, load.tile, load.first_key + row) : Slot{};
+  const auto for_own_panels = [&](Panels panels, auto visit) {
+    for (int panel = panels.first + rank_in_cluster(); row < kKeys && panel < panels.end;
+         panel += args.team) {
+      visit(panel, Corner{slot.outer, slot.token, load.tile.kv_head, panel * kPanelChannels});
+    }
+    __syncwarp();
+  };
+
+  for (int half = 0; args.streams && half < kHalves; ++half) {
+    for_own_panels({half, channels}, [&](int, Corner corner) { prefetch_box(map, corner); });
+  }
+  for (int half = 0; half < kHalves; ++half) {
+    const Panels panels(half, channels);
+    Barrier& landed = shared.halves[half].full[load.at.stage];
+    shared.halves[half].await_empty(load.at);
+    if (lane_index() == 0)
+      landed.arrive_expecting((panels.end - panels.first) * Block::kPanelBytes);
+    for_own_panels(panels, [&](int panel, Corner corner) {
+      std::byte* to = shared.buffers[load.at.stage].panels[panel][row];
+      if (args.team == 1) {
+        copy_box(to, map, corner, landed);
+      } else {
+        multicast_box(to, map, corner, landed, args.team);
+      }
+    });
+  }
+}
+
+/// Calls `fill(load)` on every load into one buffer.
+template <class Fill>
+FOVEAL_DEVICE void for_each_load(const WideArguments& args, Storage& shared, int buffer,
+                                 Fill fill) {
+  const bool is_values = !args.shares_values && buffer == 1;
+  Cursor<kTileStages> tile_at;
+  Cursor<kBuffers> at{is_values ? 1 : 0};
+  while (const int blocks = shared.await_tile(tile_at)) {
+    const Tile& tile = shared.tiles[tile_at.stage];
+    for (int block = 0; block < blocks; ++block, advance_block(at, args)) {
+      if (at.stage == buffer) fill(Load{tile, tile.first_key + block * kKeys, is_values, at});
+    }
+    shared.release_tile(tile_at);
+  }
+}
+
+}  // namespace foveal::cuda::sm90::wide

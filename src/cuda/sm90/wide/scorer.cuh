@@ -1,0 +1,127 @@
+// The warpgroup that turns queries and keys into weights.
+#pragma once
+
+#include "cuda/scores.cuh"
+#include "cuda/sm90/wide/storage.cuh"
+#include "cuda/softmax.cuh"
+
+namespace foveal::cuda::sm90::wide {
+
+template <class T, bool Gathers>
+class Scorer {
+ public:
+  FOVEAL_DEVICE Scorer(const WideArguments& args, Storage& shared, int warp)
+      : args_(args), p_(args.problem), shared_(shared), warp_(warp) {}
+
+  FOVEAL_DEVICE void run() {
+    Cursor<kTileStages> tile_at;
+    while (const int blocks = shared_.await_tile(tile_at)) {
+      score_tile(shared_.tiles[tile_at.stage], blocks);
+      shared_.release_tile(tile_at);
+    }
+  }
+
+ private:
+  /// Stands in for the output, which other warps hold.
+  struct Corrections {
+    float2 factors{1, 1};
+
+    FOVEAL_DEVICE void scale_rows(const float (&by)[2]) {
+      factors = {factors.x * by[0], factors.y * by[1]};
+    }
+  };
+
+  FOVEAL_DEVICE void score_tile(const Tile& tile, int blocks) {
+    const int first_row = rank_in_cluster() * kSlabRows + warp_ * 16;
+    const Row rows[2] = {row_of(args_.schedule.tiling, tile, first_row + row_in_warp(0)),
+                         row_of(args_.schedule.tiling, tile, first_row + row_in_warp(1))};
+    const KeyRange visible[2] = {visible_keys(p_, tile, rows[0]), visible_keys(p_, tile, rows[1])};
+    Softmax softmax(args_.general_scores ? 1 : p_.scale);
+    shared_.query_ring.await_full(query_at_);
+
+    for (int first_key = uniform(tile.first_key); blocks-- > 0; first_key += kKeys) {
+      const uint2 listed = multiply_keys();
+      if (blocks == 0) shared_.query_ring.release(query_at_);
+      if (args_.general_scores) apply_score_options<T>(scores_, p_, tile.sequence, rows, first_key);
+      hide_outside(scores_, visible, first_key);
+      if constexpr (Gathers) hide_unlisted(listed);
+
+      Operand<T, kKeys> weights;
+      Corrections corrections;
+      softmax.weigh(scores_, weights, corrections);
+      hand_over(weights, corrections, softmax, blocks == 0);
+    }
+  }
+
+  /// Starts on a block's first half while the second lands. Returns which of its keys count.
+  FOVEAL_DEVICE uint2 multiply_keys() {
+    const Block& keys = shared_.buffers[key_at_.stage];
+    scores_.clear();
+    FOVEAL_UNROLL
+    for (int half = 0; half < kHalves; ++half) {
+      shared_.halves[half].await_full(key_at_);
+      start_panels<kHalfPanels>(keys, half * kHalfPanels);
+    }
+    if (p_.d > kMaxDv) start_panels<1>(keys, kHalves * kHalfPanels);
+    const uint2 listed = Gathers ? shared_.listed[key_at_.stage] : uint2{};
+    // Keys that are values too are freed by the accumulators.
+    await_products<1>();
+    if (!args_.shares_values) shared_.release_half(0, key_at_, args_.team);
+    await_product<0>(scores_);
+    if (!args_.shares_values) shared_.release_half(1, key_at_, args_.team);
+    advance_block(key_at_, args_);
+    return listed;
+  }
+
+  template <int Count>
+  FOVEAL_DEVICE void start_panels(const Block& keys, int first_panel) {
+    begin_product(scores_);
+    FOVEAL_UNROLL
+    for (int n = 0; n < Count * kPanelChannels; n += 16) {
+      const int channel = first_panel * kPanelChannels + n;
+      Wgmma<T, kKeys>::template issue<false, true>(scores_, shared_.queries.channel_slice(channel),
+                                                   keys.channel_slice(channel));
+    }
+    end_product();
+  }
+
+  FOVEAL_DEVICE void hide_unlisted(uint2 listed) {
+    if (__all_sync(kWholeWarp, (listed.x & listed.y) == ~0U)) return;
+    const uint32_t words[2] = {listed.x >> first_column(), listed.y >> first_column()};
+    scores_.for_each([&](int, int n, float& x) {
+      if ((words[column_step(n) / 32] & 1U << column_step(n) % 32) == 0) x = -kInfinity;
+    });
+  }
+
+  FOVEAL_DEVICE void hand_over(const Operand<T, kKeys>& weights, Corrections corrections,
+                               const Softmax& softmax, bool is_last) {
+    Handoff& handoff = shared_.handoffs[warp_];
+    const int quad = lane_index() / 4;
+    shared_.handoff_rings[warp_].await_empty(handoff_at_);
+    FOVEAL_UNROLL
+    for (int i = 0; i < kKeys / 16; ++i) {
+      const uint32_t* pairs = &weights.pairs[i * 4];
+      handoff.weights[i][lane_index()] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    }
+    handoff.corrections[quad] = corrections.factors;
+    if (is_last) {
+      handoff.totals[quad][0] = softmax.weight(0);
+      handoff.totals[quad][1] = softmax.weight(1);
+    }
+    __syncwarp();
+    if (elected()) shared_.handoff_rings[warp_].full[0].arrive();
+    handoff_at_.advance();
+  }
+
+  const WideArguments& args_;
+  const Problem& p_;
+  Storage& shared_;
+  const int warp_;
+
+  Cursor<1> query_at_;
+  Cursor<kBuffers> key_at_;
+  Cursor<1> handoff_at_;
+  Fragment<kKeys> scores_;
+};
+
+}  // namespace foveal::cuda::sm90::wide

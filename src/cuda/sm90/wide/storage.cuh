@@ -1,0 +1,67 @@
+// The wide kernel's shared memory.
+#pragma once
+
+#include "cuda/sm90/rings.cuh"
+#include "cuda/sm90/wgmma.cuh"
+#include "cuda/sm90/wide/arguments.hpp"
+#include "cuda/weight.cuh"
+
+namespace foveal::cuda::sm90::wide {
+
+inline constexpr int kHalfPanels = kHalfChannels / kPanelChannels;
+inline constexpr int kBuffers = 2;
+
+using Block = SharedTile<kKeys, kMaxD>;
+
+/// The panels of one half of a row. Channels that a head lacks are zeros, and the second half of a
+/// key can have a fifth panel.
+struct Panels {
+  int first;
+  int end;
+
+  FOVEAL_DEVICE Panels(int half, int channels)
+      : first(half * kHalfPanels),
+        end(first + kHalfPanels + (half == 1 && channels > kMaxDv ? 1 : 0)) {}
+};
+
+/// Blocks are loaded into the two buffers in turn: keys and values, or blocks that are both.
+FOVEAL_DEVICE void advance_block(Cursor<kBuffers>& at, const WideArguments& args) {
+  at.advance();
+  if (!args.shares_values) at.advance();
+}
+
+/// What a scoring warp hands the two warps that accumulate its rows, in the order of its registers.
+struct Handoff {
+  uint4 weights[kKeys / 16][kWarpSize];
+  /// By quad: what the output so far is multiplied by, and after a tile's last block the totals.
+  float2 corrections[kWarpSize / 4];
+  Weight totals[kWarpSize / 4][2];
+};
+
+struct Storage : TileQueue {
+  SharedTile<kSlabRows, kMaxD> queries;
+  Block buffers[kBuffers];
+  Handoff handoffs[kWarpgroupWarps];
+
+  Ring<1> query_ring;
+  /// Each half of a buffer is filled and freed by itself, which leaves its next load more time.
+  Ring<kBuffers> halves[kHalves];
+  Ring<1> handoff_rings[kWarpgroupWarps];
+  /// A bit for each gathered key that counts.
+  uint2 listed[kBuffers];
+
+  FOVEAL_DEVICE void init(int team) {
+    tile_ring.init((1 + kHalves) * kWarpgroupWarps + kBuffers);
+    query_ring.init(kWarpgroupWarps);
+    for (auto& ring : halves) ring.init(team * kWarpgroupWarps);
+    for (auto& ring : handoff_rings) ring.init(kHalves);
+    fence_async_proxy();
+  }
+
+  /// Tells every block of the team that this warp is done with a half.
+  FOVEAL_DEVICE void release_half(int half, Cursor<kBuffers> at, int team) {
+    if (lane_index() < team) halves[half].empty[at.stage].arrive_in_block(lane_index());
+  }
+};
+
+}  // namespace foveal::cuda::sm90::wide
