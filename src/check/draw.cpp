@@ -24,6 +24,15 @@ void draw_shape(Random& random, Case& c) {
   if (random.chance(0.06F)) c.dv = random.pick({1, 13, 32, 64, 128});
 }
 
+/// Gemma 4's global layers, MLA and DeepSeek V4.
+void widen(Random& random, Case& c) {
+  c.d = random.pick({288, 384, 512, 512, 576, 576});
+  c.dv = random.pick({std::min(c.d, 512), std::min(c.d, 512), 256});
+  c.queries = std::min(c.queries, 90);
+  if (random.chance(0.4F)) c.heads = c.kv_heads * random.pick({16, 24, 128});
+  if (c.heads > 32) c.queries = std::min(c.queries, 3);
+}
+
 void draw_dtypes(Random& random, Case& c) {
   c.dtype = c.k_dtype = c.v_dtype = random.pick({f16, f16, f16, bf16, bf16, bf16, f32, f32});
   if (c.dtype == f32 && random.chance(0.25F)) {
@@ -129,6 +138,7 @@ Case draw_case(uint64_t seed) {
   Random random(~seed);
   Case c{.seed = seed};
   draw_shape(random, c);
+  if (seed % 12 == 0) widen(random, c);
   draw_dtypes(random, c);
   draw_batch(random, c);
   draw_visibility(random, c);

@@ -126,6 +126,41 @@ TEST_P(Routes, HeadSizes) {
   check(sweep.cases);
 }
 
+TEST_P(Routes, WideHeadsWithSharedOrListedKeys) {
+  Sweep sweep(14);
+  for (const Cache cache : {Cache::partial, Cache::paged}) {
+    for (const Sharing sharing : {Sharing::separate, Sharing::v_in_k}) {
+      for (const int page : {1, 16, 64}) {
+        for (const int listed : {0, 130}) {
+          // A GPU gets more tiles than it has processors.
+          const int batch = on_gpu() ? sweep.random.pick({3, 70}) : 2;
+          Case& c = sweep.add({.batch = batch,
+                               .queries = sweep.random.between(1, 2),
+                               .keys = 330,
+                               .heads = sweep.random.pick({16, 128}),
+                               .d = sweep.random.pick({512, 576}),
+                               .dv = 512,
+                               .cache = cache,
+                               .page = page,
+                               .causal = true,
+                               .sinks = listed > 0,
+                               .sharing = sharing});
+          for (int i = 0; i < batch; ++i) c.k_lengths.push_back(sweep.random.between(0, c.keys));
+          if (listed > 0) c.indices = listed;
+        }
+      }
+    }
+  }
+  sweep.add({.queries = 70,
+             .keys = 4500,
+             .heads = 2,
+             .d = 512,
+             .causal = true,
+             .batch_invariant = true,
+             .rising = true});
+  check(sweep.cases);
+}
+
 TEST_P(Routes, HeadRatios) {
   Sweep sweep(7);
   for (const int group : {2, 3, 5, 6, 7, 8, 12, 16, 17, 32, 48, 64, 71, 128, 130, 200}) {
