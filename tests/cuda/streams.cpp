@@ -1,6 +1,8 @@
 // What CUDA routes owe the caller's streams, graphs and memory.
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
+
 #include "conformance/suite.hpp"
 #include "core/operands.hpp"
 #include "foveal/error.hpp"
