@@ -45,7 +45,9 @@ struct Demand {
   /// `share` is the blocks that each worker would get in a perfect balance.
   FOVEAL_DEVICE int splits(const Problem& p, const Schedule& schedule, int share) const {
     if (schedule.splits != 0) return schedule.splits;
-    const int limit = max(streams ? share / kStreamingJobsPerWorker : share, kLeastBlocksPerJob);
+    // Splitting a dense job costs more than a little imbalance.
+    const int longest = streams ? share / kStreamingJobsPerWorker : share + share / 4;
+    const int limit = max(longest, kLeastBlocksPerJob);
     if (most_blocks <= limit) return 1;
     return p.batch_invariant ? chunks : ceil_div(most_blocks, limit);
   }

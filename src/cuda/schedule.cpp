@@ -42,7 +42,7 @@ int heads_per_slab(const Problem& p, const TileShape& shape) {
 }
 
 int64_t bytes_per_key(const Problem& p) {
-  return row_bytes(p.k.dtype, p.d) + row_bytes(p.v.dtype, p.dv);
+  return row_bytes(p.k.dtype, p.d) + (shares_values(p) ? 0 : row_bytes(p.v.dtype, p.dv));
 }
 
 /// What the host can guess of a sequence.
@@ -219,6 +219,11 @@ void balance_once(const Problem& p, Schedule& schedule, Step::State& step, const
 Divisor::Divisor(int value)
     : value_(value), shift_(31 + static_cast<int>(std::bit_width(value - 1U))) {
   multiplier_ = static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift_, value));
+}
+
+bool shares_values(const Problem& p) {
+  return p.v.data == p.k.data && p.dv <= p.d && p.v.outer_stride == p.k.outer_stride &&
+         p.v.token_stride == p.k.token_stride && p.v.head_stride == p.k.head_stride;
 }
 
 Refusal too_many_rows(const Problem& p) {

@@ -146,6 +146,9 @@ struct Schedule {
   Partials partials{};
 };
 
+/// Whether the values are the keys' first channels.
+bool shares_values(const Problem& p);
+
 /// Why the scheduler cannot count this problem's jobs, if it cannot.
 Refusal too_many_rows(const Problem& p);
 

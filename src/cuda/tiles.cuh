@@ -33,6 +33,8 @@ struct alignas(16) Tile {
   /// continues.
   bool continues;
   bool pauses;
+  /// No other tile reads its keys.
+  bool is_only_reader;
 
   FOVEAL_DEVICE bool is_partial() const { return pauses | (first_partial >= 0); }
 };
@@ -191,6 +193,7 @@ class TileWalk {
     if (!has_agenda) split = split_of(p_, schedule_, tiling.kv_heads.quotient(head));
     tile.sequence = split.sequence;
     tile.worker = worker_;
+    tile.is_only_reader = row_tiles == 1 && !p_.indices;
     const auto saturated = [&](int64_t offset) {
       return static_cast<int>(
           clamp<int64_t>(tile.sequence.q_start + offset, -kMaxCount, kMaxCount));

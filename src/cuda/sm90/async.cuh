@@ -35,6 +35,10 @@ class Barrier {
         "r"(rank)
         : "memory");
   }
+  /// Arrives once this thread's `copy_piece`s have landed.
+  FOVEAL_DEVICE void arrive_after_pieces() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
   FOVEAL_DEVICE void expect(int bytes) {
     asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
@@ -70,22 +74,34 @@ struct Corner {
   int channel = 0;
 };
 
-FOVEAL_DEVICE void copy_box(void* to, const CUtensorMap& map, Corner at, Barrier& landed) {
+/// How L2 treats what a copy reads. Bytes that nobody will read again should not push out others.
+FOVEAL_DEVICE uint64_t l2_policy(bool is_read_once) {
+  uint64_t once;
+  uint64_t normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return is_read_once ? once : normal;
+}
+
+FOVEAL_DEVICE void copy_box(void* to, const CUtensorMap& map, Corner at, Barrier& landed,
+                            bool is_read_once = false) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
-      "l"(&map), "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.outer), "r"(landed.address())
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.outer), "r"(landed.address()),
+      "l"(l2_policy(is_read_once))
       : "memory");
 }
 
 /// Copies a box to the same place in the first `blocks` blocks of the cluster.
 FOVEAL_DEVICE void multicast_box(void* to, const CUtensorMap& map, Corner at, Barrier& landed,
-                                 int blocks) {
+                                 int blocks, bool is_read_once) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(
+          shared_address(to)),
       "l"(&map), "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.outer), "r"(landed.address()),
-      "h"(static_cast<uint16_t>((1 << blocks) - 1))
+      "h"(static_cast<uint16_t>((1 << blocks) - 1)), "l"(l2_policy(is_read_once))
       : "memory");
 }
 
@@ -119,22 +135,11 @@ FOVEAL_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-FOVEAL_DEVICE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 /// Starts a copy of 16 bytes, or writes zeros if they do not exist.
 FOVEAL_DEVICE void copy_piece(uint32_t to, uint64_t from, bool exists) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(exists ? 16 : 0)
                : "memory");
-}
-
-FOVEAL_DEVICE void commit_pieces() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int Later>
-FOVEAL_DEVICE void await_pieces() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Later) : "memory");
 }
 
 FOVEAL_DEVICE int rank_in_cluster() { return static_cast<int>(__clusterRelativeBlockRank()); }

@@ -6,11 +6,12 @@
 
 namespace foveal::cuda::sm90 {
 
-/// Fetches the first blocks into L2, which is harmless even while the previous kernel writes them.
+/// Fetches the first block into L2, which is harmless even while the previous kernel writes it.
+/// More would still be on their way when they are loaded, and be read twice.
 template <class C>
 FOVEAL_DEVICE void prefetch_tile(const Arguments& args, const Tile& tile) {
-  if (args.problem.page_table || lane_index() >= min(tile.blocks, C::kKeyStages)) return;
-  const Slot slot = key_slot(args.problem, tile.sequence, tile.first_key + lane_index() * C::kKeys);
+  if (!elected()) return;
+  const Slot slot = key_slot(args.problem, tile.sequence, tile.first_key);
   prefetch_rows<C::kD>(args.k, {slot.outer, slot.token, tile.kv_head});
   prefetch_rows<C::kDv>(args.v, {slot.outer, slot.token, tile.kv_head});
 }
@@ -42,7 +43,7 @@ FOVEAL_DEVICE void load_block(SharedTile<Keys, Channels>& to, Ring<Stages>& ring
   ring.await_empty(at);
   if (lane_index() == 0) landed.arrive_expecting(sizeof(to));
   while (row < Keys) {
-    copy_rows(to, row, map, {slot.outer, slot.token, tile.kv_head}, landed);
+    copy_rows(to, row, map, {slot.outer, slot.token, tile.kv_head}, landed, tile.is_only_reader);
     row += kWarpSize * args.box_keys;
     if (row < Keys) slot = box_slot(args, tile, first_key + row);
   }

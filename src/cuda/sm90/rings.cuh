@@ -19,15 +19,15 @@ struct Cursor {
   FOVEAL_DEVICE void advance() { *this = next(); }
 };
 
-/// The barriers of a ring with one writer. Whole warps read, and each gives a slot back by itself.
+/// The barriers of a ring. Whole warps read, and each gives a slot back by itself.
 template <int Stages>
 struct Ring {
   Barrier full[Stages];
   Barrier empty[Stages];
 
-  FOVEAL_DEVICE void init(int reading_warps) {
+  FOVEAL_DEVICE void init(int reading_warps, int writers = 1) {
     for (int stage = 0; stage < Stages; ++stage) {
-      full[stage].init(1);
+      full[stage].init(writers);
       empty[stage].init(reading_warps);
     }
   }

@@ -52,7 +52,8 @@ TileShape tile_shape(const Problem& p, int index) {
       .key_alignment = p.page_table ? box_keys(p, shape.block_keys) : (p.bias ? kBiasAlignment : 1),
       .workers = gpu(p.device).multiprocessors,
       .block_seconds = std::max(flops / (shape.efficiency * kFlopRate), bytes / kLoadRate),
-      .tile_seconds = 0.8e-6 + shape.slabs * (shape.dv + shape.block_keys) * 2e-9,
+      .tile_seconds = (shape.query_stages > 1 || shape.slabs == 1 ? 0.8e-6 : 3.3e-6) +
+                      shape.slabs * (shape.dv + shape.block_keys) * 2e-9,
       .memory_share = 1};
 }
 

@@ -55,10 +55,11 @@ struct alignas(1024) SharedTile {
 /// Copies a box of rows, all panels of it, to `first_row` of a tile.
 template <int Tokens, int Channels>
 FOVEAL_DEVICE void copy_rows(SharedTile<Tokens, Channels>& to, int first_row,
-                             const CUtensorMap& map, Corner at, Barrier& landed) {
+                             const CUtensorMap& map, Corner at, Barrier& landed,
+                             bool is_read_once = false) {
   FOVEAL_UNROLL
   for (int panel = 0; panel < to.kPanels; ++panel, at.channel += kPanelChannels) {
-    copy_box(to.panels[panel][first_row], map, at, landed);
+    copy_box(to.panels[panel][first_row], map, at, landed, is_read_once);
   }
 }
 

@@ -18,8 +18,6 @@ struct WideArguments : Arguments {
   /// The values are the keys' first channels, and are loaded once for both products.
   bool shares_values;
   bool general_scores;
-  /// Few rows read each key, so it has to be asked of the memory well ahead.
-  bool streams;
   /// For a gathering kernel, the call itself. With `indices`, `problem` is the same call with the
   /// places in each query's list for keys.
   Problem source;

@@ -23,56 +23,51 @@ FOVEAL_DEVICE const std::byte* row_at(const WideArguments& args, const Load& loa
   return (load.is_values ? p.v : p.k).row(key_slot(p, s, key), tile.kv_head);
 }
 
-/// Copies `Pieces` 16-byte pieces of each of 32 rows, whose addresses the lanes hold. What is
-/// missing becomes zeros.
+/// Copies `Pieces` 16-byte pieces of each of 8 rows, whose addresses the lanes from `first_lane` on
+/// hold. What is missing becomes zeros.
 template <int Pieces>
-FOVEAL_DEVICE void copy_pieces(Block& to, int first_row, int first_channel,
-                               const std::byte* own_row, int channels) {
+FOVEAL_DEVICE void copy_eight_rows(Block& to, int first_row, const std::byte* own_row,
+                                   int first_lane, int first_channel, int channels) {
+  constexpr int kRowsPerStep = kWarpSize / Pieces;
   const int channel = first_channel + lane_index() % Pieces * 8;
-#pragma unroll 8
-  for (int step = 0; step < Pieces; ++step) {
-    const int row = step * (kWarpSize / Pieces) + (Pieces == kWarpSize ? 0 : lane_index() / Pieces);
-    const uint64_t from = __shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(own_row), row);
-    copy_piece(to.piece_address(first_row + row, channel), from + channel * 2,
+  FOVEAL_UNROLL
+  for (int step = 0; step < 8; step += kRowsPerStep) {
+    const int row = step + (kRowsPerStep == 1 ? 0 : lane_index() / Pieces);
+    const uint64_t from =
+        __shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(own_row), first_lane + row);
+    copy_piece(to.piece_address(row, channel) + first_row * kPanelRowBytes, from + channel * 2,
                from != 0 && channel < channels);
   }
 }
 
-FOVEAL_DEVICE void gather_block(const WideArguments& args, Storage& shared, const Load& load) {
+/// One warp's share of a block. Nothing here waits for the copies.
+FOVEAL_DEVICE void gather_rows(const WideArguments& args, Storage& shared, const Load& load,
+                               int warp) {
+  constexpr int kMostRows = round_up(ceil_div(kKeys, kLoadingWarps), 8);
+  const int first_row = warp * kMostRows;
+  const int rows = min(kKeys - first_row, kMostRows);
   const int channels = load.is_values ? args.source.dv : args.source.d;
-  const std::byte* rows[2] = {row_at(args, load, load.first_key + lane_index()),
-                              row_at(args, load, load.first_key + kWarpSize + lane_index())};
-  for (const std::byte* row : rows) {
-    for (int channel = 0; row != nullptr && channel < channels; channel += kPanelChannels) {
-      prefetch_to_l2(row + channel * 2);
-    }
-  }
-  const uint2 listed{__ballot_sync(kWholeWarp, rows[0] != nullptr),
-                     __ballot_sync(kWholeWarp, rows[1] != nullptr)};
+  const std::byte* own_row =
+      lane_index() < rows ? row_at(args, load, load.first_key + first_row + lane_index()) : nullptr;
+  const uint32_t listed = __ballot_sync(kWholeWarp, own_row != nullptr);
 
   Block& block = shared.buffers[load.at.stage];
 #pragma unroll 1
   for (int half = 0; half < kHalves; ++half) {
     shared.halves[half].await_empty(load.at);
-    FOVEAL_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      copy_pieces<32>(block, i * kWarpSize, half * kHalfChannels, rows[i], channels);
+#pragma unroll 1
+    for (int row = 0; row < rows; row += 8) {
+      copy_eight_rows<32>(block, first_row + row, own_row, row, half * kHalfChannels, channels);
       if (half == 1 && channels > kMaxDv)
-        copy_pieces<8>(block, i * kWarpSize, kMaxDv, rows[i], channels);
+        copy_eight_rows<8>(block, first_row + row, own_row, row, kMaxDv, channels);
     }
-    commit_pieces();
-  }
-
-  const auto announce = [&](int half) {
-    fence_async_proxy();
+    auto* bits = reinterpret_cast<uint8_t*>(&shared.listed[load.at.stage]) + first_row / 8;
+    if (half == 0 && lane_index() < rows / 8) bits[lane_index()] = listed >> lane_index() * 8;
+    Barrier& landed = shared.halves[half].full[load.at.stage];
+    landed.arrive_after_pieces();
     __syncwarp();
-    if (elected()) shared.halves[half].full[load.at.stage].arrive();
-  };
-  shared.listed[load.at.stage] = listed;
-  await_pieces<1>();
-  announce(0);
-  await_pieces<0>();
-  announce(1);
+    if (elected()) landed.arrive();
+  }
 }
 
 }  // namespace foveal::cuda::sm90::wide

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = *reinterpret_cast<Storage*>(memory);
   admit_next_kernel();
   const int warp = warp_index();
-  if (warp == 0 && elected()) shared.init(args.team);
+  if (warp == 0 && elected()) shared.init(args.team, Gathers);
   sync_cluster();
   if (warp != 0) await_previous_kernel();
 
@@ -30,11 +30,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     shrink_registers<kProducerRegisters>();
     if (warp == 0) {
       draw_tiles(args, shared);
-    } else if (warp <= kBuffers) {
-      for_each_load(args, shared, warp - 1, [&](const Load& load) {
+    } else {
+      for_each_load(args, shared, [&](const Load& load) {
         if constexpr (Gathers) {
-          gather_block(args, shared, load);
-        } else {
+          gather_rows(args, shared, load, warp - 1);
+        } else if (load.at.stage == warp - 1) {
           copy_block(args, shared, load);
         }
       });

@@ -1,4 +1,5 @@
-// The wide kernel's producer warps: one draws tiles and loads queries, and one fills each buffer.
+// The wide kernel's producer warps: one draws tiles and loads queries, and the others fill the
+// buffers.
 #pragma once
 
 #include "cuda/sm90/corners.cuh"
@@ -43,45 +44,38 @@ FOVEAL_DEVICE void copy_block(const WideArguments& args, Storage& shared, const 
   const int channels = load.is_values ? args.problem.dv : args.problem.d;
   const int row = lane_index() * args.box_keys;
   const Slot slot = row < kKeys ? box_slot(args, load.tile, load.first_key + row) : Slot{};
-  const auto for_own_panels = [&](Panels panels, auto visit) {
-    for (int panel = panels.first + rank_in_cluster(); row < kKeys && panel < panels.end;
-         panel += args.team) {
-      visit(panel, Corner{slot.outer, slot.token, load.tile.kv_head, panel * kPanelChannels});
-    }
-    __syncwarp();
-  };
-
-  for (int half = 0; args.streams && half < kHalves; ++half) {
-    for_own_panels({half, channels}, [&](int, Corner corner) { prefetch_box(map, corner); });
-  }
   for (int half = 0; half < kHalves; ++half) {
     const Panels panels(half, channels);
     Barrier& landed = shared.halves[half].full[load.at.stage];
     shared.halves[half].await_empty(load.at);
     if (lane_index() == 0)
       landed.arrive_expecting((panels.end - panels.first) * Block::kPanelBytes);
-    for_own_panels(panels, [&](int panel, Corner corner) {
+    for (int panel = panels.first + rank_in_cluster(); row < kKeys && panel < panels.end;
+         panel += args.team) {
       std::byte* to = shared.buffers[load.at.stage].panels[panel][row];
+      const Corner corner{slot.outer, slot.token, load.tile.kv_head, panel * kPanelChannels};
       if (args.team == 1) {
-        copy_box(to, map, corner, landed);
+        copy_box(to, map, corner, landed, load.tile.is_only_reader);
       } else {
-        multicast_box(to, map, corner, landed, args.team);
+        multicast_box(to, map, corner, landed, args.team, load.tile.is_only_reader);
       }
-    });
+    }
+    __syncwarp();
   }
 }
 
-/// Calls `fill(load)` on every load into one buffer.
+/// Calls `fill(load)` on every load, in order.
 template <class Fill>
-FOVEAL_DEVICE void for_each_load(const WideArguments& args, Storage& shared, int buffer,
-                                 Fill fill) {
-  const bool is_values = !args.shares_values && buffer == 1;
+FOVEAL_DEVICE void for_each_load(const WideArguments& args, Storage& shared, Fill fill) {
+  const int loads_per_block = args.shares_values ? 1 : 2;
   Cursor<kTileStages> tile_at;
-  Cursor<kBuffers> at{is_values ? 1 : 0};
+  Cursor<kBuffers> at;
   while (const int blocks = shared.await_tile(tile_at)) {
     const Tile& tile = shared.tiles[tile_at.stage];
-    for (int block = 0; block < blocks; ++block, advance_block(at, args)) {
-      if (at.stage == buffer) fill(Load{tile, tile.first_key + block * kKeys, is_values, at});
+    for (int block = 0; block < blocks; ++block) {
+      for (int n = 0; n < loads_per_block; ++n, at.advance()) {
+        fill(Load{tile, tile.first_key + block * kKeys, n == 1, at});
+      }
     }
     shared.release_tile(tile_at);
   }

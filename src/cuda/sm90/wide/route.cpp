@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "core/fail.hpp"
 #include "cuda/sm90/routes.hpp"
@@ -10,14 +11,10 @@ namespace {
 constexpr int kMaxTeam = 2;
 /// TMA is too slow for shorter runs of keys.
 constexpr int kLeastBoxKeys = 8;
-constexpr double kEfficiency = 0.7;
+/// The share of the tensor cores' peak, by team.
+constexpr std::array kEfficiency{0.0, 0.62, 0.7};
 
 bool gathers(const Problem& p) { return p.indices || box_keys(p, kKeys) < kLeastBoxKeys; }
-
-bool shares_values(const Problem& p) {
-  return p.v.data == p.k.data && p.dv <= p.d && p.v.outer_stride == p.k.outer_stride &&
-         p.v.token_stride == p.k.token_stride && p.v.head_stride == p.k.head_stride;
-}
 
 /// With `indices`, the scheduler deals out the places in each query's list as if they were keys.
 Problem as_scheduled(Problem p) {
@@ -35,16 +32,17 @@ TileShape tile_shape(const Problem& p, int team) {
   const double flops = 2.0 * kSlabRows * kKeys * (std::max(p.d, kMaxDv) + kMaxDv);
   const double bytes = 2.0 * kKeys * (p.d + (shares_values(p) ? 0 : p.dv)) / team;
   const int alignment = p.page_table && !gathers(p) ? box_keys(p, kKeys) : 1;
-  return {.slab_rows = kSlabRows,
-          .slabs = team,
-          .block_keys = kKeys,
-          .key_alignment = alignment,
-          .workers = gpu(p.device).multiprocessors / team,
-          .block_seconds = std::max(flops / (kEfficiency * kFlopRate), bytes / kBusyLoadRate),
-          .tile_seconds = 2.5e-6,
-          .memory_share = 1,
-          .most_queries = p.indices ? 1 : kMaxCount,
-          .channel_parts = kHalves};
+  return {
+      .slab_rows = kSlabRows,
+      .slabs = team,
+      .block_keys = kKeys,
+      .key_alignment = alignment,
+      .workers = gpu(p.device).multiprocessors / team,
+      .block_seconds = std::max(flops / (kEfficiency.at(team) * kFlopRate), bytes / kBusyLoadRate),
+      .tile_seconds = 2.5e-6,
+      .memory_share = 1,
+      .most_queries = p.indices ? 1 : kMaxCount,
+      .channel_parts = kHalves};
 }
 
 int most_team(const Problem& p) { return gathers(p) ? 1 : kMaxTeam; }
@@ -54,9 +52,6 @@ Refusal declines(const Problem& p) {
   if (p.d > kMaxD || p.dv > kMaxDv) {
     return fmt::format("it needs head sizes up to {} and {}, not {} and {}", kMaxD, kMaxDv, p.d,
                        p.dv);
-  }
-  if (std::max(p.d, p.dv) <= kHalfChannels && !p.indices) {
-    return fmt::format("it is for indices and for head sizes above {}", kHalfChannels);
   }
   if (p.indices && (p.alibi || p.bias || p.mask))
     return "it takes no alibi, bias or mask with indices";
@@ -94,13 +89,8 @@ void launch_variant(const Problem& source, Variant variant, std::byte* workspace
   const int team = variant.tile;
   const Schedule schedule =
       begin_schedule(p, tile_shape(source, team), variant.splits, workspace, context);
-  const bool streams = p.query_tokens() * p.group() <= int64_t{p.batch} * 4 * kSlabRows;
-  const WideArguments arguments{describe(p, schedule, box_keys(p, kKeys)),
-                                team,
-                                shares_values(p),
-                                !has_plain_scores(p),
-                                streams,
-                                source};
+  const WideArguments arguments{describe(p, schedule, box_keys(p, kKeys)), team, shares_values(p),
+                                !has_plain_scores(p), source};
   const Kernel kernel = find_kernel(p.q.dtype, gathers(source));
   launch(kernel.function, &arguments,
          {schedule.workers * team, kernel.threads, kernel.shared_bytes, team}, p.device, context);
@@ -115,7 +105,7 @@ namespace foveal::cuda::sm90 {
 Route wide_route() {
   return {.name = "cuda.sm90.wide",
           .summary = "TMA and wgmma for head sizes above 256, shared keys and values, and indices",
-          .evidence = Evidence::compiled,
+          .evidence = Evidence::hardware,
           .unavailable = unavailable,
           .declines = wide::declines,
           .cost = [](const Problem& p, const Context&) { return wide::best_variant(p).first; },

@@ -60,6 +60,7 @@ class Scorer {
     FOVEAL_UNROLL
     for (int half = 0; half < kHalves; ++half) {
       shared_.halves[half].await_full(key_at_);
+      if constexpr (Gathers) fence_async_proxy();
       start_panels<kHalfPanels>(keys, half * kHalfPanels);
     }
     if (p_.d > kMaxDv) start_panels<1>(keys, kHalves * kHalfPanels);

@@ -10,6 +10,7 @@ namespace foveal::cuda::sm90::wide {
 
 inline constexpr int kHalfPanels = kHalfChannels / kPanelChannels;
 inline constexpr int kBuffers = 2;
+inline constexpr int kLoadingWarps = kWarpgroupWarps - 1;
 
 using Block = SharedTile<kKeys, kMaxD>;
 
@@ -50,10 +51,12 @@ struct Storage : TileQueue {
   /// A bit for each gathered key that counts.
   uint2 listed[kBuffers];
 
-  FOVEAL_DEVICE void init(int team) {
-    tile_ring.init((1 + kHalves) * kWarpgroupWarps + kBuffers);
+  FOVEAL_DEVICE void init(int team, bool gathers) {
+    tile_ring.init((1 + kHalves) * kWarpgroupWarps + kLoadingWarps);
     query_ring.init(kWarpgroupWarps);
-    for (auto& ring : halves) ring.init(team * kWarpgroupWarps);
+    // A gathering warp arrives once for each lane's copies, and once for its `listed` bits.
+    const int writers = gathers ? kLoadingWarps * (kWarpSize + 1) : 1;
+    for (auto& ring : halves) ring.init(team * kWarpgroupWarps, writers);
     for (auto& ring : handoff_rings) ring.init(kHalves);
     fence_async_proxy();
   }
