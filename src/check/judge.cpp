@@ -85,7 +85,9 @@ bool has_stray_writes(Output output, const Tensor& layout) {
   const Rows rows = Argument("output", output.view(layout), {}).rows();
   const int element = stride_bytes(layout.dtype);
   const int64_t heads = layout.rank < 2 ? 1 : layout.shape[layout.rank - 2];
-  const int64_t width = layout.rank < 1 ? 1 : layout.sizes().back();
+  const int64_t channels = layout.rank < 1 ? 1 : layout.sizes().back();
+  // In the units of the strides: a row of blocks counts as bytes.
+  const int64_t width = row_bytes(layout.dtype, channels) / element;
   const int64_t run = rows.has_adjacent_channels() ? width : 1;
   for (int outer = 0; outer < rows.outer_count; ++outer) {
     for (int token = 0; token < rows.token_count; ++token) {

@@ -156,6 +156,19 @@ TEST(Judge, FailsStrayWrites) {
       HasSubstr("memory after the workspace was written"));
 }
 
+TEST(Judge, KnowsWhereARowOfBlocksEnds) {
+  for (const DType dtype : {DType::q8_0, DType::q4_0}) {
+    Memory memory;
+    const Tensor row = memory.output(dtype, {1, 64});
+    const auto strays_at = [&](int64_t byte) {
+      static_cast<std::byte*>(row.data)[byte] = {};
+      return has_stray_writes(Placement(memory, {}).collect(row), row);
+    };
+    EXPECT_FALSE(strays_at(row_bytes(dtype, 64) - 1)) << name(dtype);
+    EXPECT_TRUE(strays_at(row_bytes(dtype, 64))) << name(dtype);
+  }
+}
+
 TEST(Judge, FailsReadsOfUnusedCacheSlots) {
   EXPECT_THAT(verdict_on({.keys = 9, .cache = Cache::partial, .k_lengths = {8}},
                          [](Problem p, std::byte*) { p.kv_lengths = {}, launch_exactly(p); }),
