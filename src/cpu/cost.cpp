@@ -12,7 +12,7 @@ double seconds_for(const Problem& p, const Prices& prices, int64_t queries, int 
   // Listed keys are fetched anew for each query.
   const int64_t visits = p.indices ? queries : 1;
   const int64_t rows = queries / visits * p.group();
-  const int channels = p.d + p.dv;
+  const int channels = round_up(p.d, prices.channel_block) + round_up(p.dv, prices.channel_block);
   const double per_key =
       channels * prices.fetch + static_cast<double>(rows) * prices.score +
       static_cast<double>(round_up<int64_t>(rows, prices.row_block)) * channels * prices.product;

@@ -14,9 +14,10 @@ struct Prices {
   double score = 0;
   double row = 0;
   double head = 0;
-  /// A head's rows and keys are paid for in whole blocks of these sizes.
+  /// A head's rows, keys and channels are paid for in whole blocks of these sizes.
   int row_block = 1;
   int key_block = 1;
+  int channel_block = 1;
 };
 
 /// The most keys that one query visits in a sequence of `keys`.

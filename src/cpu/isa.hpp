@@ -34,9 +34,8 @@ struct Kernels {
 /// Prefill on x86's bf16 units.
 struct UnitKernels {
   AttentionKernel dot;
-  AttentionKernel tiles;
-  /// For numbers that one bf16 does not hold.
-  AttentionKernel split_tiles;
+  /// By the bf16 terms that a number is split into, less 1.
+  AttentionKernel tiles[3];
 };
 
 /// Each includes the ones before it.

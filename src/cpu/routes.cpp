@@ -118,7 +118,7 @@ struct RouteOf {
   static constexpr Route named(std::string_view name, std::string_view summary) {
     return {.name = name,
             .summary = summary,
-            .evidence = Rules::kUnits == Units::none ? kEvidence : Evidence::compiled,
+            .evidence = kEvidence,
             .unavailable = unavailable,
             .declines = Rules::declines,
             .cost = cost,
@@ -135,7 +135,7 @@ constexpr std::array kRoutes{
     RouteOf<Short>::named("cpu.short", "up to 128 keys, many heads a task, without running state"),
 #ifdef FOVEAL_X86_UNITS
     RouteOf<Avx512Bf16>::named("cpu.avx512bf16", "prefill on AVX-512's bf16 dot products"),
-    RouteOf<Amx>::named("cpu.amx", "prefill on AMX tiles, with f16 as the sum of two bf16"),
+    RouteOf<Amx>::named("cpu.amx", "prefill on AMX tiles, with f16 and f32 as exact sums of bf16"),
 #endif
 };
 

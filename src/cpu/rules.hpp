@@ -33,8 +33,11 @@ inline Schedule rows_of_many_heads(const Problem& p, int rows) {
   return schedule;
 }
 
-/// Of one multiplication and addition at the full rate of a core's vectors.
-inline double seconds_per_product() { return 0.18e-9 / current_isa().lanes; }
+/// Of one multiplication and addition in a well-blocked product.
+inline double seconds_per_product() {
+  // Cores with the widest vectors run them at a lower clock.
+  return std::max(0.18e-9 / current_isa().lanes, 0.016e-9);
+}
 
 struct EveryCpu {
   static constexpr Units kUnits = Units::none;
@@ -53,7 +56,7 @@ struct Prefill : EveryCpu {
 
   static Prices prices(const Problem& /*p*/) {
     const double product = seconds_per_product();
-    return {.fetch = 0.2e-9,
+    return {.fetch = 0.3e-9,
             .product = product,
             .score = 12 * product,
             .row = 50e-9,
@@ -83,11 +86,12 @@ struct Decode : EveryCpu {
 
   static Prices prices(const Problem& /*p*/) {
     const double product = seconds_per_product();
-    return {.fetch = 0.04e-9,
-            .product = 1.3 * product,
+    return {.fetch = 0.05e-9,
+            .product = 1.6 * product,
             .score = 36 * product,
             .row = 50e-9,
-            .head = 50e-9};
+            .head = 50e-9,
+            .channel_block = 2 * current_isa().lanes};
   }
 
   static Schedule schedule(const Problem& p, int tile) {
@@ -137,8 +141,8 @@ struct Avx512Bf16 : EveryCpu {
 
   static Prices prices(const Problem& p) {
     Prices prices = Prefill::prices(p);
-    // AMD's cores multiply bf16 at twice their rate in f32. Intel's gain nothing.
-    prices.product *= __builtin_cpu_is("amd") ? 0.55 : 1.05;
+    // AMD's cores multiply bf16 at twice their rate in f32. Intel's do so at half of it.
+    prices.product *= __builtin_cpu_is("amd") ? 0.55 : 1.9;
     prices.key_block *= 2;
     return prices;
   }
@@ -149,27 +153,35 @@ struct Avx512Bf16 : EveryCpu {
 struct Amx : EveryCpu {
   static constexpr Units kUnits = Units::amx;
 
-  static AttentionKernel kernel(const Problem& p) {
-    return is_all_bf16(p) ? kUnitKernels.tiles : kUnitKernels.split_tiles;
-  }
-  static Refusal declines(const Problem& p) {
-    if (p.q.dtype == DType::f32) return "it needs f16 or bf16 queries";
-    return decline_invariance(p);
+  static int terms(const Problem& p) {
+    if (p.q.dtype == DType::f32) return 3;
+    return is_all_bf16(p) ? 1 : 2;
   }
 
+  static AttentionKernel kernel(const Problem& p) { return kUnitKernels.tiles[terms(p) - 1]; }
+  static Refusal declines(const Problem& p) { return decline_invariance(p); }
+
   static Prices prices(const Problem& p) {
+    constexpr double kProduct[] = {0.15, 0.3, 0.6};
+    constexpr double kPacking[] = {1, 1.4, 1.8};
     Prices prices = Prefill::prices(p);
-    prices.fetch *= 1.2;
-    prices.product *= is_all_bf16(p) ? 0.15 : 0.35;
+    prices.product *= kProduct[terms(p) - 1];
+    prices.fetch *= kPacking[terms(p) - 1];
+    prices.row *= kPacking[terms(p) - 1];
+    prices.score *= kPacking[terms(p) - 1];
     prices.head *= 2;
     prices.row_block = 16;
-    prices.key_block = 32;
+    prices.key_block = prices.channel_block = 32;
     return prices;
   }
 
-  /// These CPUs have 2 MiB of level 2 cache a core.
   static Schedule schedule(const Problem& p, int tile) {
-    return rows_of_one_head(p, (p.d + p.dv <= 256 ? 1024 : 512) >> tile);
+    // Queries and outputs take this much of a core's 2 MiB of level 2 cache.
+    constexpr int kBytes = 768 << 10;
+    const int rows = clamp(kBytes / (2 * terms(p) * p.d + 4 * p.dv), 128, 1024);
+    Schedule schedule = rows_of_one_head(p, rows >> tile);
+    schedule.halves = std::max(schedule.halves, terms(p));
+    return schedule;
   }
 };
 #endif

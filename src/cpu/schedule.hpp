@@ -38,6 +38,9 @@ struct Schedule {
   int members = 1;
   int splits = 1;
   int tile_keys = kMaxTileKeys;
+  /// The 16-bit parts that the scratch has room for in each query, key, weight and value.
+  /// Any task may be run in f32, so there are at least 2.
+  int halves = 2;
 
   [[nodiscard]] int rows() const { return queries * members * kv_heads; }
   /// An upper bound from the shapes alone.

@@ -36,16 +36,20 @@ Scratch carve_scratch(const Problem& p, const Schedule& schedule, Arena& arena) 
   // Matrix units work on whole panels.
   const int rows = round_up(schedule.rows(), kMaxPanelRows);
   const int keys = schedule.tile_keys;
+  const auto floats = [&](int numbers) { return padded(numbers) * schedule.halves / 2; };
+  // A pipeline has two panels in flight.
+  const int panels = 2 * kMaxPanelRows;
+  const int64_t scores = int64_t{std::max(rows, panels)} * kScoreStride + kMaxLanes;
   return {.rows = arena.array<Row>(rows),
-          .queries = arena.matrix(rows, p.d),
+          .queries = arena.matrix(rows, floats(p.d)),
           .segment = arena.partials(rows, p.dv),
           .lane_sums = arena.array<float>(int64_t{rows} * kMaxLanes),
           .total = arena.partials(rows, p.dv),
-          .scores = {arena.array<float>(int64_t{rows} * kScoreStride + kMaxLanes), kScoreStride},
-          .weights = arena.matrix(kMaxPanelRows, keys),
-          .staged = arena.matrix(kMaxLanes, std::max(p.d, p.dv)),
-          .values = arena.matrix(keys, p.dv),
-          .transposed_keys = arena.matrix(padded(p.d), keys)};
+          .scores = {arena.array<float>(scores), kScoreStride},
+          .weights = arena.matrix(panels, floats(keys)),
+          .staged = arena.matrix(kMaxLanes, std::max(floats(p.d), p.dv)),
+          .values = arena.matrix(floats(keys), p.dv),
+          .transposed_keys = arena.matrix(floats(p.d), keys)};
 }
 
 }  // namespace

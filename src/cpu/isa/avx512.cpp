@@ -7,16 +7,18 @@
 const foveal::cpu::Kernels foveal::cpu::kAvx512Kernels = HWY_NAMESPACE::kKernels;
 
 #ifdef FOVEAL_X86_UNITS
+#include "cpu/kernels/pipeline.hpp"
 #include "cpu/kernels/x86_units.hpp"
 
 namespace foveal::cpu {
 
-using HWY_NAMESPACE::Bf16Products;
-using HWY_NAMESPACE::prefill;
+using namespace HWY_NAMESPACE;
 
-const UnitKernels kUnitKernels{.dot = prefill<Bf16Products<HWY_NAMESPACE::DotUnit, 1>>,
-                               .tiles = prefill<Bf16Products<HWY_NAMESPACE::TileUnit, 1>>,
-                               .split_tiles = prefill<Bf16Products<HWY_NAMESPACE::TileUnit, 2>>};
+template <int Terms>
+constexpr AttentionKernel kOnTiles = prefill<PipelinedEngine<Bf16Products<TileUnit, Terms>>>;
+
+const UnitKernels kUnitKernels{.dot = prefill<PrefillEngine<Bf16Products<DotUnit, 1>>>,
+                               .tiles = {kOnTiles<1>, kOnTiles<2>, kOnTiles<3>}};
 
 }  // namespace foveal::cpu
 #endif

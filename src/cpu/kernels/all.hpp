@@ -11,17 +11,17 @@
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
 
-template <class Products>
+template <class Engine>
 void prefill(const Job& job, const Task& task, const Scratch& scratch) {
   // Single tokens that share a packed batch with prompts.
   const Problem& p = *job.problem;
   if (p.q_offsets && !p.batch_invariant && task.rows_per_head() <= 2 * kStreamRows) {
     return attend<DecodeEngine>(job, task, scratch);
   }
-  attend<PrefillEngine<Products>>(job, task, scratch);
+  attend<Engine>(job, task, scratch);
 }
 
-inline constexpr Kernels kKernels{.prefill = prefill<FloatProducts>,
+inline constexpr Kernels kKernels{.prefill = prefill<PrefillEngine<FloatProducts>>,
                                   .decode = attend<DecodeEngine>,
                                   .short_keys = attend_short,
                                   .merge = merge_token,

@@ -1,8 +1,8 @@
 // The products on units that multiply bf16 and add in f32. They take 32-bit words of two numbers
 // and sum over both. A word pairs the same lane of two adjacent vectors, so packing is no shuffle.
 //
-// With one term the inputs are bf16 already, and only the weights are rounded. With two, every
-// number is the sum of a high and a low bf16, which holds f16 exactly and the rest to 16 bits.
+// A number is the sum of up to three bf16 terms of falling size. One term serves bf16 inputs, and
+// rounds only the weights. Two hold f16 exactly and the rest to 16 bits. Three hold f32 exactly.
 #pragma once
 
 #include "cpu/kernels/prefill.hpp"
@@ -10,34 +10,42 @@
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
 
-/// A product of words. The low terms lie this many floats after the high ones.
+/// A product of words. Each term lies this many floats after the one before it.
 struct WordProduct : Product {
-  int64_t a_low = 0;
-  int64_t b_low = 0;
+  int64_t a_term = 0;
+  int64_t b_term = 0;
 };
 
-/// Writes the words of two vectors at `to`, and with two terms their remainders at `to + low`.
+/// Writes the terms of two vectors as words, `term` floats apart.
 template <int Terms>
-HWY_INLINE void put_words(float* to, int64_t low, Vec first, Vec second) {
+HWY_INLINE void put_words(float* to, int64_t term, Vec first, Vec second) {
   const hn::RebindToUnsigned<Floats> words;
   const Vec top_half = from_bits(splat_int(-0x10000));
-  const auto rounded = [](Vec x) { return from_bits(bits_of(x) + splat_int(0x8000)); };
-  const auto join = [&](Vec a, Vec b) {
-    return hn::BitCast(Floats(), hn::ShiftRight<16>(hn::BitCast(words, a))) | (b & top_half);
+  // Three terms lose no bit, and rounding up could overflow.
+  const auto rounded = [](Vec x) {
+    return Terms == 3 ? x : from_bits(bits_of(x) + splat_int(0x8000));
   };
-  put(to, join(rounded(first), rounded(second)));
-  if constexpr (Terms == 2) {
-    put(to + low, join(first - (rounded(first) & top_half), second - (rounded(second) & top_half)));
+  FOVEAL_UNROLL
+  for (int t = 0; t < Terms; ++t) {
+    const bool is_tail = t > 0 && t == Terms - 1;
+    const Vec a = is_tail ? first : rounded(first);
+    const Vec b = is_tail ? second : rounded(second);
+    put(to + t * term,
+        hn::BitCast(Floats(), hn::ShiftRight<16>(hn::BitCast(words, a))) | (b & top_half));
+    first -= a & top_half;
+    second -= b & top_half;
   }
 }
+
+/// The words of one term of a tile's weights or values.
+inline constexpr int kTileWords = kMaxTileKeys / 2;
 
 template <int Terms>
 struct WeightsAsWords {
   static constexpr int kVectors = 2;
-  Matrix words;
 
-  HWY_INLINE void write(int row, int column, const Vec* weights) const {
-    put_words<Terms>(words[row] + (column >> 1), kMaxTileKeys / 2, weights[0], weights[1]);
+  HWY_INLINE static void write(float* row, int column, const Vec* weights) {
+    put_words<Terms>(row + (column >> 1), kTileWords, weights[0], weights[1]);
   }
 };
 
@@ -47,6 +55,7 @@ class Bf16Products {
  public:
   static constexpr int kPanelRows = Unit::kPanelRows;
   static constexpr int kColumns = kPairChannels;
+  using Weights = WeightsAsWords<Terms>;
 
   Bf16Products(const Problem& p, const Task& task, const Scratch& scratch)
       : p_(p), scratch_(scratch), depth_(round_up(p.d, kPairChannels) / 2) {
@@ -74,31 +83,31 @@ class Bf16Products {
   }
 
   template <class Callback>
-  void score(Span rows, KeyRange scored, Callback between_blocks) const {
+  void score(Span rows, KeyRange scored, Matrix scores, Callback between_blocks) const {
     const Product product{.a = scratch_.queries.from(rows.first),
                           .b = scratch_.transposed_keys.from(0, scored.lo),
-                          .c = scratch_.scores.from(0, scored.lo),
+                          .c = scores.from(0, scored.lo),
                           .depth = depth_};
     unit_.template multiply<Terms>({product, depth_, depth_ * product.b.stride}, rows.count,
                                    scored.size(), between_blocks);
   }
 
-  [[nodiscard]] WeightsAsWords<Terms> weights() const { return {scratch_.weights}; }
+  [[nodiscard]] Matrix weights() const { return scratch_.weights; }
 
   template <class Callback>
-  void accumulate(Span rows, KeyRange columns, Callback between_blocks) const {
+  void accumulate(Span rows, KeyRange columns, Matrix weights, Callback between_blocks) const {
     const KeyRange blocks = whole_blocks(columns, kColumns);
-    const Product product{.a = scratch_.weights.from(0, blocks.lo / 2),
+    const Product product{.a = weights.from(0, blocks.lo / 2),
                           .b = scratch_.values.from(blocks.lo / 2),
                           .c = scratch_.segment.outs.from(rows.first),
                           .depth = blocks.size() / 2,
                           .accumulate = true};
-    unit_.template multiply<Terms>({product, kMaxTileKeys / 2, low_values()}, rows.count, p_.dv,
+    unit_.template multiply<Terms>({product, kTileWords, value_term()}, rows.count, p_.dv,
                                    between_blocks);
   }
 
  private:
-  [[nodiscard]] int64_t low_values() const { return kMaxTileKeys / 2 * scratch_.values.stride; }
+  [[nodiscard]] int64_t value_term() const { return kTileWords * scratch_.values.stride; }
 
   /// A query or a key.
   void read_words(const Rows& rows, Slot slot, int head, float* to) const {
@@ -121,9 +130,9 @@ class Bf16Products {
       }
     }
     float* to = scratch_.values[row];
-    const int64_t low = low_values();
+    const int64_t term = value_term();
     for (int c = 0; c < channels; c += kLanes) {
-      put_words<Terms>(to + c, low, get(pair[0] + c), get(pair[1] + c));
+      put_words<Terms>(to + c, term, get(pair[0] + c), get(pair[1] + c));
     }
   }
 

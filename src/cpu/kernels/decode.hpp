@@ -122,7 +122,7 @@ class DecodeEngine {
     const int streamed = round_up(tile.filled.size(), kStreamKeys);
     const KeyRange scored = whole_vectors({tile.filled.lo, tile.filled.lo + streamed});
     scorer.finish(tile, panel, scored, scores);
-    softmax.weigh(panel.rows, scored, scores, WeightsInPlace{scores});
+    softmax.weigh<WeightsInPlace>(panel.rows, scored, scores, scores);
 
     const StreamKernel* add = values_.kernels().add_values;
     for_each_stream(values_, tile, next, [&](const Stream& values, int column, Span rows) {

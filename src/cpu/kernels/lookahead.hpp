@@ -47,7 +47,7 @@ class Lookahead {
   }
 
  private:
-  static constexpr int kCapacity = 4 * kMaxTileKeys;
+  static constexpr int kCapacity = 1024;
   struct Bytes {
     const std::byte* data;
     int64_t bytes;

@@ -14,6 +14,7 @@ class FloatProducts {
   static constexpr int kPanelRows = 4 * kBlockRows;
   /// Scores come in blocks of this many columns.
   static constexpr int kColumns = kLanes;
+  using Weights = WeightsInPlace;
 
   FloatProducts(const Problem& p, const Task& task, const Scratch& scratch)
       : p_(p), scratch_(scratch) {
@@ -26,19 +27,19 @@ class FloatProducts {
   }
 
   template <class Callback>
-  void score(Span rows, KeyRange scored, Callback between_blocks) const {
+  void score(Span rows, KeyRange scored, Matrix scores, Callback between_blocks) const {
     multiply({.a = scratch_.queries.from(rows.first),
               .b = scratch_.transposed_keys.from(0, scored.lo),
-              .c = scratch_.scores.from(0, scored.lo),
+              .c = scores.from(0, scored.lo),
               .depth = p_.d},
              rows.count, scored.size(), between_blocks);
   }
 
-  [[nodiscard]] WeightsInPlace weights() const { return {scratch_.scores}; }
+  [[nodiscard]] Matrix weights() const { return scratch_.scores; }
 
   template <class Callback>
-  void accumulate(Span rows, KeyRange columns, Callback between_blocks) const {
-    multiply({.a = scratch_.scores.from(0, columns.lo),
+  void accumulate(Span rows, KeyRange columns, Matrix weights, Callback between_blocks) const {
+    multiply({.a = weights.from(0, columns.lo),
               .b = scratch_.values.from(columns.lo),
               .c = scratch_.segment.outs.from(rows.first),
               .depth = columns.size(),
@@ -50,6 +51,28 @@ class FloatProducts {
   const Problem& p_;
   const Scratch& scratch_;
 };
+
+/// After the task's key head `h` of `tile` comes its next head, the next tile or the output.
+inline void foresee_after(const Problem& p, const Task& task, const Scratch& scratch,
+                          const KeyTile& tile, int h, const KeyTile& next, Lookahead& upcoming) {
+  const bool is_last = h + 1 == task.kv_heads.count;
+  const KeyTile& later = is_last ? next : tile;
+  const int head = task.kv_heads.first + (is_last ? 0 : h + 1);
+  upcoming.clear();
+  keys_of(p, later, head).foresee(upcoming);
+  values_of(p, later, head).foresee(upcoming);
+  if (later.filled.empty()) {
+    foresee_rows(p.out, p.dv, p, task, std::span(scratch.rows, task.rows()), upcoming);
+  }
+  // Only the rows that see some of the tile do work on it.
+  int64_t scores = 0;
+  constexpr int kSampled = 8;
+  for (int r = 0; r < task.rows_per_head(); r += kSampled) {
+    scores += tile.columns_within(scratch.rows[r].visible).size() *
+              std::min(kSampled, task.rows_per_head() - r);
+  }
+  upcoming.spread_over(scores * (p.d + p.dv) * 7 / 8);
+}
 
 template <class Products>
 class PrefillEngine {
@@ -63,7 +86,7 @@ class PrefillEngine {
     for (int h = 0; h < task_.kv_heads.count; ++h) {
       const int head = task_.kv_heads.first + h;
       products_.load(keys_of(p_, tile, head), values_of(p_, tile, head));
-      foresee_after(tile, h, next);
+      foresee_after(p_, task_, scratch_, tile, h, next, upcoming_);
       for (int r = 0; r < per_head; r += Products::kPanelRows) {
         const Span rows{h * per_head + r, std::min(Products::kPanelRows, per_head - r)};
         const Panel panel = scorer.panel(tile, rows);
@@ -80,28 +103,15 @@ class PrefillEngine {
     scorer.foresee(tile, panel, terms_);
     terms_.spread_over(int64_t{panel.rows.count} * scored.size() * p_.d * 3 / 4);
 
-    products_.score(panel.rows, scored, [&](int work) {
+    products_.score(panel.rows, scored, scratch_.scores, [&](int work) {
       upcoming_.advance(work);
       terms_.advance(work);
     });
     scorer.finish(tile, panel, scored, scratch_.scores);
-    softmax.weigh(panel.rows, scored, scratch_.scores, products_.weights());
-    products_.accumulate(panel.rows, panel.columns, [&](int work) { upcoming_.advance(work); });
-  }
-
-  /// After the task's key head `h` of `tile` comes its next head, the next tile or the output.
-  void foresee_after(const KeyTile& tile, int h, const KeyTile& next) {
-    const bool is_last = h + 1 == task_.kv_heads.count;
-    const KeyTile& later = is_last ? next : tile;
-    const int head = task_.kv_heads.first + (is_last ? 0 : h + 1);
-    upcoming_.clear();
-    keys_of(p_, later, head).foresee(upcoming_);
-    values_of(p_, later, head).foresee(upcoming_);
-    if (later.filled.empty()) {
-      foresee_rows(p_.out, p_.dv, p_, task_, std::span(scratch_.rows, task_.rows()), upcoming_);
-    }
-    upcoming_.spread_over(int64_t{task_.rows_per_head()} * tile.filled.size() * (p_.d + p_.dv) * 3 /
-                          4);
+    softmax.weigh<typename Products::Weights>(panel.rows, scored, scratch_.scores,
+                                              products_.weights());
+    products_.accumulate(panel.rows, panel.columns, products_.weights(),
+                         [&](int work) { upcoming_.advance(work); });
   }
 
   const Problem& p_;

@@ -111,7 +111,13 @@ struct Panel {
 class Scorer {
  public:
   Scorer(const Problem& p, const Task& task, const Row* rows)
-      : p_(p), task_(task), rows_(rows), is_general_(p.has_general_scores()) {
+      : p_(p),
+        task_(task),
+        rows_(rows),
+        is_general_(p.has_general_scores()),
+        has_plain_bias_(p.bias && p.bias.dtype == DType::f32 &&
+                        p.bias.strides[3] == sizeof(float) && p.softcap == 0 && !p.alibi &&
+                        !p.mask && !p.indices) {
     // The exponential applies a moderate, positive factor for free.
     const bool can_wait = !is_general_ && p.scale > 0x1p-20F && p.scale < 0x1p20F;
     (can_wait ? unit_ : factor_) = p.scale;
@@ -133,19 +139,33 @@ class Scorer {
     return {rows, tile.columns_within(visible), false};
   }
 
-  /// `scores` is [row of the panel][column], and `scored` whole vectors around the panel's columns.
-  void finish(const KeyTile& tile, const Panel& panel, KeyRange scored, Matrix scores) const {
-    if (!is_general_ && factor_ == 1 && panel.is_uniform && panel.columns.size() == scored.size()) {
+  /// Whether `finish_row` has anything to do. `scored` is whole vectors around the panel's columns.
+  [[nodiscard]] bool changes(const Panel& panel, KeyRange scored) const {
+    return is_general_ || factor_ != 1 || !panel.is_uniform ||
+           panel.columns.size() != scored.size();
+  }
+
+  HWY_INLINE void finish_row(const KeyTile& tile, int r, KeyRange scored, float* scores) const {
+    const Row& row = rows_[r];
+    const KeyRange seen = tile.columns_within(row.visible);
+    if (has_plain_bias_ && seen.size() == scored.size()) {
+      const std::byte* bias = p_.bias.at(task_.sequence.index, row.head, row.query, tile.first);
+      const Vec factor = splat(factor_);
+      for (int64_t j = scored.lo; j < scored.hi; j += kLanes) {
+        put(scores + j, get(scores + j) * factor + get_as<float>(bias + j * sizeof(float)));
+      }
       return;
     }
-    for (int i = 0; i < panel.rows.count; ++i) {
-      const Row& row = rows_[panel.rows.first + i];
-      const KeyRange seen = tile.columns_within(row.visible);
-      if (factor_ != 1) scale_floats(scores[i] + scored.lo, scored.size(), factor_);
-      if (is_general_ && !seen.empty())
-        adjust_scores(p_, task_.sequence, row, tile, seen, scores[i]);
-      hide_outside(scores[i], scored, seen);
-    }
+    if (factor_ != 1) scale_floats(scores + scored.lo, scored.size(), factor_);
+    if (is_general_ && !seen.empty()) adjust_scores(p_, task_.sequence, row, tile, seen, scores);
+    hide_outside(scores, scored, seen);
+  }
+
+  /// `scores` is [row of the panel][column].
+  void finish(const KeyTile& tile, const Panel& panel, KeyRange scored, Matrix scores) const {
+    if (!changes(panel, scored)) return;
+    for (int i = 0; i < panel.rows.count; ++i)
+      finish_row(tile, panel.rows.first + i, scored, scores[i]);
   }
 
   /// Lists the bias and the mask that `finish` will read for a panel.
@@ -167,6 +187,8 @@ class Scorer {
   const Task& task_;
   const Row* rows_;
   bool is_general_;
+  /// Adjacent f32 terms, and nothing else.
+  bool has_plain_bias_;
   float unit_ = 1;
   float factor_ = 1;
   KeyRange seen_by_all_;

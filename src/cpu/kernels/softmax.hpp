@@ -33,13 +33,12 @@ inline void clear(Partials partials, int rows, int dv) {
   }
 }
 
-/// Weights replace their scores.
+/// A row's weights replace its scores.
 struct WeightsInPlace {
   static constexpr int kVectors = 1;
-  Matrix scores;
 
-  HWY_INLINE void write(int row, int column, const Vec* weights) const {
-    put(scores[row] + column, *weights);
+  HWY_INLINE static void write(float* row, int column, const Vec* weights) {
+    put(row + column, *weights);
   }
 };
 
@@ -51,37 +50,45 @@ class OnlineSoftmax {
         lane_sums_(scratch.lane_sums),
         rows_(task.rows()),
         dv_(p.dv),
-        unit_(unit) {}
+        unit_(unit),
+        slack_(kReferenceSlack / unit),
+        exponential_(unit) {}
 
   void begin_segment() const {
     clear(segment_, rows_, dv_);
     clear_vectors(lane_sums_, rows_ * kLanes);
   }
 
-  /// Gives `to` the weights of the columns in `scored`, `Weights::kVectors` vectors at a time.
-  template <class Weights>
-  void weigh(Span rows, KeyRange scored, Matrix scores, Weights to) const {
-    const float slack = kReferenceSlack / unit_;
-    for (int i = 0; i < rows.count; ++i) {
-      const Vec top = largest_of(scores[i], scored);
-      const float limit = segment_.masses[rows.first + i].reference + slack;
-      if (!hn::AllFalse(Floats(), top > splat(limit))) raise_reference(rows.first + i, max_of(top));
+  /// Raises the row's reference if one of the scores in `scored` calls for it.
+  HWY_INLINE void admit(int64_t row, KeyRange scored, const float* scores) const {
+    const Vec top = largest_of(scores, scored);
+    const float limit = segment_.masses[row].reference + slack_;
+    if (!hn::AllFalse(Floats(), top > splat(limit))) raise_reference(row, max_of(top));
+  }
+
+  /// Writes the weights of admitted scores, `Format::kVectors` vectors at a time.
+  template <class Format>
+  HWY_INLINE void weigh_row(int64_t row, KeyRange scored, const float* scores,
+                            float* weights) const {
+    const Exponential exponential = exponential_;
+    const Vec reference = splat(finite_reference(segment_.masses[row].reference));
+    Vec sum = zero();
+    int j = scored.lo;
+    for (; j + kInterleave * kLanes <= scored.hi; j += kInterleave * kLanes) {
+      weigh_vectors<Format, kInterleave>(exponential, scores, j, reference, sum, weights);
     }
-    const Exponential exponential(unit_);
-    const Mass* masses = segment_.masses + rows.first;
-    float* lane_sums = lane_sums_ + int64_t{rows.first} * kLanes;
-    for (int i = 0; i < rows.count; ++i, lane_sums += kLanes) {
-      const Vec reference = splat(finite_reference(masses[i].reference));
-      Vec sum = zero();
-      int j = scored.lo;
-      for (; j + kInterleave * kLanes <= scored.hi; j += kInterleave * kLanes) {
-        weigh_vectors<kInterleave>(exponential, scores, i, j, reference, sum, to);
-      }
-      for (; j < scored.hi; j += Weights::kVectors * kLanes) {
-        weigh_vectors<Weights::kVectors>(exponential, scores, i, j, reference, sum, to);
-      }
-      put(lane_sums, get(lane_sums) + sum);
+    for (; j < scored.hi; j += Format::kVectors * kLanes) {
+      weigh_vectors<Format, Format::kVectors>(exponential, scores, j, reference, sum, weights);
     }
+    put(lane_sums_ + row * kLanes, get(lane_sums_ + row * kLanes) + sum);
+  }
+
+  /// `scores` and `weights` are [row of the panel][column].
+  template <class Format>
+  void weigh(Span rows, KeyRange scored, Matrix scores, Matrix weights) const {
+    for (int i = 0; i < rows.count; ++i) admit(rows.first + i, scored, scores[i]);
+    for (int i = 0; i < rows.count; ++i)
+      weigh_row<Format>(rows.first + i, scored, scores[i], weights[i]);
   }
 
   void end_segment() const {
@@ -92,17 +99,18 @@ class OnlineSoftmax {
   }
 
  private:
-  template <int Count, class Weights>
-  HWY_INLINE static void weigh_vectors(const Exponential& exponential, Matrix scores, int row,
-                                       int column, Vec reference, Vec& sum, Weights to) {
+  template <class Format, int Count>
+  HWY_INLINE static void weigh_vectors(const Exponential& exponential, const float* scores,
+                                       int column, Vec reference, Vec& sum, float* weights) {
     Vec x[Count];
     FOVEAL_UNROLL
-    for (int v = 0; v < Count; ++v) x[v] = get(scores[row] + column + v * kLanes) - reference;
+    for (int v = 0; v < Count; ++v) x[v] = get(scores + column + v * kLanes) - reference;
     exponential.apply(x);
     FOVEAL_UNROLL
     for (int v = 0; v < Count; ++v) sum += x[v];
     FOVEAL_UNROLL
-    for (int v = 0; v < Count; v += Weights::kVectors) to.write(row, column + v * kLanes, x + v);
+    for (int v = 0; v < Count; v += Format::kVectors)
+      Format::write(weights, column + v * kLanes, x + v);
   }
 
   HWY_INLINE void raise_reference(int64_t row, float reference) const {
@@ -118,6 +126,8 @@ class OnlineSoftmax {
   int rows_;
   int dv_;
   float unit_;
+  float slack_;
+  Exponential exponential_;
 };
 
 /// Adds results over further keys. Folding into an empty row, or folding one in, changes no bit.

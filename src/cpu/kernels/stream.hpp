@@ -79,9 +79,13 @@ void dot_keys(const Stream& keys, Matrix queries, float* scores) {
       }
       FOVEAL_UNROLL
       for (int within = 0; within < kStepChannels<T>; within += kPairChannels) {
-        Pair key[kKeys];
+        Vec key[2][kKeys];
         FOVEAL_UNROLL
-        for (int j = 0; j < kKeys; ++j) key[j] = stream_pair<T>(rows[j] + at, within, factors + j);
+        for (int j = 0; j < kKeys; ++j) {
+          const auto [low, high] = stream_pair<T>(rows[j] + at, within, factors + j);
+          key[0][j] = low;
+          key[1][j] = high;
+        }
         FOVEAL_UNROLL
         for (int half = 0; half < 2; ++half, query.data += kLanes) {
           FOVEAL_UNROLL
@@ -90,7 +94,7 @@ void dot_keys(const Stream& keys, Matrix queries, float* scores) {
             FOVEAL_UNROLL
             for (int j = 0; j < kKeys; ++j) {
               Vec& sum = sums[r * kKeys + j];
-              sum = hn::MulAdd(half == 0 ? key[j].low : key[j].high, x, sum);
+              sum = hn::MulAdd(key[half][j], x, sum);
             }
           }
         }
@@ -160,9 +164,9 @@ HWY_INLINE void add_weighted(const Stream values, Matrix outs, const float* weig
     }
     FOVEAL_UNROLL
     for (int within = 0; within < kStepChannels<T>; within += kPairChannels) {
-      Pair sums[Rows];
+      Vec sums[2 * Rows];
       FOVEAL_UNROLL
-      for (Pair& sum : sums) sum = {zero(), zero()};
+      for (Vec& sum : sums) sum = zero();
       FOVEAL_UNROLL
       for (int j = 0; j < kStreamKeys; ++j) {
         const std::byte* step = tokens[j] + at;
@@ -171,13 +175,14 @@ HWY_INLINE void add_weighted(const Stream values, Matrix outs, const float* weig
         FOVEAL_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const Vec weight = splat(weights[r * Stride + j]);
-          sums[r] = {hn::MulAdd(weight, low, sums[r].low), hn::MulAdd(weight, high, sums[r].high)};
+          sums[2 * r] = hn::MulAdd(weight, low, sums[2 * r]);
+          sums[2 * r + 1] = hn::MulAdd(weight, high, sums[2 * r + 1]);
         }
       }
       FOVEAL_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        put(outs[r], get(outs[r]) + sums[r].low);
-        put(outs[r] + kLanes, get(outs[r] + kLanes) + sums[r].high);
+        put(outs[r], get(outs[r]) + sums[2 * r]);
+        put(outs[r] + kLanes, get(outs[r] + kLanes) + sums[2 * r + 1]);
       }
       outs.data += kPairChannels;
     }

@@ -2,6 +2,9 @@
 // compiler flags that could leak them into code for CPUs without them.
 #pragma once
 
+#include <array>
+#include <optional>
+
 #include "cpu/kernels/bf16_products.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -58,6 +61,14 @@ class TileUnit {
                  : "r"(from.data), "r"(from.stride), "i"(T)
                  : "memory");
   }
+  /// For a tile that would only push others out of the level 1 cache.
+  template <Tile T>
+  HWY_INLINE static void stream(Matrix from) {
+    asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2"
+                 :
+                 : "r"(from.data), "r"(from.stride), "i"(T)
+                 : "memory");
+  }
   template <Tile T>
   HWY_INLINE static void store(Matrix to) {
     asm volatile("tilestored %%tmm%c2, (%0,%1,4)"
@@ -79,14 +90,47 @@ class TileUnit {
   template <bool IsTall>
   HWY_INLINE static void step(std::optional<Matrix> a, std::optional<Matrix> b) {
     if (a) load<kA0>(*a);
-    if (b) load<kB0>(*b);
+    if (b) stream<kB0>(*b);
     add_product<kC00, kA0, kB0>();
-    if (b) load<kB1>(b->from(0, kSide));
+    if (b) stream<kB1>(b->from(0, kSide));
     add_product<kC01, kA0, kB1>();
     if constexpr (IsTall) {
       if (a) load<kA1>(a->from(kSide));
       add_product<kC10, kA1, kB0>();
       add_product<kC11, kA1, kB1>();
+    }
+  }
+
+  /// The pairs of terms whose products are large enough to count. Neighbours share an operand.
+  struct TermPair {
+    int a;
+    int b;
+  };
+  template <int Terms>
+  static constexpr auto term_pairs() {
+    if constexpr (Terms == 1)
+      return std::to_array<TermPair>({{0, 0}});
+    else if constexpr (Terms == 2)
+      return std::to_array<TermPair>({{1, 0}, {0, 0}, {0, 1}});
+    else
+      return std::to_array<TermPair>({{2, 0}, {1, 0}, {1, 1}, {0, 1}, {0, 2}, {0, 0}});
+  }
+
+  template <int Terms, bool IsTall, class Callback>
+  HWY_INLINE static void multiply_terms(const WordProduct& product, Matrix a, Matrix b,
+                                        Callback between_blocks) {
+    constexpr auto kPairs = term_pairs<Terms>();
+    constexpr int kWork = (IsTall ? 2 : 1) * kSide * 2 * kSide * 2 * kSide;
+    FOVEAL_UNROLL
+    for (size_t i = 0; i < kPairs.size(); ++i) {
+      std::optional<Matrix> new_a;
+      std::optional<Matrix> new_b;
+      if (i == 0 || kPairs[i].a != kPairs[i - 1].a)
+        new_a = {a.data + kPairs[i].a * product.a_term, a.stride};
+      if (i == 0 || kPairs[i].b != kPairs[i - 1].b)
+        new_b = {b.data + kPairs[i].b * product.b_term, b.stride};
+      step<IsTall>(new_a, new_b);
+      between_blocks(kWork / kPairs.size());
     }
   }
 
@@ -101,17 +145,8 @@ class TileUnit {
         start<kC11>(c.from(kSide, kSide), product.accumulate);
       }
       for (int k = 0; k < product.depth; k += kSide) {
-        const Matrix a = product.a.from(0, k);
-        const Matrix b = product.b.from(k, column);
-        if constexpr (Terms == 1) {
-          step<IsTall>(a, b);
-        } else {
-          // The product of the two low terms is too small to count.
-          step<IsTall>(Matrix{a.data + product.a_low, a.stride}, b);
-          step<IsTall>(a, {});
-          step<IsTall>({}, Matrix{b.data + product.b_low, b.stride});
-        }
-        between_blocks((IsTall ? 2 : 1) * kSide * 2 * kSide * 2 * kSide);
+        multiply_terms<Terms, IsTall>(product, product.a.from(0, k), product.b.from(k, column),
+                                      between_blocks);
       }
       store<kC00>(c);
       store<kC01>(c.from(0, kSide));
