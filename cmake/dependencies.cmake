@@ -2,6 +2,9 @@
 include(FetchContent)
 
 function(foveal_require package minimum repository tag)
+  if(TARGET ${package}::${package})
+    return()
+  endif()
   find_package(${package} ${minimum} CONFIG QUIET)
   if(NOT ${package}_FOUND)
     FetchContent_Declare(${package} GIT_REPOSITORY ${repository} GIT_TAG ${tag} GIT_SHALLOW ON)

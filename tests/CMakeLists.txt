@@ -2,6 +2,11 @@
 include(GoogleTest)
 
 file(GLOB sources CONFIGURE_DEPENDS cache/*.cpp conformance/*.cpp core/*.cpp cpu/*.cpp)
+if(CMAKE_CROSSCOMPILING)
+  # The core is the same on every CPU.
+  list(FILTER sources EXCLUDE REGEX "/tests/core/[^/]*$")
+  list(APPEND sources core/support.cpp)
+endif()
 if(FOVEAL_CUDA_ARCHITECTURES)
   file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp)
 endif()
