@@ -19,7 +19,7 @@ class CudaBackend final : public Backend {
     static const std::vector<Route> all = [] {
       std::vector<Route> listed;
 #if FOVEAL_WITH_SM90
-      listed = {sm90::prefill_route(), sm90::decode_route(), sm90::wide_route()};
+      listed = {sm90::prefill_route(), sm90::decode_route(), sm90::fp8_route(), sm90::wide_route()};
 #endif
       listed.insert(listed.end(), {sm80::prefill_route(), sm80::decode_route(), sm80::short_route(),
                                    sm80::gather_route()});

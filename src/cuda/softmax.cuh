@@ -13,7 +13,8 @@ namespace foveal::cuda {
 class Softmax {
  public:
   /// A score is `unit` times the numbers that `weigh` gets. `unit` is positive.
-  FOVEAL_DEVICE explicit Softmax(float unit) : unit_(unit) {}
+  FOVEAL_DEVICE explicit Softmax(float unit) : units_{unit, unit} {}
+  FOVEAL_DEVICE explicit Softmax(const float (&units)[2]) : units_{units[0], units[1]} {}
 
   /// Turns a block's scores into unnormalized weights, and keeps the output of the earlier blocks
   /// at the same reference point.
@@ -26,7 +27,7 @@ class Softmax {
       if (any_moves) move_reference(scores, output, rows_to_move);
       Fragment<Keys> powers;
       powers.for_each([&](int row, int n, float& x) {
-        x = fast_exp2(fmaf(scores(row, n), to_log2(), -offset_[row]));
+        x = fast_exp2(fmaf(scores(row, n), to_log2(row), -offset_[row]));
       });
       weights.assign(powers);
       FOVEAL_UNROLL
@@ -41,7 +42,7 @@ class Softmax {
   }
 
   FOVEAL_DEVICE Weight weight(int row) const {
-    return {__fmul_rn(reference_[row], unit_), quad_sum(sum_[row])};
+    return {__fmul_rn(reference_[row], units_[row]), quad_sum(sum_[row])};
   }
 
  private:
@@ -52,7 +53,7 @@ class Softmax {
   /// Beyond this the rounding error of `offset_` is no longer small.
   static constexpr float kLargeOffset = 1024;
 
-  FOVEAL_DEVICE float to_log2() const { return unit_ * kLog2E; }
+  FOVEAL_DEVICE float to_log2(int row) const { return units_[row] * kLog2E; }
 
   /// Two chains a row hide the latency of each step.
   template <int Keys, class Combine>
@@ -79,12 +80,12 @@ class Softmax {
       const float before = reference_[row];
       reference_[row] = moves ? fmaxf(before, top) : before;
       const bool had_weight = before != -kInfinity && reference_[row] != before;
-      const float rise = had_weight ? (reference_[row] - before) * to_log2() : 0;
+      const float rise = had_weight ? (reference_[row] - before) * to_log2(row) : 0;
       correction[row] = had_weight ? fast_exp2(-rise) : 1;
       sum_[row] = __fmul_rn(sum_[row], correction[row]);
 
       // A large reference is subtracted exactly, here, so its row comes back for every block.
-      const float offset = reference_[row] * to_log2();
+      const float offset = reference_[row] * to_log2(row);
       const bool is_moderate = fabsf(offset) <= kLargeOffset;
       offset_[row] = is_moderate ? offset : 0;
       excess[row] = moves && !is_moderate && reference_[row] != -kInfinity ? reference_[row] : 0;
@@ -99,7 +100,7 @@ class Softmax {
     }
   }
 
-  float unit_;
+  float units_[2];
   float reference_[2] = {-kInfinity, -kInfinity};
   float offset_[2] = {};
   float sum_[2] = {};  ///< Of this lane's columns.

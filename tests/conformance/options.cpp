@@ -97,6 +97,33 @@ TEST_P(Routes, ListedKeysAroundTileEdges) {
   check(sweep.cases);
 }
 
+TEST_P(Routes, PromptsOverAnFp8Cache) {
+  Sweep sweep(15);
+  for (const DType dtype : {f16, bf16}) {
+    for (const Cache cache : {Cache::dense, Cache::partial, Cache::packed, Cache::paged}) {
+      // A GPU gets more tiles than it has processors, of one block of keys and of many.
+      for (const int keys : {40, 130, on_gpu() ? 2500 : 300}) {
+        const int batch = on_gpu() && keys < 200 ? 50 : 2;
+        Case& c = sweep.add({.batch = batch,
+                             .queries = 70,
+                             .keys = keys,
+                             .heads = 8,
+                             .kv_heads = 2,
+                             .d = sweep.random.pick({64, 112, 128}),
+                             .dtype = dtype,
+                             .k_dtype = fp8,
+                             .scales = Scales::head,
+                             .cache = cache,
+                             .causal = true,
+                             .batch_invariant = sweep.random.chance(0.3F)});
+        if (cache != Cache::dense) c.k_lengths = sweep.lengths(batch, 1, keys);
+        if (sweep.random.chance(0.3F)) c.scale = -0.1;
+      }
+    }
+  }
+  check(sweep.cases);
+}
+
 TEST_P(Routes, QuantizedCaches) {
   Sweep sweep(10);
   const auto add = [&](DType k, DType v, Scales scales) {

@@ -15,6 +15,8 @@ constexpr int64_t kStrideLimit = int64_t{1} << 40;
 CUtensorMap tensor_map(const Rows& rows, int heads, int channels, int box_tokens, int box_heads) {
   static const auto encode = FOVEAL_DRIVER(cuTensorMapEncodeTiled);
   const auto unsigned_of = [](int64_t n) { return static_cast<uint64_t>(n); };
+  // TMA moves 16-bit units, which are pairs of fp8 channels.
+  channels = channels * stride_bytes(rows.dtype) / 2;
   const std::array sizes{unsigned_of(channels), unsigned_of(heads), unsigned_of(rows.token_count),
                          unsigned_of(rows.outer_count)};
   const std::array strides{unsigned_of(rows.head_stride), unsigned_of(rows.token_stride),
@@ -55,10 +57,15 @@ Refusal misfit(const char* name, const Rows& rows) {
                      name);
 }
 
-Refusal misfit(const Problem& p) {
-  if (p.q.dtype == DType::f32 || p.k.dtype != p.q.dtype || p.v.dtype != p.q.dtype) {
-    return fmt::format("it needs q, k and v all f16 or all bf16, not {}, {} and {}",
-                       name(p.q.dtype), name(p.k.dtype), name(p.v.dtype));
+Refusal misfit(const Problem& p, bool has_fp8_cache) {
+  const DType cache = has_fp8_cache ? DType::fp8 : p.q.dtype;
+  const bool is_narrow = p.q.dtype == DType::f16 || p.q.dtype == DType::bf16;
+  const bool q_fits = is_narrow || (p.q.dtype == DType::fp8 && has_fp8_cache);
+  if (!q_fits || p.k.dtype != cache || p.v.dtype != cache) {
+    return fmt::format(
+        "it needs {}, not {}, {} and {}",
+        has_fp8_cache ? "k and v in fp8 and q in 16 bits or fp8" : "q, k and v all f16 or all bf16",
+        name(p.q.dtype), name(p.k.dtype), name(p.v.dtype));
   }
   if (p.d % 8 != 0 || p.dv % 8 != 0) {
     return fmt::format("it needs head sizes in multiples of 8, not {} and {}", p.d, p.dv);

@@ -34,7 +34,7 @@ struct Arguments {
 Refusal misfit(const char* name, const Rows& rows);
 
 /// Why no Hopper kernel takes these types, head sizes or layouts, if none does.
-Refusal misfit(const Problem& p);
+Refusal misfit(const Problem& p, bool has_fp8_cache = false);
 
 /// Whether the scale can be folded into the exponential, which needs a moderate, positive one.
 bool has_plain_scores(const Problem& p);

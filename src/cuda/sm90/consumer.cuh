@@ -28,7 +28,7 @@ class Consumer {
       open_tile(tile_at_);
       first_step();
       for (bool has_next = true; has_next;) {
-        Softmax softmax(C::kScores == Scores::plain ? p_.scale : 1);
+        Softmax softmax = kHasFp8 ? Softmax(dot_scales_.units) : Softmax(plain_scale());
         output_.clear();
         while (true) {
           finish_scores();
@@ -53,6 +53,7 @@ class Consumer {
 
  private:
   using T = typename C::T;
+  static constexpr bool kHasFp8 = C::kFp8 != Fp8::none;
   /// Among three or more, a warpgroup is ready before its turn.
   static constexpr bool kHasSlack = C::kSlabs > 2;
   static constexpr int kFirstTurnBarrier = 1;
@@ -118,10 +119,32 @@ class Consumer {
     }
     query_at_.advance();
     shared_.query_rings[slab_].await_full(query_at_);
+    if constexpr (kHasFp8) find_dot_scales();
+  }
+
+  /// The call's scale, unless `finish_scores` applies it.
+  FOVEAL_DEVICE float plain_scale() const { return C::kScores == Scores::plain ? p_.scale : 1; }
+
+  FOVEAL_DEVICE void find_dot_scales() {
+    const float of_keys = plain_scale() * cache_scale(p_, p_.k, *tile_);
+    float factors[2] = {of_keys, of_keys};
+    FOVEAL_UNROLL
+    for (int row = 0; C::kFp8 == Fp8::all && row < 2; ++row) {
+      factors[row] *=
+          row_scale(p_.q, query_slot(p_, tile_->sequence, rows_[row].query), rows_[row].head);
+    }
+    if constexpr (C::kFp8 == Fp8::cache && std::is_same_v<T, BFloat>) {
+      recast_queries(shared_.queries[query_at_.stage][slab_], first_row_ % kSlabRows, factors);
+    }
+    dot_scales_ = DotScales(factors, C::kScores == Scores::plain);
   }
 
   FOVEAL_DEVICE void close_tile(const Weight (&totals)[2]) {
     const Tile& tile = shared_.tiles[tile_at_.stage];
+    if constexpr (kHasFp8) {
+      const float of_values = cache_scale(p_, p_.v, tile);
+      output_.for_each([&](int, int, float& x) { x = __fmul_rn(x, of_values); });
+    }
     if constexpr (C::kStagesOutput) {
       auto& buffer = shared_.queries[output_at_.stage][slab_];
       end_tile(output_, totals, p_, schedule_, tile, {first_row_},
@@ -137,6 +160,7 @@ class Consumer {
   }
 
   FOVEAL_DEVICE void finish_scores() {
+    if constexpr (kHasFp8) dot_scales_.apply_rest(scores_);
     if constexpr (C::kScores == Scores::general) {
       apply_score_options<T>(scores_, p_, tile_->sequence, rows_, first_key_);
     } else if constexpr (C::kScores == Scores::biased) {
@@ -148,7 +172,9 @@ class Consumer {
   }
 
   FOVEAL_DEVICE void multiply_keys() {
-    start_scores<T>(scores_, shared_.queries[query_at_.stage][slab_], shared_.keys[key_at_.stage]);
+    using Factor = std::conditional_t<C::kFp8 == Fp8::all, E4m3, typename C::Factor>;
+    const auto& queries = shared_.queries[query_at_.stage][slab_].template part<C::kQueryWidth>(0);
+    start_scores<Factor>(scores_, queries, shared_.keys[key_at_.stage]);
   }
 
   template <int LaterProducts>
@@ -197,9 +223,10 @@ class Consumer {
   int blocks_left_ = 0;
   Row rows_[2];
   KeyRange visible_[2];
+  DotScales dot_scales_;
 
   Fragment<C::kKeys> scores_;
-  Operand<T, C::kKeys> weights_;
+  Operand<typename C::Factor, C::kKeys> weights_;
   Fragment<C::kDv> output_;
 };
 

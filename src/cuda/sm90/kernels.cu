@@ -38,8 +38,13 @@ namespace {
 
 template <class T, int Index, Scores Kind>
 Kernel kernel_if_built() {
-  constexpr bool kIsSample = Index == 0 && std::is_same_v<T, BFloat> && Kind == Scores::plain;
-  if constexpr (kShapes[Index].serves(Kind) && (kIsSample || !FOVEAL_SAMPLE_KERNELS)) {
+  constexpr Shape kShape = kShapes[Index];
+  constexpr bool kIsBFloat = std::is_same_v<T, BFloat>;
+  constexpr bool kIsSample =
+      (Index == 0 || kShape.fp8 == Fp8::cache) && kIsBFloat && Kind == Scores::plain;
+  // Fp8 queries give bf16.
+  if constexpr (kShape.serves(Kind) && (kIsBFloat || kShape.fp8 != Fp8::all) &&
+                (kIsSample || !FOVEAL_SAMPLE_KERNELS)) {
     using C = Config<T, Index, Kind>;
     static_assert(sizeof(Storage<C>) <= kSharedLimit);
     return {reinterpret_cast<const void*>(attention_kernel<C>), C::kThreads, sizeof(Storage<C>)};

@@ -10,9 +10,10 @@
 namespace foveal::cuda::sm90 {
 namespace {
 
-enum class Family { prefill, decode };
+enum class Family { prefill, decode, fp8 };
 
 constexpr int kMaxHeadSize = 256;
+constexpr int kMaxFp8HeadSize = 128;
 constexpr int kMaxDecodeRows = 2 * kSlabRows;
 /// Keys that start a block must be a multiple of this for TMA to load their bias.
 constexpr int kBiasAlignment = 8;
@@ -25,7 +26,8 @@ bool has_only_a_bias_for_tma(const Problem& p) {
 }
 
 Scores scores_of(const Problem& p, const Shape& shape) {
-  if (shape.slabs > 1 && std::max(p.d, p.dv) <= kMaxBiasedHeadSize && has_only_a_bias_for_tma(p)) {
+  if (shape.slabs > 1 && shape.fp8 == Fp8::none && std::max(p.d, p.dv) <= kMaxBiasedHeadSize &&
+      has_only_a_bias_for_tma(p)) {
     return Scores::biased;
   }
   return has_plain_scores(p) ? Scores::plain : Scores::general;
@@ -38,13 +40,13 @@ constexpr auto finders(std::integer_sequence<int, Part...> /*parts*/) {
 
 Kernel kernel_for(const Problem& p, int shape) {
   static constexpr auto kFinders = finders(std::make_integer_sequence<int, FOVEAL_SM90_PARTS>());
-  return kFinders[shape % FOVEAL_SM90_PARTS](shape, p.q.dtype, scores_of(p, kShapes[shape]));
+  return kFinders[shape % FOVEAL_SM90_PARTS](shape, p.out.dtype, scores_of(p, kShapes[shape]));
 }
 
 TileShape tile_shape(const Problem& p, int index) {
   const Shape& shape = kShapes[index];
   const double flops = 2.0 * shape.slabs * kSlabRows * shape.block_keys * (shape.d + shape.dv);
-  const double bytes = 2.0 * shape.block_keys * (p.d + p.dv);
+  const double bytes = 1.0 * stride_bytes(p.k.dtype) * shape.block_keys * (p.d + p.dv);
   return {
       .slab_rows = kSlabRows,
       .slabs = shape.slabs,
@@ -57,14 +59,32 @@ TileShape tile_shape(const Problem& p, int index) {
       .memory_share = 1};
 }
 
+Fp8 fp8_of(const Problem& p) {
+  if (p.k.dtype != DType::fp8) return Fp8::none;
+  return p.q.dtype == DType::fp8 ? Fp8::all : Fp8::cache;
+}
+
+/// Whether scales can be applied outside the products: one for a query, one for a head's keys.
+bool has_coarse_scales(const Problem& p) {
+  const auto is_by_row = [](const Rows& rows, int channels) {
+    return !rows.scales || rows.channels_per_scale >= channels;
+  };
+  const auto is_by_head = [&](const Rows& rows, int channels) {
+    return is_by_row(rows, channels) && rows.scales.strides[1] == 0 &&
+           (!p.page_table || rows.scales.strides[0] == 0);
+  };
+  return is_by_row(p.q, p.d) && is_by_head(p.k, p.d) && is_by_head(p.v, p.dv);
+}
+
 /// The family's shapes for the smallest head sizes that hold the problem's.
 std::vector<int> shapes_for(const Problem& p, Family family) {
   std::vector<int> found;
   const auto width = [](int index) { return kShapes[index].d + kShapes[index].dv; };
   for (int index = 0; index < std::ssize(kShapes); ++index) {
     const Shape& shape = kShapes[index];
-    const bool fits = (shape.slabs == 1) == (family == Family::decode) && shape.d >= p.d &&
-                      shape.dv >= p.dv && kernel_for(p, index).function != nullptr;
+    const bool fits = (shape.slabs == 1) == (family == Family::decode) && shape.fp8 == fp8_of(p) &&
+                      shape.d >= p.d && shape.dv >= p.dv &&
+                      kernel_for(p, index).function != nullptr;
     if (!fits || (!found.empty() && width(index) > width(found.front()))) continue;
     if (!found.empty() && width(index) < width(found.front())) found.clear();
     found.push_back(index);
@@ -76,10 +96,13 @@ std::vector<int> shapes_for(const Problem& p, Family family) {
 
 template <Family F>
 Refusal declines(const Problem& p) {
-  if (Refusal reason = misfit(p)) return reason;
-  if (std::max(p.d, p.dv) > kMaxHeadSize) {
-    return fmt::format("it needs head sizes up to {}, not {} and {}", kMaxHeadSize, p.d, p.dv);
+  if (Refusal reason = misfit(p, F == Family::fp8)) return reason;
+  if (const int most = F == Family::fp8 ? kMaxFp8HeadSize : kMaxHeadSize;
+      std::max(p.d, p.dv) > most) {
+    return fmt::format("it needs head sizes up to {}, not {} and {}", most, p.d, p.dv);
   }
+  if (!has_coarse_scales(p))
+    return "it needs at most one scale for each query and for each head of the cache";
   if (p.indices) return "it does not gather keys through indices";
   if (F == Family::decode) {
     if (p.batch_invariant) return "batch_invariant runs every length on the prefill route";
@@ -156,6 +179,13 @@ Refusal unavailable(Device device) {
 Route prefill_route() {
   return route<Family::prefill>("cuda.sm90.prefill",
                                 "TMA and wgmma, 128 to 256 rows a tile: prompts and mixed batches");
+}
+
+Route fp8_route() {
+  Route fp8 = route<Family::fp8>(
+      "cuda.sm90.fp8", "the prefill kernel over an fp8 cache, with 16-bit or fp8 queries");
+  fp8.evidence = Evidence::compiled;
+  return fp8;
 }
 
 Route decode_route() {

@@ -6,6 +6,7 @@ namespace foveal::cuda::sm90 {
 
 Route prefill_route();
 Route decode_route();
+Route fp8_route();
 Route wide_route();
 
 Refusal unavailable(Device device);

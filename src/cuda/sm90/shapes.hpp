@@ -18,6 +18,9 @@ inline constexpr int kSharedLimit = 227 * 1024;
 /// brings, or apply any of the options.
 enum class Scores { plain = 1, biased = 2, general = 4, both = plain | general };
 
+/// Which arrays are fp8: none, the cache, or the queries too.
+enum class Fp8 { none, cache, all };
+
 struct Shape {
   /// The largest head sizes. TMA fills what a smaller head leaves with zeros.
   int d;
@@ -27,9 +30,10 @@ struct Shape {
   int block_keys;
   int key_stages;
   int query_stages;
-  /// The share of the tensor cores' peak that its main loop reaches.
+  /// The share of the tensor cores' 16-bit peak that its main loop reaches.
   float efficiency;
   Scores scores = Scores::plain;
+  Fp8 fp8 = Fp8::none;
 
   [[nodiscard]] constexpr bool serves(Scores kind) const {
     return (static_cast<int>(scores) & static_cast<int>(kind)) != 0;
@@ -53,6 +57,8 @@ inline constexpr std::array kShapes{
     Shape{64,  64,  1,    128, 6, 2,   0.35F, Scores::both},
     Shape{128, 128, 1,    128, 3, 2,   0.50F, Scores::both},
     Shape{256, 256, 1,    64,  3, 1,   0.55F, Scores::both},
+    Shape{128, 128, 3,    64,  4, 2,   0.70F, Scores::both, Fp8::cache},
+    Shape{128, 128, 3,    64,  5, 2,   1.00F, Scores::both, Fp8::all},
 };
 // clang-format on
 

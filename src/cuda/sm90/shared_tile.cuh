@@ -18,8 +18,8 @@ struct alignas(1024) SharedTile {
 
   /// The `index`th run of `Width` channels.
   template <int Width>
-  FOVEAL_DEVICE const SharedTile<Tokens, Width>& part(int index) const {
-    return reinterpret_cast<const SharedTile<Tokens, Width>*>(this)[index];
+  FOVEAL_DEVICE SharedTile<Tokens, Width>& part(int index) {
+    return reinterpret_cast<SharedTile<Tokens, Width>*>(this)[index];
   }
 
   /// Where 8 channels of a row are.

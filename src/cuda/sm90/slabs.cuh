@@ -12,16 +12,17 @@ FOVEAL_DEVICE void load_queries(const Arguments& args, Storage<C>& shared, const
   // Where the buffer is still in use, the queries wait in L2.
   if (!C::kStagesOutput && elected()) {
     for (int slab = 0; slab < tile.slabs; ++slab) {
-      prefetch_rows<C::kD>(args.q, slab_corner(args, tile, slab));
+      prefetch_rows<C::kQueryWidth>(args.q, slab_corner(args, tile, slab));
     }
   }
   for (int slab = 0; slab < C::kSlabs; ++slab) {
     shared.query_rings[slab].await_empty(at);
     if (elected()) {
       Barrier& landed = shared.query_rings[slab].full[at.stage];
-      landed.arrive_expecting(slab < tile.slabs ? args.slab_bytes<C::kD>() : 0);
+      landed.arrive_expecting(slab < tile.slabs ? args.slab_bytes<C::kQueryWidth>() : 0);
       if (slab >= tile.slabs) continue;
-      copy_rows(shared.queries[at.stage][slab], 0, args.q, slab_corner(args, tile, slab), landed);
+      copy_rows(shared.queries[at.stage][slab].template part<C::kQueryWidth>(0), 0, args.q,
+                slab_corner(args, tile, slab), landed);
     }
   }
 }

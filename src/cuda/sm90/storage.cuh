@@ -1,6 +1,7 @@
 // A thread block's shared memory: queues from the producer warps to the consumer warpgroups.
 #pragma once
 
+#include "cuda/sm90/fp8.cuh"
 #include "cuda/sm90/rings.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
@@ -12,6 +13,11 @@ struct Config {
   using T = Element;
   static constexpr Scores kScores = Kind;
   static constexpr int kD = kShapes[Index].d;
+  static constexpr Fp8 kFp8 = kShapes[Index].fp8;
+  /// What the 16-bit products take.
+  using Factor = std::conditional_t<kFp8 == Fp8::none, T, Half>;
+  /// The width of a query, and of a key in the product, in 16-bit units.
+  static constexpr int kQueryWidth = kFp8 == Fp8::all ? kD / 2 : kD;
   static constexpr int kDv = kShapes[Index].dv;
   static constexpr int kSlabs = kShapes[Index].slabs;
   static constexpr int kKeys = kShapes[Index].block_keys;
@@ -26,7 +32,7 @@ struct Config {
   static constexpr int kThreads = (kSlabs + 1) * kWarpgroupThreads;
   /// The warpgroups share out what the block got at its launch, in steps of 8 registers a thread.
   static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
-  static constexpr int kProducerRegisters = kSlabs == 2 ? 40 : 32;
+  static constexpr int kProducerRegisters = kFp8 != Fp8::none ? 56 : kSlabs == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters =
       (kLaunchRegisters * (kSlabs + 1) - kProducerRegisters) / kSlabs;
 };
@@ -45,7 +51,7 @@ struct ValueSlot<C, Scores::biased> {
 template <class C>
 struct Storage : TileQueue {
   SharedTile<kSlabRows, C::kD> queries[C::kQueryStages][C::kSlabs];
-  SharedTile<C::kKeys, C::kD> keys[C::kKeyStages];
+  SharedTile<C::kKeys, C::kQueryWidth> keys[C::kKeyStages];
   ValueSlot<C> values[C::kKeyStages];
 
   Ring<C::kQueryStages> query_rings[C::kSlabs];
@@ -55,6 +61,8 @@ struct Storage : TileQueue {
   Barrier tile_wanted;
   /// A block of values that runs past its sequence has landed, and can be cleaned.
   Barrier tail_landed;
+  Inbox<C::kKeyStages> fp8_keys;
+  Inbox<C::kKeyStages> fp8_values;
 
   FOVEAL_DEVICE void init() {
     constexpr int kConsumerWarps = C::kSlabs * kWarpgroupWarps;
@@ -64,6 +72,10 @@ struct Storage : TileQueue {
     tile_ring.init(kConsumerWarps + 3);
     tile_wanted.init(1);
     tail_landed.init(1);
+    if constexpr (C::kFp8 != Fp8::none) {
+      fp8_keys.init();
+      fp8_values.init();
+    }
     fence_async_proxy();
   }
 };

@@ -11,6 +11,8 @@ namespace foveal::cuda::sm90 {
 template <class T, int Columns>
 struct Wgmma;
 
+struct E4m3;
+
 // clang-format off
 #define FOVEAL_EIGHT(i)                                                                       \
   "+f"(sum.values[(i)]), "+f"(sum.values[(i) + 1]), "+f"(sum.values[(i) + 2]),                \
@@ -89,6 +91,19 @@ FOVEAL_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
 FOVEAL_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
 FOVEAL_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
 FOVEAL_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+
+/// Its step is 32 channels, which are as many bytes as 16 of the others'.
+template <>
+struct Wgmma<E4m3, 64> {
+  template <bool BIsRowMajor, bool Adds>
+  FOVEAL_DEVICE static void issue(Fragment<64>& sum, uint64_t a, uint64_t b) {
+    static_assert(!BIsRowMajor, "only 16-bit operands can be transposed");
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3"
+                 " {" FOVEAL_SLOTS_64 "}, %32, %33, %34, 1, 1;"
+                 : FOVEAL_SUMS_64
+                 : "l"(a), "l"(b), "n"(int{Adds}));
+  }
+};
 // clang-format on
 
 }  // namespace foveal::cuda::sm90

@@ -1,0 +1,137 @@
+// An fp8 cache in the Hopper kernel. Its loading warps widen each block to f16, which is exact,
+// where it lies in shared memory. The scales go into the softmax's unit and the output.
+#pragma once
+
+#include "cuda/sm90/rings.cuh"
+#include "cuda/sm90/shared_tile.cuh"
+
+namespace foveal::cuda::sm90 {
+
+/// The fp8 channels that fill one panel, and two once they are widened.
+inline constexpr int kFp8Channels = 2 * kPanelChannels;
+
+/// Four e4m3 as two pairs of f16.
+FOVEAL_DEVICE uint2 widen(uint32_t codes) {
+  uint2 pairs;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      " cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(codes));
+  return pairs;
+}
+
+/// One warp widens the codes in a block's second panel into both.
+template <int Keys>
+FOVEAL_DEVICE void widen_block(SharedTile<Keys, kFp8Channels>& block) {
+  // Eight lanes take the same piece of eight rows, which the swizzle spreads over all banks.
+  const int own_row = lane_index() % 8;
+  const int quarter = lane_index() / 8;
+  const auto piece = [&](int panel, int first_row, int index) -> uint4& {
+    return reinterpret_cast<uint4*>(block.panels[panel][first_row + own_row])[index ^ own_row];
+  };
+  FOVEAL_UNROLL
+  for (int first = 0; first < Keys; first += 16) {
+    const uint4 codes[2][2] = {{piece(1, first, quarter), piece(1, first, 4 + quarter)},
+                               {piece(1, first + 8, quarter), piece(1, first + 8, 4 + quarter)}};
+    __syncwarp();
+    FOVEAL_UNROLL
+    for (int n = 0; n < 4; ++n) {
+      const uint4& from = codes[n / 2][n % 2];
+      const uint2 wide[4] = {widen(from.x), widen(from.y), widen(from.z), widen(from.w)};
+      piece(n % 2, first + n / 2 * 8, 2 * quarter) = {wide[0].x, wide[0].y, wide[1].x, wide[1].y};
+      piece(n % 2, first + n / 2 * 8, 2 * quarter + 1) = {wide[2].x, wide[2].y, wide[3].x,
+                                                          wide[3].y};
+    }
+  }
+  fence_async_proxy();
+  __syncwarp();
+}
+
+/// Where fp8 blocks land before a ring's readers get them.
+template <int Stages>
+struct Inbox {
+  Barrier landed[Stages];
+  /// The rows after these follow the sequence's end, and may be NaN.
+  int valid_rows[Stages];
+
+  FOVEAL_DEVICE void init() {
+    for (Barrier& barrier : landed) barrier.init(1);
+  }
+};
+
+/// Rewrites a warp's bf16 queries as f16, each row scaled by a power of two to suit that range, and
+/// multiplies `factors` by what undoes it.
+template <int Channels>
+FOVEAL_DEVICE void recast_queries(SharedTile<kSlabRows, Channels>& slab, int first_row,
+                                  float (&factors)[2]) {
+  constexpr int kHighestExponent = 14;
+  uint32_t pairs[4];
+  __nv_bfloat162 largest[2] = {};
+  FOVEAL_UNROLL
+  for (int channel = 0; channel < Channels; channel += 16) {
+    load_matrices(pairs, slab.matrix_address(first_row, channel));
+    FOVEAL_UNROLL
+    for (int i = 0; i < 4; ++i)
+      largest[i % 2] = __hmax2(largest[i % 2], __habs2(same_bits<__nv_bfloat162>(pairs[i])));
+  }
+  float scales[2];
+  FOVEAL_UNROLL
+  for (int row = 0; row < 2; ++row) {
+    const float2 both = unpack<BFloat>(same_bits<uint32_t>(largest[row]));
+    const int field =
+        max(__float_as_int(quad_max(fmaxf(both.x, both.y))) >> 23, kHighestExponent + 1);
+    scales[row] = __int_as_float((2 * 127 + kHighestExponent - field) << 23);
+    factors[row] *= __int_as_float((field - kHighestExponent) << 23);
+  }
+  FOVEAL_UNROLL
+  for (int channel = 0; channel < Channels; channel += 16) {
+    load_matrices(pairs, slab.matrix_address(first_row, channel));
+    FOVEAL_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = unpack<BFloat>(pairs[i]);
+      pairs[i] = pack<Half>(pair.x * scales[i % 2], pair.y * scales[i % 2]);
+    }
+    store_matrices(slab.matrix_address(first_row, channel), pairs);
+  }
+  fence_async_proxy();
+}
+
+/// The one scale of an fp8 row.
+FOVEAL_DEVICE float row_scale(const Rows& rows, Slot slot, int head) {
+  return rows.scales ? load<float>(rows.scales.at(slot.outer, slot.token, head, 0)) : 1;
+}
+
+/// The one scale of all a tile's keys, or of its values.
+FOVEAL_DEVICE float cache_scale(const Problem& p, const Rows& rows, const Tile& tile) {
+  return row_scale(rows, {p.page_table || p.kv_offsets ? 0 : tile.sequence.index, 0}, tile.kv_head);
+}
+
+/// Splits the factor that turns a row's dot products into scores between the softmax, which takes a
+/// moderate, positive one at no cost, and a multiplication.
+class DotScales {
+ public:
+  DotScales() = default;
+  FOVEAL_DEVICE DotScales(const float (&factors)[2], bool softmax_takes_them) {
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const bool is_taken =
+          softmax_takes_them && factors[row] >= 0x1p-60F && factors[row] <= 0x1p30F;
+      units[row] = is_taken ? factors[row] : 1;
+      rest_[row] = is_taken ? 1 : factors[row];
+    }
+    has_rest_ = __any_sync(kWholeWarp, rest_[0] != 1 || rest_[1] != 1);
+  }
+
+  template <int Keys>
+  FOVEAL_DEVICE void apply_rest(Fragment<Keys>& scores) const {
+    if (has_rest_) scores.for_each([&](int row, int, float& x) { x = __fmul_rn(x, rest_[row]); });
+  }
+
+  float units[2];
+
+ private:
+  float rest_[2];
+  bool has_rest_;
+};
+
+}  // namespace foveal::cuda::sm90
