@@ -31,6 +31,8 @@ struct Call {
   std::optional<Tensor> out{};
   /// Receives each row's log-sum-exp in f32.
   std::optional<Tensor> lse{};
+  /// The scales of an fp8 `q`, shaped like a cache's. With an fp8 `q` the output is bf16.
+  std::optional<Tensor> q_scales{};
 
   std::optional<double> scale{};
   bool causal = false;

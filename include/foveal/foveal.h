@@ -124,6 +124,8 @@ typedef struct foveal_call {
 
   const char* backend;
   const char* route;
+
+  const foveal_tensor* q_scales;
 } foveal_call;
 
 /* Computes `out` and, if given, `lse`. On a GPU the work is queued, not awaited. */

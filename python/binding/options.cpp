@@ -91,9 +91,11 @@ void read_option(std::string_view name, nb::handle value, Request& request) {
 }  // namespace
 
 Request::Request(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options) {
-  call.q = arrays.view({"q"}, q);
+  const Cache queries = arrays.view_cache("q", q);
   const Cache keys = arrays.view_cache("k", k);
   const Cache values = arrays.view_cache("v", v);
+  call.q = queries.data;
+  call.q_scales = queries.scales;
   call.k = keys.data;
   call.k_scales = keys.scales;
   call.v = values.data;

@@ -15,7 +15,9 @@ def _computed_by_core(declaration: _Declaration) -> _Declaration:
     """Hands over only the options that were given: all of them cost as much as a tiny call."""
 
     @functools.wraps(declaration)
-    def call(q: Array, k: Array | Quantized, v: Array | Quantized, **options: Any) -> Any:
+    def call(
+        q: Array | Quantized, k: Array | Quantized, v: Array | Quantized, **options: Any
+    ) -> Any:
         return _core.attention(q, k, v, options)
 
     return cast(_Declaration, call)
@@ -23,7 +25,7 @@ def _computed_by_core(declaration: _Declaration) -> _Declaration:
 
 @_computed_by_core
 def attention(
-    q: Array,
+    q: Array | Quantized,
     k: Array | Quantized,
     v: Array | Quantized,
     *,
@@ -52,7 +54,7 @@ def attention(
     """Computes softmax(scale * q k^T) v over the keys that each query sees.
 
     Args:
-        q: [b, sq, h, d], or [total_q, h, d] with `q_offsets`.
+        q: [b, sq, h, d], or [total_q, h, d] with `q_offsets`. If it is fp8, the result is bf16.
         k: [b, sk, hkv, d]; [total_k, hkv, d] with `kv_offsets`; [pages, page, hkv, d] with
             `page_table`. `h` is a multiple of `hkv`.
         v: As k, with any head size dv.
@@ -84,12 +86,16 @@ def attention(
     """
 
 
-def reference(q: Array, k: Array | Quantized, v: Array | Quantized, **options: Any) -> Any:
+def reference(
+    q: Array | Quantized, k: Array | Quantized, v: Array | Quantized, **options: Any
+) -> Any:
     """`attention` in float64, slowly, for checking. Takes host arrays and returns NumPy's."""
     return _core.reference(q, k, v, options)
 
 
-def workspace_bytes(q: Array, k: Array | Quantized, v: Array | Quantized, **options: Any) -> int:
+def workspace_bytes(
+    q: Array | Quantized, k: Array | Quantized, v: Array | Quantized, **options: Any
+) -> int:
     """The scratch memory that `attention` takes for this call."""
     return _core.workspace_bytes(q, k, v, options)
 

@@ -9,7 +9,7 @@ from foveal._frameworks import Array
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """Keys or values in a quantized format. It holds the arrays it is given, and copies nothing.
+    """Keys, values or fp8 queries. It holds the arrays it is given, and copies nothing.
 
     Attributes:
         data: uint8 [..., bytes of a row]. For "fp8" it may also be float8_e4m3fn.

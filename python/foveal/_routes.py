@@ -55,7 +55,9 @@ class Explanation:
         return "\n".join(lines)
 
 
-def explain(q: Array, k: Array | Quantized, v: Array | Quantized, **options: Any) -> Explanation:
+def explain(
+    q: Array | Quantized, k: Array | Quantized, v: Array | Quantized, **options: Any
+) -> Explanation:
     """The route that `attention` would take, and why each other route declined or lost."""
     route, device, verdicts = _core.explain(q, k, v, options)
     return Explanation(route or None, device, tuple(Verdict(*verdict) for verdict in verdicts))

@@ -74,6 +74,7 @@ Call call_from(const foveal_call* call) {
               .v = tensor_from("v", given.v),
               .out = optional_tensor_from(given.out),
               .lse = optional_tensor_from(given.lse),
+              .q_scales = optional_tensor_from(given.q_scales),
               .scale = optional_from(given.scale),
               .causal = given.causal != 0,
               .key_ranges = optional_tensor_from(given.key_ranges),

@@ -34,7 +34,7 @@ enum class Sharing {
   v_in_k,       ///< `v` is `k[..., :dv]`.
 };
 
-/// What each factor of an fp8 cache covers.
+/// What each factor of an fp8 operand covers.
 enum class Scales { none, tensor, head, token, block };
 
 enum class Ranges { none, random, documents };
@@ -75,7 +75,7 @@ struct Case {
   /// The axes of a mask or bias, with 1 where it is broadcast: "bhqk", "b11k", "qk". Empty is none.
   std::string_view mask{};
   std::string_view bias{};
-  /// Whether bias, alibi and sinks have q's dtype and not f32.
+  /// Whether bias, alibi and sinks have the output's dtype and not f32.
   bool narrow_options = false;
 
   std::optional<double> scale{};
@@ -107,7 +107,8 @@ struct Case {
 /// One line, without the fields that are at their defaults.
 std::string describe(const Case& c);
 
-/// A prompt, a decode step that splits its keys, a paged mixed batch, listed keys, short sequences.
+/// A prompt, a decode step that splits its keys, a paged mixed batch, listed keys, short sequences
+/// and a prompt in fp8.
 std::vector<Case> typical_cases();
 
 /// A case over all options of the contract. Most draws keep to what the fastest routes accept.

@@ -115,6 +115,17 @@ void draw_layouts(Random& random, Case& c) {
   }
 }
 
+void draw_fp8_queries(Random& random, Case& c) {
+  if (!random.chance(0.08F)) return;
+  c.dtype = fp8;
+  c.rising = false;
+  if (!is_quantized(c.k_dtype) || !is_quantized(c.v_dtype)) {
+    c.k_dtype = c.v_dtype = random.chance(0.85F) ? fp8 : bf16;
+  }
+  using enum Scales;
+  c.scales = random.pick({none, tensor, tensor, head, head, head, token, block});
+}
+
 }  // namespace
 
 std::vector<Case> typical_cases() {
@@ -131,7 +142,14 @@ std::vector<Case> typical_cases() {
            .causal = true},
           {.batch = 2, .keys = 900, .heads = 8, .cache = Cache::paged, .indices = 300},
           {.batch = 9, .queries = 8, .keys = 8, .heads = 4, .kv_heads = 4},
-          {.batch = 9, .queries = 8, .keys = 8, .heads = 4, .kv_heads = 4, .dtype = f32}};
+          {.batch = 9, .queries = 8, .keys = 8, .heads = 4, .kv_heads = 4, .dtype = f32},
+          {.queries = 300,
+           .keys = 700,
+           .heads = 4,
+           .d = 128,
+           .dtype = fp8,
+           .scales = Scales::head,
+           .causal = true}};
 }
 
 Case draw_case(uint64_t seed) {
@@ -144,6 +162,7 @@ Case draw_case(uint64_t seed) {
   draw_visibility(random, c);
   draw_scores(random, c);
   draw_layouts(random, c);
+  draw_fp8_queries(random, c);
   return c;
 }
 

@@ -18,6 +18,8 @@ constexpr int kRowsForMean = 8;
 constexpr int kElementsForMean = 256;
 /// What f32 itself loses of a score. It passes the contract's bound only for scores above 8.
 constexpr double kScoreRounding = 0x1p-22;
+/// An fp8 q allows fp8 weights. An fp8 cache alone allows nothing.
+constexpr double kFp8QueryTolerance = 3.6e-2;
 
 /// How many times the bound on the mean one row may be off. Narrow rows scatter more.
 double row_allowance(int dv) { return 4 + 4 / std::sqrt(dv); }
@@ -159,8 +161,9 @@ bool Judge::is_tainted(int sequence, int head) const {
 
 double Judge::tolerance_of(const Row& row) const {
   const double score_size = row.exact.score_size < kSwampingBias / 2 ? row.exact.score_size : 0;
-  return std::max({tolerance(p_.q.dtype), tolerance(p_.k.dtype), tolerance(p_.v.dtype),
-                   kScoreRounding * score_size});
+  const double of_queries = p_.q.dtype == DType::fp8 ? kFp8QueryTolerance : tolerance(p_.q.dtype);
+  return std::max(
+      {of_queries, tolerance(p_.k.dtype), tolerance(p_.v.dtype), kScoreRounding * score_size});
 }
 
 /// The relative L2 error, as a share of the tolerance. Where values of unit size happen to cancel,

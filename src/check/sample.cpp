@@ -3,6 +3,8 @@
 
 #include <numeric>
 
+#include "core/validate.hpp"
+
 namespace foveal::check {
 namespace {
 
@@ -48,8 +50,9 @@ class Builder {
     }
     if (c_.max_q) call_.max_q = c_.queries;
     call_.q = memory_.input(c_.dtype, joined(tokens_, {c_.heads, c_.d}), c_.q_layout, c_.offset);
-    call_.out =
-        memory_.output(c_.dtype, joined(tokens_, {c_.heads, c_.dv}), c_.out_layout, c_.offset);
+    call_.q_scales = scales_for(call_.q, tokens_);
+    call_.out = memory_.output(float_dtype(c_.dtype), joined(tokens_, {c_.heads, c_.dv}),
+                               c_.out_layout, c_.offset);
     if (c_.lse) {
       call_.lse = memory_.output(f32, joined(tokens_, {c_.heads}), c_.option_layout, c_.offset);
     }
@@ -92,9 +95,10 @@ class Builder {
   std::optional<Tensor> scales_for(const Tensor& cache, const Shape& slots) {
     if (cache.dtype != fp8 || c_.scales == Scales::none) return std::nullopt;
     if (c_.scales == Scales::tensor) return option(f32, {});
-    if (c_.scales == Scales::head) return option(f32, {c_.kv_heads, 1});
+    const int64_t heads = cache.shape[cache.rank - 2];
+    if (c_.scales == Scales::head) return option(f32, {heads, 1});
     const int64_t blocks = c_.scales == Scales::token ? 1 : std::gcd(cache.sizes().back(), 4);
-    return option(f32, joined(slots, {c_.kv_heads, blocks}));
+    return option(f32, joined(slots, {heads, blocks}));
   }
 
   void add_keys_and_values() {
@@ -140,7 +144,7 @@ class Builder {
   }
 
   void add_scores() {
-    const DType dtype = c_.narrow_options ? c_.dtype : f32;
+    const DType dtype = c_.narrow_options ? float_dtype(c_.dtype) : f32;
     call_.scale = c_.scale;
     call_.softcap = c_.softcap;
     call_.batch_invariant = c_.batch_invariant;

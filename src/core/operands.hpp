@@ -17,6 +17,7 @@ void for_each_input(AnyCall& call, Visit visit) {
   const auto visit_given = [&](std::string_view name, auto& tensor) {
     if (tensor) visit(name, *tensor);
   };
+  visit_given("q_scales", call.q_scales);
   visit_given("key_ranges", call.key_ranges);
   visit_given("mask", call.mask);
   visit_given("bias", call.bias);

@@ -15,7 +15,7 @@ constexpr int64_t kAny = Argument::kAny;
 
 void read_queries(const Call& call, Problem& p) {
   const Argument q("q", call.q, p.device);
-  q.expect_dtype({f32, f16, bf16});
+  q.expect_dtype({f32, f16, bf16, fp8});
   if (call.q_offsets) {
     q.expect_shape({kAny, kAny, kAny}, "[total_q, h, d] with q_offsets");
     const Argument offsets("q_offsets", *call.q_offsets, p.device);
@@ -27,7 +27,7 @@ void read_queries(const Call& call, Problem& p) {
     q.expect_shape({kAny, kAny, kAny, kAny}, "[b, sq, h, d], or [total_q, h, d] with q_offsets");
     p.batch = q.size(0);
   }
-  p.q = q.rows();
+  p.q = q.cache_rows("q_scales", call.q_scales);
   p.heads = q.size(-2);
   p.d = q.head_size();
   p.max_queries = p.q.token_count;
@@ -73,7 +73,7 @@ void read_keys_and_values(const Call& call, Problem& p) {
     if (p.q.dtype == f32) {
       cache.expect_dtype({f32, f16, bf16, fp8, q8_0, q4_0});
     } else {
-      cache.expect_dtype({p.q.dtype, fp8, q8_0, q4_0});
+      cache.expect_dtype({float_dtype(p.q.dtype), fp8, q8_0, q4_0});
     }
   }
   read_key_layout(call, k, p);
@@ -152,15 +152,15 @@ void read_scores(const Call& call, Problem& p) {
       bad_value("softcap is {}, expected a finite f32 above 0", *call.softcap);
     }
   }
+  const DType narrow = float_dtype(p.q.dtype);
   const auto per_head = [&](std::string_view name, const Tensor& tensor) {
     const Argument argument(name, tensor, p.device);
-    return argument.expect_dtype({f32, p.q.dtype}).expect_shape({p.heads}, "[h]").view<1>();
+    return argument.expect_dtype({f32, narrow}).expect_shape({p.heads}, "[h]").view<1>();
   };
   if (call.alibi) p.alibi = per_head("alibi", *call.alibi);
   if (call.sinks) p.sinks = per_head("sinks", *call.sinks);
   if (call.bias) {
-    p.bias =
-        per_score(Argument("bias", *call.bias, p.device).expect_dtype({f32, p.q.dtype}), call, p);
+    p.bias = per_score(Argument("bias", *call.bias, p.device).expect_dtype({f32, narrow}), call, p);
   }
   if (call.mask) {
     p.mask = per_score(Argument("mask", *call.mask, p.device).expect_dtype({boolean}), call, p);
@@ -170,7 +170,8 @@ void read_scores(const Call& call, Problem& p) {
 Tensor output_layout(const Call& call, const Problem& p) {
   std::array shape = call.q.shape;
   shape[call.q.rank - 1] = p.dv;
-  return Tensor::contiguous(nullptr, p.q.dtype, std::span(shape.data(), call.q.rank), p.device);
+  return Tensor::contiguous(nullptr, float_dtype(p.q.dtype), std::span(shape.data(), call.q.rank),
+                            p.device);
 }
 
 void read_outputs(const Call& call, Precision precision, Problem& p) {
@@ -184,11 +185,13 @@ void read_outputs(const Call& call, Precision precision, Problem& p) {
     return argument;
   };
   if (call.out) {
-    const Argument out = output("out", *call.out, p.q.dtype);
+    const Argument out = output("out", *call.out, layout.dtype);
     p.out = out.expect_shape(layout.sizes(), "q's shape with v's head size").rows();
   } else {
     p.out = p.q;
     p.out.data = nullptr;
+    p.out.dtype = layout.dtype;
+    p.out.scales = {};
     p.out.channel_stride = stride_bytes(p.out.dtype);
     p.out.head_stride = p.dv * p.out.channel_stride;
     p.out.token_stride = p.heads * p.out.head_stride;

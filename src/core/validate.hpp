@@ -6,6 +6,9 @@
 
 namespace foveal {
 
+/// The dtype of the output, and the one that caches and options may have beside f32.
+constexpr DType float_dtype(DType q) { return q == DType::fp8 ? DType::bf16 : q; }
+
 /// The dtype of the outputs: the contract's, or the reference's f64.
 enum class Precision { native, f64 };
 

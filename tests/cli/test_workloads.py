@@ -30,6 +30,7 @@ SMALL = Workload(b=3, sq=6, sk=40, h=4, hkv=2, d=32, dv=32, dtype="f16", causal=
         ("gpu-serving/paged-mixed", 217, 1967),
         ("gpu-wide/mla-decode", 592, 2592),
         ("gpu-wide/bert-bias", 197, 900),
+        ("gpu-quantized/llama-8k-fp8", 967, 206.4),
     ],
 )
 def test_work_and_traffic_give_the_rates_that_were_recorded(row, tflops, gigabytes):
@@ -42,7 +43,7 @@ def test_work_and_traffic_give_the_rates_that_were_recorded(row, tflops, gigabyt
 def test_recorded_times_apply_only_to_their_device_and_shape():
     assert recording_for("NVIDIA H100 PCIe") is None
     recorded = recording_for("NVIDIA H100 80GB HBM3").rows
-    assert len(recorded) == 31
+    assert len(recorded) == 32
     assert replace(ROWS["gpu-prefill/vit"], b=1) not in recorded
 
 
@@ -72,6 +73,7 @@ def test_a_table_saved_on_windows_is_read(tmp_path, encoding):
         (f"r = {{ {ROW} }}", "not a group"),
         ("[g]\nr = { b = 1 }", "g/r: the row lacks sq"),
         (f"[g]\nr = {{ {ROW}, casual = true }}", "'casual' is not a field"),
+        (f"[g]\nr = {{ {ROW}, fp8_q = true }}", "expected bf16 with fp8_q"),
         (f'[g]\nr = {{ {ROW}, causal = "no" }}', "expected true or false"),
         (f"[g]\nr = {{ {ROW}, hkv = 3 }}", "multiple of hkv"),
         (f"[g]\nr = {{ {ROW}, dv = 2000 }}", "from 1 to 1024"),
@@ -92,6 +94,7 @@ def test_a_bad_table_is_refused(cli, text, cause):
         {"kv_shared": True, "dv": 16},
         {"cache": "fp8", "page": 16},
         {"cache": "q8_0"},
+        {"cache": "fp8", "fp8_q": True, "dtype": "bf16", "ragged": True},
     ],
     ids=str,
 )
@@ -136,7 +139,11 @@ def test_input_sets_exceed_the_caches_and_share_no_memory():
     assert np.may_share_memory(sets[-1].k, sets[-1].v)
 
 
-@pytest.mark.parametrize("fields", [{"dtype": "bf16", "bias": True}, {"cache": "fp8"}], ids=str)
+@pytest.mark.parametrize(
+    "fields",
+    [{"dtype": "bf16", "bias": True}, {"cache": "fp8"}, {"dtype": "bf16", "fp8_q": True}],
+    ids=str,
+)
 def test_tensors_as_a_gpu_benchmark_makes_them_are_checked_too(fields):
     pytest.importorskip("torch")
     from foveal.bench.cuda_rig import TorchArrays

@@ -50,7 +50,8 @@ class Pointers {
             to(call.k_scales),
             to(call.v_scales),
             call.backend.c_str(),
-            call.route.c_str()};
+            call.route.c_str(),
+            to(call.q_scales)};
   }
 
  private:

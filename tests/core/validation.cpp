@@ -116,6 +116,23 @@ TEST(Validation, Dtypes) {
       ErrorKind::invalid_type);
 }
 
+TEST(Validation, Fp8Queries) {
+  const Case fp8_prompt{.heads = 4, .dtype = fp8, .scales = Scales::head, .bias = "k"};
+  EXPECT_EQ(result_layout(Sample(fp8_prompt).call).dtype, bf16);
+  expect_refused(
+      fp8_prompt,
+      {{[](Call& c) { c.out->dtype = f16; }, "out has dtype f16, expected bf16"},
+       {[](Call& c) { c.k.dtype = f16; }, "k has dtype f16, expected bf16 or fp8"},
+       {[](Call& c) { c.bias->dtype = fp8; }, "bias has dtype fp8, expected f32 or bf16"},
+       {[](Call& c) { c.q_scales->dtype = f16; }, "q_scales has dtype f16, expected f32"},
+       {[](Call& c) { c.q.dtype = q8_0; }, "q has dtype q8_0, expected f32 or f16 or bf16 or fp8"}},
+      ErrorKind::invalid_type);
+  expect_refused(fp8_prompt,
+                 {{[](Call& c) { c.q_scales->shape[0] = 3; }, "q_scales has shape [3, 1]"},
+                  {[](Call& c) { c.q.dtype = bf16; }, "q_scales is given, but q has dtype bf16"},
+                  {[](Call& c) { c.q_scales->data = c.out->data; }, "out overlaps q_scales"}});
+}
+
 TEST(Validation, Options) {
   expect_refused(
       kDense,

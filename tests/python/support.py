@@ -5,7 +5,7 @@ import numpy as np
 
 BF16 = ml_dtypes.bfloat16
 # The contract's limits on the mean relative L2 error of a row.
-TOLERANCE = {"float32": 2e-6, "float16": 4.5e-4, "bfloat16": 3.5e-3}
+TOLERANCE = {"float32": 2e-6, "float16": 4.5e-4, "bfloat16": 3.5e-3, "fp8": 3.6e-2}
 
 
 def normal(*shape, dtype="float32", seed=0):

@@ -147,3 +147,22 @@ def test_bad_quantize(x, format, options, error, message):
 def test_bad_dequantize(x, dtype, error, message):
     with pytest.raises(error, match=message):
         foveal.dequantize(x, dtype)
+
+
+@pytest.mark.parametrize("per", ["tensor", "head", "token", 16])
+def test_fp8_queries(per):
+    sizes = np.float32([[0.1], [1], [2], [0.5]])
+    q, k, v = operands(d=64)
+    quantized = [foveal.quantize(x, "fp8", per=per) for x in (q * sizes, k, v)]
+    expected, _ = plain_attention(*map(foveal.dequantize, quantized))
+    out = foveal.attention(*quantized)
+    assert out.dtype == ml_dtypes.bfloat16
+    assert_close(out, expected, "fp8")
+    assert_close(foveal.reference(*quantized), expected)
+
+
+def test_plain_fp8_arrays_serve_as_queries():
+    q, k, v = operands(dtype=FP8)
+    assert_close(foveal.attention(q, k, v), plain_attention(q, k, v)[0], "fp8")
+    with pytest.raises(TypeError, match="q has dtype q8_0"):
+        foveal.attention(foveal.quantize(X, "q8_0"), X, X)

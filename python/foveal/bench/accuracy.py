@@ -56,7 +56,7 @@ class Sample:
         return row_errors(self._download(actual), self.expected)
 
     def _choose_rows(self, size: int) -> list[Row]:
-        heads = self._call.q.shape[-2]
+        heads = stored(self._call.q).shape[-2]
         ends = self._sequences.queries.cumsum()
         total = int(ends[-1]) * heads
         drawn = np.random.default_rng(0).choice(total, min(size, total), replace=False)
@@ -80,9 +80,22 @@ class Sample:
             elif name in ("bias", "mask"):
                 scores = _scores_of(value, row)[: int(sequences.keys[row.sequence])]
                 options[name] = _widened(download(scores))[None, None, None]
-        kv_head = row.head // (call.q.shape[-2] // stored(call.k).shape[-2])
-        q = _widened(download(call.q[token][row.head]))[None, None, None]
+        kv_head = row.head // (stored(call.q).shape[-2] // stored(call.k).shape[-2])
+        q = self._query((*token, row.head))[None, None, None]
         return Operands(q, *self._cached_head(row.sequence, kv_head), options)
+
+    def _query(self, place: tuple[int, ...]) -> NDArray[Any]:
+        q = self._call.q
+        values = self._download(stored(q)[place])
+        if not isinstance(q, foveal.Quantized):
+            return _widened(values)
+        scales = None if q.scales is None else self._scales_of(q)[place]
+        return np.asarray(foveal.dequantize(foveal.Quantized(values, q.format, scales)))
+
+    def _scales_of(self, x: foveal.Quantized) -> NDArray[Any]:
+        """On the host, with a row for each row of the data."""
+        scales = np.atleast_1d(self._download(x.scales))
+        return np.broadcast_to(scales, (*x.data.shape[:-1], scales.shape[-1]))
 
     def _fetch_head(self, sequence: int, head: int) -> tuple[Array, Array]:
         k, v = (self._head_of(cache, sequence, head) for cache in (self._call.k, self._call.v))
@@ -94,11 +107,7 @@ class Sample:
 
         if not isinstance(cache, foveal.Quantized):
             return part(cache, self._download)
-        scales = None
-        if cache.scales is not None:
-            scales = np.atleast_1d(self._download(cache.scales))
-            scales = np.broadcast_to(scales, (*cache.data.shape[:-1], scales.shape[-1]))
-            scales = part(scales, np.array)
+        scales = None if cache.scales is None else part(self._scales_of(cache), np.array)
         return foveal.Quantized(part(cache.data, self._download), cache.format, scales)
 
 

@@ -20,9 +20,9 @@ class Operands:
     options: dict[str, Any] = field(default_factory=dict)
 
 
-def stored(cache: Array) -> Array:
-    """The array that holds keys or values, quantized or not."""
-    return cache.data if isinstance(cache, foveal.Quantized) else cache
+def stored(operand: Array) -> Array:
+    """The array that holds q, k or v, quantized or not."""
+    return operand.data if isinstance(operand, foveal.Quantized) else operand
 
 
 def random_operands(w: Workload, rig: Rig) -> Operands:
@@ -51,21 +51,22 @@ def random_operands(w: Workload, rig: Rig) -> Operands:
     if w.cache:
         k = foveal.quantize(k, w.cache)
         v = k if w.kv_shared else foveal.quantize(v, w.cache)
-    return Operands(q, k, v, options)
+    return Operands(foveal.quantize(q, "fp8") if w.fp8_q else q, k, v, options)
 
 
 def working_set(w: Workload, rig: Rig) -> list[Operands]:
     """The same values at enough addresses that no call finds its inputs in a cache."""
     first = random_operands(w, rig)
 
-    def copy(cache: Array) -> Array:
-        return replace(cache, data=rig.copy(cache.data)) if w.cache else rig.copy(cache)
+    def copy(operand: Array) -> Array:
+        data = rig.copy(stored(operand))
+        return replace(operand, data=data) if isinstance(operand, foveal.Quantized) else data
 
     def duplicate() -> Operands:
         k = copy(first.k)
         v = (k if w.cache else k[..., : w.dv]) if w.kv_shared else copy(first.v)
         bias = {"bias": rig.copy(first.options["bias"])} if w.bias else {}
-        return Operands(rig.copy(first.q), k, v, first.options | bias)
+        return Operands(copy(first.q), k, v, first.options | bias)
 
     return [first] + [duplicate() for _ in range(input_sets(w.traffic()) - 1)]
 

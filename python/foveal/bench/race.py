@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from foveal import UnsupportedError
 from foveal.bench.accuracy import Sample
 from foveal.bench.contender import Contender, DeclinedError, enter_foveal
-from foveal.bench.dtypes import ERROR_BOUNDS
+from foveal.bench.dtypes import ERROR_BOUNDS, FP8_Q_ERROR_BOUND
 from foveal.bench.operands import Operands, working_set
 from foveal.bench.peers import peer_named
 from foveal.bench.results import Measurement
@@ -72,7 +72,8 @@ def race(
         timer = make_timer(entry.calls)
         error = statistics.fmean(case.sample.errors(entry.restore(timer.output)))
         allowance = 1 if name.startswith("foveal") else PEER_ERROR_ALLOWANCE
-        bound = ERROR_BOUNDS[case.workload.dtype] * allowance
+        w = case.workload
+        bound = (FP8_Q_ERROR_BOUND if w.fp8_q else ERROR_BOUNDS[w.dtype]) * allowance
         if error <= bound:
             results[name] = Measurement(route=entry.route, error=error)
             timers[name] = timer

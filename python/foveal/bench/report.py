@@ -53,7 +53,7 @@ def _group_table(group: str, rows: Sequence[RowResult]) -> Table:
         table.add(row.workload.row, row.foveal.route, *rates, *rival, ratio(row.speedup))
     _add_mean(table, [row.speedup for row in rows], column=8)
     if any("foveal-plain" in row.contenders for row in rows):
-        table.note = "foveal-plain is Foveal on the same row without `cache` or `batch_invariant`."
+        table.note = "foveal-plain is Foveal on the same row, unquantized and not batch-invariant."
     return table
 
 

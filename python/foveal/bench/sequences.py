@@ -23,9 +23,8 @@ class Sequences:
             for name in _LAYOUT_OPTIONS
         )
         self._q_offsets = q_offsets
-        self.queries = (
-            np.full(call.q.shape[0], call.q.shape[1]) if q_offsets is None else np.diff(q_offsets)
-        )
+        shape = stored(call.q).shape
+        self.queries = np.full(shape[0], shape[1]) if q_offsets is None else np.diff(q_offsets)
         if lengths is not None:
             self.keys = lengths
         elif self._kv_offsets is not None:

@@ -35,6 +35,7 @@ class Workload:
     prompt: int | None = None
     page: int | None = None
     cache: str | None = None
+    fp8_q: bool = False
     batch_invariant: bool = False
 
     @property
@@ -54,8 +55,8 @@ class Workload:
         return self.window is not None or (self.causal and self.sq > 1)
 
     def plain(self) -> "Workload":
-        """The same row with an ordinary cache and no promise of batch invariance."""
-        return replace(self, cache=None, batch_invariant=False)
+        """The same row with nothing quantized and no promise of batch invariance."""
+        return replace(self, cache=None, fp8_q=False, batch_invariant=False)
 
     def key_lengths(self) -> NDArray[np.int64]:
         if not self.ragged:
@@ -79,7 +80,8 @@ class Workload:
     def traffic(self) -> int:
         """Bytes, with each input read once and the output written once."""
         size = DTYPES[self.dtype].itemsize
-        queries_and_output = int(self.query_lengths().sum()) * self.h * (self.d + self.dv) * size
+        row = self.d * (1 if self.fp8_q else size) + self.dv * size
+        queries_and_output = int(self.query_lengths().sum()) * self.h * row
         channels = self.d if self.kv_shared else self.d + self.dv
         cached_size = CACHE_FORMATS[self.cache] if self.cache else size
         cache = int(self.key_lengths().sum()) * self.hkv * channels * cached_size

@@ -16,7 +16,7 @@ _LENGTH = 1 << 24
 _LIMITS = {"b": 1 << 20, "h": 1 << 16, "hkv": 1 << 16, "d": 1024, "dv": 1024} | dict.fromkeys(
     ("sq", "sk", "window", "prompt", "page"), _LENGTH
 )
-_SWITCHES = ("causal", "bias", "kv_shared", "ragged", "batch_invariant")
+_SWITCHES = ("causal", "bias", "kv_shared", "ragged", "fp8_q", "batch_invariant")
 _CHOICES = {"dtype": list(DTYPES), "cache": list(CACHE_FORMATS)}
 _EXAMPLE = 'name = { b = 1, sq = 512, sk = 512, h = 8, d = 64, dtype = "f32" }'
 
@@ -94,6 +94,8 @@ def _read_row(group: str, row: str, fields: Any) -> Workload:
         raise ValueError(f"dv is {w.dv}, expected d, {w.d}, with kv_shared and cache")
     if w.cache in ("q8_0", "q4_0") and (w.d % 32 or w.dv % 32):
         raise ValueError(f"d and dv are {w.d} and {w.dv}, expected multiples of 32 for {w.cache}")
+    if w.fp8_q and w.dtype != "bf16":
+        raise ValueError(f"dtype is {w.dtype}, expected bf16 with fp8_q")
     return w
 
 

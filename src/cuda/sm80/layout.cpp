@@ -87,7 +87,8 @@ void convert_by_channel(Source& source) {
 }  // namespace
 
 Math math_for(const Problem& p) {
-  return p.q.dtype == DType::f32 || has_scales_within_groups(p.k) || has_scales_within_groups(p.v)
+  const bool has_narrow_queries = p.q.dtype == DType::f16 || p.q.dtype == DType::bf16;
+  return !has_narrow_queries || has_scales_within_groups(p.k) || has_scales_within_groups(p.v)
              ? Math::split
              : Math::narrow;
 }

@@ -1,0 +1,94 @@
+// Calls whose queries are fp8.
+#include "conformance/sweep.hpp"
+
+namespace foveal::check {
+namespace {
+
+using enum DType;
+
+/// Adds the case with q, k and v in fp8, and scales that one factor for each head can express.
+Case& add_fp8(Sweep& sweep, const Case& c) {
+  Case& added = sweep.add(c);
+  added.dtype = added.k_dtype = added.v_dtype = fp8;
+  added.scales = sweep.random.pick({Scales::none, Scales::tensor, Scales::head, Scales::head});
+  return added;
+}
+
+TEST_P(Routes, Fp8AroundTileEdges) {
+  Sweep sweep(81);
+  for (const int d : {64, 128, 256}) {
+    for (const int keys : kKeyTiles) {
+      const int kv_heads = sweep.random.between(1, 2);
+      add_fp8(sweep, {.batch = sweep.random.between(1, 2),
+                      .queries = sweep.near(kRowTiles),
+                      .keys = keys + sweep.random.between(-1, 1),
+                      .heads = kv_heads * sweep.random.pick({1, 1, 3, 4}),
+                      .kv_heads = kv_heads,
+                      .d = d});
+    }
+  }
+  check(sweep.cases);
+}
+
+TEST_P(Routes, Fp8RaggedBatches) {
+  Sweep sweep(82);
+  for (const int d : {64, 128, 256}) {
+    for (const int queries : kQueryCounts) {
+      for (const Cache cache : {Cache::partial, Cache::packed, Cache::paged, Cache::paged}) {
+        Case& c = add_fp8(sweep, {.batch = 3,
+                                  .queries = queries,
+                                  .keys = 600,
+                                  .heads = 4,
+                                  .kv_heads = 2,
+                                  .d = d,
+                                  .packed_q = cache == Cache::packed || sweep.random.chance(0.5F),
+                                  .cache = cache,
+                                  .k_lengths = sweep.lengths(3, 0, 600),
+                                  .page = sweep.random.pick({16, 64, 256}),
+                                  .sinks = sweep.random.chance(0.2F)});
+        if (c.packed_q) c.q_lengths = sweep.lengths(3, 0, queries);
+        if (sweep.random.chance(0.2F)) c.window = Window::of(sweep.near(kKeyTiles));
+      }
+    }
+  }
+  check(sweep.cases);
+}
+
+TEST_P(Routes, Fp8QueriesWithAnyScalesAndCache) {
+  Sweep sweep(83);
+  for (const Scales scales : {Scales::head, Scales::token, Scales::block}) {
+    for (const DType cache : {fp8, bf16, q8_0}) {
+      for (const int queries : kQueryCounts) {
+        Case& c = add_fp8(sweep, {.batch = 2,
+                                  .queries = queries,
+                                  .keys = queries == 5 ? 16 : 200,
+                                  .heads = 4,
+                                  .kv_heads = 2,
+                                  .d = sweep.random.pick({32, 96, 128})});
+        c.k_dtype = c.v_dtype = cache;
+        c.scales = scales;
+        if (sweep.random.chance(0.2F)) c.indices = 40;
+      }
+    }
+  }
+  check(sweep.cases);
+}
+
+/// Values of one sign make the sums grow, so that an accumulator of few bits drops the late keys.
+TEST_P(Routes, Fp8IsAsAccurateOverALongContext) {
+  const auto error_over = [&](int keys) {
+    const Sample sample({.queries = 8, .keys = keys, .dtype = fp8});
+    if (!accepts(sample)) return 0.0;
+    const std::span values(static_cast<uint8_t*>(sample.call.v.data), sample.call.v.elements());
+    for (uint8_t& code : values) code &= 0x7F;
+    const Outcome outcome = try_route(route(), device(), sample);
+    EXPECT_EQ(outcome.failure, "");
+    return outcome.error;
+  };
+  const double short_error = error_over(1024);
+  // Rounding to bf16 is most of both errors, and scatters by far less than this.
+  EXPECT_LE(error_over(scaled(131'072)), 1.5 * short_error);
+}
+
+}  // namespace
+}  // namespace foveal::check
