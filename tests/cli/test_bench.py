@@ -15,8 +15,8 @@ from foveal.bench import chart, memory, report, timing
 from foveal.bench.accuracy import Sample
 from foveal.bench.contender import DeclinedError, Entry, enter_foveal
 from foveal.bench.operands import random_operands
-from foveal.bench.peers import peer_named
-from foveal.bench.race import Case, race
+from foveal.bench.peers import libggml, peer_named
+from foveal.bench.race import Case, contenders_on, race
 from foveal.bench.recorded import recording_for
 from foveal.bench.results import Measurement, Results, RowResult
 from foveal.bench.rig import CpuRig
@@ -92,6 +92,23 @@ def test_only_right_results_are_timed(monkeypatch):
     assert [len(m.round_seconds) for m in results] == [5, 0, 0, 0]
 
 
+def test_a_quantized_row_is_raced_against_the_peers_that_read_its_cache():
+    def rivals(**fields):
+        return contenders_on(replace(SMALL, **fields), ["torch", "ggml"])[1:]
+
+    assert rivals() == ["torch", "ggml"]
+    assert rivals(cache="q4_0") == ["foveal-plain", "ggml"]
+    assert rivals(cache="fp8") == rivals(cache="q4_0", batch_invariant=True) == ["foveal-plain"]
+
+
+def test_ggml_says_what_is_wrong_with_its_setting(cli, monkeypatch):
+    monkeypatch.delenv("FOVEAL_GGML", raising=False)
+    cli("bench", "--backend", "cpu", "--peers", "ggml").assert_refused("FOVEAL_GGML")
+    monkeypatch.setenv("FOVEAL_GGML", "absent.so")
+    with pytest.raises(ValueError, match=r"FOVEAL_GGML is 'absent\.so', expected libggml-cpu"):
+        libggml.library.__wrapped__()
+
+
 def eventful_race(progress, names, backend, route):
     for name in names:
         progress(name)
@@ -158,14 +175,19 @@ def test_the_plain_row_beside_a_quantized_one_is_rated_by_its_own_bytes(tmp_path
         ("gemms", {"b": 2, "kv_shared": True, "dv": 16, "bias": True}),
         ("ort", {"window": 5}),
         ("ort", {"hkv": 4, "causal": False, "bias": True}),
+        ("ggml", {"b": 2, "window": 5}),
+        ("ggml", {"sq": 70, "sk": 90, "dtype": "f16", "bias": True, "dv": 64}),
+        ("ggml", {"sq": 1, "sk": 600, "dtype": "bf16", "kv_shared": True}),
+        ("ggml", {"sq": 1, "dtype": "f16", "cache": "q8_0"}),
+        ("ggml", {"dtype": "f16", "cache": "q4_0"}),
     ],
     ids=str,
 )
 def test_peers_compute_the_same_function(name, fields):
     peer, w = peer_named(name), replace(SMALL, **fields)
-    if missing := peer.missing_packages():
+    if missing := peer.missing():
         pytest.skip(f"needs {' and '.join(missing)}")
     call = random_operands(w, CpuRig())
     entry = peer.enter(w, [call])
     errors = Sample(call, 48).errors(entry.restore(entry.calls[0]()))
-    assert errors.max() < (1e-5 if w.dtype == "f32" else 1e-2)
+    assert errors.max() < (1e-5 if w.dtype == "f32" else entry.error_bound or 1e-2)

@@ -25,6 +25,8 @@ class Entry:
     #: Puts a call's result in Foveal's layout, as an array of the rig's kind.
     restore: Callable[[Any], Array] = lambda output: output
     route: str = ""
+    #: For a peer whose design is less exact than the row's dtype.
+    error_bound: float | None = None
 
 
 Contender = Callable[[Workload, Sequence[Operands]], Entry]

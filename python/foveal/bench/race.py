@@ -39,8 +39,11 @@ class Case:
 
 
 def contenders_on(w: Workload, peers: Sequence[str]) -> list[str]:
-    """No peer has `cache` or `batch_invariant`. There, what the feature gains or costs counts."""
-    return ["foveal", *(peers if w == w.plain() else ["foveal-plain"])]
+    """Where a row quantizes or promises invariance, what that gains or costs counts too."""
+    if w == w.plain():
+        return ["foveal", *peers]
+    able = [] if w.batch_invariant else [n for n in peers if w.cache in peer_named(n).caches]
+    return ["foveal", "foveal-plain", *able]
 
 
 def race_row(
@@ -74,6 +77,7 @@ def race(
         allowance = 1 if name.startswith("foveal") else PEER_ERROR_ALLOWANCE
         w = case.workload
         bound = (FP8_Q_ERROR_BOUND if w.fp8_q else ERROR_BOUNDS[w.dtype]) * allowance
+        bound = entry.error_bound or bound
         if error <= bound:
             results[name] = Measurement(route=entry.route, error=error)
             timers[name] = timer

@@ -54,6 +54,13 @@ class Workload:
     def hides_keys(self) -> bool:
         return self.window is not None or (self.causal and self.sq > 1)
 
+    def is_visible(self, query: Any, key: Any) -> Any:
+        """For index arrays into a dense row that hides keys."""
+        distance = query + (self.sk - self.sq) - key
+        if self.window is None:
+            return distance >= 0
+        return (distance < self.window) & (distance > (-1 if self.causal else -self.window))
+
     def plain(self) -> "Workload":
         """The same row with nothing quantized and no promise of batch invariance."""
         return replace(self, cache=None, fp8_q=False, batch_invariant=False)

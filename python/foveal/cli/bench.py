@@ -139,7 +139,7 @@ def _selected_rows(
 def _settings(
     options: argparse.Namespace, backend: str, rivals: Sequence[peers.Peer]
 ) -> dict[str, str]:
-    absent = [p.name for p in peers.PEERS if p.backend == backend and p.missing_packages()]
+    absent = [p.name for p in peers.PEERS if p.backend == backend and p.missing()]
     calls = "eager calls" if backend == "cpu" else "CUDA graph replay"
     return {
         **shared.environment(["torch", "onnxruntime", "flash_attn_3"]),

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,8 +23,15 @@ class Peer:
     needs: tuple[str, ...] = ("torch",)
     #: It compiles for each row, so it runs only on request.
     compiles: bool = False
+    #: The quantized caches that it reads.
+    caches: tuple[str, ...] = ()
+    #: The environment variable that names its shared library.
+    library_variable: str | None = None
 
-    def missing_packages(self) -> list[str]:
+    def missing(self) -> list[str]:
+        """What has to be installed or set before it can run."""
+        if self.library_variable and not os.environ.get(self.library_variable):
+            return [f"the path of its library in {self.library_variable}"]
         return [name for name in self.needs if importlib.util.find_spec(name) is None]
 
     def enter(self, w: Workload, sets: Sequence[Operands]) -> Entry:
@@ -43,6 +51,7 @@ def _sdpa(name: str, backend: str, kernel: str | None) -> list[Peer]:
 PEERS = [
     *_sdpa("torch", "cpu", None),
     Peer("ort", "cpu", "ort", needs=("onnxruntime", "onnx")),
+    Peer("ggml", "cpu", "ggml", needs=(), caches=("q8_0", "q4_0"), library_variable="FOVEAL_GGML"),
     *_sdpa("cudnn", "cuda", "CUDNN_ATTENTION"),
     *_sdpa("fa2", "cuda", "FLASH_ATTENTION"),
     *_sdpa("efficient", "cuda", "EFFICIENT_ATTENTION"),
@@ -59,7 +68,7 @@ def peer_named(name: str) -> Peer:
 def choose(backend: str, names: Sequence[str] | None) -> list[Peer]:
     """The named peers. `all` is every installed one, and no names those that do not compile."""
     known = {peer.name: peer for peer in PEERS if peer.backend == backend}
-    installed = [peer for peer in known.values() if not peer.missing_packages()]
+    installed = [peer for peer in known.values() if not peer.missing()]
     if names is None:
         return [peer for peer in installed if not peer.compiles]
     if list(names) in (["all"], ["none"]):
@@ -68,6 +77,6 @@ def choose(backend: str, names: Sequence[str] | None) -> list[Peer]:
         if name not in known:
             expected = f"all, none or some of {', '.join(known)}"
             raise ValueError(f"{name!r} is not a peer on {backend}, expected {expected}")
-        if missing := known[name].missing_packages():
+        if missing := known[name].missing():
             raise ValueError(f"the peer {name} is not installed: it needs {' and '.join(missing)}")
     return [known[name] for name in dict.fromkeys(names)]

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from foveal.bench.contender import Entry
 from foveal.bench.operands import Operands
-from foveal.bench.peers.torch_inputs import head_major, is_visible, restore
+from foveal.bench.peers.torch_inputs import head_major, restore
 from foveal.bench.workload import Workload
 
 
@@ -20,7 +20,7 @@ def enter(w: Workload, sets: Sequence[Operands]) -> Entry:
     attend = torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
     def visible(_sequence: Any, _head: Any, query: Any, key: Any) -> Any:
-        return is_visible(w, query, key)
+        return w.is_visible(query, key)
 
     device = inputs[0].q.device
     blocks = create_block_mask(visible, None, None, w.sq, w.sk, device) if w.hides_keys else None

@@ -1,6 +1,6 @@
 """A workload's inputs as PyTorch likes them. None of this is timed."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -48,13 +48,6 @@ def restore(w: Workload, like: Array, out: torch.Tensor) -> Array:
     return out if isinstance(like, torch.Tensor) else out.float().numpy()
 
 
-def is_visible(w: Workload, query: Any, key: Any) -> Any:
-    distance = query + (w.sk - w.sq) - key
-    if w.window is None:
-        return distance >= 0
-    return (distance < w.window) & (distance > (-1 if w.causal else -w.window))
-
-
 def additive_masks(w: Workload, sets: list[HeadMajor], group: int) -> list[torch.Tensor | None]:
     """Each set's bias, with -inf on hidden keys, for `group` heads stacked as rows."""
     if not w.bias and not w.hides_keys:
@@ -65,7 +58,7 @@ def additive_masks(w: Workload, sets: list[HeadMajor], group: int) -> list[torch
     hidden = q.new_zeros((1, 1, w.sq, w.sk))
     if w.hides_keys:
         query, key = (torch.arange(n, dtype=torch.int32, device=q.device) for n in (w.sq, w.sk))
-        hidden.masked_fill_(~is_visible(w, query[:, None], key), float("-inf"))
+        hidden.masked_fill_(~w.is_visible(query[:, None], key), float("-inf"))
     if not w.bias:
         return [hidden.repeat(1, 1, group, 1)] * len(sets)
     return [(hidden + s.bias).repeat(1, 1, group, 1) for s in sets if s.bias is not None]
