@@ -70,9 +70,11 @@ DeviceScope::DeviceScope(Device device) {
   gpu(device);
   static const auto current_context = FOVEAL_DRIVER(cuCtxGetCurrent);
   static const auto current_device = FOVEAL_DRIVER(cuCtxGetDevice);
+  CUcontext context = nullptr;
   CUdevice current = -1;
-  if (current_device(&current) == CUDA_SUCCESS && current == device.index) return;
-  current_context(&previous_);
+  if (current_context(&context) == CUDA_SUCCESS && context != nullptr) current_device(&current);
+  if (current == device.index) return;
+  previous_ = context;
   check(cudaSetDevice(device.index), "select the device");
 }
 

@@ -74,36 +74,37 @@ struct Corner {
   int channel = 0;
 };
 
-/// How L2 treats what a copy reads. Bytes that nobody will read again should not push out others.
-FOVEAL_DEVICE uint64_t l2_policy(bool is_read_once) {
-  uint64_t once;
-  uint64_t normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return is_read_once ? once : normal;
+/// Tells L2 that nobody will read these bytes again, so that they do not push out others.
+FOVEAL_DEVICE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
 }
+
+#define FOVEAL_COPY_BOX(MODIFIERS, OPERANDS, ...)                                             \
+  asm volatile(                                                                               \
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" MODIFIERS \
+      " [%0], [%1, {%2, %3, %4, %5}], [%6]" OPERANDS ";" ::"r"(shared_address(to)),           \
+      "l"(&map), "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.outer),                 \
+      "r"(landed.address())__VA_OPT__(, ) __VA_ARGS__                                         \
+      : "memory")
 
 FOVEAL_DEVICE void copy_box(void* to, const CUtensorMap& map, Corner at, Barrier& landed,
                             bool is_read_once = false) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.outer), "r"(landed.address()),
-      "l"(l2_policy(is_read_once))
-      : "memory");
+  if (is_read_once) {
+    FOVEAL_COPY_BOX(".L2::cache_hint", ", %7", "l"(evict_first()));
+  } else {
+    FOVEAL_COPY_BOX("", "");
+  }
 }
 
 /// Copies a box to the same place in the first `blocks` blocks of the cluster.
 FOVEAL_DEVICE void multicast_box(void* to, const CUtensorMap& map, Corner at, Barrier& landed,
-                                 int blocks, bool is_read_once) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(
-          shared_address(to)),
-      "l"(&map), "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.outer), "r"(landed.address()),
-      "h"(static_cast<uint16_t>((1 << blocks) - 1)), "l"(l2_policy(is_read_once))
-      : "memory");
+                                 int blocks) {
+  FOVEAL_COPY_BOX(".multicast::cluster", ", %7", "h"(static_cast<uint16_t>((1 << blocks) - 1)));
 }
+
+#undef FOVEAL_COPY_BOX
 
 FOVEAL_DEVICE void store_box(const void* from, const CUtensorMap& map, Corner at) {
   asm volatile(

@@ -143,7 +143,10 @@ class Consumer {
     const Tile& tile = shared_.tiles[tile_at_.stage];
     if constexpr (kHasFp8) {
       const float of_values = cache_scale(p_, p_.v, tile);
-      output_.for_each([&](int, int, float& x) { x = __fmul_rn(x, of_values); });
+      // An empty row stays 0, whatever the scale of a sequence with no keys holds.
+      output_.for_each([&](int row, int, float& x) {
+        x = __fmul_rn(x, totals[row].total == 0 ? 0 : of_values);
+      });
     }
     if constexpr (C::kStagesOutput) {
       auto& buffer = shared_.queries[output_at_.stage][slab_];

@@ -1,9 +1,9 @@
-// An fp8 cache in the Hopper kernel. Its loading warps widen each block to f16, which is exact,
+// An fp8 cache in the Hopper kernel. Producer warps widen each block to f16, which is exact,
 // where it lies in shared memory. The scales go into the softmax's unit and the output.
 #pragma once
 
-#include "cuda/sm90/rings.cuh"
 #include "cuda/sm90/shared_tile.cuh"
+#include "cuda/tiles.cuh"
 
 namespace foveal::cuda::sm90 {
 
@@ -46,18 +46,6 @@ FOVEAL_DEVICE void widen_block(SharedTile<Keys, kFp8Channels>& block) {
   fence_async_proxy();
   __syncwarp();
 }
-
-/// Where fp8 blocks land before a ring's readers get them.
-template <int Stages>
-struct Inbox {
-  Barrier landed[Stages];
-  /// The rows after these follow the sequence's end, and may be NaN.
-  int valid_rows[Stages];
-
-  FOVEAL_DEVICE void init() {
-    for (Barrier& barrier : landed) barrier.init(1);
-  }
-};
 
 /// Rewrites a warp's bf16 queries as f16, each row scaled by a power of two to suit that range, and
 /// multiplies `factors` by what undoes it.

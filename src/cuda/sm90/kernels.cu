@@ -1,5 +1,6 @@
 // The Hopper kernel, and the part of its instantiations that FOVEAL_PART names.
 #include "cuda/sm90/consumer.cuh"
+#include "cuda/sm90/fp8_producer.cuh"
 #include "cuda/sm90/producer.cuh"
 #include "cuda/sm90/slabs.cuh"
 
@@ -24,9 +25,14 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 
   if (warp < kWarpgroupWarps) {
     if constexpr (C::kSlabs > 1) shrink_registers<C::kProducerRegisters>();
-    if (warp == 0) draw_tiles(args, shared);
-    if (warp == 1) load_keys(args, shared);
-    if (warp == 2) load_values(args, shared);
+    if constexpr (C::kFp8 == Fp8::none) {
+      if (warp == 0) draw_tiles(args, shared);
+      if (warp == 1) load_keys(args, shared);
+      if (warp == 2) load_values(args, shared);
+    } else {
+      if (warp == 0) draw_and_load(args, shared);
+      if (warp == 1 || warp == 2) widen_blocks(shared, warp - 1);
+    }
     if (warp == 3) move_slabs(args, shared);
   } else {
     if constexpr (C::kSlabs > 1) grow_registers<C::kConsumerRegisters>();

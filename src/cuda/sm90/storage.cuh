@@ -61,8 +61,9 @@ struct Storage : TileQueue {
   Barrier tile_wanted;
   /// A block of values that runs past its sequence has landed, and can be cleaned.
   Barrier tail_landed;
-  Inbox<C::kKeyStages> fp8_keys;
-  Inbox<C::kKeyStages> fp8_values;
+  /// An fp8 block has landed, and can be widened.
+  Barrier keys_landed[C::kKeyStages];
+  Barrier values_landed[C::kKeyStages];
 
   FOVEAL_DEVICE void init() {
     constexpr int kConsumerWarps = C::kSlabs * kWarpgroupWarps;
@@ -72,9 +73,9 @@ struct Storage : TileQueue {
     tile_ring.init(kConsumerWarps + 3);
     tile_wanted.init(1);
     tail_landed.init(1);
-    if constexpr (C::kFp8 != Fp8::none) {
-      fp8_keys.init();
-      fp8_values.init();
+    for (int stage = 0; C::kFp8 != Fp8::none && stage < C::kKeyStages; ++stage) {
+      keys_landed[stage].init(1);
+      values_landed[stage].init(1);
     }
     fence_async_proxy();
   }

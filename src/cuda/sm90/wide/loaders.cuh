@@ -44,6 +44,14 @@ FOVEAL_DEVICE void copy_block(const WideArguments& args, Storage& shared, const 
   const int channels = load.is_values ? args.problem.dv : args.problem.d;
   const int row = lane_index() * args.box_keys;
   const Slot slot = row < kKeys ? box_slot(args, load.tile, load.first_key + row) : Slot{};
+  const bool is_read_once = load.tile.is_only_reader;
+  // A team computes for long enough that its next block can reach L2 before the buffer is free.
+  if (args.team > 1 && is_read_once && row < kKeys) {
+    for (int channel = rank_in_cluster() * kPanelChannels; channel < channels;
+         channel += args.team * kPanelChannels) {
+      prefetch_box(map, {slot.outer, slot.token, load.tile.kv_head, channel});
+    }
+  }
   for (int half = 0; half < kHalves; ++half) {
     const Panels panels(half, channels);
     Barrier& landed = shared.halves[half].full[load.at.stage];
@@ -55,9 +63,9 @@ FOVEAL_DEVICE void copy_block(const WideArguments& args, Storage& shared, const 
       std::byte* to = shared.buffers[load.at.stage].panels[panel][row];
       const Corner corner{slot.outer, slot.token, load.tile.kv_head, panel * kPanelChannels};
       if (args.team == 1) {
-        copy_box(to, map, corner, landed, load.tile.is_only_reader);
+        copy_box(to, map, corner, landed, is_read_once);
       } else {
-        multicast_box(to, map, corner, landed, args.team, load.tile.is_only_reader);
+        multicast_box(to, map, corner, landed, args.team);
       }
     }
     __syncwarp();

@@ -1,0 +1,60 @@
+// The producer warps for an fp8 cache. Widening takes two of them, so one draws the tiles and loads
+// both keys and values.
+#pragma once
+
+#include "cuda/sm90/producer.cuh"
+
+namespace foveal::cuda::sm90 {
+
+template <class C>
+FOVEAL_DEVICE void load_fp8_block(const Arguments& args, Storage<C>& shared, const Tile& tile,
+                                  int first_key, Cursor<C::kKeyStages> at) {
+  // Codes that will be widened go to the second panel.
+  constexpr bool kWidensKeys = C::kFp8 == Fp8::cache;
+  auto& keys = shared.keys[at.stage].template part<kPanelChannels>(kWidensKeys ? 1 : 0);
+  auto& values = shared.values[at.stage].rows.template part<kPanelChannels>(1);
+  Barrier& keys_landed =
+      kWidensKeys ? shared.keys_landed[at.stage] : shared.key_ring.full[at.stage];
+  const Slot slot = first_box_slot<C::kKeys>(args, tile, first_key);
+  load_block(keys, shared.key_ring, at, keys_landed, args.k, args, tile, first_key, slot);
+  load_block(values, shared.value_ring, at, shared.values_landed[at.stage], args.v, args, tile,
+             first_key, slot);
+}
+
+template <class C>
+FOVEAL_DEVICE void draw_and_load(const Arguments& args, Storage<C>& shared) {
+  TileWalk walk(args.problem, args.schedule);
+  Tile tile;
+  Cursor<C::kKeyStages> at;
+  for (Cursor<kTileStages> tile_at;; tile_at.advance()) {
+    if (!walk.next(tile)) tile.blocks = 0;
+    shared.publish_tile(tile_at, tile);
+    if (tile.blocks == 0) return;
+    await_previous_kernel();
+    const int blocks = uniform(tile.blocks);
+    for (int block = 0; block < blocks; ++block, at.advance()) {
+      load_fp8_block(args, shared, tile, tile.first_key + block * C::kKeys, at);
+    }
+  }
+}
+
+/// Warp 0 widens keys and warp 1 values. If the keys stay fp8, they share out the slots of values.
+template <class C>
+FOVEAL_DEVICE void widen_blocks(Storage<C>& shared, int warp) {
+  const bool is_keys = C::kFp8 == Fp8::cache && warp == 0;
+  for_each_block<C, false>(shared, [&](const Tile& tile, int first_key, Cursor<C::kKeyStages> at) {
+    if (C::kFp8 == Fp8::all && at.stage % 2 != warp) return;
+    const int valid_rows = uniform(tile.sequence.keys - first_key);
+    (is_keys ? shared.keys_landed : shared.values_landed)[at.stage].wait(at.parity);
+    auto* block = &shared.values[at.stage].rows;
+    if constexpr (C::kFp8 == Fp8::cache) block = is_keys ? &shared.keys[at.stage] : block;
+    widen_block(*block);
+    // What follows a sequence may be NaN, which even a weight of zero would let through.
+    if (valid_rows < C::kKeys) {
+      for (auto& panel : block->panels) zero_rows(panel, valid_rows);
+    }
+    if (elected()) (is_keys ? shared.key_ring : shared.value_ring).full[at.stage].arrive();
+  });
+}
+
+}  // namespace foveal::cuda::sm90
