@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
   const int blocks = static_cast<int>(gridDim.x);
   // Without an agenda a thread finds its first piece while the attention kernel still runs.
   admit_next_kernel();
-  if (args.schedule.agenda.splits != nullptr) await_previous_kernel();
+  if (args.schedule.agenda.splits != nullptr || p.q_offsets) await_previous_kernel();
   for (int index = block / team; index < p.batch; index += blocks / team) {
     const Split split = split_of(p, args.schedule, index);
     if (split.count == 1) continue;
