@@ -35,6 +35,30 @@ int usable_cpus() {
   return std::clamp(static_cast<int>(std::thread::hardware_concurrency()), 1, kMaxThreads);
 }
 
+/// Negative where the system does not tell.
+int current_cpu() {
+#ifdef __linux__
+  return sched_getcpu();
+#else
+  return -1;
+#endif
+}
+
+/// With no CPU idle, Linux may wake a helper on the caller's, and leave both there for a whole
+/// call.
+void move_away_from([[maybe_unused]] int cpu) {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (cpu < 0 || cpu != current_cpu() || sched_getaffinity(0, sizeof(allowed), &allowed) != 0)
+    return;
+  cpu_set_t others = allowed;
+  CPU_CLR(cpu, &others);
+  if (sched_setaffinity(0, sizeof(others), &others) == 0) {
+    sched_setaffinity(0, sizeof(allowed), &allowed);
+  }
+#endif
+}
+
 int default_size() {
   const char* setting = std::getenv("FOVEAL_NUM_THREADS");
   if (setting == nullptr || *setting == '\0') return usable_cpus();
@@ -88,14 +112,14 @@ class BuiltInPool final : public ThreadPool {
 
   void run(int workers, const std::function<void(int)>& work) override {
     if (workers < 1) return;
-    Job job{&work, workers, 0, workers};
+    Job job{&work, workers, 0, workers, current_cpu()};
     const int helpers = std::min(workers, size()) - 1;
     std::unique_lock lock(mutex_);
     start_helpers(helpers);
     jobs_.push_back(&job);
     has_jobs_ = true;
     for (int woken = 0; woken < helpers; ++woken) posted_.notify_one();
-    while (job.claimed < job.workers) take_turn(job, lock);
+    while (job.claimed < job.workers) take_turn(job, /*is_helper=*/false, lock);
 
     const auto finished = [&] { return job.unfinished == 0; };
     lock.unlock();
@@ -111,6 +135,7 @@ class BuiltInPool final : public ThreadPool {
     int workers;
     int claimed;
     std::atomic<int> unfinished;
+    int callers_cpu;
   };
 
   explicit BuiltInPool(int requested) : requested_(requested) {}
@@ -125,11 +150,12 @@ class BuiltInPool final : public ThreadPool {
   }
 
   /// Runs the job's next worker. The job may be gone afterwards, unless it is the caller's own.
-  void take_turn(Job& job, std::unique_lock<std::mutex>& lock) {
+  void take_turn(Job& job, bool is_helper, std::unique_lock<std::mutex>& lock) {
     const int worker = job.claimed++;
     if (job.claimed == job.workers) std::erase(jobs_, &job);
     has_jobs_ = !jobs_.empty();
     lock.unlock();
+    if (is_helper) move_away_from(job.callers_cpu);
     (*job.work)(worker);
     lock.lock();
     if (--job.unfinished == 0) finished_.notify_all();
@@ -140,7 +166,7 @@ class BuiltInPool final : public ThreadPool {
     const auto surplus = [&] { return helpers_ > helpers_wanted_; };
     while (!surplus()) {
       if (has_jobs_) {
-        take_turn(*jobs_.front(), lock);
+        take_turn(*jobs_.front(), /*is_helper=*/true, lock);
         continue;
       }
       lock.unlock();
