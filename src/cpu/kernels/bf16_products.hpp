@@ -27,7 +27,7 @@ HWY_INLINE void put_words(float* to, int64_t term, Vec first, Vec second) {
   };
   FOVEAL_UNROLL
   for (int t = 0; t < Terms; ++t) {
-    const bool is_tail = t > 0 && t == Terms - 1;
+    const bool is_tail = t == std::max(Terms - 1, 1);
     const Vec a = is_tail ? first : rounded(first);
     const Vec b = is_tail ? second : rounded(second);
     put(to + t * term,
