@@ -13,20 +13,6 @@ inline constexpr int kGroupChannels = kBlockChannels;
 /// A team's shared memory starts with its tile's description.
 inline constexpr int kHeaderBytes = 128;
 
-/// How rows arrive in shared memory.
-enum class Format {
-  /// In the type that the products take.
-  operand,
-  f16,
-  bf16,
-  /// With at most one scale for a whole head, which is applied to the products' results.
-  fp8,
-  /// With an f32 scale for each group.
-  scaled_fp8,
-  q8_0,
-  q4_0,
-};
-
 /// Rows that are a multiple of 16 bytes apart, but not of 32, share no bank in `ldmatrix`.
 FOVEAL_SHARED constexpr int operand_pitch(int channels, int element_bytes) {
   return channels * element_bytes + 16;
@@ -36,6 +22,17 @@ FOVEAL_SHARED constexpr int operand_pitch(int channels, int element_bytes) {
 FOVEAL_SHARED constexpr int quantized_pitch(int channels) {
   const int groups = channels / kGroupChannels;
   return round_up(channels + std::max(4 * groups, 2 * groups + 4) - 32, 64) + 32;
+}
+
+/// The bytes of a row of a fixed shape, and the most of them that one copy can move.
+FOVEAL_SHARED constexpr int fixed_row_bytes(Shape shape) {
+  const int groups = shape.dv / kGroupChannels;
+  if (shape.format == Format::q8_0) return groups * kQ8BlockBytes;
+  if (shape.format == Format::q4_0) return groups * kQ4BlockBytes;
+  return shape.dv * (shape.format == Format::operand ? shape.element_bytes() : 1);
+}
+FOVEAL_SHARED constexpr int fixed_unit(Shape shape) {
+  return std::min(fixed_row_bytes(shape) & -fixed_row_bytes(shape), 16);
 }
 
 /// The way of q, k or v into shared memory.
@@ -72,8 +69,7 @@ struct Arguments {
   /// The warps that share a tile. A thread block is one such team, or several of one warp.
   int team_warps = 1;
   int team_bytes = 0;
-  /// How many blocks of keys, and of values, shared memory holds.
-  int stages = 1;
+
   bool general_scores = false;
   bool aligned_output = false;
 };

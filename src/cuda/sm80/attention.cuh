@@ -19,8 +19,24 @@ struct Config {
   static constexpr int kFragments = kShapes[Index].fragments;
   static constexpr int kWarpRows = kFragments * kFragmentRows;
   static constexpr int kRegisters = kShapes[Index].registers;
+  static constexpr int kWarps = kShapes[Index].warps;
+  static constexpr int kStages = kShapes[Index].stages;
+  static constexpr Format kFormat = kShapes[Index].format;
+  static constexpr int kUnit = fixed_unit(kShapes[Index]);
+  static constexpr int kRowBytes = fixed_row_bytes(kShapes[Index]);
+  static constexpr bool kTakesScoreOptions = kShapes[Index].takes_score_options();
+
+  static constexpr bool kKeepsSplitQueries = kShapes[Index].keeps_split_queries;
   static constexpr bool kIsFixed = kShapes[Index].is_fixed();
   static constexpr bool kIsSplit = kShapes[Index].math == Math::split;
+
+  /// Of keys or values.
+  FOVEAL_DEVICE static Format format(const Source& source) {
+    return kIsFixed ? kFormat : source.format;
+  }
+  FOVEAL_DEVICE static int scales_offset(const Source& source) {
+    return kIsFixed ? kDv : source.scales_offset;
+  }
 };
 
 template <class C>
@@ -33,10 +49,13 @@ class Attention {
     pipeline_.start();
     open_rows();
     if (has_dot_scales()) find_dot_scales();
+    if constexpr (C::kKeepsSplitQueries) Products::split_queries(pipeline_.await_queries());
     const int blocks = uniform(tile_.blocks);
     int first_key = uniform(tile_.first_key);
     for (int block = 0; block < blocks; ++block, first_key += C::kKeys) {
       typename Products::Scores scores[C::kFragments] = {};
+      if (has_general_scores())
+        prefetch_bias<C::kKeys>(p_, tile_.sequence, rows_[0].places, first_key);
       const Matrix keys = pipeline_.await_keys(block);
       Products::multiply_keys(scores, pipeline_.queries(), keys, args_.k);
 
@@ -60,30 +79,40 @@ class Attention {
   struct RowState {
     Softmax softmax{1};
     Row places[2];
-    KeyRange visible[2];
+    /// What the dot products with a quantized cache lack.
+    float dot_scales[2] = {1, 1};
   };
 
-  FOVEAL_DEVICE bool has_general_scores() const { return !C::kIsFixed && args_.general_scores; }
+  FOVEAL_DEVICE bool has_general_scores() const {
+    return C::kTakesScoreOptions && args_.general_scores;
+  }
   FOVEAL_DEVICE int first_row(int f) const { return pipeline_.first_row() + f * kFragmentRows; }
 
+  FOVEAL_DEVICE Row place_of(int f, int row) const {
+    return row_of(args_.schedule.tiling, tile_, first_row(f) + row_in_warp(row));
+  }
+
   FOVEAL_DEVICE bool has_head_scale(const Rows& rows, const Source& source) const {
-    return !C::kIsFixed && source.format == Format::fp8 && rows.scales;
+    return C::format(source) == Format::fp8 && rows.scales;
   }
   FOVEAL_DEVICE float head_scale(const Rows& rows) const {
     return load<float>(rows.scales.at(0, 0, tile_.kv_head, 0));
   }
 
-  FOVEAL_DEVICE bool has_dot_scales() const {
-    return !C::kIsFixed && args_.k.format != Format::operand;
-  }
+  FOVEAL_DEVICE bool has_dot_scales() const { return C::format(args_.k) != Format::operand; }
 
   FOVEAL_DEVICE void find_dot_scales() {
     const float of_keys = has_head_scale(p_.k, args_.k) ? head_scale(p_.k) : 1;
-    float2 of_queries{1, 1};
-    if constexpr (!C::kIsSplit)
-      of_queries = recast_queries<typename C::T>(pipeline_.await_queries(), p_.d);
-    dot_scales_[0] = of_keys * of_queries.x;
-    dot_scales_[1] = of_keys * of_queries.y;
+    FOVEAL_UNROLL
+    for (int f = 0; f < C::kFragments; ++f) {
+      float2 of_queries{1, 1};
+      if constexpr (!C::kIsSplit) {
+        of_queries =
+            recast_queries<typename C::T>(pipeline_.await_queries(), f * kFragmentRows, p_.d);
+      }
+      rows_[f].dot_scales[0] = of_keys * of_queries.x;
+      rows_[f].dot_scales[1] = of_keys * of_queries.y;
+    }
   }
 
   FOVEAL_DEVICE void open_rows() {
@@ -94,8 +123,8 @@ class Attention {
       state.softmax = Softmax(has_general_scores() ? 1 : p_.scale);
       FOVEAL_UNROLL
       for (int row = 0; row < 2; ++row) {
-        state.places[row] = row_of(args_.schedule.tiling, tile_, first_row(f) + row_in_warp(row));
-        const KeyRange keys = state.visible[row] = visible_keys(p_, tile_, state.places[row]);
+        state.places[row] = place_of(f, row);
+        const KeyRange keys = visible_keys(p_, tile_, state.places[row]);
         common = {max(common.lo, keys.lo), min(common.hi, keys.hi)};
       }
     }
@@ -106,20 +135,29 @@ class Attention {
   /// From dot products to scores.
   FOVEAL_DEVICE void adjust(typename Products::Scores (&scores)[C::kFragments], int first_key) {
     if (has_dot_scales()) {
-      scores[0].for_each([&](int row, int, float& x) { x = __fmul_rn(x, dot_scales_[row]); });
+      FOVEAL_UNROLL
+      for (int f = 0; f < C::kFragments; ++f) {
+        scores[f].for_each(
+            [&](int row, int, float& x) { x = __fmul_rn(x, rows_[f].dot_scales[row]); });
+      }
     }
     if (has_general_scores()) {
       apply_score_options<typename C::T>(scores[0], p_, tile_.sequence, rows_[0].places, first_key);
     }
     if (first_key >= seen_by_all_.lo && first_key + C::kKeys <= seen_by_all_.hi) return;
     FOVEAL_UNROLL
-    for (int f = 0; f < C::kFragments; ++f) hide_outside(scores[f], rows_[f].visible, first_key);
+    for (int f = 0; f < C::kFragments; ++f) {
+      // Few blocks get here, so the ranges are not worth their registers.
+      const KeyRange visible[2] = {visible_keys(p_, tile_, place_of(f, 0)),
+                                   visible_keys(p_, tile_, place_of(f, 1))};
+      hide_outside(scores[f], visible, first_key);
+    }
   }
 
   FOVEAL_DEVICE void close_rows() {
     FOVEAL_UNROLL
     for (int f = 0; f < C::kFragments; ++f) {
-      if (Products::deals_channels_by_lane(args_.v)) restore_channel_order(output_[f]);
+      if (!C::kIsSplit && C::format(args_.v) != Format::operand) restore_channel_order(output_[f]);
       if (has_head_scale(p_.v, args_.v)) {
         const float scale = head_scale(p_.v);
         output_[f].for_each([&](int, int, float& x) { x = __fmul_rn(x, scale); });
@@ -135,8 +173,6 @@ class Attention {
   Pipeline<C>& pipeline_;
   const Tile& tile_;
 
-  /// What the dot products of a quantized cache lack, by row.
-  float dot_scales_[2] = {1, 1};
   KeyRange seen_by_all_;
   RowState rows_[C::kFragments];
   typename Products::Output output_[C::kFragments] = {};

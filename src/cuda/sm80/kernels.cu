@@ -7,7 +7,7 @@ template <class C>
 __global__ void __maxnreg__(C::kRegisters)
     attention_kernel(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(128) std::byte memory[];
-  const bool works_alone = !C::kIsFixed && args.team_warps == 1;
+  const bool works_alone = (C::kIsFixed ? C::kWarps : args.team_warps) == 1;
   const int teams = works_alone ? static_cast<int>(blockDim.x) / kWarpSize : 1;
   const int team = works_alone ? warp_index() : 0;
   const int warp = works_alone ? 0 : warp_index();
@@ -35,7 +35,7 @@ namespace {
 
 template <class T, int Index>
 const void* kernel_if_built() {
-  constexpr bool kIsSample = (Index == 2 && std::is_same_v<T, BFloat>) || Index == 7;
+  constexpr bool kIsSample = (Index == 0 && std::is_same_v<T, BFloat>) || Index == 3;
   if constexpr (kIsSample || !FOVEAL_SAMPLE_KERNELS) {
     return reinterpret_cast<const void*>(attention_kernel<Config<T, Index>>);
   } else {

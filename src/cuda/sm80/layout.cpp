@@ -51,6 +51,10 @@ int pitch_of(const Rows& rows, int room, const Shape& shape) {
   return stays_quantized ? quantized_pitch(room) : operand_pitch(room, shape.element_bytes());
 }
 
+int room_for_queries(const Problem& p, const Shape& shape) {
+  return room_for_keys(p, shape) * (shape.keeps_split_queries ? 2 : 1);
+}
+
 Source source_of(const Problem& p, const Rows& rows, int first_channel, int channels, int room,
                  const Shape& shape) {
   Source source{.format = stored_format(p, rows, shape.math),
@@ -94,12 +98,16 @@ Math math_for(const Problem& p) {
 }
 
 bool suits_fixed_shape(const Problem& p, const Shape& shape) {
-  const auto is_plain = [&](const Rows& rows, int channels) {
-    return stored_format(p, rows, shape.math) == Format::operand &&
-           widest_unit(rows, channels) == kWidestCopy;
+  const auto is_like = [&](const Rows& rows, int channels, Format format, int unit) {
+    // A block format's rows are copied whole.
+    const bool has_room = is_blocked(rows.dtype) ? channels == shape.dv : channels <= shape.dv;
+    return has_room && stored_format(p, rows, shape.math) == format &&
+           widest_unit(rows, channels) >= unit;
   };
-  return std::max(p.d, p.dv) <= shape.dv && !needs_general_scores(p) && is_plain(p.q, p.d) &&
-         is_plain(p.k, p.d) && is_plain(p.v, p.dv) && has_aligned_output(p, shape.math);
+  return is_like(p.k, p.d, shape.format, fixed_unit(shape)) &&
+         is_like(p.v, p.dv, shape.format, fixed_unit(shape)) &&
+         is_like(p.q, p.d, Format::operand, kWidestCopy) && has_aligned_output(p, shape.math) &&
+         (shape.takes_score_options() || !needs_general_scores(p));
 }
 
 int room_for_keys(const Problem& p, const Shape& shape) {
@@ -110,8 +118,10 @@ int team_bytes(const Problem& p, const Team& team) {
   const Shape& shape = kShapes[team.shape];
   const int room = room_for_keys(p, shape);
   const int key_bytes = pitch_of(p.k, room, shape) + pitch_of(p.v, shape.dv, shape);
-  return kHeaderBytes + team.warps * shape.fragments * kFragmentRows * pitch_of(p.q, room, shape) +
-         team.stages * shape.block_keys * key_bytes;
+  return kHeaderBytes +
+         team.warps * shape.fragments * kFragmentRows *
+             pitch_of(p.q, room_for_queries(p, shape), shape) +
+         shape.stages * shape.block_keys * key_bytes;
 }
 
 Arguments arguments_for(const Problem& p, const Team& team, int first_channel) {
@@ -120,13 +130,13 @@ Arguments arguments_for(const Problem& p, const Team& team, int first_channel) {
   const int channels = std::min(p.dv - first_channel, shape.dv);
   Arguments args{.problem = p,
                  .schedule = {},
-                 .q = source_of(p, p.q, 0, p.d, room, shape),
+                 .q = source_of(p, p.q, 0, p.d, room_for_queries(p, shape), shape),
                  .k = source_of(p, p.k, 0, p.d, room, shape),
                  .v = source_of(p, p.v, first_channel, channels, shape.dv, shape),
                  .page_size = Divisor(std::max(p.k.token_count, 1)),
                  .team_warps = team.warps,
                  .team_bytes = team_bytes(p, team),
-                 .stages = team.stages,
+
                  .general_scores = needs_general_scores(p),
                  .aligned_output = has_aligned_output(p, shape.math)};
   args.problem.dv = channels;
@@ -138,7 +148,7 @@ Arguments arguments_for(const Problem& p, const Team& team, int first_channel) {
   }
   args.q.offset = kHeaderBytes;
   args.k.offset = args.q.offset + team.warps * shape.fragments * kFragmentRows * args.q.pitch;
-  args.v.offset = args.k.offset + team.stages * shape.block_keys * args.k.pitch;
+  args.v.offset = args.k.offset + shape.stages * shape.block_keys * args.k.pitch;
   return args;
 }
 

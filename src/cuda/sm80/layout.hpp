@@ -12,11 +12,10 @@ inline constexpr int kMostSharedBytes = 99 * 1024;
 struct Team {
   int shape = 0;
   int warps = 1;
-  int stages = 1;
 
-  /// As `Variant::tile`, in which each field has its own decimal digits.
-  [[nodiscard]] int number() const { return shape * 100 + warps * 10 + stages; }
-  static Team numbered(int tile) { return {tile / 100, tile / 10 % 10, tile % 10}; }
+  /// As `Variant::tile`, whose last decimal digit is the warps.
+  [[nodiscard]] int number() const { return shape * 10 + warps; }
+  static Team numbered(int tile) { return {tile / 10, tile % 10}; }
 };
 
 /// f32 queries are split. So are those over fp8 scales that change within a group of channels,

@@ -20,6 +20,11 @@ struct Run {
   int rows;
 };
 
+FOVEAL_DEVICE const std::byte* row_of_lane(const std::byte* own_row, int lane) {
+  return reinterpret_cast<const std::byte*>(
+      __shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(own_row), lane));
+}
+
 /// Calls `move(to, from, piece)` on each piece of each row, eight lanes to a row. A lane works on
 /// `Burst` rows at once.
 template <int Burst, class Move>
@@ -32,8 +37,7 @@ FOVEAL_DEVICE void for_each_piece(const Run& run, const std::byte* own_row, int 
     const std::byte* from[Burst];
     FOVEAL_UNROLL
     for (int n = 0; n < Burst; ++n) {
-      from[n] = reinterpret_cast<const std::byte*>(
-          __shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(own_row), row + n * kRows));
+      from[n] = row_of_lane(own_row, row + n * kRows);
     }
     const int end = Burst > 1 || row < run.rows ? pieces : 0;
 #pragma unroll 1
@@ -89,22 +93,56 @@ static __device__ __noinline__ void convert_rows(Run run, const Rows& rows, cons
   }
 }
 
-/// Starts to bring rows in. `C` is the kernel's configuration.
-template <class C>
+/// As `copy_rows` for `Count` rows of at most `Bytes`, without a loop. A last piece that would
+/// leave most lanes idle is copied by the row's own lane.
+template <int Unit, int Bytes, int Count>
+FOVEAL_DEVICE void copy_fixed_rows(const Run& run, const std::byte* own_row, int pieces) {
+  constexpr int kLanesPerRow = std::min(Bytes / Unit, 8);
+  constexpr int kPasses = Bytes / Unit / kLanesPerRow;
+  static_assert(Count <= kWarpSize);
+  static_assert(Count * kLanesPerRow % kWarpSize == 0 && Bytes / Unit % kLanesPerRow <= 1);
+  const int column = lane_index() % kLanesPerRow;
+  const uint32_t to = shared_address(run.first);
+  FOVEAL_UNROLL
+  for (int first = 0; first < Count; first += kWarpSize / kLanesPerRow) {
+    const int row = first + lane_index() / kLanesPerRow;
+    const std::byte* from = row_of_lane(own_row, row);
+    FOVEAL_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int piece = pass * kLanesPerRow + column;
+      copy_async<Unit>(to + row * run.pitch + piece * Unit, from + piece * Unit,
+                       from == nullptr || piece >= pieces);
+    }
+  }
+  if (Bytes / Unit % kLanesPerRow != 0 && lane_index() < Count) {
+    constexpr int kLast = Bytes - Unit;
+    copy_async<Unit>(to + lane_index() * run.pitch + kLast, own_row + kLast, own_row == nullptr);
+  }
+}
+
+FOVEAL_DEVICE const std::byte* address_of(const Rows& rows, const Source& source, Place own) {
+  return own.exists ? rows.row(own.slot, own.head) + source.first_byte : nullptr;
+}
+
+/// Starts to bring rows of any layout in.
+template <bool MayConvert>
 FOVEAL_DEVICE void fetch_rows(const Run& run, const Rows& rows, const Source& source, Place own) {
-  const std::byte* from = own.exists ? rows.row(own.slot, own.head) + source.first_byte : nullptr;
-  if (C::kIsFixed || source.unit == 16) {
-    copy_rows<16>(run, from, source.pieces, 16);
-  } else if (C::kIsSplit && source.unit == 0) {
+  if (source.unit == 16) {
+    copy_rows<16>(run, address_of(rows, source, own), source.pieces, 16);
+  } else if (MayConvert && source.unit == 0) {
     convert_rows(run, rows, source, own);
   } else {
-    copy_small_pieces(run, from, source.unit, source.pieces, source.step);
+    copy_small_pieces(run, address_of(rows, source, own), source.unit, source.pieces, source.step);
   }
-  if (C::kIsFixed || source.format != Format::scaled_fp8 || lane_index() >= run.rows) return;
+}
+
+/// Starts to bring the scales of `scaled_fp8` rows in.
+FOVEAL_DEVICE void fetch_scales(const Run& run, const Rows& rows, const Source& source, Place own) {
   const uint32_t to = shared_address(run.first + lane_index() * run.pitch) + source.scales_offset;
   const std::byte* scales = rows.scales.at(own.slot.outer, own.slot.token, own.head, 0);
+  const int groups = lane_index() < run.rows ? source.groups() : 0;
 #pragma unroll 1
-  for (int group = 0; group < source.groups(); ++group) {
+  for (int group = 0; group < groups; ++group) {
     const int block =
         source.channels_per_scale.quotient(source.first_channel + group * kGroupChannels);
     copy_async<4>(to + group * 4, scales + block * rows.scales.strides[3], !own.exists);

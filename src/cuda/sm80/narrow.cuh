@@ -8,15 +8,14 @@
 
 namespace foveal::cuda::sm80 {
 
-/// Rewrites a warp's 16 queries for quantized keys: as f16, and each lane's channels as the two
+/// Rewrites a fragment's queries for quantized keys: as f16, and each lane's channels as the two
 /// left operands that go with a group's codes, since a dot product takes its channels in any order.
 /// A row of bf16 is scaled by a power of two into f16's range. Returns what undoes that.
 template <class T>
-__device__ __noinline__ float2 recast_queries(Run run, int channels) {
-  __builtin_assume(__isShared(run.first));
+FOVEAL_DEVICE float2 recast_queries(Run run, int first_row, int channels) {
   const int groups = ceil_div(channels, kGroupChannels);
-  std::byte* const rows[2] = {run.first + row_in_warp(0) * run.pitch,
-                              run.first + row_in_warp(1) * run.pitch};
+  std::byte* const rows[2] = {run.first + (first_row + row_in_warp(0)) * run.pitch,
+                              run.first + (first_row + row_in_warp(1)) * run.pitch};
   const auto read = [&](int row, int group, float2(&numbers)[4]) {
     read_numbers(FloatReader<T>{}, rows[row], group, numbers);
     clear_padding(numbers, group, channels);
@@ -68,9 +67,7 @@ struct NarrowProducts {
   struct Weights : Operand<T, C::kKeys> {
     bool is_f16 = false;
 
-    FOVEAL_DEVICE void expect(const Source& values) {
-      is_f16 = !C::kIsFixed && values.format == Format::fp8;
-    }
+    FOVEAL_DEVICE void expect(const Source& values) { is_f16 = C::format(values) == Format::fp8; }
     FOVEAL_DEVICE void assign(const Scores& from) {
       FOVEAL_UNROLL
       for (int i = 0; i < C::kKeys / 4; ++i) {
@@ -82,12 +79,12 @@ struct NarrowProducts {
 
   FOVEAL_DEVICE static void multiply_keys(Scores (&scores)[C::kFragments], Matrix queries,
                                           Matrix keys, const Source& source) {
-    if (C::kIsFixed || source.format == Format::operand) {
+    if (C::format(source) == Format::operand) {
       for_each_group<C>(source, [&](int group) { add_scores(scores, queries, keys, group); });
-    } else if constexpr (!C::kIsFixed) {
-      with_reader(source.format, source.scales_offset, [&](auto reader) {
+    } else {
+      with_reader(C::format(source), C::scales_offset(source), [&](auto reader) {
         for_each_group<C>(source,
-                          [&](int group) { add_scores(scores[0], queries, keys, group, reader); });
+                          [&](int group) { add_scores(scores, queries, keys, group, reader); });
       });
     }
   }
@@ -95,17 +92,13 @@ struct NarrowProducts {
   FOVEAL_DEVICE static void multiply_values(Output (&output)[C::kFragments],
                                             const Weights (&weights)[C::kFragments],
                                             const std::byte* values, const Source& source) {
-    if (C::kIsFixed || source.format == Format::operand) {
+    if (C::format(source) == Format::operand) {
       add_output(output, weights, {values, operand_pitch(C::kDv, sizeof(T))});
-    } else if constexpr (!C::kIsFixed) {
-      with_reader(source.format, source.scales_offset, [&](auto reader) {
-        add_output(output[0], weights[0], {values, quantized_pitch(C::kDv)}, reader);
+    } else {
+      with_reader(C::format(source), C::scales_offset(source), [&](auto reader) {
+        add_output(output, weights, {values, quantized_pitch(C::kDv)}, reader);
       });
     }
-  }
-
-  FOVEAL_DEVICE static bool deals_channels_by_lane(const Source& values) {
-    return !C::kIsFixed && values.format != Format::operand;
   }
 
  private:
@@ -134,23 +127,29 @@ struct NarrowProducts {
 
   /// The queries are recast. The scale multiplies the product, which leaves the keys unrounded.
   template <class Reader>
-  FOVEAL_DEVICE static void add_scores(Scores& scores, Matrix queries, Matrix keys, int group,
-                                       const Reader& reader) {
-    const Codes q[2] = {FloatReader<Half>{}.codes(queries.row(row_in_warp(0)), group),
-                        FloatReader<Half>{}.codes(queries.row(row_in_warp(1)), group)};
+  FOVEAL_DEVICE static void add_scores(Scores (&scores)[C::kFragments], Matrix queries, Matrix keys,
+                                       int group, const Reader& reader) {
+    Codes q[2 * C::kFragments];
+    FOVEAL_UNROLL
+    for (int i = 0; i < 2 * C::kFragments; ++i) {
+      q[i] = FloatReader<Half>{}.codes(queries.row(i * 8 + lane_index() / 4), group);
+    }
     FOVEAL_UNROLL
     for (int key = 0; key < C::kKeys; key += 8) {
       const Codes k = reader.codes(keys.row(key + lane_index() / 4), group);
-      float* total = scores.values + key / 2;
-      float unscaled[4] = {};
-      float* sum = Reader::kHasScales ? unscaled : total;
-      multiply_add<Half>(sum, q[0].pairs, k.pairs[0], k.pairs[1]);
-      multiply_add<Half>(sum, q[1].pairs, k.pairs[2], k.pairs[3]);
-      if constexpr (Reader::kHasScales) {
-        FOVEAL_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const float scale = reader.scale(keys.row(key + first_column() + i % 2), group);
-          total[i] = fmaf(unscaled[i], scale, total[i]);
+      FOVEAL_UNROLL
+      for (int f = 0; f < C::kFragments; ++f) {
+        float* total = scores[f].values + key / 2;
+        float unscaled[4] = {};
+        float* sum = Reader::kHasScales ? unscaled : total;
+        multiply_add<Half>(sum, q[2 * f].pairs, k.pairs[0], k.pairs[1]);
+        multiply_add<Half>(sum, q[2 * f + 1].pairs, k.pairs[2], k.pairs[3]);
+        if constexpr (Reader::kHasScales) {
+          FOVEAL_UNROLL
+          for (int i = 0; i < 4; ++i) {
+            const float scale = reader.scale(keys.row(key + first_column() + i % 2), group);
+            total[i] = fmaf(unscaled[i], scale, total[i]);
+          }
         }
       }
     }
@@ -175,7 +174,8 @@ struct NarrowProducts {
   }
 
   template <class Reader>
-  FOVEAL_DEVICE static void add_output(Output& output, const Weights& weights, Matrix values,
+  FOVEAL_DEVICE static void add_output(Output (&output)[C::kFragments],
+                                       const Weights (&weights)[C::kFragments], Matrix values,
                                        const Reader& reader) {
     using Type = std::conditional_t<Reader::kHasScales, T, Half>;
     FOVEAL_UNROLL
@@ -186,8 +186,12 @@ struct NarrowProducts {
         const Codes late = read_rounded<T>(reader, values.row(key + row_in_warp(1)), group);
         FOVEAL_UNROLL
         for (int i = 0; i < 4; ++i) {
-          multiply_add<Type>(output.values + group * 16 + i * 4, weights.pairs + key / 4,
-                             transposed(early.pairs[i]), transposed(late.pairs[i]));
+          const uint32_t v[2] = {transposed(early.pairs[i]), transposed(late.pairs[i])};
+          FOVEAL_UNROLL
+          for (int f = 0; f < C::kFragments; ++f) {
+            multiply_add<Type>(output[f].values + group * 16 + i * 4, weights[f].pairs + key / 4,
+                               v[0], v[1]);
+          }
         }
       }
     }

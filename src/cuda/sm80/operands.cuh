@@ -42,7 +42,8 @@ FOVEAL_DEVICE void for_each_group(const Source& keys, Visit visit) {
   }
 }
 
-/// Some products deal a lane 8 adjacent channels of each group. This restores a fragment's order.
+/// Quantized values deal a lane 8 adjacent channels of each group. This restores a fragment's
+/// order.
 template <int Channels>
 FOVEAL_DEVICE void restore_channel_order(Fragment<Channels>& output) {
   FOVEAL_UNROLL

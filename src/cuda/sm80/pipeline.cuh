@@ -37,16 +37,13 @@ class Pipeline {
 
   /// Asks for the tile's queries and for as many blocks as there is room for.
   FOVEAL_DEVICE void start() {
-    const Row row =
-        row_of(args_.schedule.tiling, tile(), first_row() + lane_index() % C::kWarpRows);
-    fetch_rows<C>(own_queries(), p_.q, args_.q,
-                  {query_slot(p_, tile().sequence, row.query), row.head, row.exists});
+    fetch_queries();
+    if constexpr (C::kWarps > 1) find_whole_blocks();
 #pragma unroll 1
-    for (int turn = 0; turn < 2 * stages(); ++turn) {
-      const bool is_values = turn % 2 != 0;
-      fetch(is_values ? p_.v : p_.k, is_values ? args_.v : args_.k, turn / 2, turn / 2);
+    for (int turn = 0; turn < 2 * C::kStages; ++turn) {
+      fetch(turn % 2 != 0, turn / 2, turn / 2);
     }
-    stage_ = stages() - 1;
+    stage_ = C::kStages - 1;
   }
 
   /// Only for changing the queries: they are also there once the first keys are.
@@ -63,68 +60,87 @@ class Pipeline {
 
   FOVEAL_DEVICE Matrix await_keys(int block) {
     const int vacated = stage_;
-    stage_ = stage_ + 1 >= stages() ? 0 : stage_ + 1;
+    stage_ = C::kStages == 1 || stage_ == C::kStages - 1 ? 0 : stage_ + 1;
     await(args_.k);
-    if (block > 0) fetch(p_.v, args_.v, block - 1 + stages(), vacated);
+    if (block > 0) fetch(kValues, block - 1 + C::kStages, vacated);
     return {block_of(args_.k, stage_), pitch_of(args_.k)};
   }
 
   FOVEAL_DEVICE const std::byte* await_values(int block) {
     await(args_.v);
-    fetch(p_.k, args_.k, block + stages(), stage_);
+    fetch(kKeys, block + C::kStages, stage_);
     return block_of(args_.v, stage_);
   }
 
  private:
-  FOVEAL_DEVICE int warps() const { return C::kIsFixed ? kFixedWarps : args_.team_warps; }
-  FOVEAL_DEVICE int stages() const { return C::kIsFixed ? 1 : args_.stages; }
+  static constexpr bool kKeys = false;
+  static constexpr bool kValues = true;
+  static constexpr int kOperandBytes = C::kDv * sizeof(typename C::T);
+  static constexpr int kOperandPitch = operand_pitch(C::kDv, sizeof(typename C::T));
+
+  FOVEAL_DEVICE int warps() const { return C::kIsFixed ? C::kWarps : args_.team_warps; }
   FOVEAL_DEVICE int pitch_of(const Source& source) const {
-    return C::kIsFixed ? operand_pitch(C::kDv, sizeof(typename C::T)) : source.pitch;
+    if (!C::kIsFixed) return source.pitch;
+    return C::kFormat == Format::operand ? kOperandPitch : quantized_pitch(C::kDv);
   }
   FOVEAL_DEVICE std::byte* block_of(const Source& source, int stage) const {
-    return memory_ + source.offset + (C::kIsFixed ? 0 : stage * C::kKeys * source.pitch);
+    return memory_ + source.offset + (C::kStages == 1 ? 0 : stage * C::kKeys * pitch_of(source));
   }
 
   FOVEAL_DEVICE Run own_queries() const {
-    const int pitch = pitch_of(args_.q);
+    constexpr int kFixedPitch = kOperandPitch + (C::kKeepsSplitQueries ? kOperandBytes : 0);
+    const int pitch = C::kIsFixed ? kFixedPitch : args_.q.pitch;
     return {memory_ + kHeaderBytes + first_row() * pitch, pitch, C::kWarpRows};
   }
-  /// The number of warps is a power of two.
-  FOVEAL_DEVICE int keys_per_warp() const { return C::kKeys >> (31 - __clz(warps())); }
+  /// A team has 1, 2 or 4 warps.
+  FOVEAL_DEVICE int keys_per_warp() const { return C::kKeys >> (warps() >> 1); }
   FOVEAL_DEVICE Run own_keys(const Source& source, int stage) const {
     const int pitch = pitch_of(source);
     return {block_of(source, stage) + warp_ * keys_per_warp() * pitch, pitch, keys_per_warp()};
   }
 
-  FOVEAL_DEVICE void await_oldest() const {
-    if (stages() == 1) await_copies<0>();
-    if (stages() == 2) await_copies<2>();
-    if (stages() == 3) await_copies<4>();
-  }
+  FOVEAL_DEVICE void await_oldest() const { await_copies<2 * C::kStages - 2>(); }
 
   FOVEAL_DEVICE void await(const Source& source) const {
     await_oldest();
-    if (C::kIsSplit && !C::kIsFixed && source.format != Format::operand) {
+    if (C::kIsSplit && C::format(source) != Format::operand) {
       __syncwarp();
       widen_rows(own_keys(source, stage_), source.format, source.channels, source.scales_offset);
     }
     sync();
   }
 
+  FOVEAL_DEVICE void fetch_queries() const {
+    const Row row =
+        row_of(args_.schedule.tiling, tile(), first_row() + lane_index() % C::kWarpRows);
+    const Place own{query_slot(p_, tile().sequence, row.query), row.head, row.exists};
+    if constexpr (C::kIsFixed) {
+      copy_fixed_rows<16, kOperandBytes, C::kWarpRows>(
+          own_queries(), address_of(p_.q, args_.q, own), args_.q.pieces);
+    } else {
+      fetch_rows<C::kIsSplit>(own_queries(), p_.q, args_.q, own);
+    }
+  }
+
   /// Commits also when there is no such block, so that `await` can count.
-  FOVEAL_DEVICE void fetch(const Rows& rows, const Source& source, int block, int stage) const {
-    const Tile& t = tile();
-    if (block < t.blocks) {
-      const int first_key = t.first_key + block * C::kKeys;
-      if (C::kIsFixed && !p_.page_table && first_key >= t.keys.lo &&
-          first_key + C::kKeys <= t.keys.hi) {
-        fetch_whole_block(rows, source, first_key);
+  FOVEAL_DEVICE void fetch(bool is_values, int block, int stage) const {
+    const Rows& rows = is_values ? p_.v : p_.k;
+    const Source& source = is_values ? args_.v : args_.k;
+    if (C::kWarps > 1 && whole_blocks_.contains(block)) [[likely]] {
+      const std::byte* first = is_values ? first_value_ : first_key_;
+      if constexpr (C::kWarps > 1) fetch_whole_block(first, rows, source, block, stage);
+    } else if (block < uniform(tile().blocks)) {
+      const int key = tile().first_key + block * C::kKeys + warp_ * keys_per_warp() + lane_index();
+      const bool exists = tile().keys.contains(key) && lane_index() < keys_per_warp();
+      const Place own{exists ? slot_of(key) : Slot{}, tile().kv_head, exists};
+      const Run run = own_keys(source, stage);
+      if constexpr (C::kIsFixed) {
+        copy_fixed_rows<C::kUnit, C::kRowBytes, C::kKeys / C::kWarps>(
+            run, address_of(rows, source, own), source.pieces);
       } else {
-        const int key = first_key + warp_ * keys_per_warp() + lane_index();
-        const bool exists = t.keys.contains(key) && lane_index() < keys_per_warp();
-        fetch_rows<C>(own_keys(source, stage), rows, source,
-                      {exists ? slot_of(key) : Slot{}, t.kv_head, exists});
+        fetch_rows<C::kIsSplit>(run, rows, source, own);
       }
+      if (C::format(source) == Format::scaled_fp8) fetch_scales(run, rows, source, own);
     }
     commit_copies();
   }
@@ -137,21 +153,31 @@ class Pipeline {
     return {clamp(page, 0, p_.k.outer_count - 1), args_.page_size.remainder(key)};
   }
 
-  /// Evenly spaced keys need no lookups: each thread copies one column of pieces.
-  FOVEAL_DEVICE void fetch_whole_block(const Rows& rows, const Source& source,
-                                       int first_key) const {
-    constexpr int kColumns = C::kDv * sizeof(typename C::T) / 16;
-    constexpr int kRows = kFixedWarps * kWarpSize / kColumns;
-    const int column = static_cast<int>(threadIdx.x) % kColumns;
-    const int row = static_cast<int>(threadIdx.x) / kColumns;
-    const Sequence& s = tile().sequence;
-    const Slot slot{p_.kv_offsets ? 0 : s.index, s.first_key + first_key + row};
-    const std::byte* from = rows.row(slot, tile().kv_head) + source.first_byte + column * 16;
-    const uint32_t to = shared_address(block_of(source, 0)) + row * pitch_of(source) + column * 16;
-    if (column >= source.pieces) return;
+  // Evenly spaced keys need no lookups: each thread copies one column of pieces.
+  static constexpr int kColumns = C::kRowBytes / 16;
+  FOVEAL_DEVICE static int own_column() { return static_cast<int>(threadIdx.x % kColumns); }
+  FOVEAL_DEVICE static int own_row() { return static_cast<int>(threadIdx.x / kColumns); }
+
+  FOVEAL_DEVICE void find_whole_blocks() {
+    const Tile& t = tile();
+    whole_blocks_ = {uniform(t.first_key < t.keys.lo ? 1 : 0),
+                     uniform(p_.page_table ? 0 : (t.keys.hi - t.first_key) / C::kKeys)};
+    const Slot slot{p_.kv_offsets ? 0 : t.sequence.index,
+                    t.sequence.first_key + t.first_key + own_row()};
+    first_key_ = p_.k.row(slot, t.kv_head) + own_column() * 16;
+    first_value_ = p_.v.row(slot, t.kv_head) + own_column() * 16;
+  }
+
+  FOVEAL_DEVICE void fetch_whole_block(const std::byte* first, const Rows& rows,
+                                       const Source& source, int block, int stage) const {
+    static_assert(C::kUnit == 16 && C::kFormat != Format::scaled_fp8);
+    constexpr int kRows = C::kWarps * kWarpSize / kColumns;
+    const uint32_t to =
+        shared_address(block_of(source, stage)) + own_row() * pitch_of(source) + own_column() * 16;
+    const std::byte* from = first + block * C::kKeys * rows.token_stride;
     FOVEAL_UNROLL
     for (int key = 0; key < C::kKeys; key += kRows, from += kRows * rows.token_stride) {
-      copy_async<16>(to + key * pitch_of(source), from);
+      copy_async<16>(to + key * pitch_of(source), from, own_column() >= source.pieces);
     }
   }
 
@@ -160,6 +186,10 @@ class Pipeline {
   std::byte* const memory_;
   const int warp_;
   int stage_ = 0;
+  /// The blocks whose keys all exist and are evenly spaced, and this thread's piece of block 0.
+  KeyRange whole_blocks_;
+  const std::byte* first_key_ = nullptr;
+  const std::byte* first_value_ = nullptr;
 };
 
 }  // namespace foveal::cuda::sm80

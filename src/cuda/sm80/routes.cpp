@@ -11,7 +11,7 @@ namespace foveal::cuda::sm80 {
 namespace {
 
 constexpr int kWarpThreads = 32;
-constexpr int kMostStages = 3;
+
 constexpr int kMostDecodeRows = 64;
 constexpr int kLongestShortSequence = 32;
 
@@ -53,17 +53,21 @@ std::pair<double, Variant> best_variant(const Problem& p) {
   return best;
 }
 
+/// The scheduler's estimate is of an ideal stream. These kernels start slower and stay a little
+/// under it.
+template <Family F>
+double cost(const Problem& p, const Context& /*context*/) {
+  constexpr double kShareOfIdeal = 0.94;
+  constexpr double kStartSeconds = 3e-6;
+  return best_variant<F>(p).first / kShareOfIdeal + kStartSeconds;
+}
+
 template <Family F>
 std::vector<Variant> variants(const Problem& p, const Context& /*context*/) {
   std::vector<Variant> all;
   for (const Team& team : teams_for(p, F)) {
     for (const int splits : split_choices(p, tile_shape(p, team, F))) {
       all.push_back({team.number(), splits});
-    }
-    if (F == Family::short_sequences || kShapes[team.shape].is_fixed()) continue;
-    for (Team other{team.shape, team.warps, 1}; other.stages <= kMostStages; ++other.stages) {
-      if (other.stages == team.stages || team_bytes(p, other) > kMostSharedBytes) continue;
-      all.push_back({other.number(), estimate(p, tile_shape(p, other, F)).splits});
     }
   }
   return all;
@@ -100,7 +104,7 @@ Route route(std::string_view name, std::string_view summary) {
           .evidence = Evidence::compiled,
           .unavailable = unavailable,
           .declines = declines<F>,
-          .cost = [](const Problem& p, const Context&) { return best_variant<F>(p).first; },
+          .cost = cost<F>,
           .choose = [](const Problem& p, const Context&) { return best_variant<F>(p).second; },
           .variants = variants<F>,
           .workspace_bytes = workspace_bytes<F>,

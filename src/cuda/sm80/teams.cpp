@@ -8,6 +8,7 @@
 namespace foveal::cuda::sm80 {
 namespace {
 
+constexpr int kPrefillWarps = 4;
 constexpr int kShortTeamsPerBlock = 4;
 /// What every multiprocessor from Ampere on has, in each of its four partitions.
 constexpr int kRegistersPerLane = 512;
@@ -16,30 +17,32 @@ constexpr double kMemoryLatency = 0.7e-6;
 
 bool fits(const Problem& p, const Team& team) { return team_bytes(p, team) <= kMostSharedBytes; }
 
-/// Of the shapes that fit, those that take the fewest launches and then have the fewest channels.
-std::vector<int> closest_shapes(const Problem& p, bool fixed) {
+/// Of the shapes for which `suits(index)`, those that take the fewest launches and then have the
+/// fewest channels.
+template <class Suits>
+std::vector<int> closest_shapes(const Problem& p, Suits suits) {
   const Math math = math_for(p);
   const auto misfit = [&](int index) {
     return std::pair{ceil_div(p.dv, kShapes[index].dv), kShapes[index].dv};
   };
   std::vector<int> found;
   for (int index = 0; index < std::ssize(kShapes); ++index) {
-    const Shape& shape = kShapes[index];
-    if (shape.math != math || shape.is_fixed() != fixed) continue;
+    if (kShapes[index].math != math) continue;
     if (!found.empty() && misfit(index) > misfit(found.front())) continue;
-    if (fixed ? !suits_fixed_shape(p, shape) : !fits(p, {.shape = index})) continue;
-    if (kernel_for(p, index) == nullptr) continue;
+    if (!suits(index) || kernel_for(p, index) == nullptr) continue;
     if (!found.empty() && misfit(index) < misfit(found.front())) found.clear();
     found.push_back(index);
   }
   return found;
 }
 
-/// The nearest team that fits.
-Team shrunk(const Problem& p, Team team) {
-  while (team.stages > 1 && !fits(p, team)) --team.stages;
-  while (!fits(p, team)) team.warps /= 2;
-  return team;
+/// What score options cost, and what a flexible shape loses to converting its cache and to a warp
+/// that copies all by itself.
+double slowdown(const Problem& p, const Team& team) {
+  const double scoring = p.has_general_scores() ? 1.4 : 1;
+  if (kShapes[team.shape].is_fixed()) return scoring;
+  const double converting = p.v.dtype == p.q.dtype ? 1 : is_blocked(p.v.dtype) ? 1.9 : 1.15;
+  return scoring * converting * (team.warps == 1 ? 1.4 : 1);
 }
 
 /// One multiprocessor's rate with `mma.sync` on 16-bit operands.
@@ -59,27 +62,38 @@ const void* kernel_for(const Problem& p, int shape) {
 }
 
 std::vector<Team> teams_for(const Problem& p, Family family) {
+  std::vector<int> flexible = closest_shapes(
+      p, [&](int index) { return !kShapes[index].is_fixed() && fits(p, {.shape = index}); });
+  // The size of a block decides the order of the sums, and nothing else in a shape does.
+  if (p.batch_invariant && flexible.empty()) return {};
+  if (p.batch_invariant) flexible.resize(1);
+
   std::vector<Team> teams;
-  const auto add = [&](Team wanted) {
-    const Team team = shrunk(p, wanted);
-    if (teams.empty() || teams.back().number() != team.number()) teams.push_back(team);
+  const auto add_fixed = [&](int warps) {
+    const auto suits = [&](int index) {
+      const Shape& shape = kShapes[index];
+      return shape.warps == warps && suits_fixed_shape(p, shape) &&
+             (!p.batch_invariant || shape.block_keys == kShapes[flexible[0]].block_keys);
+    };
+    for (const int shape : closest_shapes(p, suits)) teams.push_back({shape, warps});
   };
-  if (family == Family::prefill && !p.batch_invariant) {
-    for (const int shape : closest_shapes(p, true)) add({shape, kFixedWarps});
-  }
+  const auto add_flexible = [&](int warps) {
+    for (const int shape : flexible) {
+      Team team{shape, warps};
+      while (!fits(p, team)) team.warps /= 2;
+      if (teams.empty() || teams.back().number() != team.number()) teams.push_back(team);
+    }
+  };
   const int64_t rows = int64_t{p.max_queries} * p.group();
-  const int warps_for_rows = rows <= kFragmentRows || p.q_offsets ? 1 : rows <= 32 ? 2 : 4;
-  for (const int shape : closest_shapes(p, false)) {
-    if (family == Family::short_sequences) {
-      add({shape});
-    } else if (family == Family::decode || p.batch_invariant) {
-      add({shape, warps_for_rows, 2});
-    }
-    if (family == Family::prefill) {
-      add({shape, 4});
-      add({shape, 8});
-    }
-    if (p.batch_invariant) break;
+  if (family != Family::prefill || p.batch_invariant) {
+    const bool works_alone =
+        family == Family::short_sequences || rows <= kFragmentRows || p.q_offsets;
+    add_fixed(1);
+    add_flexible(works_alone ? 1 : 2);
+  }
+  if (family == Family::prefill) {
+    add_fixed(kPrefillWarps);
+    add_flexible(kPrefillWarps);
   }
   return teams;
 }
@@ -97,12 +111,13 @@ TileShape tile_shape(const Problem& p, const Team& team, Family family) {
       4 * (kRegistersPerLane / round_up(shape.registers, 8)) / (teams * team.warps);
   const int blocks_by_memory = (device.shared_bytes + kReservedSharedBytes) /
                                (teams * team_bytes(p, team) + kReservedSharedBytes);
-  const int resident_teams = teams * std::min(blocks_by_registers, blocks_by_memory);
+  const int resident_teams =
+      std::min(teams * std::min(blocks_by_registers, blocks_by_memory), shape.most_teams);
 
   const int rows = team.warps * shape.fragments * kFragmentRows;
   const double flops = 2.0 * rows * shape.block_keys * (room_for_keys(p, shape) + shape.dv);
-  const double products = shape.math == Math::split ? 6 : is_quantized(p.v.dtype) ? 2 : 1;
-  const double rate = shape.efficiency * flop_rate(device) / products;
+  const double products = shape.math == Math::split ? 6 : 1;
+  const double rate = shape.efficiency * flop_rate(device) / (products * slowdown(p, team));
   // One warp keeps a quarter of a multiprocessor busy at most half of the time.
   const double share = std::min(1.0 / resident_teams, team.warps / 8.0);
   const int launches = ceil_div(p.dv, shape.dv);
@@ -110,10 +125,10 @@ TileShape tile_shape(const Problem& p, const Team& team, Family family) {
       .slab_rows = rows,
       .slabs = 1,
       .block_keys = shape.block_keys,
-      // Pairs of bias entries are loaded together.
-      .key_alignment = p.bias ? 2 : 1,
+      // Eight entries of a bias are loaded together.
+      .key_alignment = p.bias ? 8 : 1,
       .workers = resident_teams * device.multiprocessors,
-      .block_seconds = launches * std::max(flops / (share * rate), kMemoryLatency / team.stages),
+      .block_seconds = launches * std::max(flops / (share * rate), kMemoryLatency / shape.stages),
       .tile_seconds = launches * 4 * kMemoryLatency};
 }
 

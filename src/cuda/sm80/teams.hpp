@@ -10,8 +10,8 @@ enum class Family { prefill, decode, short_sequences };
 /// Null if this build leaves the shape out.
 const void* kernel_for(const Problem& p, int shape);
 
-/// The teams that a family weighs against each other. Under `batch_invariant` they share one
-/// shape, which no length has a say in, and so they all give the same bits.
+/// The teams that a family weighs against each other. Under `batch_invariant` they all give
+/// the same bits.
 std::vector<Team> teams_for(const Problem& p, Family family);
 
 int teams_per_block(const Problem& p, const Team& team, Family family);
