@@ -182,10 +182,8 @@ Route prefill_route() {
 }
 
 Route fp8_route() {
-  Route fp8 = route<Family::fp8>(
-      "cuda.sm90.fp8", "the prefill kernel over an fp8 cache, with 16-bit or fp8 queries");
-  fp8.evidence = Evidence::compiled;
-  return fp8;
+  return route<Family::fp8>("cuda.sm90.fp8",
+                            "the prefill kernel over an fp8 cache, with 16-bit or fp8 queries");
 }
 
 Route decode_route() {

@@ -57,8 +57,9 @@ inline constexpr std::array kShapes{
     Shape{64,  64,  1,    128, 6, 2,   0.35F, Scores::both},
     Shape{128, 128, 1,    128, 3, 2,   0.50F, Scores::both},
     Shape{256, 256, 1,    64,  3, 1,   0.55F, Scores::both},
-    Shape{128, 128, 3,    64,  4, 2,   0.70F, Scores::both, Fp8::cache},
-    Shape{128, 128, 3,    64,  4, 2,   1.00F, Scores::both, Fp8::all},
+    Shape{128, 128, 3,    64,  4, 2,   0.76F, Scores::both, Fp8::cache},
+    Shape{128, 128, 3,    64,  4, 2,   0.95F, Scores::both, Fp8::all},
+    Shape{128, 128, 3,    80,  4, 2,   1.00F, Scores::plain, Fp8::all},
 };
 // clang-format on
 

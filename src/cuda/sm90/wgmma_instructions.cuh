@@ -76,34 +76,31 @@ struct E4m3;
 #define FOVEAL_WGMMA(...) \
   FOVEAL_WGMMA_OF(Half, "f16", __VA_ARGS__) FOVEAL_WGMMA_OF(BFloat, "bf16", __VA_ARGS__)
 
-FOVEAL_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 FOVEAL_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 FOVEAL_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 FOVEAL_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 FOVEAL_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
-FOVEAL_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
 FOVEAL_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
-FOVEAL_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
-FOVEAL_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
 FOVEAL_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
 FOVEAL_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
-FOVEAL_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
-FOVEAL_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
-FOVEAL_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
 FOVEAL_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 
-/// Its step is 32 channels, which are as many bytes as 16 of the others'.
-template <>
-struct Wgmma<E4m3, 64> {
-  template <bool BIsRowMajor, bool Adds>
-  FOVEAL_DEVICE static void issue(Fragment<64>& sum, uint64_t a, uint64_t b) {
-    static_assert(!BIsRowMajor, "only 16-bit operands can be transposed");
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3"
-                 " {" FOVEAL_SLOTS_64 "}, %32, %33, %34, 1, 1;"
-                 : FOVEAL_SUMS_64
-                 : "l"(a), "l"(b), "n"(int{Adds}));
-  }
-};
+// A step is 32 channels, which are as many bytes as 16 of the others'.
+#define FOVEAL_WGMMA_E4M3(N, I0, I1, I2)                                                      \
+  template <>                                                                                 \
+  struct Wgmma<E4m3, N> {                                                                     \
+    template <bool BIsRowMajor, bool Adds>                                                    \
+    FOVEAL_DEVICE static void issue(Fragment<N>& sum, uint64_t a, uint64_t b) {               \
+      static_assert(!BIsRowMajor, "only 16-bit operands can be transposed");                  \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3"                 \
+                   " {" FOVEAL_SLOTS_##N "}, %" #I0 ", %" #I1 ", %" #I2 ", 1, 1;"             \
+                   : FOVEAL_SUMS_##N                                                          \
+                   : "l"(a), "l"(b), "n"(int{Adds}));                                         \
+    }                                                                                         \
+  };
+
+FOVEAL_WGMMA_E4M3(64, 32, 33, 34)
+FOVEAL_WGMMA_E4M3(80, 40, 41, 42)
 // clang-format on
 
 }  // namespace foveal::cuda::sm90
