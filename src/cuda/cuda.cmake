@@ -2,7 +2,7 @@
 set(FOVEAL_CUDA_KERNELS all CACHE STRING
     "all, or sample: one instantiation of each kernel family, to check that it compiles")
 
-# Machine code for each architecture, and PTX of the newest for the GPUs after it.
+# Machine code for each architecture, and PTX for the GPUs between and after them.
 set(foveal_architectures ${FOVEAL_CUDA_ARCHITECTURES})
 list(TRANSFORM foveal_architectures REPLACE "[a.]" "")
 list(SORT foveal_architectures COMPARE NATURAL)
@@ -13,7 +13,8 @@ if(NOT foveal_oldest GREATER_EQUAL 80)
     "FOVEAL_CUDA_ARCHITECTURES has ${foveal_oldest}, expected numbers from 80 (Ampere) on")
 endif()
 list(TRANSFORM foveal_architectures APPEND -real OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
-list(APPEND CMAKE_CUDA_ARCHITECTURES ${foveal_newest}-virtual)
+list(APPEND CMAKE_CUDA_ARCHITECTURES ${foveal_oldest}-virtual ${foveal_newest}-virtual)
+list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
 
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)

@@ -103,6 +103,11 @@ Refusal declines(const Problem& p) {
   }
   if (!has_coarse_scales(p))
     return "it needs at most one scale for each query and for each head of the cache";
+  if (p.batch_invariant && (p.k.scales || p.v.scales) && !p.page_table) {
+    // For a single key a scale for each token is one for each head, so a length would pick the
+    // route.
+    return "under batch_invariant it takes a scaled cache only if it is paged";
+  }
   if (p.indices) return "it does not gather keys through indices";
   if (F == Family::decode) {
     if (p.batch_invariant) return "batch_invariant runs every length on the prefill route";
