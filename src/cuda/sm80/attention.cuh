@@ -54,8 +54,6 @@ class Attention {
     int first_key = uniform(tile_.first_key);
     for (int block = 0; block < blocks; ++block, first_key += C::kKeys) {
       typename Products::Scores scores[C::kFragments] = {};
-      if (has_general_scores())
-        prefetch_bias<C::kKeys>(p_, tile_.sequence, rows_[0].places, first_key);
       const Matrix keys = pipeline_.await_keys(block);
       Products::multiply_keys(scores, pipeline_.queries(), keys, args_.k);
 
