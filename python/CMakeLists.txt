@@ -9,7 +9,8 @@ nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/doctor.cpp
   binding/memory.cpp
   binding/module.cpp
-  binding/options.cpp)
+  binding/options.cpp
+  binding/step.cpp)
 target_link_libraries(foveal_python PRIVATE foveal::foveal)
 set_target_properties(foveal_python PROPERTIES OUTPUT_NAME _core)
 

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "foveal/cache.hpp"
 #include "foveal/context.hpp"
 #include "foveal/devices.hpp"
 #include "foveal/tensor.hpp"
@@ -20,6 +21,19 @@ struct FOVEAL_API Window {
 
   /// The keys closer than `width`: with `causal`, `width` keys, the query's own included.
   static Window of(std::int64_t width);
+};
+
+/// More keys under the same softmax, laid out as the call's own. A query sees those that it lists.
+struct Segment {
+  Cache k{};
+  Cache v{};
+  Tensor indices{};
+};
+
+/// A rotary embedding to undo on the output's last `r` channels. Both are [b, sq, r / 2].
+struct OutRotary {
+  Tensor cos{};
+  Tensor sin{};
 };
 
 /// One attention call. docs/attention.md defines the fields.
@@ -52,10 +66,19 @@ struct Call {
   std::optional<std::int64_t> max_q{};
   std::optional<Tensor> indices{};
 
-  /// The f32 factors of an fp8 cache. They broadcast to its shape, except that their last axis
-  /// counts equal blocks of channels. Without them the factor is 1.
+  /// The scales of a quantized cache, as in `Cache`.
   std::optional<Tensor> k_scales{};
   std::optional<Tensor> v_scales{};
+  std::optional<Tensor> k_global_scale{};
+  std::optional<Tensor> v_global_scale{};
+  std::optional<Segment> extra{};
+
+  std::optional<OutRotary> out_rotary{};
+  /// fp8 or nvfp4. `out` then has that dtype, and `out_scales` receives its scales.
+  std::optional<DType> out_format{};
+  std::optional<Tensor> out_scales{};
+  /// Read, not fitted.
+  std::optional<Tensor> out_global_scale{};
 
   bool batch_invariant = false;
   /// Empty is the back end that holds the arrays.
@@ -67,7 +90,8 @@ struct Call {
 /// Computes `call.out` and, if given, `call.lse`. On a GPU the work is queued, not awaited.
 FOVEAL_API void attention(const Call& call, const Context& context = {});
 
-/// The same function in float64, for checking: host arrays in, f64 `out` and `lse`.
+/// The same function in float64, for checking: host arrays in, f64 `out` and `lse`. It stops
+/// before `out_format` quantizes.
 FOVEAL_API void reference(const Call& call);
 
 /// The dtype, device and shape of a call's output, row-major and with null data.

@@ -11,21 +11,31 @@ namespace foveal {
 struct Cache {
   Tensor data{};
   /// The f32 factors of fp8 data. They broadcast to its shape, except that their last axis counts
-  /// equal blocks of channels. Without them the factor is 1.
+  /// equal blocks of channels. Without them the factor is 1. nvfp4 and fp8_bf16 need theirs, in
+  /// the shape that `scales_layout` gives.
   std::optional<Tensor> scales{};
+  /// One f32 that nvfp4 values are divided by. Without it that is 1.
+  std::optional<Tensor> global_scale{};
 };
 
-/// What `quantize` does with the scales of an fp8 result.
+/// The order of nvfp4 scales. Swizzled ones have one axis, and are what GEMM libraries take for a
+/// matrix with a row for each token.
+enum class ScaleOrder { plain, swizzled };
+
+/// The scales of nvfp4 or fp8_bf16 `data`, or of an fp8 output, row-major and with null data.
+FOVEAL_API Tensor scales_layout(const Tensor& data, ScaleOrder order = ScaleOrder::plain);
+
+/// What `quantize` does with the scales of an fp8 result, or the global scale of an nvfp4 one.
 enum class Scaling {
   fit,   ///< Writes them: each maps the largest finite magnitude that it covers to 448.
   keep,  ///< Reads them. Values that they leave out of range saturate.
 };
 
-/// Encodes f32, f16 or bf16 `x` into fp8, q8_0 or q4_0 of the same shape.
+/// Encodes f32, f16 or bf16 `x` into a quantized format of the same shape.
 FOVEAL_API void quantize(const Tensor& x, const Cache& out, Scaling scaling = Scaling::fit,
                          const Context& context = {});
 
-/// Decodes fp8, q8_0 or q4_0 `x` into f32, f16 or bf16 of the same shape.
+/// Decodes quantized `x` into f32, f16 or bf16 of the same shape.
 FOVEAL_API void dequantize(const Cache& x, const Tensor& out, const Context& context = {});
 
 /// A rotary embedding of a key's first `r` channels, by the key's position in its sequence.

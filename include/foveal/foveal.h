@@ -39,7 +39,10 @@ enum {
   FOVEAL_F64 = 5,  /* Only for the results of foveal_reference. */
   FOVEAL_FP8 = 6,  /* e4m3, with f32 scales in a second tensor. */
   FOVEAL_Q8_0 = 7,
-  FOVEAL_Q4_0 = 8
+  FOVEAL_Q4_0 = 8,
+  FOVEAL_NVFP4 = 9,     /* e2m1, with an fp8 scale for each 16 channels in a second tensor. */
+  FOVEAL_FP8_BF16 = 10, /* e4m3 with e8m0 scales in a second tensor, then 64 channels of bf16. */
+  FOVEAL_E8M0 = 11
 };
 
 typedef int32_t foveal_device_kind;
@@ -47,8 +50,9 @@ enum { FOVEAL_CPU = 0, FOVEAL_CUDA = 1, FOVEAL_HIP = 2, FOVEAL_WEBGPU = 3, FOVEA
 
 enum { FOVEAL_MAX_RANK = 4 };
 
-/* A view of the caller's memory. Strides count elements and may be zero or negative. In q8_0 and
- * q4_0 the shape counts channels, the strides count bytes and the last stride is 1. */
+/* A view of the caller's memory. Strides count elements and may be zero or negative. In q8_0, q4_0,
+ * nvfp4 and fp8_bf16 the shape counts channels, the strides count bytes and the last stride is 1.
+ */
 typedef struct foveal_tensor {
   void* data;
   foveal_dtype dtype;
@@ -62,6 +66,23 @@ typedef struct foveal_tensor {
 /* A row-major view on the host. With a bad rank or a null shape, calls refuse the result. */
 FOVEAL_API foveal_tensor foveal_contiguous(const void* data, foveal_dtype dtype, int32_t rank,
                                            const int64_t* shape);
+
+/* The scales of nvfp4 or fp8_bf16 `data`, or of an fp8 output, row-major and with null data. With
+ * nonzero `swizzled` they are nvfp4's in the order that GEMM libraries take. */
+FOVEAL_API foveal_status foveal_scales_layout(const foveal_tensor* data, int32_t swizzled,
+                                              foveal_tensor* layout);
+
+/* Lets the layers of one model step share their schedule. Use it from one thread at a time. */
+typedef struct foveal_step foveal_step;
+
+/* The memory that one kind of call takes with `batch` sequences. */
+FOVEAL_API foveal_status foveal_step_bytes(int64_t batch, size_t* bytes);
+/* `memory` is on the calls' device. The caller keeps it until their work is done. */
+FOVEAL_API foveal_status foveal_step_create(void* memory, size_t bytes, foveal_step** step);
+/* Starts the next step. Call it when the lengths change: until then calls keep the old ones. */
+FOVEAL_API foveal_status foveal_step_reset(foveal_step* step);
+/* Null is fine. */
+FOVEAL_API void foveal_step_destroy(foveal_step* step);
 
 /* Where a call runs, and where its scratch memory comes from. A null context is all defaults. */
 typedef struct foveal_context {
@@ -82,6 +103,7 @@ typedef struct foveal_context {
                       void* job);
   /* How many workers `run_workers` can run at once. */
   size_t threads;
+  foveal_step* step;
 } foveal_context;
 
 /* A query at position p sees the keys from p - before to p + after. */
@@ -89,6 +111,18 @@ typedef struct foveal_window {
   int64_t before;
   int64_t after;
 } foveal_window;
+
+/* More keys under the same softmax. A query sees those that it lists. */
+typedef struct foveal_segment {
+  size_t struct_size;
+  const foveal_tensor* k;
+  const foveal_tensor* v;
+  const foveal_tensor* indices;
+  const foveal_tensor* k_scales;
+  const foveal_tensor* v_scales;
+  const foveal_tensor* k_global_scale;
+  const foveal_tensor* v_global_scale;
+} foveal_segment;
 
 /* Whatever a field points to is read during the call only. */
 typedef struct foveal_call {
@@ -126,6 +160,15 @@ typedef struct foveal_call {
   const char* route;
 
   const foveal_tensor* q_scales;
+  const foveal_tensor* k_global_scale;
+  const foveal_tensor* v_global_scale;
+  const foveal_segment* extra;
+  const foveal_tensor* out_rotary_cos;
+  const foveal_tensor* out_rotary_sin;
+  /* FOVEAL_FP8 or FOVEAL_NVFP4. `out` then has that dtype, and `out_scales` receives its scales. */
+  const foveal_dtype* out_format;
+  const foveal_tensor* out_scales;
+  const foveal_tensor* out_global_scale;
 } foveal_call;
 
 /* Computes `out` and, if given, `lse`. On a GPU the work is queued, not awaited. */
@@ -150,15 +193,18 @@ FOVEAL_API foveal_status foveal_merge(size_t count, const foveal_tensor* outs,
                                       const foveal_tensor* lses, const foveal_tensor* out,
                                       const foveal_tensor* lse, const foveal_context* context);
 
-/* What foveal_quantize does with the scales of an fp8 result: writes them or reads them. */
+/* What foveal_quantize does with the scales of an fp8 result, or the global scale of an nvfp4 one:
+ * writes them or reads them. */
 typedef int32_t foveal_scaling;
 enum { FOVEAL_SCALING_FIT = 0, FOVEAL_SCALING_KEEP = 1 };
 
-/* In both, `scales` belongs to the fp8 side and may be null. */
+/* In both, `scales` and `global_scale` belong to the quantized side and may be null. */
 FOVEAL_API foveal_status foveal_quantize(const foveal_tensor* x, const foveal_tensor* out,
-                                         const foveal_tensor* scales, foveal_scaling scaling,
+                                         const foveal_tensor* scales,
+                                         const foveal_tensor* global_scale, foveal_scaling scaling,
                                          const foveal_context* context);
 FOVEAL_API foveal_status foveal_dequantize(const foveal_tensor* x, const foveal_tensor* scales,
+                                           const foveal_tensor* global_scale,
                                            const foveal_tensor* out, const foveal_context* context);
 
 /* docs/caches.md defines the fields. */
@@ -177,6 +223,8 @@ typedef struct foveal_append_call {
   const foveal_tensor* rotary_sin;
   /* Nonzero turns channel 2i with 2i + 1, zero turns channel i with i + r / 2. */
   intptr_t rotary_interleaved;
+  const foveal_tensor* k_global_scale;
+  const foveal_tensor* v_global_scale;
 } foveal_append_call;
 
 /* Writes new keys and values after those in the cache, rotated and quantized on the way. */

@@ -16,11 +16,14 @@ enum class DType : std::int32_t {
   f16,
   bf16,
   i32,
-  boolean,  ///< One byte; nonzero is true.
-  f64,      ///< Only for the results of `reference`.
-  fp8,      ///< e4m3, with f32 scales in a second tensor.
-  q8_0,     ///< ggml's blocks of 32 channels in 34 bytes.
-  q4_0,     ///< ggml's blocks of 32 channels in 18 bytes.
+  boolean,   ///< One byte; nonzero is true.
+  f64,       ///< Only for the results of `reference`.
+  fp8,       ///< e4m3, with f32 scales in a second tensor.
+  q8_0,      ///< ggml's blocks of 32 channels in 34 bytes.
+  q4_0,      ///< ggml's blocks of 32 channels in 18 bytes.
+  nvfp4,     ///< e2m1, two channels a byte, with an fp8 scale for each 16 in a second tensor.
+  fp8_bf16,  ///< e4m3 with an e8m0 scale for each 64 in a second tensor, then 64 channels of bf16.
+  e8m0,      ///< A power of two: only for the scales of fp8_bf16.
 };
 
 enum class DeviceKind : std::int32_t { cpu, cuda, hip, webgpu, metal };
@@ -32,8 +35,9 @@ struct Device {
   bool operator==(const Device&) const = default;
 };
 
-/// A view of the caller's memory. Strides count elements and may be zero or negative. In the block
-/// formats the shape counts channels, the strides count bytes and a row's blocks are adjacent.
+/// A view of the caller's memory. Strides count elements and may be zero or negative. In q8_0,
+/// q4_0, nvfp4 and fp8_bf16 the shape counts channels, the strides count bytes and the last stride
+/// is 1.
 struct FOVEAL_API Tensor {
   static constexpr int kMaxRank = 4;
 

@@ -60,6 +60,8 @@ constexpr std::array kDTypes{NamedDType{"float32", f32},      NamedDType{"bfloat
                              NamedDType{"bool", boolean},     NamedDType{"float64", f64},
                              NamedDType{"float8_e4m3fn", fp8}};
 
+constexpr std::array kFormats{fp8, q8_0, q4_0, nvfp4, fp8_bf16};
+
 /// References in the table are never given back: it outlives the interpreter.
 const Framework& framework_of(nb::handle type) {
   static std::unordered_map<PyObject*, Framework> known;
@@ -68,14 +70,10 @@ const Framework& framework_of(nb::handle type) {
   return known.emplace(type.inc_ref().ptr(), Framework(adapter.release())).first->second;
 }
 
-bool is_quantized(nb::handle array) {
-  static nb::handle type;
-  if (!type) type = nb::object(nb::module_::import_("foveal._cache").attr("Quantized")).release();
-  return PyObject_TypeCheck(array.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
-}
-
 /// Whether Python holds this dtype as uint8.
-bool is_bytes(DType dtype) { return dtype == fp8 || dtype == q8_0 || dtype == q4_0; }
+bool is_bytes(DType dtype) {
+  return dtype == e8m0 || std::ranges::find(kFormats, dtype) != kFormats.end();
+}
 
 bool is_row_major(const Tensor& tensor, DType dtype, std::span<const std::int64_t> shape) {
   if (tensor.dtype != dtype || !std::ranges::equal(tensor.sizes(), shape)) return false;
@@ -99,20 +97,22 @@ Tensor typed(const Parameter& parameter, Memory memory) {
 /// Bytes in a quantized format, with the last axis counting channels.
 Tensor formatted(std::string_view name, Memory memory, DType format) {
   if (memory.dtype != "uint8" && memory.dtype != "int8" &&
-      (memory.dtype != "float8_e4m3fn" || format != fp8)) {
+      (memory.dtype != "float8_e4m3fn" || format == q8_0 || format == q4_0)) {
     refuse(PyExc_TypeError, "{} has {} data of dtype {}, expected uint8", name,
            foveal::name(format), memory.dtype);
   }
   Tensor& tensor = memory.tensor;
   tensor.dtype = format;
-  if (format == fp8) return tensor;
-  const std::int64_t block_bytes = row_bytes(format, kBlockChannels);
+  if (format == fp8 || format == e8m0) return tensor;
+  // A row of fp8_bf16 has one block that takes twice the bytes.
+  const std::int64_t surplus = row_bytes(format, 0);
+  const std::int64_t block_bytes = row_bytes(format, block_channels(format)) - surplus;
   const std::int64_t bytes = tensor.rank == 0 ? 1 : tensor.shape[tensor.rank - 1];
-  if (bytes % block_bytes != 0) {
+  if (bytes % block_bytes != 0 || bytes < surplus) {
     refuse(PyExc_ValueError, "{} has rows of {} bytes, expected whole {} blocks of {}", name, bytes,
            foveal::name(format), block_bytes);
   }
-  tensor.shape[tensor.rank - 1] = bytes / block_bytes * kBlockChannels;
+  tensor.shape[tensor.rank - 1] = (bytes - surplus) / block_bytes * block_channels(format);
   // Frameworks give an empty array any strides.
   if (tensor.elements() == 0) tensor.strides[tensor.rank - 1] = 1;
   return tensor;
@@ -120,12 +120,30 @@ Tensor formatted(std::string_view name, Memory memory, DType format) {
 
 }  // namespace
 
+nb::handle quantized_type() {
+  static nb::handle type;
+  if (!type) type = nb::object(nb::module_::import_("foveal._cache").attr("Quantized")).release();
+  return type;
+}
+
+bool is_quantized(nb::handle array) {
+  return PyObject_TypeCheck(array.ptr(), reinterpret_cast<PyTypeObject*>(quantized_type().ptr())) !=
+         0;
+}
+
+std::int64_t block_channels(DType format) {
+  if (format == fp8) return 1;
+  if (format == nvfp4) return 16;
+  return format == fp8_bf16 ? 64 : 32;
+}
+
 DType format_named(nb::handle format) {
   if (!nb::isinstance<nb::str>(format)) wrong_type("format", format, "a str");
-  for (const DType dtype : {fp8, q8_0, q4_0}) {
+  for (const DType dtype : kFormats) {
     if (name(dtype) == nb::cast<std::string_view>(format)) return dtype;
   }
-  refuse(PyExc_ValueError, "format is {!r}, expected 'fp8', 'q8_0' or 'q4_0'", format);
+  refuse(PyExc_ValueError, "format is {!r}, expected 'fp8', 'q8_0', 'q4_0', 'nvfp4' or 'fp8_bf16'",
+         format);
 }
 
 DType float_dtype_named(nb::handle dtype) {
@@ -197,10 +215,21 @@ Cache Arrays::view_cache(std::string_view name, nb::handle array, Access access)
     return {view({name, "f32, f16, bf16 or a foveal.Quantized"}, array, access), std::nullopt};
   }
   const DType format = format_named(array.attr("format"));
-  const Tensor data = formatted(name, open(name, array.attr("data"), access), format);
-  const nb::object scales = array.attr("scales");
-  if (scales.is_none()) return {data, std::nullopt};
-  return {data, view({std::string(name) + ".scales", "f32"}, scales, access)};
+  Cache cache{formatted(name, open(name, array.attr("data"), access), format)};
+  if (const nb::object scales = array.attr("scales"); !scales.is_none()) {
+    const std::string label = std::string(name) + ".scales";
+    cache.scales = format == nvfp4 || format == fp8_bf16
+                       ? formatted(label, open(label, scales, access), format == nvfp4 ? fp8 : e8m0)
+                       : view({label, "f32"}, scales, access);
+  }
+  if (const nb::object global = array.attr("global_scale"); !global.is_none()) {
+    if (format != nvfp4) {
+      refuse(PyExc_ValueError, "{} is {} with a global scale, expected nvfp4", name,
+             foveal::name(format));
+    }
+    cache.global_scale = view({std::string(name) + ".global_scale", "f32"}, global);
+  }
+  return cache;
 }
 
 void Arrays::return_numpy() {

@@ -13,8 +13,8 @@ namespace foveal::python {
 
 namespace nb = nanobind;
 
-/// The channels in a block of q8_0 or q4_0.
-constexpr std::int64_t kBlockChannels = 32;
+/// The channels that a row of a quantized format is a multiple of.
+std::int64_t block_channels(DType format);
 
 struct Framework;
 struct Memory;
@@ -29,6 +29,10 @@ struct Result {
   nb::object array;
   Tensor tensor;
 };
+
+/// Whether it is a `foveal.Quantized`.
+bool is_quantized(nb::handle array);
+nb::handle quantized_type();
 
 /// The arrays of one call, kept alive until it ends. The first that is read decides the stream,
 /// the allocator and the kind of the results.
@@ -47,7 +51,7 @@ class Arrays {
   /// Runs `work(context)` without the GIL.
   template <class Work>
   void run(const Work& work) {
-    const Context context = this->context();
+    Context context = this->context();
     const nb::gil_scoped_release unlocked;
     work(context);
   }

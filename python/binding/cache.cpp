@@ -39,36 +39,48 @@ void check_quantizable(const Tensor& x, DType format, nb::handle per, nb::handle
     refuse(PyExc_ValueError, "{} is given for {}, whose blocks hold their own scales, expected fp8",
            per.is_none() ? "scales" : "per", name(format));
   }
-  if (const std::int64_t channels = x.sizes().back(); channels % kBlockChannels != 0) {
+  if (const std::int64_t channels = x.sizes().back(); channels % block_channels(format) != 0) {
     refuse(PyExc_ValueError, "x has head size {}, expected a multiple of {} for {}", channels,
-           kBlockChannels, name(format));
+           block_channels(format), name(format));
   }
 }
 
-/// Returns `(data, scales)`.
+/// Returns `(data, scales, global_scale)`.
 nb::tuple call_quantize(nb::handle array, nb::handle format_name, nb::handle per,
-                        nb::handle given_scales) {
+                        nb::handle given_scales, nb::handle given_global, nb::handle swizzle) {
   Arrays arrays;
   const Tensor x = arrays.view({"x"}, array);
   const DType format = format_named(format_name);
   check_quantizable(x, format, per, given_scales);
+  const ScaleOrder order = to_scale_order("swizzle", swizzle, format);
 
-  const bool fits_scales = format == DType::fp8 && given_scales.is_none();
-  Cache out;
-  Result fitted;
-  if (fits_scales) {
-    fitted = arrays.allocate(DType::f32, scales_shape(x, per));
-    out.scales = fitted.tensor;
-  } else if (!given_scales.is_none()) {
-    out.scales = arrays.view({"scales", "f32"}, given_scales);
-  }
   const Result data = arrays.allocate(format, x.sizes());
-  out.data = data.tensor;
+  Cache out{data.tensor};
+  Result scales;
+  Result global;
+  if (!given_scales.is_none()) {
+    out.scales = arrays.view({"scales", "f32"}, given_scales);
+  } else if (format == DType::fp8) {
+    scales = arrays.allocate(DType::f32, scales_shape(x, per));
+  } else if (format == DType::nvfp4 || format == DType::fp8_bf16) {
+    const Tensor layout = scales_layout(out.data, order);
+    scales = arrays.allocate(layout.dtype, layout.sizes());
+  }
+  if (!given_global.is_none()) {
+    out.global_scale = arrays.view({"global_scale", "f32"}, given_global);
+  } else if (format == DType::nvfp4) {
+    global = arrays.allocate(DType::f32, {});
+  }
+  if (scales.array) out.scales = scales.tensor;
+  if (global.array) out.global_scale = global.tensor;
+
+  const bool fits = given_scales.is_none() && given_global.is_none();
   arrays.run([&](const Context& context) {
-    quantize(x, out, fits_scales ? Scaling::fit : Scaling::keep, context);
+    quantize(x, out, fits ? Scaling::fit : Scaling::keep, context);
   });
   return nb::make_tuple(arrays.finish(data),
-                        fits_scales ? arrays.finish(fitted) : nb::borrow(given_scales));
+                        scales.array ? arrays.finish(scales) : nb::borrow(given_scales),
+                        global.array ? arrays.finish(global) : nb::borrow(given_global));
 }
 
 nb::object call_dequantize(nb::handle array, nb::handle dtype) {
@@ -110,7 +122,7 @@ void call_append(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handl
 
 void define_cache_functions(nb::module_& module) {
   const auto any = nb::arg().none();
-  module.def("quantize", call_quantize, any, any, any, any);
+  module.def("quantize", call_quantize, any, any, any, any, any, any);
   module.def("dequantize", call_dequantize, any, any);
   module.def("append", call_append, any, any, any, any, any, any, any, any);
 }

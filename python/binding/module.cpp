@@ -8,6 +8,7 @@
 #include "doctor.hpp"
 #include "errors.hpp"
 #include "options.hpp"
+#include "step.hpp"
 
 namespace foveal::python {
 namespace {
@@ -15,25 +16,46 @@ namespace {
 /// Allocates the results that the caller did not pass, and fills them through `work`.
 template <class Work>
 nb::object compute(Request& request, std::optional<DType> dtype, const Work& work) {
-  auto& [arrays, call, given_out, return_lse] = request;
+  Arrays& arrays = request.arrays;
+  Call& call = request.call;
   const Tensor layout = result_layout(call);
+  const ScaleOrder order = to_scale_order("out_swizzle", request.out_swizzle, call.out_format);
   Result out;
+  Result scales;
   Result lse;
-  if (!given_out) {
+  if (!request.out) {
     out = arrays.allocate(dtype.value_or(layout.dtype), layout.sizes());
     call.out = out.tensor;
   }
-  if (return_lse) {
+  if (!request.out && call.out_format && !dtype) {
+    const Tensor like = scales_layout(layout, order);
+    scales = arrays.allocate(like.dtype, like.sizes());
+    call.out_scales = scales.tensor;
+  }
+  if (request.return_lse) {
     lse = arrays.allocate(dtype.value_or(DType::f32), layout.sizes().first(layout.rank - 1));
     call.lse = lse.tensor;
   }
   arrays.run(work);
-  nb::object result = given_out ? nb::borrow(given_out) : arrays.finish(out);
-  return return_lse ? nb::make_tuple(result, arrays.finish(lse)) : result;
+  nb::object result = request.out ? nb::borrow(request.out) : arrays.finish(out);
+  if (scales.array) {
+    result = quantized_type()(result, name(layout.dtype), arrays.finish(scales),
+                              request.out_global_scale);
+  }
+  return request.return_lse ? nb::make_tuple(result, arrays.finish(lse)) : result;
 }
 
 nb::object call_attention(Request& request) {
-  return compute(request, {}, [&](const Context& context) { attention(request.call, context); });
+  Step* step = nullptr;
+  if (request.step) {
+    // The batch is read from the shapes, so a wrong one has to be refused first.
+    result_layout(request.call);
+    step = nb::cast<OwnedStep&>(request.step).prepare(request);
+  }
+  return compute(request, {}, [&](Context& context) {
+    context.step = step;
+    attention(request.call, context);
+  });
 }
 
 nb::object call_reference(Request& request) {
@@ -135,6 +157,7 @@ void define(nb::module_& module) {
   define_request<call_workspace_bytes>(module, "workspace_bytes");
   module.def("merge", call_merge);
   define_doctor(module);
+  define_step(module);
   define_cache_functions(module);
   module.def("devices", list_devices);
   module.def("routes", list_routes);

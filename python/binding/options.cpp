@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "errors.hpp"
+#include "step.hpp"
 
 namespace foveal::python {
 namespace {
@@ -51,6 +52,51 @@ constexpr std::array kArrayOptions{
     ArrayOption{{"indices", "int32"}, &Call::indices},
 };
 
+void expect_items(std::string_view name, nb::handle value, size_t count, const char* expected) {
+  if (!is_tuple_or_list(value)) wrong_type(name, value, expected);
+  if (nb::len(value) == count) return;
+  refuse(PyExc_ValueError, "{} has length {}, expected {}", name, nb::len(value), expected);
+}
+
+Segment to_segment(Arrays& arrays, nb::handle value) {
+  expect_items("extra", value, 3, "a tuple (k, v, indices)");
+  return {arrays.view_cache("extra's k", value[0]), arrays.view_cache("extra's v", value[1]),
+          arrays.view({"extra's indices", "int32"}, value[2])};
+}
+
+OutRotary to_out_rotary(Arrays& arrays, nb::handle value) {
+  expect_items("out_rotary", value, 2, "a pair (cos, sin)");
+  return {arrays.view({"out_rotary's cos", "f32 or q's dtype"}, value[0]),
+          arrays.view({"out_rotary's sin", "f32 or q's dtype"}, value[1])};
+}
+
+DType to_out_format(nb::handle value) {
+  const std::string format = to_text("out_format", value);
+  if (format == "fp8" || format == "nvfp4") return format_named(value);
+  refuse(PyExc_ValueError, "out_format is {!r}, expected 'fp8' or 'nvfp4'", value);
+}
+
+/// A quantized `out` brings its format and its scales.
+void read_out(Request& request) {
+  Call& call = request.call;
+  if (!request.out_swizzle.is_none() && to_flag("out_swizzle", request.out_swizzle)) {
+    refuse(PyExc_ValueError, "out_swizzle and out are both given, expected only one");
+  }
+  if (!is_quantized(request.out)) {
+    if (call.out_format) wrong_type("out", request.out, "a foveal.Quantized with out_format");
+    call.out = request.arrays.view({"out", "q's dtype"}, request.out, Arrays::Access::write);
+    return;
+  }
+  if (call.out_global_scale) {
+    refuse(PyExc_ValueError, "out_global_scale and out are both given, expected only one");
+  }
+  const Cache out = request.arrays.view_cache("out", request.out, Arrays::Access::write);
+  call.out = out.data;
+  call.out_scales = out.scales;
+  call.out_global_scale = out.global_scale;
+  call.out_format = call.out_format.value_or(out.data.dtype);
+}
+
 void read_option(std::string_view name, nb::handle value, Request& request) {
   Call& call = request.call;
   const bool given = !value.is_none();
@@ -75,9 +121,21 @@ void read_option(std::string_view name, nb::handle value, Request& request) {
       call.q_start = request.arrays.view({name, "int32"}, value);
     }
   } else if (name == "out") {
-    if (!given) return;
-    request.out = value;
-    call.out = request.arrays.view({name, "q's dtype"}, value, Arrays::Access::write);
+    if (given) request.out = value;
+  } else if (name == "extra") {
+    if (given) call.extra = to_segment(request.arrays, value);
+  } else if (name == "out_rotary") {
+    if (given) call.out_rotary = to_out_rotary(request.arrays, value);
+  } else if (name == "out_format") {
+    if (given) call.out_format = to_out_format(value);
+  } else if (name == "out_swizzle") {
+    request.out_swizzle = value;
+  } else if (name == "out_global_scale") {
+    request.out_global_scale = value;
+    if (given) call.out_global_scale = request.arrays.view({name, "f32"}, value);
+  } else if (name == "step") {
+    if (given && !nb::isinstance<OwnedStep>(value)) wrong_type(name, value, "a foveal.Step");
+    if (given) request.step = value;
   } else {
     const auto is_named = [&](const ArrayOption& option) { return option.parameter.name == name; };
     const auto* option = std::ranges::find_if(kArrayOptions, is_named);
@@ -100,9 +158,12 @@ Request::Request(nb::handle q, nb::handle k, nb::handle v, const nb::dict& optio
   call.k_scales = keys.scales;
   call.v = values.data;
   call.v_scales = values.scales;
+  call.k_global_scale = keys.global_scale;
+  call.v_global_scale = values.global_scale;
   for (const auto [name, value] : options) {
     read_option(nb::cast<std::string_view>(name), value, *this);
   }
+  if (out) read_out(*this);
 }
 
 bool to_flag(std::string_view name, nb::handle value) {
@@ -111,6 +172,13 @@ bool to_flag(std::string_view name, nb::handle value) {
     wrong_type(name, value, "a bool");
   }
   return static_cast<bool>(nb::bool_(value));
+}
+
+ScaleOrder to_scale_order(std::string_view name, nb::handle swizzle, std::optional<DType> format) {
+  if (swizzle.is_none() || !to_flag(name, swizzle)) return ScaleOrder::plain;
+  if (format != DType::nvfp4)
+    refuse(PyExc_ValueError, "{} is given, expected the format nvfp4 with it", name);
+  return ScaleOrder::swizzled;
 }
 
 std::int64_t to_integer(std::string_view name, nb::handle value, const char* expected) {

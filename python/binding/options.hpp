@@ -11,6 +11,9 @@ struct Request {
   /// The caller's `out`, if there is one.
   nb::handle out;
   bool return_lse = false;
+  nb::handle out_global_scale = Py_None;
+  nb::handle out_swizzle = Py_None;
+  nb::handle step;
 
   /// An option that is None keeps its default.
   Request(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options);
@@ -21,6 +24,8 @@ inline bool is_tuple_or_list(nb::handle value) {
 }
 
 bool to_flag(std::string_view name, nb::handle value);
+/// Only nvfp4 can have its scales swizzled.
+ScaleOrder to_scale_order(std::string_view name, nb::handle swizzle, std::optional<DType> format);
 /// Saturates, since no limit lies beyond 64 bits.
 std::int64_t to_integer(std::string_view name, nb::handle value, const char* expected = "an int");
 std::string to_text(std::string_view name, nb::handle value);

@@ -3,7 +3,7 @@
 from foveal import _core
 from foveal._attention import attention, merge, reference, workspace_bytes
 from foveal._cache import Quantized, Rotary, append, dequantize, quantize
-from foveal._core import UnsupportedError
+from foveal._core import Step, UnsupportedError
 from foveal._doctor import Checkup, cache_dir, check_route, has_passed, record_check
 from foveal._routes import (
     DeviceInfo,
@@ -26,6 +26,7 @@ __all__ = [
     "Quantized",
     "Rotary",
     "RouteInfo",
+    "Step",
     "UnsupportedError",
     "Verdict",
     "append",

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from foveal import _core
 from foveal._cache import Quantized
+from foveal._core import Step
 from foveal._frameworks import Array
 
 _Declaration = TypeVar("_Declaration", bound=Callable[..., Any])
@@ -45,8 +46,14 @@ def attention(
     page_table: Array | None = None,
     max_q: int | None = None,
     indices: Array | None = None,
+    extra: tuple[Array | Quantized, Array | Quantized, Array] | None = None,
+    out_rotary: tuple[Array, Array] | None = None,
+    out_format: Literal["fp8", "nvfp4"] | None = None,
+    out_global_scale: Array | None = None,
+    out_swizzle: bool = False,
     return_lse: bool = False,
-    out: Array | None = None,
+    out: Array | Quantized | None = None,
+    step: Step | None = None,
     batch_invariant: bool = False,
     backend: str | None = None,
     route: str | None = None,
@@ -75,8 +82,15 @@ def attention(
         page_table: [b, n]. Each sequence's pages, in order.
         max_q: An upper bound on the queries of a packed sequence.
         indices: [b, sq, n]. The only keys that a query sees. -1 is skipped.
+        extra: (k2, v2, indices2). More keys under the same softmax: those that indices2 lists.
+        out_rotary: (cos, sin), each [b, sq, r / 2]. Undoes a rotary embedding on the output's last
+            r channels, in adjacent pairs.
+        out_format: Returns a `Quantized`: "fp8" with a scale for each 128 channels, or "nvfp4".
+        out_global_scale: One f32, the global scale of an nvfp4 output. The default is 1.
+        out_swizzle: Orders an nvfp4 output's scales as GEMM libraries take them.
         return_lse: Also return each row's log-sum-exp, in f32.
-        out: An array to write the result into.
+        out: An array or a `Quantized` to write the result into.
+        step: Shares the schedule with the other layers of this model step.
         batch_invariant: Make a query's bits independent of the rest of the call.
         backend: "cpu" or "cuda". The default is where the arrays are.
         route: Forces one of `routes()`.

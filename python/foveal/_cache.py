@@ -13,14 +13,31 @@ class Quantized:
 
     Attributes:
         data: uint8 [..., bytes of a row]. For "fp8" it may also be float8_e4m3fn.
-        format: "fp8", "q8_0" or "q4_0".
+        format: "fp8", "q8_0", "q4_0", "nvfp4" or "fp8_bf16".
         scales: For "fp8", f32 factors that broadcast to `data`, except that their last axis counts
-            equal blocks of channels. None means 1.
+            equal blocks of channels. None means 1. For "nvfp4", uint8 [..., d / 16], or one axis
+            of them if swizzled. For "fp8_bf16", uint8 [..., d / 64 - 1].
+        global_scale: For "nvfp4", one f32 that the values are divided by. None means 1.
     """
 
     data: Array
     format: str
     scales: Array | None = None
+    global_scale: Array | None = None
+
+    @classmethod
+    def from_flashmla(cls, pages: Array) -> "Quantized":
+        """Views of FlashMLA's fp8 cache for DeepSeek V4, which is [pages, page, 1, 584] bytes."""
+        row, scales, padded_scales = 576, 7, 8
+        shape = tuple(pages.shape)
+        if len(shape) != 4 or shape[2:] != (1, row + padded_scales):
+            raise ValueError(f"pages has shape {list(shape)}, expected [pages, page, 1, 584]")
+        count, page = shape[:2]
+        # A page holds all of its rows, and then all of their scales.
+        flat = pages.reshape(count, page * shape[3])
+        rows = flat[:, : page * row].reshape(count, page, 1, row)
+        exponents = flat[:, page * row :].reshape(count, page, 1, padded_scales)
+        return cls(rows, "fp8_bf16", exponents[..., :scales])
 
 
 class Rotary(NamedTuple):
@@ -43,18 +60,24 @@ def quantize(
     *,
     per: Literal["tensor", "head", "token"] | int | None = None,
     scales: Array | None = None,
+    global_scale: Array | None = None,
+    swizzle: bool = False,
 ) -> Quantized:
     """Encodes keys or values, into arrays of x's kind on x's device.
 
     Args:
         x: [..., heads, d] in f32, f16 or bf16.
-        format: "fp8" (e4m3), or "q8_0" or "q4_0", which need a d that is a multiple of 32.
+        format: "fp8" (e4m3), or for a d that is a multiple of 32 "q8_0" or "q4_0", of 16 "nvfp4"
+            and of 64 "fp8_bf16".
         per: What shares an fp8 scale: the "tensor", a "head" (the default), one "token" of one
             head, or this number of channels of one token and head.
         scales: fp8 scales to use instead of fitting new ones. Values beyond their range saturate.
+        global_scale: An nvfp4 global scale to use instead of fitting one.
+        swizzle: Orders nvfp4 scales as GEMM libraries take them, for a matrix with a row for each
+            token of x [..., tokens, heads, d].
     """
-    data, scales = _core.quantize(x, format, per, scales)
-    return Quantized(data, format, scales)
+    data, scales, global_scale = _core.quantize(x, format, per, scales, global_scale, swizzle)
+    return Quantized(data, format, scales, global_scale)
 
 
 def dequantize(x: Quantized, dtype: Any = "float32") -> Array:

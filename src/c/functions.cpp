@@ -64,6 +64,32 @@ foveal_tensor foveal_contiguous(const void* data, foveal_dtype dtype, int32_t ra
   return to_c(Tensor::contiguous(data, static_cast<DType>(dtype), std::span(shape, rank)));
 }
 
+foveal_status foveal_scales_layout(const foveal_tensor* data, int32_t swizzled,
+                                   foveal_tensor* layout) {
+  return guarded([&] {
+    const ScaleOrder order = swizzled != 0 ? ScaleOrder::swizzled : ScaleOrder::plain;
+    required("layout", layout) = to_c(scales_layout(tensor_from("data", data), order));
+  });
+}
+
+foveal_status foveal_step_bytes(int64_t batch, size_t* bytes) {
+  return guarded([&] { required("bytes", bytes) = Step::bytes(batch); });
+}
+
+foveal_status foveal_step_create(void* memory, size_t bytes, foveal_step** step) {
+  return guarded([&] {
+    foveal_step*& created = required("step", step);
+    if (memory == nullptr && bytes > 0) bad_value("memory is null, expected {} bytes", bytes);
+    created = new foveal_step{Step({static_cast<std::byte*>(memory), bytes})};
+  });
+}
+
+foveal_status foveal_step_reset(foveal_step* step) {
+  return guarded([&] { required("step", step).step.reset(); });
+}
+
+void foveal_step_destroy(foveal_step* step) { delete step; }
+
 foveal_status foveal_attention(const foveal_call* call, const foveal_context* context) {
   return guarded([&] { attention(call_from(call), CallersContext(context)); });
 }
@@ -115,21 +141,22 @@ foveal_status foveal_merge(size_t count, const foveal_tensor* outs, const foveal
 }
 
 foveal_status foveal_quantize(const foveal_tensor* x, const foveal_tensor* out,
-                              const foveal_tensor* scales, foveal_scaling scaling,
-                              const foveal_context* context) {
+                              const foveal_tensor* scales, const foveal_tensor* global_scale,
+                              foveal_scaling scaling, const foveal_context* context) {
   return guarded([&] {
     if (scaling != FOVEAL_SCALING_FIT && scaling != FOVEAL_SCALING_KEEP) {
       bad_value("scaling is {}, expected FOVEAL_SCALING_FIT or FOVEAL_SCALING_KEEP", scaling);
     }
-    quantize(tensor_from("x", x), {tensor_from("out", out), optional_tensor_from(scales)},
+    quantize(tensor_from("x", x), cache_from("out", out, scales, global_scale),
              scaling == FOVEAL_SCALING_FIT ? Scaling::fit : Scaling::keep, CallersContext(context));
   });
 }
 
 foveal_status foveal_dequantize(const foveal_tensor* x, const foveal_tensor* scales,
-                                const foveal_tensor* out, const foveal_context* context) {
+                                const foveal_tensor* global_scale, const foveal_tensor* out,
+                                const foveal_context* context) {
   return guarded([&] {
-    dequantize({tensor_from("x", x), optional_tensor_from(scales)}, tensor_from("out", out),
+    dequantize(cache_from("x", x, scales, global_scale), tensor_from("out", out),
                CallersContext(context));
   });
 }

@@ -55,6 +55,12 @@ std::optional<Tensor> optional_tensor_from(const foveal_tensor* tensor) {
   return tensor_from("", tensor);
 }
 
+Cache cache_from(std::string_view name, const foveal_tensor* data, const foveal_tensor* scales,
+                 const foveal_tensor* global_scale) {
+  return {tensor_from(name, data), optional_tensor_from(scales),
+          optional_tensor_from(global_scale)};
+}
+
 foveal_tensor to_c(const Tensor& tensor) {
   foveal_tensor t{};
   t.data = tensor.data;
@@ -91,6 +97,10 @@ Call call_from(const foveal_call* call) {
               .indices = optional_tensor_from(given.indices),
               .k_scales = optional_tensor_from(given.k_scales),
               .v_scales = optional_tensor_from(given.v_scales),
+              .k_global_scale = optional_tensor_from(given.k_global_scale),
+              .v_global_scale = optional_tensor_from(given.v_global_scale),
+              .out_scales = optional_tensor_from(given.out_scales),
+              .out_global_scale = optional_tensor_from(given.out_global_scale),
               .batch_invariant = given.batch_invariant != 0};
   if (given.q_start != nullptr && given.q_start_array != nullptr) {
     bad_value("q_start and q_start_array are both given, expected only one");
@@ -98,6 +108,17 @@ Call call_from(const foveal_call* call) {
   if (given.q_start != nullptr) result.q_start = *given.q_start;
   if (given.q_start_array != nullptr) result.q_start = tensor_from("", given.q_start_array);
   if (given.window != nullptr) result.window = Window{given.window->before, given.window->after};
+  if (given.extra != nullptr) {
+    const foveal_segment extra = upgraded("foveal_segment", given.extra);
+    result.extra = {cache_from("extra's k", extra.k, extra.k_scales, extra.k_global_scale),
+                    cache_from("extra's v", extra.v, extra.v_scales, extra.v_global_scale),
+                    tensor_from("extra's indices", extra.indices)};
+  }
+  if (given.out_rotary_cos != nullptr || given.out_rotary_sin != nullptr) {
+    result.out_rotary = {tensor_from("out_rotary_cos", given.out_rotary_cos),
+                         tensor_from("out_rotary_sin", given.out_rotary_sin)};
+  }
+  if (given.out_format != nullptr) result.out_format = static_cast<DType>(*given.out_format);
   if (given.backend != nullptr) result.backend = given.backend;
   if (given.route != nullptr) result.route = given.route;
   return result;
@@ -106,14 +127,14 @@ Call call_from(const foveal_call* call) {
 Append append_from(const foveal_append_call* call) {
   const foveal_append_call given = upgraded("foveal_append_call", call);
   Append result{
-      .k_cache = {tensor_from("k_cache", given.k_cache), optional_tensor_from(given.k_scales)},
+      .k_cache = cache_from("k_cache", given.k_cache, given.k_scales, given.k_global_scale),
       .k = tensor_from("k", given.k),
       .v = optional_tensor_from(given.v),
       .kv_lengths = tensor_from("kv_lengths", given.kv_lengths),
       .page_table = optional_tensor_from(given.page_table),
       .q_offsets = optional_tensor_from(given.q_offsets)};
-  if (given.v_cache != nullptr || given.v_scales != nullptr) {
-    result.v_cache = {tensor_from("v_cache", given.v_cache), optional_tensor_from(given.v_scales)};
+  if (given.v_cache != nullptr || given.v_scales != nullptr || given.v_global_scale != nullptr) {
+    result.v_cache = cache_from("v_cache", given.v_cache, given.v_scales, given.v_global_scale);
   }
   if (given.rotary_cos != nullptr || given.rotary_sin != nullptr) {
     result.rotary = {tensor_from("rotary_cos", given.rotary_cos),
@@ -126,6 +147,7 @@ CallersContext::CallersContext(const foveal_context* context) {
   if (context == nullptr) return;
   given_ = upgraded("foveal_context", context);
   stream = given_.stream;
+  if (given_.step != nullptr) step = &given_.step->step;
   if (given_.workspace != nullptr) {
     workspace = {static_cast<std::byte*>(given_.workspace), given_.workspace_bytes};
   }

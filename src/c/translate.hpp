@@ -8,6 +8,10 @@
 #include "foveal/foveal.h"
 #include "foveal/foveal.hpp"
 
+struct foveal_step {
+  foveal::Step step;
+};
+
 namespace foveal::c {
 
 template <class T>
@@ -18,6 +22,8 @@ T& required(std::string_view name, T* pointer) {
 
 Tensor tensor_from(std::string_view name, const foveal_tensor* tensor);
 std::optional<Tensor> optional_tensor_from(const foveal_tensor* tensor);
+Cache cache_from(std::string_view name, const foveal_tensor* data, const foveal_tensor* scales,
+                 const foveal_tensor* global_scale);
 foveal_tensor to_c(const Tensor& tensor);
 
 Call call_from(const foveal_call* call);

@@ -72,6 +72,8 @@ struct Case {
   Ranges ranges = Ranges::none;
   /// How many keys each query lists.
   std::optional<int> indices{};
+  /// How many keys of a second segment each query lists.
+  std::optional<int> extra{};
   /// The axes of a mask or bias, with 1 where it is broadcast: "bhqk", "b11k", "qk". Empty is none.
   std::string_view mask{};
   std::string_view bias{};
@@ -82,6 +84,8 @@ struct Case {
   std::optional<double> softcap{};
   bool alibi = false;
   bool sinks = false;
+  /// The pairs of channels that `out_rotary` turns back.
+  std::optional<int> rotary{};
   bool lse = true;
   bool batch_invariant = false;
   /// Scores grow along the keys, so that a running maximum keeps moving.

@@ -138,7 +138,8 @@ void Judge::sample_rows(int64_t effort) {
     const int64_t rows = int64_t{s.queries} * p_.heads;
     if (rows == 0) continue;
     const int64_t row_cost =
-        std::max(p_.indices ? p_.index_count : s.keys, 8) * int64_t{p_.d + p_.dv};
+        std::max((p_.indices ? p_.index_count : s.keys) + p_.extra.index_count, 8) *
+        int64_t{p_.d + p_.dv};
     const int64_t count = std::min(std::max(effort / row_cost, kFewestRows) / sequences + 1, rows);
     std::set<int64_t> chosen{0, rows - 1};
     for (int64_t i = 0; i < count; ++i) {

@@ -10,7 +10,7 @@ namespace foveal::check {
 namespace {
 
 /// The smallest step that keeps a dtype's elements aligned, in the units of its strides.
-int64_t least_step(DType dtype) { return is_blocked(dtype) ? 2 : 1; }
+int64_t least_step(DType dtype) { return is_blocked(dtype) || dtype == DType::fp8_bf16 ? 2 : 1; }
 
 /// A tensor without memory.
 Tensor lay_out(DType dtype, const Shape& shape, Layout layout) {
@@ -20,7 +20,7 @@ Tensor lay_out(DType dtype, const Shape& shape, Layout layout) {
   int64_t stride = row_bytes(dtype, shape[last]) / stride_bytes(dtype);
   if (layout == Layout::padded) stride = round_up<int64_t>(stride + 1, 16 / stride_bytes(dtype));
   if (layout == Layout::odd) stride += least_step(dtype);
-  if (layout == Layout::spread && !is_blocked(dtype)) {
+  if (layout == Layout::spread && !is_packed(dtype)) {
     t.strides[last] = 2;
     stride *= 2;
   }

@@ -33,6 +33,7 @@ Call Placement::operator()(Call host) const {
   for_each_input(host, [&](std::string_view /*name*/, Tensor& input) { input = (*this)(input); });
   if (host.out) host.out = (*this)(*host.out);
   if (host.lse) host.lse = (*this)(*host.lse);
+  if (host.out_scales) host.out_scales = (*this)(*host.out_scales);
   return host;
 }
 

@@ -101,8 +101,21 @@ class Builder {
     return option(f32, joined(slots, {heads, blocks}));
   }
 
-  void add_keys_and_values() {
-    const Shape slots = add_cache_layout();
+  foveal::Cache with_scales(const Tensor& data, const Shape& slots) {
+    if (!has_scale_bytes(data.dtype)) return {data, scales_for(data, slots)};
+    const Tensor layout = scales_layout(data);
+    foveal::Cache cache{data, option(layout.dtype, {layout.sizes().begin(), layout.sizes().end()})};
+    if (data.dtype == nvfp4 && c_.scales != Scales::none) {
+      cache.global_scale = option(f32, {});
+      fill(*cache.global_scale, random_.uniform(20, 300));
+    }
+    return cache;
+  }
+
+  /// Without its indices.
+  Segment make_segment(const Shape& slots) {
+    Tensor k;
+    Tensor v;
     const auto cache = [&](DType dtype, int heads, int width) {
       return memory_.input(dtype, joined(slots, {heads, width}), c_.kv_layout, c_.offset);
     };
@@ -110,15 +123,31 @@ class Builder {
     const int channel_axis = head_axis + 1;
     if (c_.sharing == Sharing::interleaved) {
       const Tensor both = cache(c_.k_dtype, 2 * c_.kv_heads, std::max(c_.d, c_.dv));
-      call_.k = slice(slice(both, head_axis, 0, c_.kv_heads), channel_axis, 0, c_.d);
-      call_.v = slice(slice(both, head_axis, c_.kv_heads, c_.kv_heads), channel_axis, 0, c_.dv);
+      k = slice(slice(both, head_axis, 0, c_.kv_heads), channel_axis, 0, c_.d);
+      v = slice(slice(both, head_axis, c_.kv_heads, c_.kv_heads), channel_axis, 0, c_.dv);
     } else {
-      call_.k = cache(c_.k_dtype, c_.kv_heads, c_.d);
-      call_.v = c_.sharing == Sharing::v_in_k ? slice(call_.k, channel_axis, 0, c_.dv)
-                                              : cache(c_.v_dtype, c_.kv_heads, c_.dv);
+      k = cache(c_.k_dtype, c_.kv_heads, c_.d);
+      v = c_.sharing == Sharing::v_in_k ? slice(k, channel_axis, 0, c_.dv)
+                                        : cache(c_.v_dtype, c_.kv_heads, c_.dv);
     }
-    call_.k_scales = scales_for(call_.k, slots);
-    call_.v_scales = scales_for(call_.v, slots);
+    Segment segment{with_scales(k, slots), with_scales(v, slots)};
+    if (c_.sharing == Sharing::v_in_k && has_scale_bytes(k.dtype)) segment.v = segment.k;
+    return segment;
+  }
+
+  void add_keys_and_values() {
+    const Segment own = make_segment(add_cache_layout());
+    call_.k = own.k.data;
+    call_.v = own.v.data;
+    call_.k_scales = own.k.scales;
+    call_.v_scales = own.v.scales;
+    call_.k_global_scale = own.k.global_scale;
+    call_.v_global_scale = own.v.global_scale;
+    if (!c_.extra) return;
+    const int64_t keys = random_.between(1, 2 * *c_.extra + 1);
+    const int64_t outer = c_.cache == Cache::paged ? 3 : c_.batch;
+    call_.extra = make_segment(c_.cache == Cache::packed ? Shape{keys} : Shape{outer, keys});
+    call_.extra->indices = option(i32, joined(tokens_, {*c_.extra}));
   }
 
   void add_visibility() {
@@ -153,6 +182,10 @@ class Builder {
     if (c_.alibi) {
       call_.alibi = option(dtype, {c_.heads});
       fill(*call_.alibi, [&](const Index& /*at*/) { return std::exp2(random_.uniform(-10, -4)); });
+    }
+    if (c_.rotary) {
+      const Shape shape = joined(tokens_, {*c_.rotary});
+      call_.out_rotary = {option(dtype, shape), option(dtype, shape)};
     }
     if (c_.sinks) {
       call_.sinks = option(dtype, {c_.heads});

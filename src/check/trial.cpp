@@ -20,7 +20,9 @@ struct Runs {
 /// First in a workspace of poison, then in whatever that run left there.
 Runs run_twice(const Plan& plan, const Problem& p, const Placement& placed, const Call& host,
                const std::function<void(Variant)>& on_turn) {
-  const size_t bytes = p.query_tokens() == 0 ? 0 : plan.route->workspace_bytes(p, plan.variant, {});
+  // The room for aligning it is not needed here, and is guarded too.
+  const size_t bytes =
+      std::max(workspace_bytes(plan, p, {}), kWorkspaceAlignment) - kWorkspaceAlignment;
   const std::vector poison(bytes + kGuardBytes, kPoison);
   std::vector<std::byte> guard(kGuardBytes);
 
@@ -47,13 +49,14 @@ Refusal refusal_of(const Route& route, Device device, const Sample& sample) {
   // Routes judge addresses only by their alignment, which placing keeps.
   Problem problem = validate(sample.call);
   problem.device = device;
-  return route.declines(problem);
+  return refusal(route, problem);
 }
 
 std::vector<Variant> variants_of(const Route& route, const Problem& problem) {
-  std::vector all{route.choose(problem, {})};
+  const Problem launched = as_launched(route, problem);
+  std::vector all{route.choose(launched, {})};
   if (problem.batch_invariant || problem.query_tokens() == 0) return all;
-  for (const Variant variant : route.variants(problem, {})) {
+  for (const Variant variant : route.variants(launched, {})) {
     if (variant != all.front()) all.push_back(variant);
   }
   return all;

@@ -38,6 +38,16 @@ void fill_fp8(const Rows& rows, Slot slot, int head, int width, Random& random) 
 
 void fill_row(const Rows& rows, Slot slot, int head, int width, Random& random) {
   std::byte* row = rows.row(slot, head);
+  if (has_scale_bytes(rows.dtype)) {
+    // Blocks of different sizes show a scale that is read from the wrong place.
+    std::vector<float> x(width);
+    float size = 1;
+    for (int c = 0; c < width; ++c) {
+      if (c % rows.channels_per_scale == 0) size = random.pick({0.3F, 0.7F, 1.4F});
+      x[c] = size * random.normal();
+    }
+    return encode_channels(rows, slot, head, 0, width, false, [&](int c) { return x[c]; });
+  }
   if (is_blocked(rows.dtype)) return fill_blocks(row, rows.dtype, width, random);
   if (rows.dtype == DType::fp8) return fill_fp8(rows, slot, head, width, random);
   for (int c = 0; c < width; ++c) {
@@ -109,6 +119,37 @@ void fill_cache(const Case& c, const Problem& p, const Sequence& s, Random& rand
   }
 }
 
+/// Lists keys of the second segment, and fills those alone.
+void fill_extra(const Problem& p, const Sequence& s, Random& random) {
+  const Extra& extra = p.extra;
+  std::vector<bool> filled(extra.keys);
+  for (int query = 0; query < s.queries; ++query) {
+    const Slot slot = query_slot(p, s, query);
+    for (int n = 0; n < extra.index_count; ++n) {
+      const int key = random.chance(0.1F) ? -1 : random.between(-1, extra.keys - 1);
+      store(extra.indices.at(slot.outer, slot.token, n), key);
+      if (key < 0 || filled[key]) continue;
+      filled[key] = true;
+      for (int head = 0; head < p.kv_heads; ++head) {
+        fill_row(extra.v, extra_slot(extra, s, key), head, p.dv, random);
+        fill_row(extra.k, extra_slot(extra, s, key), head, p.d, random);
+      }
+    }
+  }
+}
+
+void fill_angles(const Problem& p, const Sequence& s, Random& random) {
+  const OutRotation& r = p.out_rotation;
+  for (int query = 0; query < s.queries; ++query) {
+    const Slot slot = query_slot(p, s, query);
+    for (int pair = 0; pair < r.pairs; ++pair) {
+      const float angle = random.uniform(-4, 4);
+      store_number(r.cos.at(slot.outer, slot.token, pair), r.cos.dtype, std::cos(angle));
+      store_number(r.sin.at(slot.outer, slot.token, pair), r.sin.dtype, std::sin(angle));
+    }
+  }
+}
+
 /// Visits the entries of a mask or bias that a sequence uses, broadcast ones once.
 void fill_per_score(const View<4>& view, const Problem& p, const Sequence& s,
                     const std::function<void(std::byte*)>& set) {
@@ -137,6 +178,8 @@ void fill_values(const Case& c, const Call& call, Random& random) {
     const Sequence s = sequence_of(p, index);
     fill_queries(c, p, s, random);
     fill_cache(c, p, s, random);
+    if (p.extra) fill_extra(p, s, random);
+    fill_angles(p, s, random);
     if (p.key_ranges) fill_key_ranges(c, p, s, random);
     if (p.mask) fill_per_score(p.mask, p, s, set_mask);
     if (p.bias) fill_per_score(p.bias, p, s, set_bias);

@@ -12,5 +12,6 @@ target_sources(foveal_objects PRIVATE
   step.cpp
   tensor.cpp
   validate.cpp
-  validate_indices.cpp)
+  validate_indices.cpp
+  validate_outputs.cpp)
 target_compile_definitions(foveal_objects PRIVATE FOVEAL_VERSION="${PROJECT_VERSION}")

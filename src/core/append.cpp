@@ -28,7 +28,7 @@ class AppendReader {
     } else {
       k.expect_shape({p_.batch, kAny, p_.heads, cache.size(3)}, "[b, s, hkv, d]");
     }
-    p_.k = transfer(k, cache, "k_cache's scales", call_.k_cache.scales);
+    p_.k = transfer(k, cache, "k_cache's scales", call_.k_cache);
     read_values();
     if (call_.rotary) read_rotary(*call_.rotary);
     expect_outputs_apart();
@@ -67,11 +67,18 @@ class AppendReader {
   }
 
   Transfer transfer(const Argument& from, const Argument& cache, std::string_view scales_name,
-                    const std::optional<Tensor>& scales) {
+                    const Cache& given) {
+    const std::optional<Tensor>& scales = given.scales;
     from.expect_dtype({f32, f16, bf16});
-    cache.expect_dtype({f32, f16, bf16, fp8, q8_0, q4_0});
-    Transfer rows{from.rows(), cache.cache_rows(scales_name, scales), cache.head_size()};
+    cache.expect_dtype({f32, f16, bf16, fp8, q8_0, q4_0, nvfp4, fp8_bf16});
+    Transfer rows{from.rows(), cache.cache_rows(scales_name, scales, given.global_scale),
+                  cache.head_size()};
     if (!scales) return rows;
+    if (given.global_scale) note("the global scale", *given.global_scale, Use::read);
+    if (has_scale_bytes(rows.to.dtype)) {
+      note(scales_name, *scales, Use::written);
+      return rows;
+    }
     rows.fits_scales = scales->rank == 4 && std::ranges::equal(scales->sizes().first(3),
                                                                cache.tensor().sizes().first(3));
     note(scales_name, *scales, rows.fits_scales ? Use::written : Use::read);
@@ -91,7 +98,7 @@ class AppendReader {
     shape = call_.k.shape;
     shape[call_.k.rank - 1] = cache.size(3);
     v.expect_shape(std::span(shape.data(), call_.k.rank), "k's shape with v_cache's head size");
-    p_.v = transfer(v, cache, "v_cache's scales", call_.v_cache->scales);
+    p_.v = transfer(v, cache, "v_cache's scales", *call_.v_cache);
   }
 
   void read_rotary(const Rotary& rotary) {

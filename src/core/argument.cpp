@@ -9,6 +9,7 @@
 
 #include "core/fail.hpp"
 #include "core/footprint.hpp"
+#include "foveal/cache.hpp"
 
 namespace foveal {
 namespace {
@@ -47,14 +48,15 @@ void check_memory(std::string_view name, const Tensor& t) {
   if (t.data == nullptr && t.elements() != 0) {
     bad_value("{} has a null data pointer, expected memory for shape {}", name, t.sizes());
   }
-  if (is_blocked(t.dtype) &&
-      (t.rank == 0 || t.shape[t.rank - 1] % kBlockChannels != 0 || t.strides[t.rank - 1] != 1)) {
+  if (is_packed(t.dtype) && (t.rank == 0 || t.shape[t.rank - 1] % block_channels(t.dtype) != 0 ||
+                             t.strides[t.rank - 1] != 1)) {
     bad_value("{} is {} with shape {}, expected a contiguous last axis of whole blocks of {}", name,
-              foveal::name(t.dtype), t.sizes(), kBlockChannels);
+              foveal::name(t.dtype), t.sizes(), block_channels(t.dtype));
   }
   if (t.device.kind == DeviceKind::cpu) return;
-  // A block starts with an f16 scale.
-  const int alignment = is_blocked(t.dtype) ? 2 : stride_bytes(t.dtype);
+  // A block starts with an f16 scale, and a mixed row ends in bf16.
+  const int alignment =
+      is_blocked(t.dtype) || t.dtype == DType::fp8_bf16 ? 2 : stride_bytes(t.dtype);
   auto offsets = reinterpret_cast<std::uintptr_t>(t.data);
   for (int axis = 0; axis < t.rank - 1; ++axis) offsets |= t.strides[axis] * stride_bytes(t.dtype);
   if (offsets % alignment != 0) {
@@ -155,8 +157,43 @@ Rows Argument::rows() const {
   return rows;
 }
 
-Rows Argument::cache_rows(std::string_view scales_name, const std::optional<Tensor>& scales) const {
+void Argument::read_scale_bytes(std::string_view scales_name, const std::optional<Tensor>& scales,
+                                Rows& cache) const {
+  if (!scales) {
+    bad_value("{} is {} and {} is missing, expected both", name_, name(cache.dtype), scales_name);
+  }
+  const bool is_swizzled = cache.dtype == DType::nvfp4 && scales->rank == 1 && tensor_->rank > 2;
+  const Tensor layout =
+      scales_layout(*tensor_, is_swizzled ? ScaleOrder::swizzled : ScaleOrder::plain);
+  const Argument bytes(scales_name, *scales, tensor_->device, name_);
+  bytes.expect_dtype({layout.dtype})
+      .expect_shape(layout.sizes(), is_swizzled ? "whole swizzled tiles" : "[..., channel blocks]");
+  if (is_swizzled && scales->elements() > 0 && scales->strides[0] != 1) {
+    bad_value("{} has stride {}, expected 1 when swizzled", scales_name, scales->strides[0]);
+  }
+  cache.scales = bytes.view<4>();
+  cache.channels_per_scale = block_channels(cache.dtype);
+  cache.scales_per_row =
+      size(-1) / cache.channels_per_scale - (cache.dtype == DType::nvfp4 ? 0 : 1);
+  if (is_swizzled) cache.swizzled_columns = size(-2) * cache.scales_per_row;
+}
+
+Rows Argument::cache_rows(std::string_view scales_name, const std::optional<Tensor>& scales,
+                          const std::optional<Tensor>& global_scale) const {
   Rows cache = rows();
+  if (global_scale) {
+    if (cache.dtype != DType::nvfp4) {
+      bad_value("{} has a global scale and dtype {}, expected nvfp4", name_, name(cache.dtype));
+    }
+    const std::string label = fmt::format("{}'s global scale", name_);
+    const Argument global(label, *global_scale, tensor_->device, name_);
+    global.expect_dtype({DType::f32}).expect_broadcast(std::array<int64_t, 1>{1}, "one number");
+    cache.global_scale = global.view<1>().data;
+  }
+  if (has_scale_bytes(cache.dtype)) {
+    read_scale_bytes(scales_name, scales, cache);
+    return cache;
+  }
   if (!scales) return cache;
   if (cache.dtype != DType::fp8) {
     bad_value("{} is given, but {} has dtype {}, expected fp8", scales_name, name_,

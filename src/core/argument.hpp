@@ -47,11 +47,13 @@ class Argument {
     return view;
   }
   [[nodiscard]] Rows rows() const;
-  /// The rows of a key or value tensor, with the scales of an fp8 one.
-  [[nodiscard]] Rows cache_rows(std::string_view scales_name,
-                                const std::optional<Tensor>& scales) const;
+  /// The rows of a key or value tensor, with the scales of a quantized one.
+  [[nodiscard]] Rows cache_rows(std::string_view scales_name, const std::optional<Tensor>& scales,
+                                const std::optional<Tensor>& global_scale = {}) const;
 
  private:
+  void read_scale_bytes(std::string_view scales_name, const std::optional<Tensor>& scales,
+                        Rows& cache) const;
   [[nodiscard]] int64_t byte_stride(int axis_from_end) const;
 
   std::string_view name_;

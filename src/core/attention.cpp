@@ -22,7 +22,7 @@ Problem problem_as_run(const Call& call) {
     input.data = reinterpret_cast<void*>(address += kWorkspaceAlignment);
     input.device = target;
   });
-  staged.out = staged.lse = std::nullopt;
+  staged.out = staged.out_scales = staged.lse = std::nullopt;
   Problem as_staged = validate(staged);
   as_staged.lse.present = problem.lse.present;
   return as_staged;
@@ -44,6 +44,7 @@ void attention(const Call& call, const Context& context) {
   attention(staged, unshared);
   if (staged.out) staging.download(*staged.out, *call.out);
   if (staged.lse && call.lse) staging.download(*staged.lse, *call.lse);
+  if (staged.out_scales && call.out_scales) staging.download(*staged.out_scales, *call.out_scales);
 }
 
 size_t workspace_bytes(const Call& call, const Context& context) {

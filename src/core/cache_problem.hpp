@@ -16,14 +16,18 @@ struct Transfer {
   bool fits_scales = false;
 };
 
-/// `quantize` or `dequantize`. Both sides have the same extents, and at least one element.
+/// `quantize`, `dequantize` or an output's last pass. Both sides have the same extents, and at
+/// least one element.
 struct ConvertProblem {
   Device device;
   int heads = 0;
   Transfer rows;
-  /// Whether fp8 scales that several rows share are to be fitted before any row is encoded.
+  OutRotation rotation{};
+  /// Whether scales that several rows share are to be fitted before any row is encoded.
   bool fits_shared_scales = false;
-  /// The extents of `rows.to.scales`: 1 on each axis along which it is shared.
+  /// `rows.to` with those scales, which for nvfp4 are its global one.
+  Rows measured{};
+  /// The extents of `measured.scales`: 1 on each axis along which it is shared.
   int scale_counts[4] = {};
 
   [[nodiscard]] FOVEAL_SHARED int64_t scale_count() const {
@@ -33,10 +37,29 @@ struct ConvertProblem {
   [[nodiscard]] FOVEAL_SHARED std::byte* scale_at(int64_t index) const {
     const int64_t row = index / scale_counts[3];
     const int64_t token = row / scale_counts[2];
-    return rows.to.scales.at(token / scale_counts[1], token % scale_counts[1],
-                             row % scale_counts[2], index % scale_counts[3]);
+    return measured.scales.at(token / scale_counts[1], token % scale_counts[1],
+                              row % scale_counts[2], index % scale_counts[3]);
+  }
+  /// The shared scale for elements whose `finite_magnitude` is at most `largest`.
+  [[nodiscard]] FOVEAL_SHARED float fitted(float largest) const {
+    return rows.to.dtype == DType::nvfp4 ? nvfp4_global_scale(largest) : fp8_scale(largest);
   }
 };
+
+/// Turns a pair of channels back by an angle.
+FOVEAL_SHARED void unrotate(float& even, float& odd, float cos, float sin) {
+  const float first = even;
+  even = rounded_product(first, cos) + rounded_product(odd, sin);
+  odd = rounded_product(odd, cos) - rounded_product(first, sin);
+}
+
+/// Turns back one of the last pairs in a row. Zeros stay, since padding rows may have any angles.
+FOVEAL_SHARED void unrotate_pair(const OutRotation& r, Slot slot, int pair, float* row_end) {
+  float* x = row_end - int64_t{2} * (r.pairs - pair);
+  if (x[0] == 0 && x[1] == 0) return;
+  unrotate(x[0], x[1], r.cos.number(slot.outer, slot.token, pair),
+           r.sin.number(slot.outer, slot.token, pair));
+}
 
 struct Rotation {
   View<2> cos;

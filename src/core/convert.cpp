@@ -20,6 +20,22 @@ ConvertProblem read_rows(const Argument& x, const Argument& out) {
           .rows = {.from = x.rows(), .to = out.rows(), .channels = x.head_size()}};
 }
 
+/// Has `quantize` fit the scales of fp8 or the global scale of nvfp4.
+void plan_fitting(const Argument& x, const Cache& out, ConvertProblem& p) {
+  const std::optional<Tensor>& fitted = out.data.dtype == fp8 ? out.scales : out.global_scale;
+  if (!fitted) return;
+  const Argument scales("scales", *fitted, p.device, "x");
+  scales.expect_distinct_elements().expect_apart_from("x", x.tensor());
+  for (int axis = 0; axis < 4; ++axis) p.scale_counts[axis] = scales.size(axis - 4);
+  p.measured.scales = scales.view<4>();
+  p.measured.channels_per_scale = p.rows.channels / scales.size(-1);
+  p.rows.fits_scales =
+      out.data.dtype == fp8 && std::ranges::all_of(std::array{-4, -3, -2}, [&](int axis) {
+        return scales.size(axis) == x.size(axis);
+      });
+  p.fits_shared_scales = !p.rows.fits_scales;
+}
+
 }  // namespace
 
 void Backend::convert(const ConvertProblem& /*problem*/, const Context& /*context*/) const {
@@ -29,20 +45,20 @@ void Backend::convert(const ConvertProblem& /*problem*/, const Context& /*contex
 void quantize(const Tensor& x, const Cache& out, Scaling scaling, const Context& context) {
   const Argument source("x", x, x.device, "x");
   const Argument target("out", out.data, x.device, "x");
-  ConvertProblem p =
-      read_rows(source.expect_dtype({f32, f16, bf16}), target.expect_dtype({fp8, q8_0, q4_0}));
-  p.rows.to = target.cache_rows("scales", out.scales);
+  ConvertProblem p = read_rows(source.expect_dtype({f32, f16, bf16}),
+                               target.expect_dtype({fp8, q8_0, q4_0, nvfp4, fp8_bf16}));
+  p.rows.to = target.cache_rows("scales", out.scales, out.global_scale);
   if (out.scales) {
     const Argument scales("scales", *out.scales, x.device, "x");
     scales.expect_apart_from("out", out.data);
-    for (int axis = 0; axis < 4; ++axis) p.scale_counts[axis] = scales.size(axis - 4);
-    if (scaling == Scaling::fit) {
+    if (has_scale_bytes(out.data.dtype))
       scales.expect_distinct_elements().expect_apart_from("x", x);
-      p.rows.fits_scales = std::ranges::all_of(
-          std::array{-4, -3, -2}, [&](int axis) { return scales.size(axis) == source.size(axis); });
-      p.fits_shared_scales = !p.rows.fits_scales;
+    if (out.global_scale) {
+      scales.expect_apart_from("the global scale", *out.global_scale);
+      target.expect_apart_from("the global scale", *out.global_scale);
     }
   }
+  if (scaling == Scaling::fit) plan_fitting(source, out, p);
   const Backend& backend = backend_for(p.device.kind);
   if (x.elements() > 0) return backend.convert(p, context);
   if (!p.fits_shared_scales) return;
@@ -56,9 +72,10 @@ void quantize(const Tensor& x, const Cache& out, Scaling scaling, const Context&
 void dequantize(const Cache& x, const Tensor& out, const Context& context) {
   const Argument source("x", x.data, x.data.device, "x");
   const Argument target("out", out, x.data.device, "x");
-  ConvertProblem p =
-      read_rows(source.expect_dtype({fp8, q8_0, q4_0}), target.expect_dtype({f32, f16, bf16}));
-  p.rows.from = source.cache_rows("scales", x.scales);
+  ConvertProblem p = read_rows(source.expect_dtype({fp8, q8_0, q4_0, nvfp4, fp8_bf16}),
+                               target.expect_dtype({f32, f16, bf16}));
+  p.rows.from = source.cache_rows("scales", x.scales, x.global_scale);
+  if (x.global_scale) target.expect_apart_from("the global scale", *x.global_scale);
   if (x.scales) target.expect_apart_from("scales", *x.scales);
   if (out.elements() > 0) backend_for(p.device.kind).convert(p, context);
 }

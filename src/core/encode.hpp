@@ -1,11 +1,14 @@
 // Into the cache formats. Host and device share this code, so both write the same bytes.
 #pragma once
 
+#include <cmath>
+
 #include "core/problem.hpp"
 
 namespace foveal {
 
 inline constexpr float kLargestFp8 = 448;
+inline constexpr float kLargestFp4 = 6;
 inline constexpr float kLargestFloat = std::numeric_limits<float>::max();
 inline constexpr float kSmallestNormal = std::numeric_limits<float>::min();
 
@@ -44,6 +47,19 @@ FOVEAL_SHARED uint8_t to_fp8(float x) {
   return static_cast<uint8_t>((same_bits<uint32_t>(x) >> 24 & 0x80U) | bits);
 }
 
+/// The e2m1 code of `|x|`, rounded to nearest with ties to even. It saturates, and so does NaN.
+FOVEAL_SHARED uint32_t fp4_magnitude(float x) {
+  const float magnitude = fminf(fabsf(x), kLargestFp4);
+  const uint32_t exponent = same_bits<uint32_t>(fmaxf(magnitude, 1)) & 0x7F800000U;
+  // The sum's last bit is worth one step of e2m1, and each doubling of the step skips two codes.
+  const auto sum = same_bits<uint32_t>(magnitude + same_bits<float>(exponent + (22U << 23) + 6));
+  return (sum + (sum >> 22)) & 7;
+}
+
+FOVEAL_SHARED uint32_t to_fp4(float x) {
+  return is_nan(x) ? 7 : fp4_magnitude(x) | (same_bits<uint32_t>(x) >> 28 & 8);
+}
+
 /// What an element adds to an fp8 scale. A NaN or infinity must not spoil the others that share it.
 FOVEAL_SHARED float finite_magnitude(float x) {
   const auto magnitude = same_bits<float>(magnitude_bits(x));
@@ -54,6 +70,72 @@ FOVEAL_SHARED float finite_magnitude(float x) {
 FOVEAL_SHARED float fp8_scale(float largest) {
   const float scale = rounded_quotient(largest, kLargestFp8);
   return largest == 0 ? 1 : clamp(scale, kSmallestNormal, kLargestFloat);
+}
+
+/// The global scale under which nvfp4's scales just reach `largest`.
+FOVEAL_SHARED float nvfp4_global_scale(float largest) {
+  if (largest == 0) return 1;
+  return clamp(rounded_quotient(kLargestFp8 * kLargestFp4, largest), kSmallestNormal, 0x1p100F);
+}
+
+/// An nvfp4 block's scale before it is rounded. A NaN or an infinity makes the whole block NaN.
+FOVEAL_SHARED float nvfp4_scale(float largest, float global_scale) {
+  if (!(largest <= kLargestFloat)) return std::numeric_limits<float>::quiet_NaN();
+  return rounded_product(global_scale, rounded_product(largest, 1 / kLargestFp4));
+}
+
+/// Writes the `block`th 16 channels of an nvfp4 row, and their scale.
+template <class Read>
+FOVEAL_SHARED void encode_nvfp4(const Rows& to, Slot slot, int head, int block, const Read& read) {
+  const int first = block * kNvfp4Channels;
+  uint32_t largest = 0;
+  for (int c = first; c < first + kNvfp4Channels; ++c) {
+    largest = clamp(magnitude_bits(read(c)), largest, ~0U);
+  }
+  const uint8_t scale = to_fp8(nvfp4_scale(same_bits<float>(largest), to.divisor()));
+  store(to.scale_at(slot, head, block), scale);
+  const float inverse = scale == 0 ? 0 : rounded_quotient(to.divisor(), from_fp8(scale));
+  const auto code = [&](int c) { return to_fp4(rounded_product(read(c), inverse)); };
+  for (int c = first; c < first + kNvfp4Channels; c += 2) {
+    store(to.row(slot, head) + c / 2, static_cast<uint8_t>(code(c) | code(c + 1) << 4));
+  }
+}
+
+/// Writes the `block`th 64 channels of an fp8_bf16 row, and their scale if they have one.
+template <class Read>
+FOVEAL_SHARED void encode_mixed(const Rows& to, Slot slot, int head, int block, const Read& read) {
+  constexpr float kLeastScale = 1e-4F;
+  const int first = block * kMixedChannels;
+  std::byte* bytes = to.row(slot, head) + first;
+  if (block == to.scales_per_row) {
+    for (int c = 0; c < kMixedChannels; ++c)
+      store(bytes + int64_t{2} * c, to_bf16(read(first + c)));
+    return;
+  }
+  float largest = 0;
+  for (int c = 0; c < kMixedChannels; ++c)
+    largest = fmaxf(largest, finite_magnitude(read(first + c)));
+  const float least = fmaxf(rounded_quotient(largest, kLargestFp8), kLeastScale);
+  const auto scale = static_cast<uint8_t>((same_bits<uint32_t>(least) + 0x7FFFFFU) >> 23);
+  store(to.scale_at(slot, head, block), scale);
+  const float inverse = from_e8m0(static_cast<uint8_t>(254 - scale));
+  for (int c = 0; c < kMixedChannels; ++c) {
+    store(bytes + c, to_fp8(rounded_product(read(first + c), inverse)));
+  }
+}
+
+/// Zeroes what rounds swizzled scales up to whole tiles. `workers` callers share the work.
+FOVEAL_SHARED void clear_scale_padding(const Rows& to, int64_t worker, int64_t workers) {
+  const int64_t rows = int64_t{to.outer_count} * to.token_count;
+  const int columns = round_up(to.swizzled_columns, 4);
+  for (int64_t n = worker; n < (-rows & 127) * (columns / 4); n += workers) {
+    std::byte* four =
+        to.swizzled_scale(rows + n / (columns / 4), static_cast<int>(n % (columns / 4)) * 4);
+    for (int i = 0; i < 4; ++i) four[i] = {};
+  }
+  for (int column = to.swizzled_columns; column < columns; ++column) {
+    for (int64_t row = worker; row < rows; row += workers) *to.swizzled_scale(row, column) = {};
+  }
 }
 
 /// Writes one q8_0 or q4_0 block as ggml does. A NaN or an infinity makes the whole block NaN.
@@ -87,7 +169,7 @@ FOVEAL_SHARED void encode_block(const float (&x)[kBlockChannels], DType t, std::
 
 /// The channels that have to be encoded together, because they share a scale that depends on them.
 FOVEAL_SHARED int channels_per_piece(const Rows& to, bool fits_scales) {
-  if (is_blocked(to.dtype)) return kBlockChannels;
+  if (is_packed(to.dtype)) return block_channels(to.dtype);
   return fits_scales ? to.channels_per_scale : 1;
 }
 
@@ -104,6 +186,12 @@ FOVEAL_SHARED void encode_channels(const Rows& to, Slot slot, int head, int firs
       for (int i = 0; i < kBlockChannels; ++i) x[i] = read(c + i);
       encode_block(x, to.dtype, row + c / kBlockChannels * block_bytes);
     }
+  } else if (to.dtype == DType::nvfp4) {
+    for (int c = first; c < end; c += kNvfp4Channels)
+      encode_nvfp4(to, slot, head, c / kNvfp4Channels, read);
+  } else if (to.dtype == DType::fp8_bf16) {
+    for (int c = first; c < end; c += kMixedChannels)
+      encode_mixed(to, slot, head, c / kMixedChannels, read);
   } else if (to.dtype != DType::fp8) {
     for (int c = first; c < end; ++c) store_number(row + c * to.channel_stride, to.dtype, read(c));
   } else if (!to.scales) {

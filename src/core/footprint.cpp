@@ -8,15 +8,6 @@
 namespace foveal {
 namespace {
 
-/// The tensor as plain elements: a row of blocks becomes a row of bytes.
-Tensor unblocked(Tensor t) {
-  if (is_blocked(t.dtype)) {
-    t.shape[t.rank - 1] = row_bytes(t.dtype, t.shape[t.rank - 1]);
-    t.dtype = DType::boolean;
-  }
-  return t;
-}
-
 /// The extent that is left when the axes that step by whole periods are folded away.
 Extent extent_within(Tensor t, int64_t period) {
   for (int axis = 0; axis < t.rank; ++axis) {
@@ -44,6 +35,14 @@ bool interleave(const Tensor& a, const Tensor& b) {
 }
 
 }  // namespace
+
+Tensor unblocked(Tensor t) {
+  if (is_packed(t.dtype)) {
+    t.shape[t.rank - 1] = row_bytes(t.dtype, t.shape[t.rank - 1]);
+    t.dtype = DType::boolean;
+  }
+  return t;
+}
 
 Extent extent_of(const Tensor& tensor) {
   const Tensor t = unblocked(tensor);

@@ -20,4 +20,7 @@ bool may_overlap(const Tensor& a, const Tensor& b);
 /// Whether two indices may reach the same element, as in a broadcast view.
 bool may_alias_itself(const Tensor& t);
 
+/// The tensor as plain elements: a packed row becomes a row of bytes.
+Tensor unblocked(Tensor t);
+
 }  // namespace foveal

@@ -9,12 +9,28 @@ namespace foveal {
 inline constexpr int kBlockChannels = 32;
 inline constexpr int kQ8BlockBytes = 34;
 inline constexpr int kQ4BlockBytes = 18;
+inline constexpr int kNvfp4Channels = 16;
+/// In fp8_bf16, the channels under one scale and the channels in bf16.
+inline constexpr int kMixedChannels = 64;
+/// The channels under one scale of an fp8 output.
+inline constexpr int kFp8OutputChannels = 128;
 
 FOVEAL_SHARED constexpr bool is_float(DType t) {
   return t == DType::f32 || t == DType::f16 || t == DType::bf16;
 }
 FOVEAL_SHARED constexpr bool is_blocked(DType t) { return t == DType::q8_0 || t == DType::q4_0; }
-FOVEAL_SHARED constexpr bool is_quantized(DType t) { return t == DType::fp8 || is_blocked(t); }
+/// Whether each run of channels has a byte of scale in a second tensor.
+FOVEAL_SHARED constexpr bool has_scale_bytes(DType t) {
+  return t == DType::nvfp4 || t == DType::fp8_bf16;
+}
+/// Whether a row is a run of bytes, in which a channel has no address of its own.
+FOVEAL_SHARED constexpr bool is_packed(DType t) { return is_blocked(t) || has_scale_bytes(t); }
+FOVEAL_SHARED constexpr bool is_quantized(DType t) { return t == DType::fp8 || is_packed(t); }
+/// The channels that a packed row is a multiple of.
+FOVEAL_SHARED constexpr int block_channels(DType t) {
+  if (t == DType::nvfp4) return kNvfp4Channels;
+  return t == DType::fp8_bf16 ? kMixedChannels : kBlockChannels;
+}
 
 /// The bytes in one unit of a tensor's strides.
 FOVEAL_SHARED constexpr int stride_bytes(DType t) {
@@ -43,6 +59,16 @@ FOVEAL_SHARED float from_f16(uint16_t bits) {
 FOVEAL_SHARED float from_fp8(uint8_t bits) {
   const uint32_t magnitude = (bits & 0x7FU) == 0x7FU ? 0x7E00U : (bits & 0x7FU) << 7;
   return from_f16(static_cast<uint16_t>((bits & 0x80U) << 8 | magnitude)) * 256.0F;
+}
+
+/// The low four bits as e2m1: an f16 with a two-bit exponent.
+FOVEAL_SHARED float from_fp4(uint32_t bits) {
+  return from_f16(static_cast<uint16_t>((bits & 8U) << 12 | (bits & 7U) << 9)) * 0x1p14F;
+}
+
+FOVEAL_SHARED float from_e8m0(uint8_t bits) {
+  // The smallest is a subnormal and the largest is NaN: both have the mantissa's top bit.
+  return same_bits<float>(uint32_t{bits} << 23 | (bits == 0 || bits == 0xFF ? 1U << 22 : 0));
 }
 
 /// Drops the low `Bits` bits, rounding to nearest with ties to even.

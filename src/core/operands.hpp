@@ -30,6 +30,21 @@ void for_each_input(AnyCall& call, Visit visit) {
   visit_given("indices", call.indices);
   visit_given("k_scales", call.k_scales);
   visit_given("v_scales", call.v_scales);
+  visit_given("k_global_scale", call.k_global_scale);
+  visit_given("v_global_scale", call.v_global_scale);
+  visit_given("out_global_scale", call.out_global_scale);
+  if (call.out_rotary) {
+    visit("out_rotary's cos", call.out_rotary->cos);
+    visit("out_rotary's sin", call.out_rotary->sin);
+  }
+  if (!call.extra) return;
+  visit("extra's k", call.extra->k.data);
+  visit("extra's v", call.extra->v.data);
+  visit("extra's indices", call.extra->indices);
+  for (auto* cache : {&call.extra->k, &call.extra->v}) {
+    visit_given("extra's scales", cache->scales);
+    visit_given("extra's global scale", cache->global_scale);
+  }
 }
 
 }  // namespace foveal

@@ -7,6 +7,7 @@
 #include "core/buffer.hpp"
 #include "core/fail.hpp"
 #include "core/passes.hpp"
+#include "core/validate.hpp"
 
 namespace foveal {
 namespace {
@@ -23,12 +24,50 @@ struct Bid {
   }
 };
 
+bool needs_second_pass(const Route& route, const Problem& p) {
+  return p.transforms_output() &&
+         !(route.transforms_output != nullptr && route.transforms_output(p));
+}
+
+/// The problem without its output's rotation and format.
+Problem first_pass(Problem p, std::byte* out = nullptr) {
+  p.out = plain_output(p, float_dtype(p.q.dtype));
+  p.out.data = out;
+  p.out_rotation = {};
+  return p;
+}
+
+size_t first_pass_bytes(const Problem& p) {
+  return round_up<size_t>(p.query_tokens() * p.heads * row_bytes(float_dtype(p.q.dtype), p.dv),
+                          kWorkspaceAlignment);
+}
+
+/// Returns `question(problem as the route gets it)`.
+template <class Question>
+auto as_given_to(const Route& route, const Problem& p, const Question& question) {
+  return needs_second_pass(route, p) ? question(first_pass(p)) : question(p);
+}
+
+void run_two_passes(const Plan& plan, const Problem& p, std::byte* workspace,
+                    const Context& context) {
+  const Problem first = first_pass(p, workspace);
+  plan.route->launch(first, plan.variant, workspace + first_pass_bytes(p), context);
+  const Transfer rows{first.out, p.out, p.dv, p.out.dtype == DType::fp8};
+  plan.backend->convert({p.device, p.heads, rows, p.out_rotation}, context);
+}
+
+double cost_of(const Route& route, const Problem& p, const Context& context) {
+  // Only enough to prefer one pass among routes that are close.
+  constexpr double kSecondPassShare = 1.2;
+  if (!needs_second_pass(route, p)) return route.cost(p, context);
+  return kSecondPassShare * route.cost(first_pass(p), context);
+}
+
 Bid ask(const Route& route, const Problem& problem, const Context& context) {
-  Bid bid{&route, route.unavailable(problem.device)};
-  if (!bid.refusal) bid.refusal = route.declines(problem);
+  Bid bid{&route, refusal(route, problem)};
   if (bid.refusal) return bid;
   // Costs follow the lengths, and two routes need not give the same bits.
-  bid.cost = problem.batch_invariant ? 0 : route.cost(problem, context);
+  bid.cost = problem.batch_invariant ? 0 : cost_of(route, problem, context);
   bid.evidence = evidence_on(route, problem.device);
   return bid;
 }
@@ -62,6 +101,21 @@ DeviceKind kind_named(std::string_view backend) {
 }
 
 }  // namespace
+
+Problem as_launched(const Route& route, const Problem& problem) {
+  return needs_second_pass(route, problem) ? first_pass(problem) : problem;
+}
+
+Refusal refusal(const Route& route, const Problem& problem) {
+  if (Refusal reason = route.unavailable(problem.device)) return reason;
+  if (problem.extra && !route.reads_extra) return "it takes no extra segment";
+  for (const Rows* cache : {&problem.k, &problem.v, &problem.extra.k, &problem.extra.v}) {
+    if (has_scale_bytes(cache->dtype) && !route.reads_scale_bytes) {
+      return fmt::format("it does not read {}", name(cache->dtype));
+    }
+  }
+  return as_given_to(route, problem, route.declines);
+}
 
 std::pair<const Backend*, const Route*> find_route(std::string_view wanted) {
   for (const Backend* backend : backends()) {
@@ -102,7 +156,8 @@ Device target_device(const Call& call) {
 Plan plan(const Problem& problem, std::string_view forced_route, const Context& context) {
   const Backend& backend = backend_for(problem.device.kind);
   if (const std::optional<Bid> best = best_bid(backend.routes(), problem, forced_route, context)) {
-    return {&backend, best->route, best->route->choose(problem, context)};
+    const auto choose = [&](const Problem& p) { return best->route->choose(p, context); };
+    return {&backend, best->route, as_given_to(*best->route, problem, choose)};
   }
   std::vector<std::string> reasons;
   for (const Verdict& verdict :
@@ -133,7 +188,10 @@ Explanation explain(std::span<const Route> routes, const Problem& problem,
 
 size_t workspace_bytes(const Plan& plan, const Problem& problem, const Context& context) {
   if (problem.query_tokens() == 0) return 0;
-  const size_t bytes = plan.route->workspace_bytes(problem, plan.variant, context);
+  size_t bytes = as_given_to(*plan.route, problem, [&](const Problem& p) {
+    return plan.route->workspace_bytes(p, plan.variant, context);
+  });
+  if (needs_second_pass(*plan.route, problem)) bytes += first_pass_bytes(problem);
   return bytes == 0 ? 0 : bytes + kWorkspaceAlignment;
 }
 
@@ -153,6 +211,8 @@ void run(const Plan& plan, const Problem& problem, const Context& context) {
     }
   }
   const size_t padding = -reinterpret_cast<std::uintptr_t>(memory) % kWorkspaceAlignment;
+  if (needs_second_pass(*plan.route, problem))
+    return run_two_passes(plan, problem, memory + padding, context);
   plan.route->launch(problem, plan.variant, bytes == 0 ? nullptr : memory + padding, context);
 }
 

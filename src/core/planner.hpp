@@ -34,4 +34,10 @@ void run(const Plan& plan, const Problem& problem, const Context& context);
 /// What `Context::workspace` has to hold, with room to align it.
 size_t workspace_bytes(const Plan& plan, const Problem& problem, const Context& context);
 
+/// The problem that a route is launched with, up to the address of its output.
+Problem as_launched(const Route& route, const Problem& problem);
+
+/// Why a route cannot serve a problem, if it cannot.
+Refusal refusal(const Route& route, const Problem& problem);
+
 }  // namespace foveal

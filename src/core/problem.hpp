@@ -61,9 +61,15 @@ struct Rows {
   int outer_count = 0;
   int token_count = 0;
   DType dtype = DType::f32;
-  /// For fp8: [outer, token, head, channel / channels_per_scale].
+  /// [outer, token, head, channel / channels_per_scale].
   int channels_per_scale = 1;
   View<4> scales;
+  /// For nvfp4: an f32 that divides the values, or null.
+  std::byte* global_scale = nullptr;
+  /// For the formats with scale bytes: how many a row has.
+  int scales_per_row = 0;
+  /// Nonzero if they are swizzled: how many a token has.
+  int swizzled_columns = 0;
 
   [[nodiscard]] FOVEAL_SHARED std::byte* row(Slot slot, int head) const {
     return data + slot.outer * outer_stride + slot.token * token_stride + head * head_stride;
@@ -71,13 +77,62 @@ struct Rows {
   [[nodiscard]] FOVEAL_SHARED bool has_adjacent_channels() const {
     return channel_stride == stride_bytes(dtype);
   }
+  /// Swizzled scales lie in tiles of 128 rows by 4 columns.
+  [[nodiscard]] FOVEAL_SHARED std::byte* swizzled_scale(int64_t row, int column) const {
+    const int64_t tile = (row >> 7) * ceil_div(swizzled_columns, 4) + (column >> 2);
+    return scales.data + tile * 512 + (row & 31) * 16 + (row >> 5 & 3) * 4 + (column & 3);
+  }
+  [[nodiscard]] FOVEAL_SHARED std::byte* scale_at(Slot slot, int head, int block) const {
+    if (swizzled_columns == 0) return scales.at(slot.outer, slot.token, head, block);
+    return swizzled_scale(int64_t{slot.outer} * token_count + slot.token,
+                          head * scales_per_row + block);
+  }
+  [[nodiscard]] FOVEAL_SHARED float divisor() const {
+    return global_scale == nullptr ? 1 : load<float>(global_scale);
+  }
+  /// In the formats with scale bytes, an element is its `code` times its block's `factor`.
+  [[nodiscard]] FOVEAL_SHARED float factor(Slot slot, int head, int block) const {
+    if (block >= scales_per_row) return 1;
+    const auto bits = load<uint8_t>(scale_at(slot, head, block));
+    return dtype == DType::nvfp4 ? from_fp8(bits) / divisor() : from_e8m0(bits);
+  }
+  [[nodiscard]] FOVEAL_SHARED float code(const std::byte* row, int channel) const {
+    if (dtype == DType::nvfp4) return from_fp4(load<uint8_t>(row + channel / 2) >> channel % 2 * 4);
+    const int wide = channel - scales_per_row * kMixedChannels;
+    return wide < 0 ? from_fp8(load<uint8_t>(row + channel))
+                    : from_bf16(load<uint16_t>(row + channel + wide));
+  }
   /// One element, dequantized.
   [[nodiscard]] FOVEAL_SHARED float number(Slot slot, int head, int channel) const {
     if (is_blocked(dtype)) return load_blocked(row(slot, head), dtype, channel);
+    if (has_scale_bytes(dtype)) {
+      return code(row(slot, head), channel) * factor(slot, head, channel / channels_per_scale);
+    }
     const float x = load_number(row(slot, head) + channel * channel_stride, dtype);
     if (!scales) return x;
     return x * scales.number(slot.outer, slot.token, head, channel / channels_per_scale);
   }
+};
+
+/// A second segment of keys, which `indices` alone makes visible.
+struct Extra {
+  Rows k;
+  Rows v;
+  View<3> indices;  ///< [outer, token, index_count], like q.
+  int index_count = 0;
+  /// The keys that an index can name.
+  int keys = 0;
+  /// Whether they are all the array's, and not one sequence's.
+  bool is_pooled = false;
+
+  FOVEAL_SHARED explicit operator bool() const { return indices.present; }
+};
+
+/// A rotary embedding to undo on the last `2 * pairs` channels of a row.
+struct OutRotation {
+  View<3> cos;  ///< [outer, token, pair], like q.
+  View<3> sin;
+  int pairs = 0;
 };
 
 struct Problem {
@@ -123,6 +178,9 @@ struct Problem {
 
   bool batch_invariant = false;
 
+  Extra extra;
+  OutRotation out_rotation;
+
   /// The query heads that share one key head.
   [[nodiscard]] FOVEAL_SHARED int group() const { return heads / kv_heads; }
   /// Query tokens in the whole batch, padding included.
@@ -132,6 +190,12 @@ struct Problem {
   /// Whether sequence lengths or positions are in index arrays, which a GPU's host cannot read.
   [[nodiscard]] FOVEAL_SHARED bool is_ragged() const {
     return q_offsets || kv_offsets || kv_lengths || q_starts;
+  }
+  /// Whether each query has keys of its own.
+  [[nodiscard]] FOVEAL_SHARED bool lists_keys() const { return indices || extra; }
+  /// Whether the output is rotated or quantized.
+  [[nodiscard]] FOVEAL_SHARED bool transforms_output() const {
+    return out_rotation.pairs > 0 || is_quantized(out.dtype);
   }
   /// Whether a score is anything but `scale * dot` inside a key range.
   [[nodiscard]] FOVEAL_SHARED bool has_general_scores() const {

@@ -46,6 +46,13 @@ struct Route {
   size_t (*workspace_bytes)(const Problem&, Variant, const Context&);
   /// There is at least one query token. `workspace` is uninitialized and `kWorkspaceAlignment`ed.
   void (*launch)(const Problem&, Variant, std::byte* workspace, const Context&);
+
+  /// The planner keeps `extra`, nvfp4 and fp8_bf16 from a route that does not claim them.
+  bool reads_extra = false;
+  bool reads_scale_bytes = false;
+  /// Whether the route rotates and quantizes this output itself. If not, it is given a plain one
+  /// in the workspace, and a second pass does that.
+  bool (*transforms_output)(const Problem&) = nullptr;
 };
 
 inline constexpr size_t kWorkspaceAlignment = 256;

@@ -62,6 +62,18 @@ FOVEAL_SHARED Slot key_slot(const Problem& p, const Sequence& s, int key) {
   return {clamp(page, 0, p.k.outer_count - 1), key % p.k.token_count};
 }
 
+/// The key that an entry of `extra.indices` names, or -1.
+FOVEAL_SHARED int extra_key(const Extra& extra, Slot query, int entry) {
+  const int key = extra.indices.integer(query.outer, query.token, entry);
+  return key >= 0 && key < extra.keys ? key : -1;
+}
+
+/// Indexes `extra.k` and `extra.v`.
+FOVEAL_SHARED Slot extra_slot(const Extra& extra, const Sequence& s, int key) {
+  if (!extra.is_pooled) return {s.index, key};
+  return {key / extra.k.token_count, key % extra.k.token_count};
+}
+
 /// What the length, causality and the window leave a query. Both ends rise with `query`, so the
 /// first and last queries of a tile bound all of its rows.
 FOVEAL_SHARED KeyRange window_of(const Problem& p, const Sequence& s, int query) {

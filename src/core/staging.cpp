@@ -30,11 +30,12 @@ Tensor Staging::upload(const Tensor& host) {
 }
 
 Tensor Staging::make_room(const Tensor& host) {
-  return Tensor::contiguous(reserve(host.elements() * stride_bytes(host.dtype)), host.dtype,
-                            host.sizes(), device_);
+  return Tensor::contiguous(reserve(unblocked(host).elements() * stride_bytes(host.dtype)),
+                            host.dtype, host.sizes(), device_);
 }
 
 void Staging::download(const Tensor& staged, const Tensor& host) const {
+  if (is_packed(host.dtype)) return download(unblocked(staged), unblocked(host));
   const int64_t element_bytes = stride_bytes(host.dtype);
   std::vector<std::byte> packed(host.elements() * element_bytes);
   if (packed.empty()) return;
@@ -57,6 +58,7 @@ Call Staging::stage(const Call& host) {
   for_each_input(staged, [&](std::string_view /*name*/, Tensor& input) { input = upload(input); });
   if (host.out) staged.out = make_room(*host.out);
   if (host.lse) staged.lse = make_room(*host.lse);
+  if (host.out_scales) staged.out_scales = make_room(*host.out_scales);
   return staged;
 }
 

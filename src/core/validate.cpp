@@ -5,7 +5,6 @@
 
 #include "core/argument.hpp"
 #include "core/fail.hpp"
-#include "core/operands.hpp"
 
 namespace foveal {
 namespace {
@@ -66,16 +65,18 @@ void read_key_layout(const Call& call, const Argument& k, Problem& p) {
   }
 }
 
+void expect_cache_dtype(const Argument& cache, const Problem& p) {
+  if (p.q.dtype == f32) {
+    cache.expect_dtype({f32, f16, bf16, fp8, q8_0, q4_0, nvfp4, fp8_bf16});
+  } else {
+    cache.expect_dtype({float_dtype(p.q.dtype), fp8, q8_0, q4_0, nvfp4, fp8_bf16});
+  }
+}
+
 void read_keys_and_values(const Call& call, Problem& p) {
   const Argument k("k", call.k, p.device);
   const Argument v("v", call.v, p.device);
-  for (const Argument& cache : {k, v}) {
-    if (p.q.dtype == f32) {
-      cache.expect_dtype({f32, f16, bf16, fp8, q8_0, q4_0});
-    } else {
-      cache.expect_dtype({float_dtype(p.q.dtype), fp8, q8_0, q4_0});
-    }
-  }
+  for (const Argument& cache : {k, v}) expect_cache_dtype(cache, p);
   read_key_layout(call, k, p);
   std::array like_k = call.k.shape;
   like_k[call.k.rank - 1] = kAny;
@@ -85,8 +86,8 @@ void read_keys_and_values(const Call& call, Problem& p) {
   if (p.kv_heads == 0 || p.heads == 0 || p.heads % p.kv_heads != 0) {
     bad_value("q has {} heads, expected a positive multiple of k's {} heads", p.heads, p.kv_heads);
   }
-  p.k = k.cache_rows("k_scales", call.k_scales);
-  p.v = v.cache_rows("v_scales", call.v_scales);
+  p.k = k.cache_rows("k_scales", call.k_scales, call.k_global_scale);
+  p.v = v.cache_rows("v_scales", call.v_scales, call.v_global_scale);
 }
 
 /// An int32 array with `last` entries for each query.
@@ -95,6 +96,36 @@ Argument per_query(std::string_view name, const Tensor& tensor, int64_t last, co
   argument.expect_dtype({i32});
   if (p.q_offsets) return argument.expect_shape({p.q.token_count, last}, "[total_q, n]");
   return argument.expect_shape({p.batch, p.q.token_count, last}, "[b, sq, n]");
+}
+
+void read_extra(const Segment& extra, Problem& p) {
+  if (p.alibi || p.bias) {
+    bad_value("extra is given with {}, expected only one: its keys have no positions",
+              p.alibi ? "alibi" : "bias");
+  }
+  const Argument k("extra's k", extra.k.data, p.device);
+  const Argument v("extra's v", extra.v.data, p.device);
+  for (const Argument& cache : {k, v}) expect_cache_dtype(cache, p);
+  if (p.kv_offsets) {
+    k.expect_shape({kAny, p.kv_heads, p.d}, "[total, hkv, d]");
+  } else if (p.page_table) {
+    k.expect_shape({kAny, kAny, p.kv_heads, p.d}, "[pages, page, hkv, d]");
+  } else {
+    k.expect_shape({p.batch, kAny, p.kv_heads, p.d}, "[b, n, hkv, d]");
+  }
+  std::array like_k = extra.k.data.shape;
+  like_k[extra.k.data.rank - 1] = p.dv;
+  v.expect_shape(std::span(like_k.data(), extra.k.data.rank), "its k's shape with v's head size");
+  const bool is_pooled = p.kv_offsets || p.page_table;
+  const int64_t keys = int64_t{is_pooled ? k.size(-4) : 1} * k.size(-3);
+  if (keys > kMaxCount) bad_value("extra has {} keys, expected at most {}", keys, kMaxCount);
+  const Argument indices = per_query("extra's indices", extra.indices, kAny, p);
+  p.extra = {.k = k.cache_rows("extra's k scales", extra.k.scales, extra.k.global_scale),
+             .v = v.cache_rows("extra's v scales", extra.v.scales, extra.v.global_scale),
+             .indices = indices.view<3>(),
+             .index_count = indices.size(-1),
+             .keys = static_cast<int>(keys),
+             .is_pooled = is_pooled};
 }
 
 /// Brings the window and a scalar `q_start` into the range of `kUnbounded`. What a position loses
@@ -167,44 +198,6 @@ void read_scores(const Call& call, Problem& p) {
   }
 }
 
-Tensor output_layout(const Call& call, const Problem& p) {
-  std::array shape = call.q.shape;
-  shape[call.q.rank - 1] = p.dv;
-  return Tensor::contiguous(nullptr, float_dtype(p.q.dtype), std::span(shape.data(), call.q.rank),
-                            p.device);
-}
-
-void read_outputs(const Call& call, Precision precision, Problem& p) {
-  const Tensor layout = output_layout(call, p);
-  const auto output = [&](std::string_view name, const Tensor& tensor, DType dtype) {
-    Argument argument(name, tensor, p.device);
-    argument.expect_dtype({precision == Precision::f64 ? f64 : dtype}).expect_distinct_elements();
-    for_each_input(call, [&](std::string_view input_name, const Tensor& input) {
-      argument.expect_apart_from(input_name, input);
-    });
-    return argument;
-  };
-  if (call.out) {
-    const Argument out = output("out", *call.out, layout.dtype);
-    p.out = out.expect_shape(layout.sizes(), "q's shape with v's head size").rows();
-  } else {
-    p.out = p.q;
-    p.out.data = nullptr;
-    p.out.dtype = layout.dtype;
-    p.out.scales = {};
-    p.out.channel_stride = stride_bytes(p.out.dtype);
-    p.out.head_stride = p.dv * p.out.channel_stride;
-    p.out.token_stride = p.heads * p.out.head_stride;
-    p.out.outer_stride = p.out.token_count * p.out.token_stride;
-  }
-  if (call.lse) {
-    const Argument lse = output("lse", *call.lse, f32);
-    lse.expect_shape(layout.sizes().first(layout.rank - 1), "q's shape without its last axis");
-    if (call.out) lse.expect_apart_from("out", *call.out);
-    p.lse = lse.view<3>();
-  }
-}
-
 Problem read_shapes(const Call& call) {
   Problem p;
   p.device = call.q.device;
@@ -226,6 +219,7 @@ Problem validate(const Call& call, Precision precision) {
   Problem p = read_shapes(call);
   read_visibility(call, p);
   read_scores(call, p);
+  if (call.extra) read_extra(*call.extra, p);
   read_outputs(call, precision, p);
   p.batch_invariant = call.batch_invariant;
   if (p.device.kind == DeviceKind::cpu) check_index_values(p);

@@ -15,6 +15,12 @@ enum class Precision { native, f64 };
 /// Checks a call against the contract. Without `call.out` the output is row-major with null data.
 Problem validate(const Call& call, Precision precision = Precision::native);
 
+/// The outputs' part of that, for a problem whose shapes are read.
+void read_outputs(const Call& call, Precision precision, Problem& p);
+Tensor output_layout(const Call& call, const Problem& p);
+/// Row-major rows for the problem's output, with null data.
+Rows plain_output(const Problem& p, DType dtype);
+
 /// Checks the values in index arrays. They must be in host memory.
 void check_index_values(const Problem& p);
 void check_query_offsets(const View<1>& offsets, int batch, int tokens, int max_queries);

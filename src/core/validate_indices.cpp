@@ -40,14 +40,15 @@ void check_pages(const Problem& p, const Sequence& s) {
   check_page_entries(p.page_table, p.k, s.index, {first_key, s.keys});
 }
 
-void check_listed_keys(const Problem& p, const Sequence& s) {
+void check_listed_keys(const Problem& p, const Sequence& s, std::string_view name,
+                       const View<3>& indices, int count, int keys) {
   for (int query = 0; query < s.queries; ++query) {
     const Slot slot = query_slot(p, s, query);
-    for (int n = 0; n < p.index_count; ++n) {
-      const int key = p.indices.integer(slot.outer, slot.token, n);
-      if (key < -1 || key >= s.keys) {
-        bad_value("indices lists key {} for query {} of sequence {}, expected -1 to {}", key, query,
-                  s.index, s.keys - 1);
+    for (int n = 0; n < count; ++n) {
+      const int key = indices.integer(slot.outer, slot.token, n);
+      if (key < -1 || key >= keys) {
+        bad_value("{} lists key {} for query {} of sequence {}, expected -1 to {}", name, key,
+                  query, s.index, keys - 1);
       }
     }
   }
@@ -76,11 +77,14 @@ void check_index_values(const Problem& p) {
   if (p.kv_offsets) {
     check_offsets("kv_offsets", p.kv_offsets, p.batch, p.k.token_count, p.max_keys, "bias or mask");
   }
-  if (!p.kv_lengths && !p.indices) return;
+  if (!p.kv_lengths && !p.lists_keys()) return;
   for (int index = 0; index < p.batch; ++index) {
     if (p.kv_lengths) check_length(p, index);
-    if (p.page_table) check_pages(p, sequence_of(p, index));
-    if (p.indices) check_listed_keys(p, sequence_of(p, index));
+    const Sequence s = sequence_of(p, index);
+    if (p.page_table) check_pages(p, s);
+    if (p.indices) check_listed_keys(p, s, "indices", p.indices, p.index_count, s.keys);
+    if (p.extra)
+      check_listed_keys(p, s, "extra", p.extra.indices, p.extra.index_count, p.extra.keys);
   }
 }
 

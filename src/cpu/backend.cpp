@@ -90,8 +90,9 @@ class CpuBackend final : public Backend {
       update_scales(p, [](float) { return 0.0F; });
       // On one thread, as tokens share the scales.
       for_each_token(p.rows.from, 0, context, [&](Slot slot) { kernels.measure(p, slot); });
-      update_scales(p, fp8_scale);
+      update_scales(p, [&](float largest) { return p.fitted(largest); });
     }
+    clear_scale_padding(p.rows.to, 0, 1);
     const double seconds = kSecondsToEncode * p.heads * p.rows.channels;
     for_each_token(p.rows.from, seconds, context, [&](Slot slot) { kernels.convert(p, slot); });
   }

@@ -40,7 +40,7 @@ template <class Rules>
 struct RouteOf {
   static Schedule schedule(const Problem& p, Variant variant) {
     Schedule schedule = Rules::schedule(p, variant.tile);
-    schedule.splits = Rules::kSplitsKeys ? std::max(variant.splits, 1) : 1;
+    schedule.splits = Rules::kSplitsKeys && !p.extra ? std::max(variant.splits, 1) : 1;
     if (p.batch_invariant && schedule.splits > 1) schedule.splits = invariant_splits(p);
     return schedule;
   }
@@ -125,7 +125,9 @@ struct RouteOf {
             .choose = choose,
             .variants = variants,
             .workspace_bytes = workspace_bytes,
-            .launch = run};
+            .launch = run,
+            .reads_extra = Rules::kReadsAnyCache,
+            .reads_scale_bytes = Rules::kReadsAnyCache};
   }
 };
 

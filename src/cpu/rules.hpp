@@ -21,7 +21,7 @@ inline Schedule rows_of_one_head(const Problem& p, int rows) {
   Schedule schedule;
   schedule.members = even_block(p.group(), rows);
   // Listed keys differ from query to query.
-  schedule.queries = p.indices ? 1 : even_block(p.max_queries, rows / schedule.members);
+  schedule.queries = p.lists_keys() ? 1 : even_block(p.max_queries, rows / schedule.members);
   return schedule;
 }
 
@@ -43,6 +43,8 @@ struct EveryCpu {
   static constexpr Units kUnits = Units::none;
   static constexpr bool kSplitsKeys = true;
   static constexpr int kTiles = 5;
+  /// Whether it takes an extra segment and the formats with scale bytes.
+  static constexpr bool kReadsAnyCache = false;
 };
 
 inline Refusal decline_invariance(const Problem& p) {
@@ -51,6 +53,8 @@ inline Refusal decline_invariance(const Problem& p) {
 }
 
 struct Prefill : EveryCpu {
+  static constexpr bool kReadsAnyCache = true;
+
   static AttentionKernel kernel(const Problem& /*p*/) { return current_isa().kernels->prefill; }
   static Refusal declines(const Problem& /*p*/) { return {}; }
 

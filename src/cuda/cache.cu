@@ -8,7 +8,7 @@ namespace {
 
 /// Fills the warp's row in shared memory with `read(channel)`.
 template <class Read>
-FOVEAL_DEVICE const float* stage_row(int channels, Read read) {
+FOVEAL_DEVICE float* stage_row(int channels, Read read) {
   __shared__ float rows[kRowWarps][kMaxHeadSize];
   float* row = rows[warp_index()];
   __syncwarp();
@@ -20,26 +20,25 @@ FOVEAL_DEVICE const float* stage_row(int channels, Read read) {
 /// Calls `visit(scale, largest)` in one lane for each of a row's fp8 scales, with the bits of the
 /// largest finite magnitude that it covers.
 template <class Visit>
-FOVEAL_DEVICE void for_each_scale(const Transfer& rows, Slot slot, int head, const float* x,
+FOVEAL_DEVICE void for_each_scale(const Rows& to, int channels, Slot slot, int head, const float* x,
                                   Visit visit) {
-  const int width = rows.to.channels_per_scale;
+  const int width = to.channels_per_scale;
   const bool shares_blocks = width >= kWarpSize;
   const int lanes = shares_blocks ? kWarpSize : 1;
-  for (int block = lane_index() / lanes; block * width < rows.channels;
-       block += kWarpSize / lanes) {
+  for (int block = lane_index() / lanes; block * width < channels; block += kWarpSize / lanes) {
     uint32_t largest = 0;
     for (int c = lane_index() % lanes; c < width; c += lanes) {
       largest = max(largest, __float_as_uint(finite_magnitude(x[block * width + c])));
     }
     if (shares_blocks) largest = __reduce_max_sync(kWholeWarp, largest);
     if (lane_index() % lanes == 0)
-      visit(rows.to.scales.at(slot.outer, slot.token, head, block), largest);
+      visit(to.scales.at(slot.outer, slot.token, head, block), largest);
   }
 }
 
 FOVEAL_DEVICE void write_row(const Transfer& rows, Slot slot, int head, const float* x) {
   if (rows.fits_scales) {
-    for_each_scale(rows, slot, head, x, [](std::byte* scale, uint32_t largest) {
+    for_each_scale(rows.to, rows.channels, slot, head, x, [](std::byte* scale, uint32_t largest) {
       store(scale, fp8_scale(__uint_as_float(largest)));
     });
     __syncwarp();
@@ -50,15 +49,20 @@ FOVEAL_DEVICE void write_row(const Transfer& rows, Slot slot, int head, const fl
   }
 }
 
-FOVEAL_DEVICE const float* read_row(const Transfer& rows, Slot slot, int head) {
+FOVEAL_DEVICE float* read_row(const Transfer& rows, Slot slot, int head) {
   return stage_row(rows.channels, [&](int c) { return rows.from.number(slot, head, c); });
 }
 
 __global__ void __launch_bounds__(kRowThreads)
     convert_kernel(const __grid_constant__ ConvertProblem p) {
   await_previous_kernel();
+  clear_scale_padding(p.rows.to, blockIdx.x * kRowThreads + threadIdx.x, gridDim.x * kRowThreads);
   for_each_row(p.rows.from, p.heads, [&](Slot slot, int head) {
-    write_row(p.rows, slot, head, read_row(p.rows, slot, head));
+    float* x = read_row(p.rows, slot, head);
+    for_each_channel(p.rotation.pairs,
+                     [&](int pair) { unrotate_pair(p.rotation, slot, pair, x + p.rows.channels); });
+    __syncwarp();
+    write_row(p.rows, slot, head, x);
   });
 }
 
@@ -68,10 +72,12 @@ __global__ void __launch_bounds__(kRowThreads)
   await_previous_kernel();
   for_each_row(p.rows.from, p.heads, [&](Slot slot, int head) {
     const float* x = read_row(p.rows, slot, head);
-    for_each_scale(p.rows, slot, head, x, [](std::byte* scale, uint32_t largest) {
-      // Looking first spares most rows the atomic. A stale value is only too small.
-      if (largest > load<uint32_t>(scale)) atomicMax(reinterpret_cast<uint32_t*>(scale), largest);
-    });
+    for_each_scale(p.measured, p.rows.channels, slot, head, x,
+                   [](std::byte* scale, uint32_t largest) {
+                     // Looking first spares most rows the atomic. A stale value is only too small.
+                     if (largest > load<uint32_t>(scale))
+                       atomicMax(reinterpret_cast<uint32_t*>(scale), largest);
+                   });
   });
 }
 
@@ -83,7 +89,7 @@ __global__ void __launch_bounds__(kRowThreads)
   for (int64_t index = blockIdx.x * kRowThreads + threadIdx.x; index < p.scale_count();
        index += gridDim.x * kRowThreads) {
     std::byte* scale = p.scale_at(index);
-    store(scale, IsMeasured ? fp8_scale(load<float>(scale)) : 0.0F);
+    store(scale, IsMeasured ? p.fitted(load<float>(scale)) : 0.0F);
   }
 }
 

@@ -1,6 +1,7 @@
 // Joins the partial results of split keys, and zeroes the padding of a packed batch.
 #include <algorithm>
 
+#include "cuda/encoders.cuh"
 #include "cuda/epilogue.cuh"
 #include "cuda/runtime.hpp"
 
@@ -46,15 +47,33 @@ FOVEAL_DEVICE void for_each_piece(const Arguments& args, int queries, int block,
   }
 }
 
+/// The whole warp calls this, on adjacent pieces of one row.
+template <class Block>
+FOVEAL_DEVICE void write_quantized(const Rows& out, Slot slot, Piece piece,
+                                   const float (&values)[kChannelsPerThread]) {
+  float largest = 0;
+  for (const float x : values) largest = Block::larger(largest, x);
+  const Block block(largest_across<Block, Block::kChannels / kChannelsPerThread>(largest),
+                    out.divisor());
+  using Codes = std::conditional_t<Block::kBits == 8, uint32_t, uint16_t>;
+  store(out.row(slot, piece.head) + piece.channel * Block::kBits / 8,
+        static_cast<Codes>(block.encode(values[0], values[1]) | block.encode(values[2], values[3])
+                                                                    << 2 * Block::kBits));
+  if (piece.channel % Block::kChannels != 0) return;
+  store(out.scale_at(slot, piece.head, piece.channel / Block::kChannels), block.scale);
+}
+
 FOVEAL_DEVICE void write(const Problem& p, Slot slot, Piece piece, float4 output, float lse) {
   const float values[] = {output.x, output.y, output.z, output.w};
+  if (p.lse && piece.channel == 0) store(p.lse.at(slot.outer, slot.token, piece.head), lse);
+  if (p.out.dtype == DType::fp8) return write_quantized<Fp8Block>(p.out, slot, piece, values);
+  if (p.out.dtype == DType::nvfp4) return write_quantized<Nvfp4Block>(p.out, slot, piece, values);
   std::byte* row = p.out.row(slot, piece.head);
   FOVEAL_UNROLL
   for (int i = 0; i < kChannelsPerThread; ++i) {
     const int channel = piece.channel + i;
     if (channel < p.dv) store_number(row + channel * p.out.channel_stride, p.out.dtype, values[i]);
   }
-  if (p.lse && piece.channel == 0) store(p.lse.at(slot.outer, slot.token, piece.head), lse);
 }
 
 /// A piece of a result over some keys. It starts empty, and joining an empty one changes no bit.
@@ -104,8 +123,14 @@ FOVEAL_DEVICE void combine(const Arguments& args, const Split& split, Piece piec
   const Normalizer normalizer(p, piece.head, whole.weight);
   const float factor = normalizer.factor;
   const float4 sum = whole.sum;
-  write(p, query_slot(p, s, piece.query), piece,
-        {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor}, normalizer.lse);
+  const Slot slot = query_slot(p, s, piece.query);
+  float4 output{sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
+  if (p.out_rotation.pairs > 0) {
+    const Angles angles(p, slot, piece.channel);
+    angles.unrotate(0, output.x, output.y);
+    angles.unrotate(1, output.z, output.w);
+  }
+  write(p, slot, piece, output, normalizer.lse);
 }
 
 __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Arguments args) {
@@ -140,7 +165,8 @@ void finish_schedule(const Problem& p, const Schedule& schedule, const Context& 
   // More lanes shorten the chain of joins, as long as the device has threads to spare.
   const int splits = schedule.splits == 0 ? kMaxLanes * kBurst : schedule.splits;
   int lanes = 1;
-  while (!p.batch_invariant && lanes < kMaxLanes && lanes * kBurst < splits &&
+  while (!p.batch_invariant && !is_quantized(p.out.dtype) && lanes < kMaxLanes &&
+         lanes * kBurst < splits &&
          2 * lanes * pieces <= int64_t{most_blocks / sequences} * kThreads) {
     lanes *= 2;
   }

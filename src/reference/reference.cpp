@@ -26,9 +26,27 @@ std::vector<int> keys_seen(const Problem& p, const Sequence& s, int query, int h
   return keys;
 }
 
-double score_of(double dot, const Problem& p, const Sequence& s, int query, int head, int key) {
-  double score = p.scale * dot;
-  if (p.softcap != 0) score = p.softcap * std::tanh(score / p.softcap);
+double capped_score(const Problem& p, const std::vector<double>& q, const Rows& k, Slot slot,
+                    int kv_head) {
+  double dot = 0;
+  for (int c = 0; c < p.d; ++c) dot += q[c] * k.number(slot, kv_head, c);
+  const double score = p.scale * dot;
+  return p.softcap == 0 ? score : p.softcap * std::tanh(score / p.softcap);
+}
+
+void undo_rotation(const OutRotation& r, Slot slot, std::vector<double>& out) {
+  for (int pair = 0; pair < r.pairs; ++pair) {
+    double* x = &out[out.size() - size_t{2} * (r.pairs - pair)];
+    const double cos = r.cos.number(slot.outer, slot.token, pair);
+    const double sin = r.sin.number(slot.outer, slot.token, pair);
+    const double even = x[0];
+    x[0] = even * cos + x[1] * sin;
+    x[1] = x[1] * cos - even * sin;
+  }
+}
+
+double with_biases(double score, const Problem& p, const Sequence& s, int query, int head,
+                   int key) {
   if (p.alibi) {
     score -= p.alibi.number(head) * std::abs(static_cast<double>(s.q_start + query - key));
   }
@@ -51,13 +69,19 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
   std::vector<double> q(p.d);
   for (int c = 0; c < p.d; ++c) q[c] = p.q.number(query_slot(p, s, query), head, c);
 
-  const std::vector<int> keys = keys_seen(p, s, query, head);
   std::vector<double> scores;
-  for (const int key : keys) {
+  std::vector<std::pair<const Rows*, Slot>> values;
+  for (const int key : keys_seen(p, s, query, head)) {
     const Slot slot = key_slot(p, s, key);
-    double dot = 0;
-    for (int c = 0; c < p.d; ++c) dot += q[c] * p.k.number(slot, kv_head, c);
-    scores.push_back(score_of(dot, p, s, query, head, key));
+    scores.push_back(with_biases(capped_score(p, q, p.k, slot, kv_head), p, s, query, head, key));
+    values.emplace_back(&p.v, slot);
+  }
+  for (int entry = 0; entry < p.extra.index_count; ++entry) {
+    const int key = extra_key(p.extra, query_slot(p, s, query), entry);
+    if (key < 0) continue;
+    const Slot slot = extra_slot(p.extra, s, key);
+    scores.push_back(capped_score(p, q, p.extra.k, slot, kv_head));
+    values.emplace_back(&p.extra.v, slot);
   }
   scores.push_back(p.sinks ? p.sinks.number(head) : kHidden);
 
@@ -69,15 +93,16 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
   row.lse = top + std::log(total);
 
   double keys_weight = 0;
-  for (size_t n = 0; n < keys.size(); ++n) {
-    const Slot slot = key_slot(p, s, keys[n]);
+  for (size_t n = 0; n < values.size(); ++n) {
+    const auto [v, slot] = values[n];
     const double weight = std::exp(scores[n] - top) / total;
-    for (int c = 0; c < p.dv; ++c) row.out[c] += weight * p.v.number(slot, kv_head, c);
+    for (int c = 0; c < p.dv; ++c) row.out[c] += weight * v->number(slot, kv_head, c);
     row.squared_weights += weight * weight;
     if (weight > 0) row.score_size += weight * std::abs(scores[n]);
     keys_weight += weight;
   }
   if (keys_weight > 0) row.score_size /= keys_weight;
+  undo_rotation(p.out_rotation, query_slot(p, s, query), row.out);
   return row;
 }
 

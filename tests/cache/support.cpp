@@ -13,6 +13,7 @@ Tensor Caches::random_input(DType dtype, const Shape& shape, Layout layout, doub
 foveal::Cache on_device(const Placement& placed, foveal::Cache cache) {
   cache.data = placed(cache.data);
   if (cache.scales) cache.scales = placed(*cache.scales);
+  if (cache.global_scale) cache.global_scale = placed(*cache.global_scale);
   return cache;
 }
 

@@ -77,6 +77,8 @@ def test_a_table_saved_on_windows_is_read(tmp_path, encoding):
         (f'[g]\nr = {{ {ROW}, causal = "no" }}', "expected true or false"),
         (f"[g]\nr = {{ {ROW}, hkv = 3 }}", "multiple of hkv"),
         (f"[g]\nr = {{ {ROW}, dv = 2000 }}", "from 1 to 1024"),
+        (f"[g]\nr = {{ {ROW}, topk = 3 }}", "expected at most sk"),
+        (f'[g]\nr = {{ {ROW}, out_format = "fp8" }}', "multiple of 128"),
         (f"[g]\nllama-3.1 = {{ {ROW} }}", "put quotes"),
     ],
 )
@@ -95,6 +97,8 @@ def test_a_bad_table_is_refused(cli, text, cause):
         {"cache": "fp8", "page": 16},
         {"cache": "q8_0"},
         {"cache": "fp8", "fp8_q": True, "dtype": "bf16", "ragged": True},
+        {"cache": "nvfp4", "page": 16},
+        {"cache": "fp8_bf16", "d": 128, "dv": 128, "causal": False, "topk": 9, "out_rotary": 8},
     ],
     ids=str,
 )

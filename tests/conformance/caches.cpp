@@ -28,6 +28,12 @@ class Arrays {
   /// In fp8 with no scales, or ones for the tensor, each head, each row or each half row.
   foveal::Cache cache(DType dtype, const Shape& shape) {
     foveal::Cache cache{output(dtype, shape)};
+    if (has_scale_bytes(dtype)) {
+      const Tensor scales = scales_layout(cache.data);
+      cache.scales = output(scales.dtype, {scales.sizes().begin(), scales.sizes().end()});
+      if (dtype == nvfp4) cache.global_scale = output(f32, {});
+      if (cache.global_scale) fill(*cache.global_scale, 50);
+    }
     const int kind = random.between(0, 4);
     if (dtype != fp8 || kind == 0) return cache;
     Shape factors = shape;
@@ -42,7 +48,7 @@ class Arrays {
   [[nodiscard]] std::vector<Bytes> written(const Placement& placed) const {
     std::vector<Bytes> all;
     for (Tensor t : outputs_) {
-      if (is_blocked(t.dtype)) {
+      if (is_packed(t.dtype)) {
         t.shape[t.rank - 1] = row_bytes(t.dtype, t.shape[t.rank - 1]);
         t.dtype = boolean;
       }
@@ -69,6 +75,8 @@ class Arrays {
 };
 
 int draw_width(Random& random, DType dtype) {
+  if (has_scale_bytes(dtype))
+    return dtype == nvfp4 ? random.pick({16, 80}) : random.pick({128, 512});
   return is_blocked(dtype) ? random.pick({32, 96, 128}) : random.pick({2, 38, 64, 128});
 }
 
@@ -77,12 +85,12 @@ std::optional<Tensor> on(const Placement& placed, const std::optional<Tensor>& t
 }
 
 foveal::Cache on(const Placement& placed, const foveal::Cache& c) {
-  return {placed(c.data), on(placed, c.scales)};
+  return {placed(c.data), on(placed, c.scales), on(placed, c.global_scale)};
 }
 
 std::vector<Bytes> round_trip(Arrays arrays, Device device) {
   Random& random = arrays.random;
-  const DType dtype = random.pick({fp8, fp8, q8_0, q4_0});
+  const DType dtype = random.pick({fp8, fp8, q8_0, q4_0, nvfp4, fp8_bf16});
   Shape shape{random.between(1, 3), random.between(1, 30), random.between(1, 3),
               draw_width(random, dtype)};
   shape.erase(shape.begin(), shape.begin() + random.between(0, 2));
@@ -129,7 +137,7 @@ std::vector<Bytes> appended(Arrays arrays, Device device) {
   const Shape tokens = draw_tokens(arrays, call);
   const int heads = random.between(1, 3);
   const auto draw_operand = [&](foveal::Cache& cache, Tensor& rows) {
-    const DType dtype = random.pick({f32, f16, bf16, fp8, fp8, q8_0, q4_0});
+    const DType dtype = random.pick({f32, f16, bf16, fp8, fp8, q8_0, q4_0, nvfp4, fp8_bf16});
     const int width = draw_width(random, dtype);
     cache = arrays.cache(dtype, {slots[0], slots[1], heads, width});
     Shape shape = tokens;

@@ -22,6 +22,12 @@ class Pointers {
     const auto address = [](const auto& optional) { return optional ? &*optional : nullptr; };
     const auto* q_starts = std::get_if<Tensor>(&call.q_start);
     if (call.window) window_ = {call.window->before, call.window->after};
+    if (call.out_format) out_format_ = static_cast<foveal_dtype>(*call.out_format);
+    if (call.extra) {
+      const auto& [k, v, indices] = *call.extra;
+      segment_ = {sizeof(segment_), to(k.data),   to(v.data),         to(indices),
+                  to(k.scales),     to(v.scales), to(k.global_scale), to(v.global_scale)};
+    }
     // By position, as a compiled caller does: no field of this list may ever move.
     return {sizeof(foveal_call),
             to(call.q),
@@ -51,12 +57,22 @@ class Pointers {
             to(call.v_scales),
             call.backend.c_str(),
             call.route.c_str(),
-            to(call.q_scales)};
+            to(call.q_scales),
+            to(call.k_global_scale),
+            to(call.v_global_scale),
+            call.extra ? &segment_ : nullptr,
+            call.out_rotary ? to(call.out_rotary->cos) : nullptr,
+            call.out_rotary ? to(call.out_rotary->sin) : nullptr,
+            call.out_format ? &out_format_ : nullptr,
+            to(call.out_scales),
+            to(call.out_global_scale)};
   }
 
  private:
   std::deque<foveal_tensor> tensors_;
   foveal_window window_{};
+  foveal_segment segment_{};
+  foveal_dtype out_format_ = 0;
 };
 
 class CAbi : public testing::Test {
@@ -238,12 +254,56 @@ TEST_F(CAbi, QuantizesAndDequantizes) {
   const Tensor back = array(f32, {32});
   for (const auto& [scaling, wanted] :
        {std::pair{FOVEAL_SCALING_KEEP, 448}, {FOVEAL_SCALING_FIT, 896}}) {
-    ASSERT_EQ(foveal_quantize(to_(x), to_(codes), to_(scale), scaling, nullptr), FOVEAL_OK);
-    ASSERT_EQ(foveal_dequantize(to_(codes), to_(scale), to_(back), nullptr), FOVEAL_OK);
+    ASSERT_EQ(foveal_quantize(to_(x), to_(codes), to_(scale), nullptr, scaling, nullptr),
+              FOVEAL_OK);
+    ASSERT_EQ(foveal_dequantize(to_(codes), to_(scale), nullptr, to_(back), nullptr), FOVEAL_OK);
     EXPECT_EQ(number(back, {31}), wanted);
   }
-  EXPECT_THAT(refusal(foveal_quantize(to_(x), to_(codes), nullptr, 2, nullptr)),
+  EXPECT_THAT(refusal(foveal_quantize(to_(x), to_(codes), nullptr, nullptr, 2, nullptr)),
               HasSubstr("scaling is 2"));
+}
+
+TEST_F(CAbi, TakesASegmentAndTransformsTheOutput) {
+  Sample sample({.queries = 3,
+                 .keys = 9,
+                 .heads = 2,
+                 .k_dtype = nvfp4,
+                 .scales = Scales::tensor,
+                 .extra = 5,
+                 .rotary = 4});
+  Call& call = sample.call;
+  const Tensor layout = Tensor::contiguous(nullptr, nvfp4, call.out->sizes());
+  foveal_tensor scales{};
+  ASSERT_EQ(foveal_scales_layout(to_(layout), 1, &scales), FOVEAL_OK);
+  EXPECT_EQ(scales.shape[0], 1024);
+  call.out_format = nvfp4;
+  call.out = sample.memory.output(nvfp4, {1, 3, 2, 64});
+  call.out_scales = sample.memory.output(fp8, {scales.shape[0]});
+  call.out_global_scale = sample.memory.input(f32, {});
+  fill(*call.out_global_scale, 64);
+  const Placement placed(sample.memory, {});
+  attention(placed(call));
+  const std::array wanted{placed.collect(*call.out), placed.collect(*call.out_scales)};
+  const foveal_call translated = to_(placed(call));
+  ASSERT_EQ(foveal_attention(&translated, nullptr), FOVEAL_OK) << foveal_last_error();
+  EXPECT_TRUE(wanted == (std::array{placed.collect(*call.out), placed.collect(*call.out_scales)}));
+}
+
+TEST_F(CAbi, HandsItsStepToCalls) {
+  size_t bytes = 0;
+  ASSERT_EQ(foveal_step_bytes(4, &bytes), FOVEAL_OK);
+  EXPECT_EQ(bytes, Step::bytes(4));
+  std::vector<std::byte> memory(bytes);
+  foveal_context context{};
+  context.struct_size = sizeof(context);
+  ASSERT_EQ(foveal_step_create(memory.data(), bytes, &context.step), FOVEAL_OK);
+  EXPECT_EQ(c::CallersContext(&context).step, &context.step->step);
+  EXPECT_EQ(foveal_step_reset(context.step), FOVEAL_OK);
+  foveal_step_destroy(context.step);
+  foveal_step_destroy(nullptr);
+  EXPECT_THAT(refusal(foveal_step_reset(nullptr)), HasSubstr("step is null"));
+  EXPECT_THAT(refusal(foveal_step_bytes(-1, &bytes)), HasSubstr("batch is -1"));
+  EXPECT_THAT(refusal(foveal_step_create(nullptr, 8, &context.step)), HasSubstr("memory is null"));
 }
 
 TEST_F(CAbi, Appends) {
@@ -263,7 +323,9 @@ TEST_F(CAbi, Appends) {
                           to_(array(f32, {}, 2)),
                           to_(array(f32, {2, 2}, 0)),
                           to_(array(f32, {2, 2}, 1)),
-                          1};
+                          1,
+                          nullptr,
+                          nullptr};
   ASSERT_EQ(foveal_append(&call, nullptr), FOVEAL_OK) << foveal_last_error();
   // A quarter turn takes the pair (1, 2) to (-2, 1).
   EXPECT_EQ(number(k_cache, {1, 1, 0, 0}), -2);

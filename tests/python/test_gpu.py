@@ -28,6 +28,13 @@ def test_host_arrays_are_copied_there_and_back():
     assert_right(foveal.attention(*HOST, causal=True, backend="cuda"))
 
 
+def test_a_quantized_output_is_copied_back_with_its_scales():
+    host = operands(d=512, dtype="bfloat16")
+    out = foveal.attention(*host, backend="cuda", out_format="nvfp4", out_swizzle=True)
+    expected = foveal.reference(*host)
+    assert np.linalg.norm(foveal.dequantize(out) - expected) < 0.11 * np.linalg.norm(expected)
+
+
 class TestPyTorch:
     @pytest.fixture
     def torch(self):
@@ -85,6 +92,32 @@ class TestPyTorch:
             lengths.copy_(torch.tensor(replayed))
             graph.replay()
             assert_close(out.cpu(), foveal.reference(*host, kv_lengths=replayed), "float16")
+
+    def test_layers_share_a_step_until_it_is_reset(self, torch):
+        host = [torch.tensor(x).bfloat16() for x in operands(b=2, sq=1, sk=4096, d=128)]
+        tensors = [x.cuda() for x in host]
+        lengths = torch.tensor(int32([4096, 77]), device="cuda")
+        step = foveal.Step()
+        first = foveal.attention(*tensors, kv_lengths=lengths)
+        assert torch.equal(foveal.attention(*tensors, kv_lengths=lengths, step=step), first)
+        lengths.copy_(torch.tensor([1, 2048]))
+        assert torch.equal(foveal.attention(*tensors, kv_lengths=lengths, step=step), first)
+        step.reset()
+        out = foveal.attention(*tensors, kv_lengths=lengths, step=step)
+        assert_close(
+            out.float().cpu(), foveal.reference(*host, kv_lengths=int32([1, 2048])), "bfloat16"
+        )
+
+    @pytest.mark.parametrize(
+        ("format", "swizzle"), [("nvfp4", False), ("nvfp4", True), ("fp8_bf16", False)]
+    )
+    def test_scale_bytes_are_the_host_s(self, torch, format, swizzle):
+        x = operands(sq=70, h=3, d=192)[0]
+        expected = foveal.quantize(x, format, swizzle=swizzle)
+        cache = foveal.quantize(torch.tensor(x, device="cuda"), format, swizzle=swizzle)
+        assert np.array_equal(cache.data.cpu(), expected.data)
+        assert np.array_equal(cache.scales.cpu(), expected.scales)
+        assert np.array_equal(foveal.dequantize(cache).cpu(), foveal.dequantize(expected))
 
     def test_workspace_comes_from_the_caching_allocator(self, torch):
         host = operands(b=1, sq=1, sk=16384, d=128, dtype="float16")

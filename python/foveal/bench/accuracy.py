@@ -77,6 +77,8 @@ class Sample:
                 options[name] = _widened(download(value[row.head : row.head + 1]))
             elif name in ("key_ranges", "indices"):
                 options[name] = download(value[token])[None, None]
+            elif name == "out_rotary":
+                options[name] = [_widened(download(x[token]))[None, None] for x in value]
             elif name in ("bias", "mask"):
                 scores = _scores_of(value, row)[: int(sequences.keys[row.sequence])]
                 options[name] = _widened(download(scores))[None, None, None]
@@ -108,7 +110,8 @@ class Sample:
         if not isinstance(cache, foveal.Quantized):
             return part(cache, self._download)
         scales = None if cache.scales is None else part(self._scales_of(cache), np.array)
-        return foveal.Quantized(part(cache.data, self._download), cache.format, scales)
+        divisor = None if cache.global_scale is None else self._download(cache.global_scale)
+        return foveal.Quantized(part(cache.data, self._download), cache.format, scales, divisor)
 
 
 def _reference(call: Operands) -> NDArray[np.float64]:

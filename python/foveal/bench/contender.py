@@ -34,8 +34,12 @@ Contender = Callable[[Workload, Sequence[Operands]], Entry]
 
 def enter_foveal(w: Workload, sets: Sequence[Operands], route: str | None = None) -> Entry:
     settings: dict[str, Any] = {"route": route, "batch_invariant": w.batch_invariant}
+    if w.out_format:
+        settings["out_format"] = w.out_format
     chosen = chosen_route(sets[0], **settings)
     calls = [partial(foveal.attention, s.q, s.k, s.v, **s.options, **settings) for s in sets]
+    if w.out_format:
+        return Entry(calls, foveal.dequantize, chosen)
     return Entry(calls, route=chosen)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from foveal import Quantized
 from foveal.bench.dtypes import DTYPES
 from foveal.bench.rig import Array
 from foveal.bench.timing import REST_SECONDS, Call, Timer, repeats_in_burst
@@ -55,7 +56,10 @@ class GraphTimer:
         # Work that escaped the graph would be neither timed nor replayed: it leaves this NaN.
         self.output = self._outputs[-1]
         torch.cuda.synchronize()
-        self.output.fill_(float("nan"))
+        if isinstance(self.output, Quantized):
+            self.output.scales.view(torch.uint8).fill_(0xFF)  # type: ignore[union-attr]
+        else:
+            self.output.fill_(float("nan"))
         self._graph.replay()
         self._replays = repeats_in_burst(self._time(1))
 

@@ -27,9 +27,10 @@ def stored(operand: Array) -> Array:
 
 def random_operands(w: Workload, rig: Rig) -> Operands:
     """Normal random values, made on the device."""
-    if 2 * w.plain().traffic() > rig.memory_bytes:
+    held = replace(w.plain(), topk=None).traffic() + 4 * w.b * w.sq * (w.topk or 0)
+    if 2 * held > rig.memory_bytes:
         raise MemoryError(
-            f"the row's arrays take {w.plain().traffic() / 1e9:,.1f} GB, expected at most half "
+            f"the row's arrays take {held / 1e9:,.1f} GB, expected at most half "
             f"of the device's {rig.memory_bytes / 1e9:,.1f} GB"
         )
     queries = w.query_lengths()
@@ -39,6 +40,13 @@ def random_operands(w: Workload, rig: Rig) -> Operands:
     if w.is_packed:
         indices["q_offsets"] = _offsets(queries)
         options["max_q"] = int(queries.max())
+    rng = np.random.default_rng(0)
+    if w.topk:
+        listed = [rng.choice(w.sk, w.topk, replace=False) for _ in range(queries.sum())]
+        indices["indices"] = np.reshape(listed, (*q_rows, w.topk))
+    if w.out_rotary:
+        angles = 2 * np.pi * rng.random((*q_rows, w.out_rotary // 2), np.float32)
+        options["out_rotary"] = rig.upload(np.cos(angles)), rig.upload(np.sin(angles))
     options |= {name: rig.upload(array.astype(np.int32)) for name, array in indices.items()}
     if w.window:
         options["window"] = w.window
@@ -59,8 +67,10 @@ def working_set(w: Workload, rig: Rig) -> list[Operands]:
     first = random_operands(w, rig)
 
     def copy(operand: Array) -> Array:
-        data = rig.copy(stored(operand))
-        return replace(operand, data=data) if isinstance(operand, foveal.Quantized) else data
+        if not isinstance(operand, foveal.Quantized):
+            return rig.copy(operand)
+        scales = None if operand.scales is None else rig.copy(operand.scales)
+        return replace(operand, data=rig.copy(operand.data), scales=scales)
 
     def duplicate() -> Operands:
         k = copy(first.k)

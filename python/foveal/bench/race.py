@@ -20,6 +20,8 @@ from foveal.bench.workload import Workload
 SAMPLED_ROWS = 48
 #: A peer that rounds more often than Foveal may is still a peer.
 PEER_ERROR_ALLOWANCE = 4
+#: The relative error that an output format itself adds to normal random values.
+FORMAT_ERRORS = {None: 0.0, "fp8": 0.03, "nvfp4": 0.11}
 
 
 @dataclass
@@ -40,6 +42,8 @@ class Case:
 
 def contenders_on(w: Workload, peers: Sequence[str]) -> list[str]:
     """Where a row quantizes or promises invariance, what that gains or costs counts too."""
+    if w.topk or w.out_rotary or w.out_format:
+        peers = []
     if w == w.plain():
         return ["foveal", *peers]
     able = [] if w.batch_invariant else [n for n in peers if w.cache in peer_named(n).caches]
@@ -77,6 +81,7 @@ def race(
         allowance = 1 if name.startswith("foveal") else PEER_ERROR_ALLOWANCE
         w = case.workload
         bound = (FP8_Q_ERROR_BOUND if w.fp8_q else ERROR_BOUNDS[w.dtype]) * allowance
+        bound += FORMAT_ERRORS[w.out_format]
         bound = entry.error_bound or bound
         if error <= bound:
             results[name] = Measurement(route=entry.route, error=error)

@@ -2,15 +2,33 @@
 
 from dataclasses import dataclass, replace
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foveal.bench.dtypes import DTYPES
 
-#: Bytes an element, with its share of the block's scale.
-CACHE_FORMATS = {"fp8": 1.0, "q8_0": 34 / 32, "q4_0": 18 / 32}
+
+class Format(NamedTuple):
+    #: Head sizes are multiples of this.
+    block: int
+    #: Bytes a channel, with its share of the block's scale, and the further bytes of a row.
+    per_channel: float
+    per_row: int = 0
+
+    def row_bytes(self, channels: int) -> float:
+        return channels * self.per_channel + self.per_row
+
+
+CACHE_FORMATS = {
+    "fp8": Format(1, 1),
+    "q8_0": Format(32, 34 / 32),
+    "q4_0": Format(32, 18 / 32),
+    "nvfp4": Format(16, 9 / 16),
+    "fp8_bf16": Format(64, 65 / 64, 63),
+}
+OUT_FORMATS = {"fp8": Format(128, 132 / 128), "nvfp4": CACHE_FORMATS["nvfp4"]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +52,11 @@ class Workload:
     ragged: bool = False
     prompt: int | None = None
     page: int | None = None
+    topk: int | None = None
     cache: str | None = None
     fp8_q: bool = False
+    out_rotary: int | None = None
+    out_format: str | None = None
     batch_invariant: bool = False
 
     @property
@@ -62,8 +83,10 @@ class Workload:
         return (distance < self.window) & (distance > (-1 if self.causal else -self.window))
 
     def plain(self) -> "Workload":
-        """The same row with nothing quantized and no promise of batch invariance."""
-        return replace(self, cache=None, fp8_q=False, batch_invariant=False)
+        """The same row with nothing quantized or rotated, and no promise of batch invariance."""
+        return replace(
+            self, cache=None, fp8_q=False, out_rotary=None, out_format=None, batch_invariant=False
+        )
 
     def key_lengths(self) -> NDArray[np.int64]:
         if not self.ragged:
@@ -82,18 +105,24 @@ class Workload:
         """Two matrix products over the query-key pairs that are left unmasked."""
         queries, keys = self.query_lengths(), self.key_lengths()
         pairs = visible_pairs(queries, keys, keys - queries, self.causal, self.window)
+        if self.topk:
+            pairs = int(queries.sum()) * self.topk
         return 2 * (self.d + self.dv) * self.h * pairs
 
     def traffic(self) -> int:
         """Bytes, with each input read once and the output written once."""
         size = DTYPES[self.dtype].itemsize
-        row = self.d * (1 if self.fp8_q else size) + self.dv * size
-        queries_and_output = int(self.query_lengths().sum()) * self.h * row
-        channels = self.d if self.kv_shared else self.d + self.dv
-        cached_size = CACHE_FORMATS[self.cache] if self.cache else size
-        cache = int(self.key_lengths().sum()) * self.hkv * channels * cached_size
+        cached = CACHE_FORMATS[self.cache] if self.cache else Format(1, size)
+        written = OUT_FORMATS[self.out_format] if self.out_format else Format(1, size)
+        queries, keys = self.query_lengths(), self.key_lengths()
+        if self.topk:
+            keys = np.minimum(keys, queries * self.topk)
+        q_bytes = self.d * (1 if self.fp8_q else size)
+        rows = int(queries.sum()) * self.h * (q_bytes + written.row_bytes(self.dv))
+        key_bytes = cached.row_bytes(self.d) + (0 if self.kv_shared else cached.row_bytes(self.dv))
+        cache = int(keys.sum()) * self.hkv * key_bytes
         bias = self.b * int(self.query_lengths().max()) * self.sk * size if self.bias else 0
-        return queries_and_output + int(cache) + bias
+        return int(rows + cache) + bias
 
 
 def visible_pairs(

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from foveal.bench.dtypes import DTYPES, short_name
-from foveal.bench.workload import CACHE_FORMATS, Workload
+from foveal.bench.workload import CACHE_FORMATS, OUT_FORMATS, Workload
 
 SHIPPED_TABLE = Path(__file__).with_name("workloads.toml")
 
 _REQUIRED = ("b", "sq", "sk", "h", "d", "dtype")
 _LENGTH = 1 << 24
 _LIMITS = {"b": 1 << 20, "h": 1 << 16, "hkv": 1 << 16, "d": 1024, "dv": 1024} | dict.fromkeys(
-    ("sq", "sk", "window", "prompt", "page"), _LENGTH
+    ("sq", "sk", "window", "prompt", "page", "topk", "out_rotary"), _LENGTH
 )
 _SWITCHES = ("causal", "bias", "kv_shared", "ragged", "fp8_q", "batch_invariant")
-_CHOICES = {"dtype": list(DTYPES), "cache": list(CACHE_FORMATS)}
+_CHOICES = {"dtype": list(DTYPES), "cache": list(CACHE_FORMATS), "out_format": list(OUT_FORMATS)}
 _EXAMPLE = 'name = { b = 1, sq = 512, sk = 512, h = 8, d = 64, dtype = "f32" }'
 
 
@@ -92,11 +92,24 @@ def _read_row(group: str, row: str, fields: Any) -> Workload:
         raise ValueError(f"dv is {w.dv}, expected at most d, {w.d}, with kv_shared")
     if w.kv_shared and w.cache and w.dv != w.d:
         raise ValueError(f"dv is {w.dv}, expected d, {w.d}, with kv_shared and cache")
-    if w.cache in ("q8_0", "q4_0") and (w.d % 32 or w.dv % 32):
-        raise ValueError(f"d and dv are {w.d} and {w.dv}, expected multiples of 32 for {w.cache}")
     if w.fp8_q and w.dtype != "bf16":
         raise ValueError(f"dtype is {w.dtype}, expected bf16 with fp8_q")
+    _check_formats(w)
+    if w.topk and (w.topk > w.sk or w.ragged or w.causal or w.window):
+        raise ValueError(f"topk is {w.topk}, expected at most sk and no ragged, causal or window")
     return w
+
+
+def _check_formats(w: Workload) -> None:
+    block = CACHE_FORMATS[w.cache].block if w.cache else 1
+    if w.d % block or w.dv % block:
+        raise ValueError(
+            f"d and dv are {w.d} and {w.dv}, expected multiples of {block} for {w.cache}"
+        )
+    if w.out_format and w.dv % (block := OUT_FORMATS[w.out_format].block):
+        raise ValueError(f"dv is {w.dv}, expected a multiple of {block} for that out_format")
+    if w.out_rotary and (w.out_rotary % 2 or w.out_rotary > w.dv):
+        raise ValueError(f"out_rotary is {w.out_rotary}, expected an even number up to dv, {w.dv}")
 
 
 def _read_field(field: str, value: Any) -> Any:

@@ -15,7 +15,8 @@ template <class Engine>
 void prefill(const Job& job, const Task& task, const Scratch& scratch) {
   // Single tokens that share a packed batch with prompts.
   const Problem& p = *job.problem;
-  if (p.q_offsets && !p.batch_invariant && task.rows_per_head() <= 2 * kStreamRows) {
+  const bool can_stream = !p.extra && !has_scale_bytes(p.k.dtype) && !has_scale_bytes(p.v.dtype);
+  if (p.q_offsets && can_stream && !p.batch_invariant && task.rows_per_head() <= 2 * kStreamRows) {
     return attend<DecodeEngine>(job, task, scratch);
   }
   attend<Engine>(job, task, scratch);

@@ -24,7 +24,7 @@ class Attention {
     const KeyRange keys = splits == 1 ? all_keys : own_split(all_keys, splits);
     Engine engine(job_, task_, scratch_);
 
-    if (splits == 1 && blocks_touched(keys, kSegmentKeys).count <= 1) {
+    if (splits == 1 && !p_.extra && blocks_touched(keys, kSegmentKeys).count <= 1) {
       sweep_segment(engine, keys);
       return write_results(scratch_.segment);
     }
@@ -32,6 +32,11 @@ class Attention {
     clear(total, task_.rows(), p_.dv);
     for (int start = keys.lo & -kSegmentKeys; start < keys.hi; start += kSegmentKeys) {
       sweep_segment(engine, overlap(keys, {start, start + kSegmentKeys}));
+      fold(total, scratch_.segment, task_.rows(), p_.dv);
+    }
+    tiles_[0].is_extra = tiles_[1].is_extra = true;
+    for (int start = 0; start < p_.extra.index_count; start += kSegmentKeys) {
+      sweep_segment(engine, overlap({0, p_.extra.index_count}, {start, start + kSegmentKeys}));
       fold(total, scratch_.segment, task_.rows(), p_.dv);
     }
     if (splits == 1) return write_results(total);

@@ -24,16 +24,23 @@ inline void transfer_token(const Transfer& rows, int heads, Slot from, Slot to) 
 }
 
 inline void convert_token(const ConvertProblem& p, Slot slot) {
-  transfer_token(p.rows, p.heads, slot, slot);
+  RowOfFloats x;
+  for (int head = 0; head < p.heads; ++head) {
+    read_row(p.rows.from, slot, head, p.rows.channels, x);
+    for (int pair = 0; pair < p.rotation.pairs; ++pair) {
+      unrotate_pair(p.rotation, slot, pair, x + p.rows.channels);
+    }
+    write_row(p.rows, slot, head, x);
+  }
 }
 
 inline void measure_token(const ConvertProblem& p, Slot slot) {
-  const int width = p.rows.to.channels_per_scale;
+  const int width = p.measured.channels_per_scale;
   RowOfFloats x;
   for (int head = 0; head < p.heads; ++head) {
     read_row(p.rows.from, slot, head, p.rows.channels, x);
     for (int block = 0; block < p.scale_counts[3]; ++block) {
-      std::byte* scale = p.rows.to.scales.at(slot.outer, slot.token, head, block);
+      std::byte* scale = p.measured.scales.at(slot.outer, slot.token, head, block);
       auto largest = load<uint32_t>(scale);
       for (int c = block * width; c < (block + 1) * width; ++c) {
         largest = std::max(largest, same_bits<uint32_t>(finite_magnitude(x[c])));

@@ -142,9 +142,25 @@ inline void read_numbers(const std::byte* from, DType dtype, int64_t stride, int
 
 using RowOfFloats = float[padded(kMaxHeadSize)];
 
+HWY_NOINLINE inline void read_with_scale_bytes(const Rows& rows, Slot slot, int head, int channels,
+                                               float* to) {
+  const std::byte* row = rows.row(slot, head);
+  const int width = rows.channels_per_scale;
+  for (int c = 0, block = 0; c < channels; c += width, ++block) {
+    if (rows.dtype == DType::fp8_bf16) {
+      const DType codes = block < rows.scales_per_row ? DType::fp8 : DType::bf16;
+      read_numbers(row + c, codes, stride_bytes(codes), width, to + c);
+    } else {
+      for (int i = c; i < c + width; ++i) to[i] = rows.code(row, i);
+    }
+    scale_floats(to + c, width, rows.factor(slot, head, block));
+  }
+}
+
 /// Dequantizes a row, and pads it with zeros to a whole pair.
 HWY_INLINE void read_row(const Rows& rows, Slot slot, int head, int channels, float* to) {
   if (channels % kPairChannels != 0) clear_vectors(to + (channels & -kPairChannels), kPairChannels);
+  if (has_scale_bytes(rows.dtype)) return read_with_scale_bytes(rows, slot, head, channels, to);
   read_numbers(rows.row(slot, head), rows.dtype, rows.channel_stride, channels, to);
   if (!rows.scales) return;
   for (int c = 0, block = 0; c < channels; c += rows.channels_per_scale, ++block) {

@@ -20,6 +20,8 @@ HWY_INLINE KeyRange hull(KeyRange a, KeyRange b) {
 struct KeyTile {
   int first = 0;
   bool is_listed = false;
+  /// Whether the keys are the extra segment's.
+  bool is_extra = false;
   /// Whether adjacent columns are adjacent tokens of one array.
   bool is_evenly_spaced = false;
   /// The columns that hold a key.
@@ -32,10 +34,17 @@ struct KeyTile {
     const Sequence& s = task.sequence;
     const KeyRange range = overlap(wanted, {start, start + size});
     first = start;
-    is_listed = static_cast<bool>(p.indices);
-    is_evenly_spaced = !p.indices && !p.page_table;
+    is_listed = p.indices || is_extra;
+    is_evenly_spaced = !is_listed && !p.page_table;
     filled = {};
     if (range.empty()) return;
+    if (is_extra) {
+      for (int entry = range.lo; entry < range.hi; ++entry) {
+        const int key = extra_key(p.extra, query_slot(p, s, task.queries.first), entry);
+        if (key >= 0) slots[filled.hi++] = extra_slot(p.extra, s, key);
+      }
+      return;
+    }
     if (is_listed) {
       const Slot query = query_slot(p, s, task.queries.first);
       const KeyRange visible = visible_keys(p, s, task.queries.first);

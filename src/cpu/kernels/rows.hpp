@@ -113,10 +113,10 @@ struct Columns {
 };
 
 HWY_INLINE Columns keys_of(const Problem& p, const KeyTile& tile, int head) {
-  return {p.k, p.d, tile, head};
+  return {tile.is_extra ? p.extra.k : p.k, p.d, tile, head};
 }
 HWY_INLINE Columns values_of(const Problem& p, const KeyTile& tile, int head) {
-  return {p.v, p.dv, tile, head};
+  return {tile.is_extra ? p.extra.v : p.v, p.dv, tile, head};
 }
 
 /// Lists some rows of q or out.

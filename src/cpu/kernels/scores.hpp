@@ -80,7 +80,7 @@ inline void adjust_scores(const Problem& p, const Sequence& s, const Row& row, c
     add_bias(scores, seen, tile, p.bias.at(s.index, row.head, row.query, 0), p.bias.dtype,
              p.bias.strides[3]);
   }
-  if (p.mask) {
+  if (p.mask && !tile.is_extra) {
     apply_mask(scores, seen, tile, p.mask.at(s.index, row.head, row.query, 0), p.mask.strides[3]);
   }
 }

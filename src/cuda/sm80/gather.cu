@@ -1,5 +1,5 @@
-// Attention over the keys that `indices` lists. Queries share no keys, so a warp takes one row, on
-// the ordinary cores.
+// Attention over the keys that `indices` or `extra` lists. Queries share no keys, so a warp takes
+// one row, on the ordinary cores.
 #include "cuda/row_kernel.cuh"
 #include "cuda/schedule.hpp"
 #include "cuda/sm80/gather.hpp"
@@ -42,11 +42,22 @@ class GatheredRow {
     for_each_channel(p_.d, [&](int c) { q[c] = p_.q.number(slot, head_, c); });
     for_each_channel(p_.dv, [&](int c) { output[c] = 0; });
     Weight weight;
-    for (int first = 0; first < p_.index_count; first += kWarpSize) {
+    const KeyRange visible = visible_keys(p_, s_, query_);
+    const KeyRange entries = p_.indices ? KeyRange{0, p_.index_count} : visible;
+    for (int first = entries.lo; first < entries.hi; first += kWarpSize) {
+      int key = first + lane_index();
+      if (p_.indices) key = key < entries.hi ? p_.indices.integer(slot.outer, slot.token, key) : -1;
+      if (!visible.contains(key) || (p_.mask && !p_.mask.flag(s_.index, head_, query_, key)))
+        key = -1;
+      weight =
+          add_keys(p_.k, p_.v, key, key < 0 ? Slot{} : key_slot(p_, s_, key), q, output, weight);
+    }
+    const Extra& extra = p_.extra;
+    for (int first = 0; first < extra.index_count; first += kWarpSize) {
       const int entry = first + lane_index();
-      const int key =
-          entry < p_.index_count ? p_.indices.integer(slot.outer, slot.token, entry) : -1;
-      weight = add_keys(key, q, output, weight);
+      const int key = entry < extra.index_count ? extra_key(extra, slot, entry) : -1;
+      const Slot own = key < 0 ? Slot{} : extra_slot(extra, s_, key);
+      weight = add_keys(extra.k, extra.v, key, own, q, output, weight);
     }
     const Normalizer normalizer(p_, head_, weight);
     for_each_channel(p_.dv, [&](int c) {
@@ -58,11 +69,10 @@ class GatheredRow {
   }
 
  private:
-  /// Joins one key from each lane into the row.
-  FOVEAL_DEVICE Weight add_keys(int key, const float* q, float* output, Weight earlier) const {
-    const bool is_visible = visible_keys(p_, s_, query_).contains(key) &&
-                            (!p_.mask || p_.mask.flag(s_.index, head_, query_, key));
-    const Slot own = is_visible ? key_slot(p_, s_, key) : Slot{};
+  /// Joins one key from each lane into the row. -1 is none.
+  FOVEAL_DEVICE Weight add_keys(const Rows& k, const Rows& v, int key, Slot own, const float* q,
+                                float* output, Weight earlier) const {
+    const bool is_visible = key >= 0;
     const uint32_t visible_lanes = __ballot_sync(kWholeWarp, is_visible);
     const auto for_each_key = [&](auto visit) {
       for (uint32_t left = visible_lanes; left != 0; left &= left - 1) {
@@ -75,7 +85,7 @@ class GatheredRow {
     float dot = 0;
     for_each_key([&](int lane, Slot slot) {
       float part = 0;
-      for_each_channel(p_.d, [&](int c) { part += q[c] * p_.k.number(slot, kv_head_, c); });
+      for_each_channel(p_.d, [&](int c) { part += q[c] * k.number(slot, kv_head_, c); });
       part = warp_sum(part);
       if (lane == lane_index()) dot = part;
     });
@@ -88,7 +98,7 @@ class GatheredRow {
       const int c = min(first + lane_index(), p_.dv - 1);
       float sum = 0;
       for_each_key([&](int lane, Slot slot) {
-        sum += __shfl_sync(kWholeWarp, share, lane) * p_.v.number(slot, kv_head_, c);
+        sum += __shfl_sync(kWholeWarp, share, lane) * v.number(slot, kv_head_, c);
       });
       if (c == first + lane_index()) output[c] = join(output[c], sum);
     }

@@ -108,7 +108,8 @@ Route route(std::string_view name, std::string_view summary) {
           .choose = [](const Problem& p, const Context&) { return best_variant<F>(p).second; },
           .variants = variants<F>,
           .workspace_bytes = workspace_bytes<F>,
-          .launch = launch_variant<F>};
+          .launch = launch_variant<F>,
+          .reads_scale_bytes = true};
 }
 
 /// A warp spends about this long on a channel of a key or value.
@@ -117,7 +118,8 @@ double gather_cost(const Problem& p, const Context& /*context*/) {
   constexpr int kWarpsPerMultiprocessor = 24;
   const int64_t warps = int64_t{kWarpsPerMultiprocessor} * gpu(p.device).multiprocessors;
   const auto rounds = static_cast<double>(ceil_div(p.query_tokens() * p.heads, warps));
-  return rounds * (p.index_count + 1) * (p.d + p.dv) * kSecondsPerChannel;
+  const double keys = 1.0 + (p.indices ? p.index_count : p.max_keys) + p.extra.index_count;
+  return rounds * keys * (p.d + p.dv) * kSecondsPerChannel;
 }
 
 }  // namespace
@@ -138,17 +140,21 @@ Route short_route() {
 }
 
 Route gather_route() {
-  return {.name = "cuda.sm80.gather",
-          .summary = "a warp for each row, without tensor cores: keys listed in indices",
-          .evidence = Evidence::compiled,
-          .unavailable = unavailable,
-          .declines = [](const Problem& p) { return p.indices ? Refusal{} : "it needs indices"; },
-          .cost = gather_cost,
-          .choose = [](const Problem&, const Context&) { return Variant{}; },
-          .variants = [](const Problem&, const Context&) { return std::vector{Variant{}}; },
-          .workspace_bytes = [](const Problem&, Variant, const Context&) { return size_t{0}; },
-          .launch = [](const Problem& p, Variant, std::byte*,
-                       const Context& context) { launch_gather(p, context); }};
+  return {
+      .name = "cuda.sm80.gather",
+      .summary = "a warp for each row, without tensor cores: keys listed in indices or extra",
+      .evidence = Evidence::compiled,
+      .unavailable = unavailable,
+      .declines =
+          [](const Problem& p) { return p.lists_keys() ? Refusal{} : "it needs indices or extra"; },
+      .cost = gather_cost,
+      .choose = [](const Problem&, const Context&) { return Variant{}; },
+      .variants = [](const Problem&, const Context&) { return std::vector{Variant{}}; },
+      .workspace_bytes = [](const Problem&, Variant, const Context&) { return size_t{0}; },
+      .launch = [](const Problem& p, Variant, std::byte*,
+                   const Context& context) { launch_gather(p, context); },
+      .reads_extra = true,
+      .reads_scale_bytes = true};
 }
 
 }  // namespace foveal::cuda::sm80

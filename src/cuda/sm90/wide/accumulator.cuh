@@ -1,12 +1,12 @@
 // A warpgroup that sums one half of the values' channels.
 #pragma once
 
-#include "cuda/epilogue.cuh"
+#include "cuda/sm90/wide/output.cuh"
 #include "cuda/sm90/wide/storage.cuh"
 
 namespace foveal::cuda::sm90::wide {
 
-template <class T, bool Gathers>
+template <class T, bool Gathers, bool Transforms>
 class Accumulator {
  public:
   FOVEAL_DEVICE Accumulator(const WideArguments& args, Storage& shared, int warp)
@@ -22,6 +22,10 @@ class Accumulator {
     while (const int blocks = shared_.await_tile(tile_at)) {
       const Tile& tile = shared_.tiles[tile_at.stage];
       int keys_left = uniform(tile.sequence.keys - tile.first_key);
+      if (Transforms && p_.out_rotation.pairs > 0) {
+        prefetch_angles(p_, tile,
+                        row_of(args_.schedule.tiling, tile, share().first_row + row_in_warp(0)));
+      }
       output_.clear();
       for (int block = 0; block < blocks; ++block, keys_left -= kKeys) {
         shared_.halves[half_].await_full(value_at_);
@@ -35,14 +39,28 @@ class Accumulator {
       const Weight(&kept)[2] = shared_.handoffs[warp_].totals[lane_index() / 4];
       const Weight totals[2] = {kept[0], kept[1]};
       release_handoff();
-      finish_rows<T>(output_, totals, p_, args_.schedule, tile,
-                     {rank_in_cluster() * kSlabRows + warp_ * 16, half_, kHalves});
+      finish(tile, totals);
       shared_.release_tile(tile_at);
     }
   }
 
  private:
   static constexpr int kFirstBarrier = 1;
+
+  FOVEAL_DEVICE Share share() const {
+    return {rank_in_cluster() * kSlabRows + warp_ * 16, half_, kHalves};
+  }
+
+  FOVEAL_DEVICE void finish(const Tile& tile, const Weight (&totals)[2]) {
+    if constexpr (Transforms) {
+      end_tile(output_, totals, p_, args_.schedule, tile, share(),
+               [&](const Row(&rows)[2], const float(&factors)[2]) {
+                 store_transformed<T>(output_, p_, tile, rows, factors, half_ * kHalfChannels);
+               });
+    } else {
+      finish_rows<T>(output_, totals, p_, args_.schedule, tile, share());
+    }
+  }
 
   FOVEAL_DEVICE void take_weights() {
     const Handoff& handoff = shared_.handoffs[warp_];

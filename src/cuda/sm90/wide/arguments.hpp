@@ -18,11 +18,12 @@ struct WideArguments : Arguments {
   /// The values are the keys' first channels, and are loaded once for both products.
   bool shares_values;
   bool general_scores;
-  /// For a gathering kernel, the call itself. With `indices`, `problem` is the same call with the
+  /// For a gathering kernel, the call itself. With listed keys, `problem` is the same call with the
   /// places in each query's list for keys.
   Problem source;
 };
 
-Kernel find_kernel(DType dtype, bool gathers);
+/// One that `transforms` rotates and quantizes its output.
+Kernel find_kernel(DType dtype, bool gathers, bool transforms);
 
 }  // namespace foveal::cuda::sm90::wide

@@ -1,27 +1,62 @@
-// Fills a buffer a row at a time: for keys named by `indices`, and for pages too small for TMA.
+// Fills a buffer a row at a time: for listed keys, and for pages too small for TMA.
 #pragma once
 
 #include "cuda/sm90/wide/loaders.cuh"
 
 namespace foveal::cuda::sm90::wide {
 
-/// The row of keys or values at a place in the tile, or null if no row of the tile may see it.
-FOVEAL_DEVICE const std::byte* row_at(const WideArguments& args, const Load& load, int place) {
+/// A row of keys or values. Without `rows` there is none.
+struct Place {
+  const Rows* rows = nullptr;
+  Slot slot;
+};
+
+/// What is at a place in the tile, if a row of the tile may see it. Where queries list their keys,
+/// the extra segment's come first, and then the entries of `indices` or the query's window.
+FOVEAL_DEVICE Place find(const WideArguments& args, const Load& load, int place) {
   const Problem& p = args.source;
   const Tile& tile = load.tile;
-  if (!tile.keys.contains(place)) return nullptr;
+  if (!tile.keys.contains(place)) return {};
   Sequence s = tile.sequence;
   int key = place;
-  if (p.indices) {
+  if (p.lists_keys()) {
     const int query = args.schedule.tiling.first_query(tile.first_slab);
     const Slot slot = query_slot(p, s, query);
-    key = p.indices.integer(slot.outer, slot.token, place);
+    const int entry = place - p.extra.index_count;
+    if (entry < 0) {
+      key = extra_key(p.extra, slot, place);
+      if (key < 0) return {};
+      return {load.is_values ? &p.extra.v : &p.extra.k, extra_slot(p.extra, s, key)};
+    }
+    if (p.indices) key = p.indices.integer(slot.outer, slot.token, entry);
     s = sequence_of(p, s.index);
     s.first_query = tile.sequence.first_query;
-    if (!visible_keys(p, s, query).contains(key)) return nullptr;
+    const KeyRange visible = visible_keys(p, s, query);
+    if (!p.indices) key = visible.lo + entry;
+    if (!visible.contains(key)) return {};
   }
-  return (load.is_values ? p.v : p.k).row(key_slot(p, s, key), tile.kv_head);
+  return {load.is_values ? &p.v : &p.k, key_slot(p, s, key)};
 }
+
+/// The rows of a block that one warp loads, and a lane's own among them.
+struct RowShare {
+  static constexpr int kMostRows = round_up(ceil_div(kKeys, kLoadingWarps), 8);
+  int first;
+  int count;
+
+  FOVEAL_DEVICE explicit RowShare(int warp)
+      : first(warp * kMostRows), count(min(kKeys - first, kMostRows)) {}
+
+  FOVEAL_DEVICE Place own(const WideArguments& args, const Load& load) const {
+    return lane_index() < count ? find(args, load, load.first_key + first + lane_index()) : Place{};
+  }
+  /// Tells the scorers which of the rows exist.
+  FOVEAL_DEVICE void list(uint2& listed, bool own_exists) const {
+    const uint32_t bits = __ballot_sync(kWholeWarp, own_exists);
+    auto* bytes = reinterpret_cast<uint8_t*>(&listed) + first / 8;
+    if (lane_index() < count / 8) bytes[lane_index()] = bits >> lane_index() * 8;
+  }
+};
 
 /// Copies `Pieces` 16-byte pieces of each of 8 rows, whose addresses the lanes from `first_lane` on
 /// hold. What is missing becomes zeros.
@@ -43,26 +78,22 @@ FOVEAL_DEVICE void copy_eight_rows(Block& to, int first_row, const std::byte* ow
 /// One warp's share of a block. Nothing here waits for the copies.
 FOVEAL_DEVICE void gather_rows(const WideArguments& args, Storage& shared, const Load& load,
                                int warp) {
-  constexpr int kMostRows = round_up(ceil_div(kKeys, kLoadingWarps), 8);
-  const int first_row = warp * kMostRows;
-  const int rows = min(kKeys - first_row, kMostRows);
+  const RowShare share(warp);
   const int channels = load.is_values ? args.source.dv : args.source.d;
-  const std::byte* own_row =
-      lane_index() < rows ? row_at(args, load, load.first_key + first_row + lane_index()) : nullptr;
-  const uint32_t listed = __ballot_sync(kWholeWarp, own_row != nullptr);
+  const auto [rows, slot] = share.own(args, load);
+  const std::byte* own_row = rows == nullptr ? nullptr : rows->row(slot, load.tile.kv_head);
 
   Block& block = shared.buffers[load.at.stage];
 #pragma unroll 1
   for (int half = 0; half < kHalves; ++half) {
     shared.halves[half].await_empty(load.at);
 #pragma unroll 1
-    for (int row = 0; row < rows; row += 8) {
-      copy_eight_rows<32>(block, first_row + row, own_row, row, half * kHalfChannels, channels);
+    for (int row = 0; row < share.count; row += 8) {
+      copy_eight_rows<32>(block, share.first + row, own_row, row, half * kHalfChannels, channels);
       if (half == 1 && channels > kMaxDv)
-        copy_eight_rows<8>(block, first_row + row, own_row, row, kMaxDv, channels);
+        copy_eight_rows<8>(block, share.first + row, own_row, row, kMaxDv, channels);
     }
-    auto* bits = reinterpret_cast<uint8_t*>(&shared.listed[load.at.stage]) + first_row / 8;
-    if (half == 0 && lane_index() < rows / 8) bits[lane_index()] = listed >> lane_index() * 8;
+    if (half == 0) share.list(shared.listed[load.at.stage], own_row != nullptr);
     Barrier& landed = shared.halves[half].full[load.at.stage];
     landed.arrive_after_pieces();
     __syncwarp();

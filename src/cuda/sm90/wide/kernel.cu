@@ -1,6 +1,6 @@
 // Hopper's kernel for head sizes above 256: one warpgroup scores, and two share out the output.
 #include "cuda/sm90/wide/accumulator.cuh"
-#include "cuda/sm90/wide/gather.cuh"
+#include "cuda/sm90/wide/mixed_rows.cuh"
 #include "cuda/sm90/wide/scorer.cuh"
 
 namespace foveal::cuda::sm90::wide {
@@ -15,7 +15,7 @@ static_assert((kProducerRegisters + kScorerRegisters + kHalves * kAccumulatorReg
               65536);
 static_assert(sizeof(Storage) <= kSharedLimit);
 
-template <class T, bool Gathers>
+template <class T, bool Gathers, bool Transforms>
 __global__ void __launch_bounds__(kThreads, 1)
     wide_kernel(const __grid_constant__ WideArguments args) {
   extern __shared__ __align__(1024) std::byte memory[];
@@ -30,6 +30,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     shrink_registers<kProducerRegisters>();
     if (warp == 0) {
       draw_tiles(args, shared);
+    } else if (Gathers && std::is_same_v<T, BFloat> && args.source.k.dtype == DType::fp8_bf16) {
+      MixedLoader(args, shared, warp - 1).run();
     } else {
       for_each_load(args, shared, [&](const Load& load) {
         if constexpr (Gathers) {
@@ -44,23 +46,33 @@ __global__ void __launch_bounds__(kThreads, 1)
     Scorer<T, Gathers>(args, shared, warp - kWarpgroupWarps).run();
   } else {
     grow_registers<kAccumulatorRegisters>();
-    Accumulator<T, Gathers>(args, shared, warp - 2 * kWarpgroupWarps).run();
+    if (Transforms && warp == 2 * kWarpgroupWarps && args.problem.out.swizzled_columns != 0) {
+      clear_scale_padding(args.problem.out, blockIdx.x * kWarpSize + lane_index(),
+                          gridDim.x * kWarpSize);
+    }
+    Accumulator<T, Gathers, Transforms>(args, shared, warp - 2 * kWarpgroupWarps).run();
   }
   // A block's barriers have to outlive its team's last arrivals.
   sync_cluster();
 }
 
+template <class T, bool Gathers>
+const void* kernel_of(bool transforms) {
+  return reinterpret_cast<const void*>(transforms ? wide_kernel<T, Gathers, true>
+                                                  : wide_kernel<T, Gathers, false>);
+}
+
 template <class T>
-const void* kernel_of(bool gathers) {
-  return reinterpret_cast<const void*>(gathers ? wide_kernel<T, true> : wide_kernel<T, false>);
+const void* kernel_of(bool gathers, bool transforms) {
+  return gathers ? kernel_of<T, true>(transforms) : kernel_of<T, false>(transforms);
 }
 
 }  // namespace
 
-Kernel find_kernel(DType dtype, bool gathers) {
-  const void* function = dtype == DType::bf16 ? kernel_of<BFloat>(gathers) : nullptr;
+Kernel find_kernel(DType dtype, bool gathers, bool transforms) {
+  const void* function = dtype == DType::bf16 ? kernel_of<BFloat>(gathers, transforms) : nullptr;
 #if !FOVEAL_SAMPLE_KERNELS
-  if (dtype == DType::f16) function = kernel_of<Half>(gathers);
+  if (dtype == DType::f16) function = kernel_of<Half>(gathers, transforms);
 #endif
   return {function, kThreads, sizeof(Storage)};
 }

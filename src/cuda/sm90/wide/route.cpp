@@ -14,12 +14,32 @@ constexpr int kLeastBoxKeys = 8;
 /// The share of the tensor cores' peak, by team.
 constexpr std::array kEfficiency{0.0, 0.62, 0.7};
 
-bool gathers(const Problem& p) { return p.indices || box_keys(p, kKeys) < kLeastBoxKeys; }
+bool is_mixed(const Rows& rows) { return rows.dtype == DType::fp8_bf16; }
 
-/// With `indices`, the scheduler deals out the places in each query's list as if they were keys.
+bool gathers(const Problem& p) {
+  return p.lists_keys() || is_mixed(p.k) || box_keys(p, kKeys) < kLeastBoxKeys;
+}
+
+bool shares_all_values(const Problem& p) {
+  const auto are_the_same = [](const Rows& k, const Rows& v) {
+    return v.data == k.data && v.outer_stride == k.outer_stride &&
+           v.token_stride == k.token_stride && v.head_stride == k.head_stride &&
+           v.scales.data == k.scales.data && std::ranges::equal(v.scales.strides, k.scales.strides);
+  };
+  return shares_values(p) && are_the_same(p.k, p.v) && are_the_same(p.extra.k, p.extra.v);
+}
+
+/// The length of each query's list: its extra keys, and its `indices` or else its window.
+int64_t listed_places(const Problem& p) {
+  const int64_t window =
+      std::min<int64_t>(p.before, p.max_keys) + std::min<int64_t>(p.after, p.max_keys) + 1;
+  return p.extra.index_count + (p.indices ? p.index_count : std::min<int64_t>(window, p.max_keys));
+}
+
+/// With listed keys, the scheduler deals out the places in each query's list as if they were keys.
 Problem as_scheduled(Problem p) {
-  if (!p.indices) return p;
-  p.max_keys = p.index_count;
+  if (!p.lists_keys()) return p;
+  p.max_keys = static_cast<int>(listed_places(p));
   p.kv_offsets = p.kv_lengths = p.q_starts = {};
   p.page_table = {};
   p.key_ranges = {};
@@ -41,21 +61,50 @@ TileShape tile_shape(const Problem& p, int team) {
       .block_seconds = std::max(flops / (kEfficiency.at(team) * kFlopRate), bytes / kBusyLoadRate),
       .tile_seconds = 2.5e-6,
       .memory_share = 1,
-      .most_queries = p.indices ? 1 : kMaxCount,
+      .most_queries = p.lists_keys() ? 1 : kMaxCount,
       .channel_parts = kHalves};
 }
 
 int most_team(const Problem& p) { return gathers(p) ? 1 : kMaxTeam; }
 
+bool transforms_output(const Problem& p) {
+  const OutRotation& r = p.out_rotation;
+  const auto is_plain = [&](const View<3>& table) {
+    return table.dtype == DType::f32 && (r.pairs == 1 || table.strides[2] == sizeof(float));
+  };
+  return (r.pairs == 0 || (is_plain(r.cos) && is_plain(r.sin))) &&
+         (!is_quantized(p.out.dtype) || p.dv % kFp8OutputChannels == 0) && !misfit("out", p.out);
+}
+
+/// `misfit`, with what only this kernel takes.
+Refusal misfit_here(Problem p) {
+  if (is_mixed(p.k) != is_mixed(p.v)) return "it reads fp8_bf16 only as both k and v";
+  if (p.extra && (p.extra.k.dtype != p.k.dtype || p.extra.v.dtype != p.v.dtype)) {
+    return "it needs the dtypes of k and v in extra too";
+  }
+  for (const auto& [label, rows] :
+       {std::pair{"k", &p.k}, {"v", &p.v}, {"extra's k", &p.extra.k}, {"extra's v", &p.extra.v}}) {
+    if (Refusal reason = misfit(label, *rows)) return reason;
+    if (!is_mixed(*rows)) continue;
+    if (p.q.dtype != DType::bf16 || p.d != kMaxDv || p.dv != kMaxDv) {
+      return fmt::format("it reads fp8_bf16 only for bf16 queries of head size {}", kMaxDv);
+    }
+    *rows = p.q;
+  }
+  return misfit(p);
+}
+
 Refusal declines(const Problem& p) {
-  if (Refusal reason = misfit(p)) return reason;
+  if (Refusal reason = misfit_here(p)) return reason;
+  if (p.extra && listed_places(p) > kMaxCount)
+    return fmt::format("it takes at most {} keys a query", kMaxCount);
   if (p.d > kMaxD || p.dv > kMaxDv) {
     return fmt::format("it needs head sizes up to {} and {}, not {} and {}", kMaxD, kMaxDv, p.d,
                        p.dv);
   }
-  if (p.indices && (p.alibi || p.bias || p.mask))
-    return "it takes no alibi, bias or mask with indices";
-  if (find_kernel(p.q.dtype, gathers(p)).function == nullptr)
+  if (p.lists_keys() && (p.alibi || p.bias || p.mask))
+    return "it takes no alibi, bias or mask with indices or extra";
+  if (find_kernel(p.q.dtype, gathers(p), p.transforms_output()).function == nullptr)
     return "this build has only a sample of its kernels";
   return too_many_rows(p);
 }
@@ -82,6 +131,15 @@ size_t workspace_bytes(const Problem& p, Variant variant, const Context& /*conte
   return schedule_bytes(as_scheduled(p), tile_shape(p, variant.tile), variant.splits);
 }
 
+/// A gathering kernel needs no maps of the keys, whose format TMA may not know.
+Arguments describe_for(const Problem& p, const Schedule& schedule, bool gathers) {
+  Problem described = p;
+  if (gathers) described.k.outer_count = described.v.outer_count = 0;
+  Arguments arguments = describe(described, schedule, box_keys(p, kKeys));
+  arguments.problem = p;
+  return arguments;
+}
+
 void launch_variant(const Problem& source, Variant variant, std::byte* workspace,
                     const Context& context) {
   const DeviceScope scope(source.device);
@@ -89,9 +147,9 @@ void launch_variant(const Problem& source, Variant variant, std::byte* workspace
   const int team = variant.tile;
   const Schedule schedule =
       begin_schedule(p, tile_shape(source, team), variant.splits, workspace, context);
-  const WideArguments arguments{describe(p, schedule, box_keys(p, kKeys)), team, shares_values(p),
-                                !has_plain_scores(p), source};
-  const Kernel kernel = find_kernel(p.q.dtype, gathers(source));
+  const WideArguments arguments{describe_for(p, schedule, gathers(source)), team,
+                                shares_all_values(p), !has_plain_scores(p), source};
+  const Kernel kernel = find_kernel(p.q.dtype, gathers(source), p.transforms_output());
   launch(kernel.function, &arguments,
          {schedule.workers * team, kernel.threads, kernel.shared_bytes, team}, p.device, context);
   finish_schedule(p, schedule, context);
@@ -112,7 +170,10 @@ Route wide_route() {
           .choose = [](const Problem& p, const Context&) { return wide::best_variant(p).second; },
           .variants = wide::variants,
           .workspace_bytes = wide::workspace_bytes,
-          .launch = wide::launch_variant};
+          .launch = wide::launch_variant,
+          .reads_extra = true,
+          .reads_scale_bytes = true,
+          .transforms_output = wide::transforms_output};
 }
 
 }  // namespace foveal::cuda::sm90

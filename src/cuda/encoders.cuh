@@ -1,0 +1,108 @@
+// An attention kernel's output on its way into fp8 or nvfp4. Every kernel that ends a row uses
+// these, so a batch-invariant row has the same bits whichever does.
+#pragma once
+
+#include "core/encode.hpp"
+#include "cuda/ptx.cuh"
+
+namespace foveal::cuda {
+
+/// Two floats as adjacent e4m3 bytes, as `to_fp8` rounds them.
+FOVEAL_DEVICE uint32_t pack_fp8(float first, float second) {
+#if __CUDA_ARCH__ >= 890
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
+  return pair;
+#else
+  return to_fp8(first) | to_fp8(second) << 8;
+#endif
+}
+
+/// The channels under one fp8 scale.
+class Fp8Block {
+ public:
+  static constexpr int kChannels = kFp8OutputChannels;
+  static constexpr int kBits = 8;
+
+  FOVEAL_DEVICE static float larger(float largest, float x) {
+    return fmaxf(largest, finite_magnitude(x));
+  }
+  FOVEAL_DEVICE Fp8Block(float largest, float /*global_scale*/)
+      : scale(fp8_scale(largest)), inverse_(fast_reciprocal(scale)) {}
+
+  FOVEAL_DEVICE uint32_t encode(float first, float second) const {
+    return pack_fp8(first * inverse_, second * inverse_);
+  }
+
+  float scale;
+
+ private:
+  float inverse_;
+};
+
+/// The channels under one nvfp4 scale.
+class Nvfp4Block {
+ public:
+  static constexpr int kChannels = kNvfp4Channels;
+  static constexpr int kBits = 4;
+
+  /// Keeps a NaN, which only the scale can show.
+  FOVEAL_DEVICE static float larger(float largest, float x) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(x)));
+    return largest;
+  }
+  FOVEAL_DEVICE Nvfp4Block(float largest, float global_scale)
+      : scale(static_cast<uint8_t>(pack_fp8(nvfp4_scale(largest, global_scale), 0))),
+        inverse_(scale == 0 ? 0 : global_scale * fast_reciprocal(from_fp8(scale))) {}
+
+  FOVEAL_DEVICE uint32_t encode(float first, float second) const {
+    const uint32_t signs =
+        (__float_as_uint(first) >> 28 & 8) | (__float_as_uint(second) >> 24 & 0x80);
+    return fp4_magnitude(first * inverse_) | fp4_magnitude(second * inverse_) << 4 | signs;
+  }
+
+  uint8_t scale;
+
+ private:
+  float inverse_;
+};
+
+/// The largest among `Lanes` adjacent lanes.
+template <class Block, int Lanes>
+FOVEAL_DEVICE float largest_across(float largest) {
+  FOVEAL_UNROLL
+  for (int distance = 1; distance < Lanes; distance *= 2) {
+    largest = Block::larger(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
+  }
+  return largest;
+}
+
+/// One query's angles, which are adjacent f32, for the pairs from some channel of a row on.
+class Angles {
+ public:
+  FOVEAL_DEVICE Angles(const Problem& p, Slot slot, int channel)
+      : pairs_(p.out_rotation.pairs),
+        first_(pairs_ - (p.dv - channel) / 2),
+        cos_(reinterpret_cast<const float*>(p.out_rotation.cos.at(slot.outer, slot.token, 0)) +
+             first_),
+        sin_(reinterpret_cast<const float*>(p.out_rotation.sin.at(slot.outer, slot.token, 0)) +
+             first_) {}
+
+  /// Turns back the `n`th of those pairs, if it is a rotated one.
+  FOVEAL_DEVICE void unrotate(int n, float& even, float& odd) const {
+    const bool is_rotated = static_cast<uint32_t>(first_ + n) < static_cast<uint32_t>(pairs_);
+    const float cos = is_rotated ? __ldg(cos_ + n) : 0;
+    const float sin = is_rotated ? __ldg(sin_ + n) : 0;
+    const float first = even;
+    even = is_rotated ? __fmaf_rn(first, cos, __fmul_rn(odd, sin)) : even;
+    odd = is_rotated ? __fmaf_rn(odd, cos, -__fmul_rn(first, sin)) : odd;
+  }
+
+ private:
+  int pairs_;
+  int first_;
+  const float* cos_;
+  const float* sin_;
+};
+
+}  // namespace foveal::cuda
