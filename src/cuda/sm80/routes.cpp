@@ -101,7 +101,7 @@ template <Family F>
 Route route(std::string_view name, std::string_view summary) {
   return {.name = name,
           .summary = summary,
-          .evidence = Evidence::compiled,
+          .evidence = Evidence::hardware,
           .unavailable = unavailable,
           .declines = declines<F>,
           .cost = cost<F>,
@@ -143,7 +143,7 @@ Route gather_route() {
   return {
       .name = "cuda.sm80.gather",
       .summary = "a warp for each row, without tensor cores: keys listed in indices or extra",
-      .evidence = Evidence::compiled,
+      .evidence = Evidence::hardware,
       .unavailable = unavailable,
       .declines =
           [](const Problem& p) { return p.lists_keys() ? Refusal{} : "it needs indices or extra"; },

@@ -10,6 +10,9 @@ namespace foveal::cuda::sm80 {
 /// The rows of one matrix instruction.
 inline constexpr int kFragmentRows = 16;
 
+/// The blocks that every multiprocessor from Ampere on can hold.
+inline constexpr int kMostTeams = 16;
+
 enum class Math {
   /// f16 or bf16 operands, as q has.
   narrow,
@@ -52,7 +55,7 @@ struct Shape {
   /// Whether shared memory holds both halves of f32 queries, which are then split only once.
   bool keeps_split_queries = false;
   /// For a multiprocessor. Once they keep the memory busy, more teams would only split keys finer.
-  int most_teams = 16;
+  int most_teams = kMostTeams;
 
   [[nodiscard]] constexpr bool is_fixed() const { return warps != 0; }
   [[nodiscard]] constexpr int element_bytes() const { return math == Math::split ? 4 : 2; }

@@ -11,8 +11,8 @@ namespace foveal::cuda::sm80 {
 /// `x` is `high + low`, less the low bits of `low` that the tensor cores ignore.
 template <int Count>
 struct Halves {
-  uint32_t high[Count];
-  uint32_t low[Count];
+  uint32_t high[Count] = {};
+  uint32_t low[Count] = {};
 
   /// Rounding one operand of each product keeps the product of the lows, left out, unbiased.
   template <bool Rounds>

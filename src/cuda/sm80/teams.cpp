@@ -111,8 +111,10 @@ TileShape tile_shape(const Problem& p, const Team& team, Family family) {
       4 * (kRegistersPerLane / round_up(shape.registers, 8)) / (teams * team.warps);
   const int blocks_by_memory = (device.shared_bytes + kReservedSharedBytes) /
                                (teams * team_bytes(p, team) + kReservedSharedBytes);
+  // Page lookups and short jobs leave gaps that only more teams fill.
+  const int most_teams = p.is_ragged() ? kMostTeams : shape.most_teams;
   const int resident_teams =
-      std::min(teams * std::min(blocks_by_registers, blocks_by_memory), shape.most_teams);
+      std::min(teams * std::min(blocks_by_registers, blocks_by_memory), most_teams);
 
   const int rows = team.warps * shape.fragments * kFragmentRows;
   const double flops = 2.0 * rows * shape.block_keys * (room_for_keys(p, shape) + shape.dv);
