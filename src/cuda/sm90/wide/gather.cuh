@@ -5,18 +5,21 @@
 
 namespace foveal::cuda::sm90::wide {
 
-/// A row of keys or values. Without `rows` there is none.
-struct Place {
-  const Rows* rows = nullptr;
-  Slot slot;
-};
+/// Reads an entry of a query's list, and asks for the one that the lane reads in the next block.
+FOVEAL_DEVICE int listed_key(const View<3>& list, int count, Slot query, int entry) {
+  const std::byte* at = list.at(query.outer, query.token, entry);
+  if (entry + kKeys < count) prefetch_to_l2(at + kKeys * list.strides[2]);
+  return load<int32_t>(at);
+}
 
-/// What is at a place in the tile, if a row of the tile may see it. Where queries list their keys,
-/// the extra segment's come first, and then the entries of `indices` or the query's window.
-FOVEAL_DEVICE Place find(const WideArguments& args, const Load& load, int place) {
+/// Calls `use(rows, slot)` on what is at a place in the tile, if a row of the tile may see it.
+/// Where queries list their keys, the extra segment's come first, then `indices` or the query's
+/// window.
+template <class Use>
+FOVEAL_DEVICE void find(const WideArguments& args, const Load& load, int place, Use use) {
   const Problem& p = args.source;
   const Tile& tile = load.tile;
-  if (!tile.keys.contains(place)) return {};
+  if (!tile.keys.contains(place)) return;
   Sequence s = tile.sequence;
   int key = place;
   if (p.lists_keys()) {
@@ -24,18 +27,18 @@ FOVEAL_DEVICE Place find(const WideArguments& args, const Load& load, int place)
     const Slot slot = query_slot(p, s, query);
     const int entry = place - p.extra.index_count;
     if (entry < 0) {
-      key = extra_key(p.extra, slot, place);
-      if (key < 0) return {};
-      return {load.is_values ? &p.extra.v : &p.extra.k, extra_slot(p.extra, s, key)};
+      key = listed_key(p.extra.indices, p.extra.index_count, slot, place);
+      if (key < 0 || key >= p.extra.keys) return;
+      return use(load.is_values ? p.extra.v : p.extra.k, extra_slot(p.extra, s, key));
     }
-    if (p.indices) key = p.indices.integer(slot.outer, slot.token, entry);
+    if (p.indices) key = listed_key(p.indices, p.index_count, slot, entry);
     s = sequence_of(p, s.index);
     s.first_query = tile.sequence.first_query;
     const KeyRange visible = visible_keys(p, s, query);
     if (!p.indices) key = visible.lo + entry;
-    if (!visible.contains(key)) return {};
+    if (!visible.contains(key)) return;
   }
-  return {load.is_values ? &p.v : &p.k, key_slot(p, s, key)};
+  use(load.is_values ? p.v : p.k, key_slot(p, s, key));
 }
 
 /// The rows of a block that one warp loads, and a lane's own among them.
@@ -47,8 +50,9 @@ struct RowShare {
   FOVEAL_DEVICE explicit RowShare(int warp)
       : first(warp * kMostRows), count(min(kKeys - first, kMostRows)) {}
 
-  FOVEAL_DEVICE Place own(const WideArguments& args, const Load& load) const {
-    return lane_index() < count ? find(args, load, load.first_key + first + lane_index()) : Place{};
+  template <class Use>
+  FOVEAL_DEVICE void find_own(const WideArguments& args, const Load& load, Use use) const {
+    if (lane_index() < count) find(args, load, load.first_key + first + lane_index(), use);
   }
   /// Tells the scorers which of the rows exist.
   FOVEAL_DEVICE void list(uint2& listed, bool own_exists) const {
@@ -80,8 +84,9 @@ FOVEAL_DEVICE void gather_rows(const WideArguments& args, Storage& shared, const
                                int warp) {
   const RowShare share(warp);
   const int channels = load.is_values ? args.source.dv : args.source.d;
-  const auto [rows, slot] = share.own(args, load);
-  const std::byte* own_row = rows == nullptr ? nullptr : rows->row(slot, load.tile.kv_head);
+  const std::byte* own_row = nullptr;
+  share.find_own(args, load,
+                 [&](const Rows& rows, Slot slot) { own_row = rows.row(slot, load.tile.kv_head); });
 
   Block& block = shared.buffers[load.at.stage];
 #pragma unroll 1

@@ -13,17 +13,16 @@ FOVEAL_DEVICE int mixed_channel(int half) {
   return half * kHalfChannels + lane_index() % kLanesPerRow * 16;
 }
 
-/// The scale bytes of one half of a row.
-FOVEAL_DEVICE uint32_t half_scales(const Rows& rows, Slot slot, int head, int half) {
-  uint32_t word = 0;
+/// A row's adjacent scale bytes, a word for each half. Zeros without a row.
+FOVEAL_DEVICE uint2 load_scales(const std::byte* bytes) {
+  uint32_t words[kHalves] = {};
+  if (bytes == nullptr) return {};
   FOVEAL_UNROLL
-  for (int i = 0; i < kHalfPanels; ++i) {
-    const int block = half * kHalfPanels + i;
-    if (block * kMixedChannels < kCodedChannels) {
-      word |= uint32_t{load<uint8_t>(rows.scales.at(slot.outer, slot.token, head, block))} << 8 * i;
-    }
+  for (int i = 0; i < kCodedChannels / kMixedChannels; ++i) {
+    words[i / kHalfPanels] |= uint32_t{__ldg(reinterpret_cast<const uint8_t*>(bytes) + i)}
+                              << i % kHalfPanels * 8;
   }
-  return word;
+  return {words[0], words[1]};
 }
 
 /// Starts to copy a half of each row, whose addresses the lanes hold.
@@ -51,7 +50,7 @@ FOVEAL_DEVICE uint4 widen_codes(uint32_t low, uint32_t high, __nv_bfloat162 scal
   return {widen(low), widen(low >> 16), widen(high), widen(high >> 16)};
 }
 
-/// Turns what `copy_mixed` has brought into bf16. The lanes hold their rows' `half_scales`.
+/// Turns what `copy_mixed` has brought into bf16. The lanes hold their rows' scales.
 FOVEAL_DEVICE void widen_mixed(Block& block, RowShare share, int half, uint32_t own_scales) {
   constexpr int kBurst = 4;
   const int channel = mixed_channel(half);
@@ -96,16 +95,17 @@ class MixedLoader {
 
  private:
   FOVEAL_DEVICE void start(const Load& load) {
-    const auto [rows, slot] = share_.own(args_, load);
     const std::byte* own_row = nullptr;
-    uint2 scales{};
-    if (rows != nullptr) {
-      const int head = load.tile.kv_head;
-      own_row = rows->row(slot, head);
+    const std::byte* own_scales = nullptr;
+    share_.find_own(args_, load, [&](const Rows& rows, Slot slot) {
+      own_row = rows.row(slot, load.tile.kv_head);
+      own_scales = rows.scales.at(slot.outer, slot.token, load.tile.kv_head, 0);
+    });
+    if (own_row != nullptr) {
       FOVEAL_UNROLL
       for (int byte = 0; byte < kMaxDv + kMixedChannels; byte += 128)
         prefetch_to_l2(own_row + byte);
-      scales = {half_scales(*rows, slot, head, 0), half_scales(*rows, slot, head, 1)};
+      prefetch_to_l2(own_scales);
     }
     finish_copied();
 #pragma unroll 1
@@ -115,7 +115,7 @@ class MixedLoader {
     }
     share_.list(shared_.listed[load.at.stage], own_row != nullptr);
     copied_stage_ = load.at.stage;
-    copied_scales_ = scales;
+    copied_scales_ = load_scales(own_scales);
   }
 
   FOVEAL_DEVICE void finish_copied() {

@@ -89,6 +89,8 @@ Refusal misfit_here(Problem p) {
     if (p.q.dtype != DType::bf16 || p.d != kMaxDv || p.dv != kMaxDv) {
       return fmt::format("it reads fp8_bf16 only for bf16 queries of head size {}", kMaxDv);
     }
+    if (rows->data != nullptr && rows->scales.strides[3] != 1)
+      return "it needs adjacent scale bytes";
     *rows = p.q;
   }
   return misfit(p);
