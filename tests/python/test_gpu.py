@@ -119,6 +119,16 @@ class TestPyTorch:
         assert np.array_equal(cache.scales.cpu(), expected.scales)
         assert np.array_equal(foveal.dequantize(cache).cpu(), foveal.dequantize(expected))
 
+    @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+    def test_extra_skips_indices_that_name_no_key(self, torch, dtype):
+        q, k, _ = (torch.tensor(x, dtype=getattr(torch, dtype)).cuda() for x in operands(d=512))
+        wild, tame = (
+            torch.tensor(int32(keys)).cuda().expand(2, 5, 5)
+            for keys in ([4, 9, 2**31 - 1, -(2**31), 0], [4, -1, -1, -1, 0])
+        )
+        expected = foveal.attention(q, k, k, extra=(k, k, tame))
+        assert torch.equal(foveal.attention(q, k, k, extra=(k, k, wild)), expected)
+
     def test_workspace_comes_from_the_caching_allocator(self, torch):
         host = operands(b=1, sq=1, sk=16384, d=128, dtype="float16")
         tensors = [torch.tensor(x, device="cuda") for x in host]

@@ -151,6 +151,35 @@ def test_the_output_is_turned_back_and_then_quantized():
     assert np.array_equal(own.scales, scales)
 
 
+@pytest.mark.parametrize("backend", {d.device.partition(":")[0]: None for d in foveal.devices()})
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_a_batch_invariant_token_has_its_bits_from_the_prompt(backend, format):
+    q, angles = normal(2, 70, 16, 512, dtype=BF16), normal(2, 70, 32)
+    recent, entries = normal(2, 70, 1, 512, dtype=BF16), normal(2, 300, 1, 512, dtype=BF16)
+    listed = RNG(0).integers(-1, 300, (2, 70, 2100), np.int32)
+
+    def attend(queries, keys):
+        return foveal.attention(
+            q[queries],
+            recent[keys],
+            recent[keys],
+            causal=True,
+            window=50,
+            extra=(entries[keys[0]], entries[keys[0]], listed[queries]),
+            out_rotary=(np.cos(angles)[queries], np.sin(angles)[queries]),
+            out_format=format,
+            batch_invariant=True,
+            backend=backend,
+        )
+
+    prompt = attend(np.s_[:, :], np.s_[:, :])
+    for token in (3, 69):
+        one = np.s_[1:, token : token + 1]
+        alone = attend(one, np.s_[1:, : token + 1])
+        assert np.array_equal(alone.data, prompt.data[one])
+        assert np.array_equal(alone.scales, prompt.scales[one])
+
+
 Q, K, V = operands()
 LISTED = np.zeros((2, 5, 1), np.int32)
 ANGLES = np.zeros((2, 5, 9), np.float32)
