@@ -29,7 +29,8 @@ class Accumulator {
       output_.clear();
       for (int block = 0; block < blocks; ++block, keys_left -= kKeys) {
         shared_.halves[half_].await_full(value_at_);
-        if constexpr (Gathers) fence_async_proxy();
+        // Values that are keys too have passed the scorers' fence.
+        if (Gathers && !args_.shares_values) fence_async_proxy();
         take_weights();
         if (block + 1 < blocks) release_handoff();
         if (!Gathers && keys_left < kKeys) zero_values_from(keys_left);

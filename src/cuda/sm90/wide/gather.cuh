@@ -62,22 +62,53 @@ struct RowShare {
   }
 };
 
-/// Copies `Pieces` 16-byte pieces of each of 8 rows, whose addresses the lanes from `first_lane` on
-/// hold. What is missing becomes zeros.
-template <int Pieces>
-FOVEAL_DEVICE void copy_eight_rows(Block& to, int first_row, const std::byte* own_row,
-                                   int first_lane, int first_channel, int channels) {
-  constexpr int kRowsPerStep = kWarpSize / Pieces;
-  const int channel = first_channel + lane_index() % Pieces * 8;
-  FOVEAL_UNROLL
-  for (int step = 0; step < 8; step += kRowsPerStep) {
-    const int row = step + (kRowsPerStep == 1 ? 0 : lane_index() / Pieces);
-    const uint64_t from =
-        __shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(own_row), first_lane + row);
-    copy_piece(to.piece_address(row, channel) + first_row * kPanelRowBytes, from + channel * 2,
-               from != 0 && channel < channels);
+/// Eight lanes copy a row, a panel at a time. All addresses are ready before the buffer is free.
+class RowCopier {
+ public:
+  FOVEAL_DEVICE RowCopier(const Block& to, RowShare share, const std::byte* own_row, int channels)
+      : steps_(share.count / kRowsPerStep) {
+    const int row = lane_index() / kLanes;
+    const int channel = lane_index() % kLanes * 8;
+    channels_ = channels - channel;
+    FOVEAL_UNROLL
+    for (int step = 0; step < kMostSteps; ++step) {
+      const uint64_t from =
+          __shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(own_row), step * kRowsPerStep + row);
+      from_[step] = from + channel * 2;
+      exists_ |= (from != 0 ? 1U : 0U) << step;
+    }
+    // The swizzle repeats every other step.
+    for (int step = 0; step < 2; ++step)
+      to_[step] = to.piece_address(share.first + step * kRowsPerStep + row, channel);
   }
-}
+
+  /// What is missing becomes zeros.
+  template <int First, int Count>
+  FOVEAL_DEVICE void copy_panels() const {
+    FOVEAL_UNROLL
+    for (int step = 0; step < kMostSteps; ++step) {
+      if (step >= kLeastSteps && step >= steps_) break;
+      const int channels = (exists_ >> step & 1) != 0 ? channels_ : 0;
+      FOVEAL_UNROLL
+      for (int panel = First; panel < First + Count; ++panel) {
+        copy_piece(to_[step % 2] + step / 2 * 8 * kPanelRowBytes + panel * Block::kPanelBytes,
+                   from_[step] + panel * kPanelRowBytes, panel * kPanelChannels < channels);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kLanes = 8;
+  static constexpr int kRowsPerStep = kWarpSize / kLanes;
+  static constexpr int kMostSteps = RowShare::kMostRows / kRowsPerStep;
+  static constexpr int kLeastSteps = kKeys / kRowsPerStep - (kLoadingWarps - 1) * kMostSteps;
+
+  int steps_;
+  int channels_;
+  uint32_t exists_ = 0;
+  uint32_t to_[2];
+  uint64_t from_[kMostSteps];
+};
 
 /// One warp's share of a block. Nothing here waits for the copies.
 FOVEAL_DEVICE void gather_rows(const WideArguments& args, Storage& shared, const Load& load,
@@ -88,22 +119,23 @@ FOVEAL_DEVICE void gather_rows(const WideArguments& args, Storage& shared, const
   share.find_own(args, load,
                  [&](const Rows& rows, Slot slot) { own_row = rows.row(slot, load.tile.kv_head); });
 
-  Block& block = shared.buffers[load.at.stage];
-#pragma unroll 1
-  for (int half = 0; half < kHalves; ++half) {
-    shared.halves[half].await_empty(load.at);
-#pragma unroll 1
-    for (int row = 0; row < share.count; row += 8) {
-      copy_eight_rows<32>(block, share.first + row, own_row, row, half * kHalfChannels, channels);
-      if (half == 1 && channels > kMaxDv)
-        copy_eight_rows<8>(block, share.first + row, own_row, row, kMaxDv, channels);
-    }
-    if (half == 0) share.list(shared.listed[load.at.stage], own_row != nullptr);
+  // Prefetching the rows to L2 here makes the kernel slower.
+  const RowCopier copier(shared.buffers[load.at.stage], share, own_row, channels);
+  const auto announce = [&](int half) {
     Barrier& landed = shared.halves[half].full[load.at.stage];
     landed.arrive_after_pieces();
     __syncwarp();
     if (elected()) landed.arrive();
-  }
+  };
+
+  shared.halves[0].await_empty(load.at);
+  copier.copy_panels<0, kHalfPanels>();
+  share.list(shared.listed[load.at.stage], own_row != nullptr);
+  announce(0);
+  shared.halves[1].await_empty(load.at);
+  copier.copy_panels<kHalfPanels, kHalfPanels>();
+  if (channels > kMaxDv) copier.copy_panels<kHalves * kHalfPanels, 1>();
+  announce(1);
 }
 
 }  // namespace foveal::cuda::sm90::wide
