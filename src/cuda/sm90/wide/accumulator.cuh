@@ -22,10 +22,6 @@ class Accumulator {
     while (const int blocks = shared_.await_tile(tile_at)) {
       const Tile& tile = shared_.tiles[tile_at.stage];
       int keys_left = uniform(tile.sequence.keys - tile.first_key);
-      if (Transforms && p_.out_rotation.pairs > 0) {
-        prefetch_angles(p_, tile,
-                        row_of(args_.schedule.tiling, tile, share().first_row + row_in_warp(0)));
-      }
       output_.clear();
       for (int block = 0; block < blocks; ++block, keys_left -= kKeys) {
         shared_.halves[half_].await_full(value_at_);
@@ -54,9 +50,11 @@ class Accumulator {
 
   FOVEAL_DEVICE void finish(const Tile& tile, const Weight (&totals)[2]) {
     if constexpr (Transforms) {
-      end_tile(output_, totals, p_, args_.schedule, tile, share(),
+      // The shuffles keep the addresses from being worked out early and spilled around the loop.
+      const Share own{uniform(share().first_row), uniform(half_), kHalves};
+      end_tile(output_, totals, p_, args_.schedule, tile, own,
                [&](const Row(&rows)[2], const float(&factors)[2]) {
-                 store_transformed<T>(output_, p_, tile, rows, factors, half_ * kHalfChannels);
+                 store_transformed<T>(output_, p_, tile, rows, factors, own.part * kHalfChannels);
                });
     } else {
       finish_rows<T>(output_, totals, p_, args_.schedule, tile, share());

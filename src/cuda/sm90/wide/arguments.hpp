@@ -11,6 +11,8 @@ inline constexpr int kMaxD = 576;
 inline constexpr int kHalves = 2;
 inline constexpr int kHalfChannels = 256;
 inline constexpr int kMaxDv = kHalves * kHalfChannels;
+/// The pairs of channels that the kernel can turn back: the last ones of a half.
+inline constexpr int kRotaryPairs = 32;
 
 struct WideArguments : Arguments {
   /// The blocks in a cluster, a slab each. They take turns to load a panel for all.

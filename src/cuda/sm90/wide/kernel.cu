@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   } else if (warp < 2 * kWarpgroupWarps) {
     shrink_registers<kScorerRegisters>();
-    Scorer<T, Gathers>(args, shared, warp - kWarpgroupWarps).run();
+    Scorer<T, Gathers, Transforms>(args, shared, warp - kWarpgroupWarps).run();
   } else {
     grow_registers<kAccumulatorRegisters>();
     if (Transforms && warp == 2 * kWarpgroupWarps && args.problem.out.swizzled_columns != 0) {

@@ -1,60 +1,57 @@
-// The inverse rotary embedding and the quantized formats, straight from the registers.
+// The inverse rotary embedding and the quantized formats, straight from the registers. Few warps
+// run this and nothing overlaps it, so its time is its count of instructions.
 #pragma once
 
 #include "cuda/encoders.cuh"
 #include "cuda/epilogue.cuh"
-#include "cuda/sm90/async.cuh"
+#include "cuda/sm90/wide/arguments.hpp"
 
 namespace foveal::cuda::sm90::wide {
 
-/// The output is written in runs of 128 channels of one row, which is row 0 of a `Run`.
+/// A quantized output is written in runs of this many channels.
 inline constexpr int kRunChannels = kFp8OutputChannels;
 using Run = Fragment<kRunChannels>;
 
-/// Where a run goes.
+/// Where a lane's row goes.
 struct Target {
   Slot slot;
   int head;
-  int channel;
   bool exists;
 };
 
-/// The angles are needed only when the tile ends, and would then come all the way from memory.
-FOVEAL_DEVICE void prefetch_angles(const Problem& p, const Tile& tile, const Row& row) {
+/// Asks for what the tile's end reads. Any earlier, the keys would push it out of L2 again.
+FOVEAL_DEVICE void prefetch_transform(const Problem& p, const Tile& tile, const Row& row) {
+  if (p.out.global_scale != nullptr) prefetch_to_l2(p.out.global_scale);
+  if (p.out_rotation.pairs == 0) return;
   const Slot slot = query_slot(p, tile.sequence, row.query);
-  const int pair = p.out_rotation.pairs * (lane_index() % 4) / 4;
+  const int pair = kRotaryPairs / 4 * (lane_index() % 4);
   prefetch_to_l2(p.out_rotation.cos.at(slot.outer, slot.token, pair));
   prefetch_to_l2(p.out_rotation.sin.at(slot.outer, slot.token, pair));
 }
 
-FOVEAL_DEVICE void unrotate_run(Run& run, const Problem& p, Target to) {
-  constexpr int kPart = 64;
-  const Angles angles(p, to.slot, to.channel + first_column());
+/// Rounds as `Angles` does.
+FOVEAL_DEVICE void unrotate_row(Fragment<2 * kRotaryPairs>& last, int row, const OutRotation& r,
+                                Slot slot) {
+  const auto angles = [&](const View<3>& table) {
+    return reinterpret_cast<const float*>(table.at(slot.outer, slot.token, 0)) + first_column() / 2;
+  };
+  const float* cosines = angles(r.cos);
+  const float* sines = angles(r.sin);
   FOVEAL_UNROLL
-  for (int first = 0; first < kRunChannels; first += kPart) {
-    if (to.channel + first + kPart <= p.dv - 2 * p.out_rotation.pairs) continue;
-    FOVEAL_UNROLL
-    for (int n = first / 4; n < (first + kPart) / 4; n += 2) {
-      angles.unrotate(column_step(n) / 2, run(0, n), run(0, n + 1));
-    }
+  for (int n = 0; n < kRotaryPairs / 2; n += 2) {
+    const float cos = __ldg(cosines + column_step(n) / 2);
+    const float sin = __ldg(sines + column_step(n) / 2);
+    const float even = last(row, n);
+    last(row, n) = __fmaf_rn(even, cos, __fmul_rn(last(row, n + 1), sin));
+    last(row, n + 1) = __fmaf_rn(last(row, n + 1), cos, -__fmul_rn(even, sin));
   }
-}
-
-template <class Block>
-FOVEAL_DEVICE Block fit_block(const Run& run, int index, float global_scale) {
-  float largest = 0;
-  FOVEAL_UNROLL
-  for (int n = 0; n < Block::kChannels / 4; ++n) {
-    largest = Block::larger(largest, run(0, index * Block::kChannels / 4 + n));
-  }
-  return Block(largest_across<Block, 4>(largest), global_scale);
 }
 
 /// The codes of a lane's elements `n` to `n + 3`.
 template <class Block>
-FOVEAL_DEVICE uint32_t encode_four(const Block& block, const Run& run, int n) {
-  return block.encode(run(0, n), run(0, n + 1)) | block.encode(run(0, n + 2), run(0, n + 3))
-                                                      << 2 * Block::kBits;
+FOVEAL_DEVICE uint32_t encode_four(const Block& block, const Run& run, int row, int n) {
+  return block.encode(run(row, n), run(row, n + 1)) | block.encode(run(row, n + 2), run(row, n + 3))
+                                                          << 2 * Block::kBits;
 }
 
 /// A lane's two words from each of its quad's lanes, as halves in turn.
@@ -72,77 +69,123 @@ FOVEAL_DEVICE uint4 interleave_bytes(const uint32_t (&words)[4]) {
   return {mixed.x, mixed.z, mixed.y, mixed.w};
 }
 
+FOVEAL_DEVICE float largest_finite(const Run& run, int row) {
+  float largest = 0;
+  FOVEAL_UNROLL
+  for (int n = 0; n < Run::kPerRow; ++n) largest = fmaxf(largest, fabsf(run(row, n)));
+  if (__any_sync(kWholeWarp, largest == kInfinity)) {
+    largest = 0;
+    FOVEAL_UNROLL
+    for (int n = 0; n < Run::kPerRow; ++n) largest = Fp8Block::larger(largest, run(row, n));
+  }
+  return quad_max(largest);
+}
+
 /// Writes 16 bytes a lane at a time.
-FOVEAL_DEVICE void store_fp8(const Run& run, const Rows& out, Target to) {
-  const auto block = fit_block<Fp8Block>(run, 0, 1);
-  std::byte* row = out.row(to.slot, to.head) + to.channel + first_column() * 8;
+FOVEAL_DEVICE void store_fp8(const Run& run, int row, const Rows& out, Target to, int channel) {
+  const Fp8Block block(largest_finite(run, row), 1);
+  std::byte* codes = out.row(to.slot, to.head) + channel + first_column() * 8;
   FOVEAL_UNROLL
   for (int first = 0; first < kRunChannels; first += 64) {
     uint32_t words[4];
     FOVEAL_UNROLL
-    for (int i = 0; i < 4; ++i) words[i] = encode_four(block, run, first / 4 + i * 4);
+    for (int i = 0; i < 4; ++i) words[i] = encode_four(block, run, row, first / 4 + i * 4);
     quad_transpose(words);
-    if (to.exists) store(row + first, interleave_halves(words));
+    if (to.exists) store(codes + first, interleave_halves(words));
   }
   if (!to.exists || first_column() != 0) return;
-  store(out.scales.at(to.slot.outer, to.slot.token, to.head, to.channel / kRunChannels),
-        block.scale);
+  store(out.scales.at(to.slot.outer, to.slot.token, to.head, channel / kRunChannels), block.scale);
 }
 
-/// Each lane of a quad ends up with two blocks.
-FOVEAL_DEVICE void store_nvfp4(const Run& run, const Rows& out, Target to, float global_scale) {
-  uint32_t words[4] = {};
-  uint8_t scales[2] = {};
+/// Lane `i` of a quad gets the largest magnitude in block `first + i`.
+FOVEAL_DEVICE float largest_of_own_block(const Run& run, int row, int first) {
+  float largest[4] = {};
   FOVEAL_UNROLL
-  for (int i = 0; i < kRunChannels / kNvfp4Channels; ++i) {
-    const auto block = fit_block<Nvfp4Block>(run, i, global_scale);
-    words[i / 2] |= encode_four(block, run, i * 4) << i % 2 * 16;
-    if (i / 2 == lane_index() % 4) scales[i % 2] = block.scale;
+  for (int n = 0; n < 16; ++n)
+    largest[n / 4] = Nvfp4Block::larger(largest[n / 4], run(row, first * 4 + n));
+  const auto trade = [](float low, float high, int distance) {
+    const bool upper = (lane_index() & distance) != 0;
+    return Nvfp4Block::larger(upper ? high : low,
+                              __shfl_xor_sync(kWholeWarp, upper ? low : high, distance));
+  };
+  const float first_two = trade(largest[0], largest[1], 1);
+  return trade(first_two, trade(largest[2], largest[3], 1), 2);
+}
+
+FOVEAL_DEVICE Nvfp4Block block_of_lane(Nvfp4Block block, int lane_in_quad) {
+  const uint64_t bits = __shfl_sync(kWholeWarp, same_bits<uint64_t>(block), lane_in_quad, 4);
+  memcpy(static_cast<void*>(&block), &bits, sizeof(block));
+  return block;
+}
+
+/// Each lane of a quad fits the scales of two blocks.
+FOVEAL_DEVICE void store_nvfp4(const Run& run, int row, const Rows& out, Target to, int channel,
+                               float global_scale) {
+  constexpr int kSwizzledTileBytes = 512;
+  uint32_t words[4] = {};
+  uint8_t scales[2];
+  FOVEAL_UNROLL
+  for (int first = 0; first < kRunChannels / kNvfp4Channels; first += 4) {
+    const Nvfp4Block own(largest_of_own_block(run, row, first), global_scale);
+    scales[first / 4] = own.scale;
+    FOVEAL_UNROLL
+    for (int i = first; i < first + 4; ++i) {
+      words[i / 2] |= encode_four(block_of_lane(own, i % 4), run, row, i * 4) << i % 2 * 16;
+    }
   }
   quad_transpose(words);
   if (!to.exists) return;
-  const int channel = to.channel + first_column() * kNvfp4Channels;
-  store(out.row(to.slot, to.head) + channel / 2, interleave_bytes(words));
-  std::byte* at = out.scale_at(to.slot, to.head, channel / kNvfp4Channels);
+  store(out.row(to.slot, to.head) + channel / 2 + first_column() * 8, interleave_bytes(words));
+  std::byte* at = out.scale_at(to.slot, to.head, channel / kNvfp4Channels + lane_index() % 4);
   store(at, scales[0]);
-  store(at + (out.swizzled_columns == 0 ? out.scales.strides[3] : 1), scales[1]);
+  store(at + (out.swizzled_columns == 0 ? 4 * out.scales.strides[3] : kSwizzledTileBytes),
+        scales[1]);
 }
 
-/// Moves the next run to the front: the other row's, and then both of the next channels.
-template <int Channels>
-FOVEAL_DEVICE void advance_runs(Fragment<Channels>& output) {
-  FOVEAL_UNROLL
-  for (int n = 0; n < Fragment<Channels>::kPerRow; ++n) {
-    output(0, n) = output(1, n);
-    if (n + Run::kPerRow < Fragment<Channels>::kPerRow) output(1, n) = output(0, n + Run::kPerRow);
+/// Calls `store(run, row, channel)` on each run.
+template <class Store>
+FOVEAL_DEVICE void for_each_run(Fragment<kHalfChannels>& output, int first_channel, int channels,
+                                Store store) {
+  static_assert(kHalfChannels == 2 * kRunChannels);
+  Run& run = output.part<kRunChannels>(0);
+#pragma unroll 1
+  for (int first = 0; first < kHalfChannels; first += kRunChannels) {
+    if (first_channel + first >= channels) break;
+    store(run, 0, first_channel + first);
+    store(run, 1, first_channel + first);
+    run.for_each([&](int row, int n, float& x) { x = output(row, Run::kPerRow + n); });
   }
 }
 
 /// Ends a lane's two rows. A quantized output has whole runs.
-/// This runs once a tile, from a cold instruction cache, so a short loop beats unrolled code.
-template <class T, int Channels>
-FOVEAL_DEVICE void store_transformed(Fragment<Channels>& output, const Problem& p, const Tile& tile,
-                                     const Row (&rows)[2], const float (&factors)[2],
-                                     int first_channel) {
-  Run& run = output.template part<kRunChannels>(0);
+template <class T>
+FOVEAL_DEVICE void store_transformed(Fragment<kHalfChannels>& output, const Problem& p,
+                                     const Tile& tile, const Row (&rows)[2],
+                                     const float (&factors)[2], int first_channel) {
+  const auto target = [&](int row) {
+    return Target{query_slot(p, tile.sequence, rows[row].query), rows[row].head, rows[row].exists};
+  };
   const float global_scale = p.out.divisor();
-  const int end = min(first_channel + Channels, p.dv);
-#pragma unroll 1
-  for (int step = 0; first_channel + step / 2 * kRunChannels < end; ++step, advance_runs(output)) {
-    const Row row = step % 2 == 0 ? rows[0] : rows[1];
-    const Target to{query_slot(p, tile.sequence, row.query), row.head,
-                    first_channel + step / 2 * kRunChannels, row.exists};
+  output.scale_rows(factors);
+  if (p.out_rotation.pairs > 0 && first_channel + kHalfChannels == p.dv) {
+    auto& last = output.part<2 * kRotaryPairs>(kHalfChannels / (2 * kRotaryPairs) - 1);
+    unrotate_row(last, 0, p.out_rotation, target(0).slot);
+    unrotate_row(last, 1, p.out_rotation, target(1).slot);
+  }
+  if (p.out.dtype == DType::fp8) {
+    for_each_run(output, first_channel, p.dv, [&](const Run& run, int row, int channel) {
+      store_fp8(run, row, p.out, target(row), channel);
+    });
+  } else if (p.out.dtype == DType::nvfp4) {
+    for_each_run(output, first_channel, p.dv, [&](const Run& run, int row, int channel) {
+      store_nvfp4(run, row, p.out, target(row), channel, global_scale);
+    });
+  } else {
     FOVEAL_UNROLL
-    for (int n = 0; n < Run::kPerRow; ++n) run(0, n) *= step % 2 == 0 ? factors[0] : factors[1];
-    if (to.channel + kRunChannels > p.dv - 2 * p.out_rotation.pairs && p.out_rotation.pairs > 0)
-      unrotate_run(run, p, to);
-    if (p.out.dtype == DType::fp8) {
-      store_fp8(run, p.out, to);
-    } else if (p.out.dtype == DType::nvfp4) {
-      store_nvfp4(run, p.out, to, global_scale);
-    } else {
-      store_row<T>(run, 0, 1, p.out.row(to.slot, to.head) + to.channel * sizeof(T),
-                   to.exists ? p.dv - to.channel : 0);
+    for (int row = 0; row < 2; ++row) {
+      const Target to = target(row);
+      store_row<T>(output, row, 1, p.out.row(to.slot, to.head) + first_channel * sizeof(T),
+                   to.exists ? p.dv - first_channel : 0);
     }
   }
 }

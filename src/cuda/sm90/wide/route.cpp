@@ -70,9 +70,11 @@ int most_team(const Problem& p) { return gathers(p) ? 1 : kMaxTeam; }
 bool transforms_output(const Problem& p) {
   const OutRotation& r = p.out_rotation;
   const auto is_plain = [&](const View<3>& table) {
-    return table.dtype == DType::f32 && (r.pairs == 1 || table.strides[2] == sizeof(float));
+    return table.dtype == DType::f32 && table.strides[2] == sizeof(float);
   };
-  return (r.pairs == 0 || (is_plain(r.cos) && is_plain(r.sin))) &&
+  const bool can_turn =
+      r.pairs == kRotaryPairs && p.dv % kHalfChannels == 0 && is_plain(r.cos) && is_plain(r.sin);
+  return (r.pairs == 0 || can_turn) &&
          (!is_quantized(p.out.dtype) || p.dv % kFp8OutputChannels == 0) && !misfit("out", p.out);
 }
 

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "cuda/scores.cuh"
+#include "cuda/sm90/wide/output.cuh"
 #include "cuda/sm90/wide/storage.cuh"
 #include "cuda/softmax.cuh"
 
 namespace foveal::cuda::sm90::wide {
 
-template <class T, bool Gathers>
+template <class T, bool Gathers, bool Transforms>
 class Scorer {
  public:
   FOVEAL_DEVICE Scorer(const WideArguments& args, Storage& shared, int warp)
@@ -40,6 +41,7 @@ class Scorer {
     shared_.query_ring.await_full(query_at_);
 
     for (int first_key = uniform(tile.first_key); blocks-- > 0; first_key += kKeys) {
+      if (Transforms && blocks == 0) prefetch_transform(p_, tile, rows[0]);
       const uint2 listed = multiply_keys();
       if (blocks == 0) shared_.query_ring.release(query_at_);
       if (args_.general_scores) apply_score_options<T>(scores_, p_, tile.sequence, rows, first_key);
