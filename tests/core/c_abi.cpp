@@ -17,6 +17,8 @@ class Pointers {
     return tensor ? &tensors_.emplace_back(c::to_c(*tensor)) : nullptr;
   }
 
+  /// The result points into the call.
+  foveal_call operator()(Call&&) = delete;
   foveal_call operator()(const Call& call) {
     Pointers& to = *this;
     const auto address = [](const auto& optional) { return optional ? &*optional : nullptr; };
@@ -282,9 +284,10 @@ TEST_F(CAbi, TakesASegmentAndTransformsTheOutput) {
   call.out_global_scale = sample.memory.input(f32, {});
   fill(*call.out_global_scale, 64);
   const Placement placed(sample.memory, {});
-  attention(placed(call));
+  const Call on_host = placed(call);
+  attention(on_host);
   const std::array wanted{placed.collect(*call.out), placed.collect(*call.out_scales)};
-  const foveal_call translated = to_(placed(call));
+  const foveal_call translated = to_(on_host);
   ASSERT_EQ(foveal_attention(&translated, nullptr), FOVEAL_OK) << foveal_last_error();
   EXPECT_TRUE(wanted == (std::array{placed.collect(*call.out), placed.collect(*call.out_scales)}));
 }
