@@ -6,5 +6,7 @@
 #include "foveal/devices.hpp"
 #include "foveal/doctor.hpp"
 #include "foveal/error.hpp"
+#include "foveal/settings.hpp"
 #include "foveal/step.hpp"
 #include "foveal/tensor.hpp"
+#include "foveal/tuning.hpp"

@@ -8,8 +8,10 @@ target_sources(foveal_objects PRIVATE
   merge.cpp
   passes.cpp
   planner.cpp
+  settings.cpp
   staging.cpp
   step.cpp
+  stopwatch.cpp
   tensor.cpp
   validate.cpp
   validate_indices.cpp

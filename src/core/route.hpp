@@ -1,6 +1,7 @@
 // What a back end gives the core.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -53,6 +54,8 @@ struct Route {
   /// Whether the route rotates and quantizes this output itself. If not, it is given a plain one
   /// in the workspace, and a second pass does that.
   bool (*transforms_output)(const Problem&) = nullptr;
+  /// `unavailable` loads a large library, so the planner asks it only if the route would win.
+  bool loads_library = false;
 };
 
 inline constexpr size_t kWorkspaceAlignment = 256;
@@ -65,6 +68,12 @@ struct MergeProblem {
   std::vector<MergePart> parts;
   MergePart merged;
 };
+
+/// Queues `work` on a stream, waits for it and returns its seconds.
+using Stopwatch = std::function<double(const std::function<void()>& work)>;
+
+/// Where timed work finds its operands: in the device's cache, or in memory as a model's layers do.
+enum class Operands { cached, evicted };
 
 class Backend {
  public:
@@ -85,6 +94,14 @@ class Backend {
   /// A back end that lacks these two refuses them as unsupported.
   virtual void convert(const ConvertProblem&, const Context&) const;
   virtual void append(const AppendProblem&, const Context&) const;
+
+  /// For the tuner. The default reads the host's clock, waits through `copy` and evicts nothing.
+  /// The context must outlive the stopwatch.
+  [[nodiscard]] virtual Stopwatch stopwatch(Device, const Context&, Operands) const;
+  /// Whether the stream's work is being recorded in a graph, and so cannot be awaited.
+  [[nodiscard]] virtual bool is_capturing(Device, const Context&) const { return false; }
+  /// What decides a route's speed beside Foveal's version and the device's name.
+  [[nodiscard]] virtual std::string driver_version() const { return {}; }
 };
 
 /// The back ends in this build.
