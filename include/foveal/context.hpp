@@ -29,7 +29,7 @@ FOVEAL_API int num_threads();
 
 /// Where a call runs, and where its scratch memory comes from.
 struct Context {
-  /// The `cudaStream_t` to queue on. Null is the default stream.
+  /// The `cudaStream_t`, `hipStream_t` or `foveal_metal_stream*` to queue on. Null is the default.
   void* stream = nullptr;
   /// Null is the built-in pool.
   ThreadPool* threads = nullptr;

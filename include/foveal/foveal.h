@@ -87,7 +87,7 @@ FOVEAL_API void foveal_step_destroy(foveal_step* step);
 /* Where a call runs, and where its scratch memory comes from. A null context is all defaults. */
 typedef struct foveal_context {
   size_t struct_size;
-  /* The cudaStream_t to queue on. */
+  /* The cudaStream_t, hipStream_t or foveal_metal_stream* to queue on. */
   void* stream;
   /* Scratch memory on the call's device, as large as foveal_workspace_bytes says. */
   void* workspace;

@@ -108,7 +108,7 @@ Cases invariance_cases(int longest) {
 }
 
 TEST_P(Backends, BatchInvariantBits) {
-  Cases cases = invariance_cases(on_gpu() ? 20'000 : 2500);
+  Cases cases = invariance_cases(is_fast() ? 20'000 : 2500);
   cases.resize(scaled(static_cast<int>(cases.size())));
   for (const Case& c : cases) {
     const Sample sample(c);

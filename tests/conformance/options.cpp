@@ -102,8 +102,8 @@ TEST_P(Routes, PromptsOverAnFp8Cache) {
   for (const DType dtype : {f16, bf16}) {
     for (const Cache cache : {Cache::dense, Cache::partial, Cache::packed, Cache::paged}) {
       // A GPU gets more tiles than it has processors, of one block of keys and of many.
-      for (const int keys : {40, 130, on_gpu() ? 2500 : 300}) {
-        const int batch = on_gpu() && keys < 200 ? 50 : 2;
+      for (const int keys : {40, 130, is_fast() ? 2500 : 300}) {
+        const int batch = is_fast() && keys < 200 ? 50 : 2;
         Case& c = sweep.add({.batch = batch,
                              .queries = 70,
                              .keys = keys,

@@ -148,7 +148,7 @@ TEST_P(Routes, WindowOfFourWithCausal) {
 }
 
 TEST_P(Routes, BatchOf65536) {
-  const int d = on_gpu() ? 32 : 8;
+  const int d = is_fast() ? 32 : 8;
   check({{.batch = 65'536, .keys = 2, .d = d},
          {.batch = 65'537, .queries = 2, .keys = 2, .d = d, .dtype = f32},
          {.batch = 65'537,

@@ -9,7 +9,7 @@ namespace {
 TEST_P(Routes, TypicalCalls) { check_all(typical_cases()); }
 
 TEST_P(Routes, RandomCalls) {
-  const int wanted = scaled(on_gpu() ? 400 : 250);
+  const int wanted = scaled(is_fast() ? 400 : 250);
   uint64_t seed = 0;
   while (accepted() < wanted && seed < 4000) {
     Cases cases;
@@ -43,7 +43,7 @@ TEST_P(Routes, KeysAroundTileEdges) {
                  .keys = keys,
                  .heads = 4,
                  .d = sweep.head_size()});
-      for (const int d : on_gpu() ? std::vector{64, 96, 128, 192, 256} : std::vector{64}) {
+      for (const int d : is_fast() ? std::vector{64, 96, 128, 192, 256} : std::vector{64}) {
         sweep.add({.queries = sweep.near(kRowTiles), .keys = keys, .d = d});
       }
     }
@@ -113,7 +113,7 @@ TEST_P(Routes, HeadSizes) {
   Sweep sweep(6);
   for (const auto& [d, dv] : sizes) {
     for (const int queries :
-         on_gpu() ? std::vector{1, 1, 9, 70, 200, 200} : std::vector{1, 9, 70}) {
+         is_fast() ? std::vector{1, 1, 9, 70, 200, 200} : std::vector{1, 9, 70}) {
       Case& c = sweep.add({.queries = queries,
                            .keys = queries == 9 ? 13 : 210,
                            .heads = 4,
@@ -133,7 +133,7 @@ TEST_P(Routes, WideHeadsWithSharedOrListedKeys) {
       for (const int page : {1, 16, 64}) {
         for (const int listed : {0, 130}) {
           // A GPU gets more tiles than it has processors.
-          const int batch = on_gpu() ? sweep.random.pick({3, 70}) : 2;
+          const int batch = is_fast() ? sweep.random.pick({3, 70}) : 2;
           Case& c = sweep.add({.batch = batch,
                                .queries = sweep.random.between(1, 2),
                                .keys = 330,
@@ -179,9 +179,9 @@ TEST_P(Routes, HeadRatios) {
 
 /// A persistent kernel has to carry its pipeline from one tile to the next, empty ones included.
 TEST_P(Routes, MoreTilesThanProcessors) {
-  const int many = on_gpu() ? 8 : 1;
+  const int many = is_fast() ? 8 : 1;
   Sweep sweep(11);
-  for (const int d : on_gpu() ? std::vector{64, 128, 256} : std::vector{32}) {
+  for (const int d : is_fast() ? std::vector{64, 128, 256} : std::vector{32}) {
     const int batch = many * 128 / std::max(d, 128);
     sweep.add({.batch = batch,
                .queries = 650,
@@ -218,13 +218,13 @@ TEST_P(Routes, MoreTilesThanProcessors) {
 
 TEST_P(Routes, LongKeysWithRisingScores) {
   Sweep sweep(12);
-  for (const int keys : on_gpu() ? std::vector{2049, 8191, 40'000} : std::vector{2049, 9000}) {
+  for (const int keys : is_fast() ? std::vector{2049, 8191, 40'000} : std::vector{2049, 9000}) {
     for (const int queries : kQueryCounts) {
       for (const bool rising : {false, true}) {
         Case& c = sweep.add({.queries = queries,
                              .keys = keys,
                              .heads = 2,
-                             .d = on_gpu() ? sweep.random.pick({64, 128}) : 64,
+                             .d = is_fast() ? sweep.random.pick({64, 128}) : 64,
                              .rising = rising});
         if (queries == 5) c.cache = Cache::paged;
       }

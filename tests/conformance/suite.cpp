@@ -66,6 +66,10 @@ Cases in_each_dtype(const Case& c) {
   return cases;
 }
 
+bool OnDevice::is_fast() {
+  return on_gpu() && !backend().device_names().front().starts_with("model of ");
+}
+
 void OnDevice::SetUp() {
   if (backend().device_names().empty()) GTEST_SKIP() << "no " << name(device().kind) << " device";
   if (on_gpu() && device_failed) GTEST_SKIP() << "the device failed in an earlier test";
@@ -131,7 +135,7 @@ void Routes::check_all(const Cases& cases, const Edit& edit) {
   const bool trace = !setting("FOVEAL_TEST_TRACE").empty();
   const std::string wanted = setting("FOVEAL_TEST_CASE");
   // A GPU's host has nothing to do but the reference.
-  const int64_t effort = on_gpu() ? 4 * Judge::kDefaultEffort : Judge::kDefaultEffort / 2;
+  const int64_t effort = is_fast() ? 4 * Judge::kDefaultEffort : Judge::kDefaultEffort / 2;
   std::atomic<size_t> next = 0;
   std::mutex tally;
   const auto work = [&] {

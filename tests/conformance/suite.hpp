@@ -51,6 +51,8 @@ class OnDevice : public testing::TestWithParam<Target> {
   [[nodiscard]] static const Backend& backend() { return *GetParam().backend; }
   [[nodiscard]] static Device device() { return {backend().kind(), 0}; }
   [[nodiscard]] static bool on_gpu() { return device().kind != DeviceKind::cpu; }
+  /// Whether the device gets the larger cases: it is a GPU, and not a software model of one.
+  [[nodiscard]] static bool is_fast();
 
   /// Tells the watchdog what runs next.
   static void announce(const std::string& what);
