@@ -36,6 +36,13 @@ struct OutRotary {
   Tensor sin{};
 };
 
+/// A projection's bias, to count as added to every token. Each is [heads, width], or absent.
+struct QkvBias {
+  std::optional<Tensor> q{};
+  std::optional<Tensor> k{};
+  std::optional<Tensor> v{};
+};
+
 /// One attention call. docs/attention.md defines the fields.
 struct Call {
   Tensor q{};
@@ -72,6 +79,7 @@ struct Call {
   std::optional<Tensor> k_global_scale{};
   std::optional<Tensor> v_global_scale{};
   std::optional<Segment> extra{};
+  QkvBias qkv_bias{};
 
   std::optional<OutRotary> out_rotary{};
   /// fp8 or nvfp4. `out` then has that dtype, and `out_scales` receives its scales.

@@ -169,6 +169,11 @@ typedef struct foveal_call {
   const foveal_dtype* out_format;
   const foveal_tensor* out_scales;
   const foveal_tensor* out_global_scale;
+
+  /* The parts of qkv_bias, each [heads, width]. */
+  const foveal_tensor* q_bias;
+  const foveal_tensor* k_bias;
+  const foveal_tensor* v_bias;
 } foveal_call;
 
 /* Computes `out` and, if given, `lse`. On a GPU the work is queued, not awaited. */

@@ -99,6 +99,8 @@ Call call_from(const foveal_call* call) {
               .v_scales = optional_tensor_from(given.v_scales),
               .k_global_scale = optional_tensor_from(given.k_global_scale),
               .v_global_scale = optional_tensor_from(given.v_global_scale),
+              .qkv_bias = {optional_tensor_from(given.q_bias), optional_tensor_from(given.k_bias),
+                           optional_tensor_from(given.v_bias)},
               .out_scales = optional_tensor_from(given.out_scales),
               .out_global_scale = optional_tensor_from(given.out_global_scale),
               .batch_invariant = given.batch_invariant != 0};

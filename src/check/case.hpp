@@ -77,7 +77,9 @@ struct Case {
   /// The axes of a mask or bias, with 1 where it is broadcast: "bhqk", "b11k", "qk". Empty is none.
   std::string_view mask{};
   std::string_view bias{};
-  /// Whether bias, alibi and sinks have the output's dtype and not f32.
+  /// The parts of `qkv_bias` that are given: "qkv", "kv", "q". Empty is none.
+  std::string_view qkv_bias{};
+  /// Whether the biases, alibi and sinks have the output's dtype and not f32.
   bool narrow_options = false;
 
   std::optional<double> scale{};

@@ -163,6 +163,8 @@ Case draw_case(uint64_t seed) {
   draw_scores(random, c);
   draw_layouts(random, c);
   draw_fp8_queries(random, c);
+  // A route may round q plus its bias to 16 bits, which rising scores would magnify.
+  if (!c.rising && random.chance(0.06F)) c.qkv_bias = random.pick({"qkv", "qkv", "qkv", "kv"});
   return c;
 }
 

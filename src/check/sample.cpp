@@ -21,6 +21,7 @@ class Builder {
     add_visibility();
     add_scores();
     fill_values(c_, call_, random_);
+    add_qkv_bias();
   }
 
  private:
@@ -191,6 +192,17 @@ class Builder {
       call_.sinks = option(dtype, {c_.heads});
       fill(*call_.sinks, [&](const Index& /*at*/) { return random_.uniform(-2, 5); });
     }
+  }
+
+  void add_qkv_bias() {
+    const auto part = [&](char letter, int heads, int width) -> std::optional<Tensor> {
+      if (c_.qkv_bias.find(letter) == std::string_view::npos) return std::nullopt;
+      const Tensor bias = option(c_.narrow_options ? float_dtype(c_.dtype) : f32, {heads, width});
+      fill(bias, [&](const Index& /*at*/) { return random_.normal() / 2; });
+      return bias;
+    };
+    call_.qkv_bias = {part('q', c_.heads, c_.d), part('k', c_.kv_heads, c_.d),
+                      part('v', c_.kv_heads, c_.dv)};
   }
 
   const Case& c_;

@@ -42,6 +42,11 @@ void Backend::convert(const ConvertProblem& /*problem*/, const Context& /*contex
   fail(ErrorKind::unsupported, "the {} back end cannot quantize or dequantize", name(kind()));
 }
 
+void Backend::sum(const SumProblem& /*problem*/, const Context& /*context*/) const {
+  fail(ErrorKind::unsupported, "the {} back end cannot add or copy arrays in its own memory",
+       name(kind()));
+}
+
 void quantize(const Tensor& x, const Cache& out, Scaling scaling, const Context& context) {
   const Argument source("x", x, x.device, "x");
   const Argument target("out", out.data, x.device, "x");

@@ -33,6 +33,9 @@ void for_each_input(AnyCall& call, Visit visit) {
   visit_given("k_global_scale", call.k_global_scale);
   visit_given("v_global_scale", call.v_global_scale);
   visit_given("out_global_scale", call.out_global_scale);
+  visit_given("qkv_bias's q", call.qkv_bias.q);
+  visit_given("qkv_bias's k", call.qkv_bias.k);
+  visit_given("qkv_bias's v", call.qkv_bias.v);
   if (call.out_rotary) {
     visit("out_rotary's cos", call.out_rotary->cos);
     visit("out_rotary's sin", call.out_rotary->sin);

@@ -109,6 +109,7 @@ Problem as_launched(const Route& route, const Problem& problem) {
 Refusal refusal(const Route& route, const Problem& problem) {
   if (Refusal reason = route.unavailable(problem.device)) return reason;
   if (problem.extra && !route.reads_extra) return "it takes no extra segment";
+  if (problem.qkv_bias && !route.adds_qkv_bias) return "it takes no qkv_bias";
   for (const Rows* cache : {&problem.k, &problem.v, &problem.extra.k, &problem.extra.v}) {
     if (has_scale_bytes(cache->dtype) && !route.reads_scale_bytes) {
       return fmt::format("it does not read {}", name(cache->dtype));

@@ -135,6 +135,20 @@ struct OutRotation {
   int pairs = 0;
 };
 
+/// What counts as added to every token of q, k and v: [head, channel], each present or not.
+/// K and V need never be changed. The key's part adds `dot(q, k)` to all dot products of a row,
+/// and the value's part joins the result with the keys' share of the weight.
+struct ProjectionBias {
+  View<2> q;
+  View<2> k;
+  View<2> v;
+  /// For a back end's own use, where one pass hands that dot product to the next: f32
+  /// [outer, token, head], like q. Validation leaves it absent.
+  View<3> key_dots;
+
+  FOVEAL_SHARED explicit operator bool() const { return q || k || v; }
+};
+
 struct Problem {
   Device device;
   int batch = 0;
@@ -180,6 +194,7 @@ struct Problem {
 
   Extra extra;
   OutRotation out_rotation;
+  ProjectionBias qkv_bias;
 
   /// The query heads that share one key head.
   [[nodiscard]] FOVEAL_SHARED int group() const { return heads / kv_heads; }
@@ -196,6 +211,10 @@ struct Problem {
   /// Whether the output is rotated or quantized.
   [[nodiscard]] FOVEAL_SHARED bool transforms_output() const {
     return out_rotation.pairs > 0 || is_quantized(out.dtype);
+  }
+  /// Whether the keys' bias changes a result. The softmax alone cancels a constant of the row.
+  [[nodiscard]] FOVEAL_SHARED bool feels_key_bias() const {
+    return qkv_bias.k && (softcap != 0 || sinks || lse);
   }
   /// Whether a score is anything but `scale * dot` inside a key range.
   [[nodiscard]] FOVEAL_SHARED bool has_general_scores() const {

@@ -56,6 +56,8 @@ struct Route {
   bool (*transforms_output)(const Problem&) = nullptr;
   /// `unavailable` loads a large library, so the planner asks it only if the route would win.
   bool loads_library = false;
+  /// The planner keeps `qkv_bias` from a route that does not claim it.
+  bool adds_qkv_bias = false;
 };
 
 inline constexpr size_t kWorkspaceAlignment = 256;
@@ -75,6 +77,8 @@ using Stopwatch = std::function<double(const std::function<void()>& work)>;
 /// Where timed work finds its operands: in the device's cache, or in memory as a model's layers do.
 enum class Operands { cached, evicted };
 
+struct SumProblem;
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -91,9 +95,10 @@ class Backend {
   virtual void copy(void* to, const void* from, size_t bytes, Device, const Context&) const = 0;
 
   virtual void merge(const MergeProblem&, const Context&) const = 0;
-  /// A back end that lacks these two refuses them as unsupported.
+  /// A back end that lacks these three refuses them as unsupported.
   virtual void convert(const ConvertProblem&, const Context&) const;
   virtual void append(const AppendProblem&, const Context&) const;
+  virtual void sum(const SumProblem&, const Context&) const;
 
   /// For the tuner. The default reads the host's clock, waits through `copy` and evicts nothing.
   /// The context must outlive the stopwatch.

@@ -198,6 +198,20 @@ void read_scores(const Call& call, Problem& p) {
   }
 }
 
+void read_qkv_bias(const QkvBias& bias, Problem& p) {
+  const auto read = [&](std::string_view name, const std::optional<Tensor>& part, int heads,
+                        int width, std::string_view axes) {
+    if (!part) return View<2>{};
+    if (p.extra) bad_value("extra is given with qkv_bias, expected only one");
+    const Argument argument(name, *part, p.device);
+    argument.expect_dtype({f32, float_dtype(p.q.dtype)}).expect_shape({heads, width}, axes);
+    return argument.view<2>();
+  };
+  p.qkv_bias.q = read("qkv_bias's q", bias.q, p.heads, p.d, "[h, d]");
+  p.qkv_bias.k = read("qkv_bias's k", bias.k, p.kv_heads, p.d, "[hkv, d]");
+  p.qkv_bias.v = read("qkv_bias's v", bias.v, p.kv_heads, p.dv, "[hkv, dv]");
+}
+
 Problem read_shapes(const Call& call) {
   Problem p;
   p.device = call.q.device;
@@ -220,6 +234,7 @@ Problem validate(const Call& call, Precision precision) {
   read_visibility(call, p);
   read_scores(call, p);
   if (call.extra) read_extra(*call.extra, p);
+  read_qkv_bias(call.qkv_bias, p);
   read_outputs(call, precision, p);
   p.batch_invariant = call.batch_invariant;
   if (p.device.kind == DeviceKind::cpu) check_index_values(p);

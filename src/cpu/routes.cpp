@@ -127,7 +127,8 @@ struct RouteOf {
             .workspace_bytes = workspace_bytes,
             .launch = run,
             .reads_extra = Rules::kReadsAnyCache,
-            .reads_scale_bytes = Rules::kReadsAnyCache};
+            .reads_scale_bytes = Rules::kReadsAnyCache,
+            .adds_qkv_bias = true};
   }
 };
 

@@ -48,6 +48,8 @@ struct Row {
   int query = 0;
   int head = 0;
   KeyRange visible;
+  /// What the keys' bias adds to each of the row's scores, before the cap.
+  float key_term = 0;
 };
 
 /// One worker's memory.

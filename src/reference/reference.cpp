@@ -26,10 +26,16 @@ std::vector<int> keys_seen(const Problem& p, const Sequence& s, int query, int h
   return keys;
 }
 
+/// One element of q, k or v, with its part of `qkv_bias`.
+double biased(const Rows& rows, const View<2>& bias, Slot slot, int head, int channel) {
+  const double x = rows.number(slot, head, channel);
+  return bias ? x + bias.number(head, channel) : x;
+}
+
 double capped_score(const Problem& p, const std::vector<double>& q, const Rows& k, Slot slot,
                     int kv_head) {
   double dot = 0;
-  for (int c = 0; c < p.d; ++c) dot += q[c] * k.number(slot, kv_head, c);
+  for (int c = 0; c < p.d; ++c) dot += q[c] * biased(k, p.qkv_bias.k, slot, kv_head, c);
   const double score = p.scale * dot;
   return p.softcap == 0 ? score : p.softcap * std::tanh(score / p.softcap);
 }
@@ -67,7 +73,7 @@ void write(const Problem& p, Slot slot, int head, const ExactRow& row) {
 ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head) {
   const int kv_head = head / p.group();
   std::vector<double> q(p.d);
-  for (int c = 0; c < p.d; ++c) q[c] = p.q.number(query_slot(p, s, query), head, c);
+  for (int c = 0; c < p.d; ++c) q[c] = biased(p.q, p.qkv_bias.q, query_slot(p, s, query), head, c);
 
   std::vector<double> scores;
   std::vector<std::pair<const Rows*, Slot>> values;
@@ -96,7 +102,8 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
   for (size_t n = 0; n < values.size(); ++n) {
     const auto [v, slot] = values[n];
     const double weight = std::exp(scores[n] - top) / total;
-    for (int c = 0; c < p.dv; ++c) row.out[c] += weight * v->number(slot, kv_head, c);
+    for (int c = 0; c < p.dv; ++c)
+      row.out[c] += weight * biased(*v, p.qkv_bias.v, slot, kv_head, c);
     row.squared_weights += weight * weight;
     if (weight > 0) row.score_size += weight * std::abs(scores[n]);
     keys_weight += weight;

@@ -44,6 +44,44 @@ TEST_P(Routes, EachOptionAlone) {
   check(sweep.cases);
 }
 
+TEST_P(Routes, QkvBias) {
+  // The keys' part shows only through the cap, the sinks and lse, and the values' part in no row
+  // that is empty.
+  const std::vector<void (*)(Case&)> companions{
+      [](Case& c) { c.lse = false; },
+      [](Case& c) { c.qkv_bias = "q"; },
+      [](Case& c) { c.qkv_bias = "k"; },
+      [](Case& c) { c.qkv_bias = "v", c.lse = false; },
+      [](Case& c) { c.softcap = 2, c.lse = false; },
+      [](Case& c) { c.sinks = true, c.lse = false; },
+      [](Case& c) { c.softcap = 3, c.sinks = c.alibi = c.narrow_options = true; },
+      [](Case& c) { c.causal = true, c.q_start = -2, c.lse = false; },
+      [](Case& c) { c.bias = "b1qk", c.dv = 32; },
+      [](Case& c) { c.indices = 40, c.softcap = 2; },
+      [](Case& c) { c.rotary = 8, c.batch_invariant = true; },
+      [](Case& c) { c.k_dtype = c.v_dtype = q8_0; },
+      [](Case& c) { c.d = c.dv = 13, c.option_layout = Layout::spread; },
+      [](Case& c) {
+        c.packed_q = c.sinks = true, c.padding = 3, c.q_lengths = {c.queries, 1};
+      },
+  };
+  Sweep sweep(21);
+  for (const auto companion : companions) {
+    for (const int queries : kQueryCounts) {
+      for (const int keys : {15, 333}) {
+        companion(sweep.add({.batch = 2,
+                             .queries = queries,
+                             .keys = keys,
+                             .heads = 4,
+                             .kv_heads = 2,
+                             .d = sweep.random.pick({64, 128}),
+                             .qkv_bias = "qkv"}));
+      }
+    }
+  }
+  check(sweep.cases);
+}
+
 TEST_P(Routes, PagedAndRaggedBatches) {
   Sweep sweep(9);
   const auto add = [&](Cache cache, int page) {

@@ -16,7 +16,7 @@ using enum DType;
 
 Case with_extra(Case c, Random& random) {
   c.extra = random.pick({0, 1, 31, 64, 65, 200});
-  c.bias = {};
+  c.bias = c.qkv_bias = {};
   c.alibi = false;
   c.queries = std::min(c.queries, 40);
   for (int& length : c.q_lengths) length = std::min(length, c.queries);

@@ -67,7 +67,10 @@ class Pointers {
             call.out_rotary ? to(call.out_rotary->sin) : nullptr,
             call.out_format ? &out_format_ : nullptr,
             to(call.out_scales),
-            to(call.out_global_scale)};
+            to(call.out_global_scale),
+            to(call.qkv_bias.q),
+            to(call.qkv_bias.k),
+            to(call.qkv_bias.v)};
   }
 
  private:

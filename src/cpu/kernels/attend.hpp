@@ -69,6 +69,7 @@ class Attention {
     for (int r = 0; r < task_.rows(); ++r) {
       // Even a weight of 0 lets in a NaN from a key that only other rows see.
       if (results.masses[r].sum == 0) clear_vectors(results.outs[r], p_.dv);
+      add_value_bias(p_, scratch_.rows[r], results.masses[r].sum, results.outs[r]);
       const float factor = close_row(p_, task_.sequence, scratch_.rows[r], results.masses[r]);
       write_numbers(results.outs[r], factor, p_.dv, row_of(p_.out, p_, task_, scratch_.rows[r]),
                     p_.out.dtype, p_.out.channel_stride);

@@ -60,7 +60,9 @@ class Bf16Products {
   Bf16Products(const Problem& p, const Task& task, const Scratch& scratch)
       : p_(p), scratch_(scratch), depth_(round_up(p.d, kPairChannels) / 2) {
     for_each_query(p, task, scratch.rows, [&](int r, Slot slot, int head) {
-      read_words(p.q, slot, head, scratch.queries[r]);
+      RowOfFloats query;
+      read_query(p, slot, head, query);
+      write_words(query, scratch.queries[r]);
     });
   }
 
@@ -70,7 +72,9 @@ class Bf16Products {
     for (int first = blocks.lo; first < blocks.hi; first += kLanes) {
       for (int i = 0; i < kLanes; ++i) {
         if (filled.contains(first + i)) {
-          read_words(p_.k, keys.tile.slots[first + i], keys.head, scratch_.staged[i]);
+          RowOfFloats key;
+          read_row(p_.k, keys.tile.slots[first + i], keys.head, p_.d, key);
+          write_words(key, scratch_.staged[i]);
         } else {
           clear_vectors(scratch_.staged[i], Terms * depth_);
         }
@@ -110,9 +114,7 @@ class Bf16Products {
   [[nodiscard]] int64_t value_term() const { return kTileWords * scratch_.values.stride; }
 
   /// A query or a key.
-  void read_words(const Rows& rows, Slot slot, int head, float* to) const {
-    RowOfFloats x;
-    read_row(rows, slot, head, p_.d, x);
+  void write_words(const float* x, float* to) const {
     for (int c = 0; c < depth_; c += kLanes) {
       put_words<Terms>(to + c, depth_, get(x + 2 * c), get(x + 2 * c + kLanes));
     }

@@ -13,6 +13,40 @@ namespace foveal::cpu::HWY_NAMESPACE {
 /// How many rows ahead a copy fetches.
 inline constexpr int kRowsAhead = 8;
 
+/// Adds `factor` times one head of a part of `qkv_bias` to whole vectors of channels.
+HWY_NOINLINE inline void add_projection_bias(const View<2>& bias, int head, int channels,
+                                             float factor, float* to) {
+  RowOfFloats terms;
+  clear_vectors(terms + ((channels - 1) & -kLanes), kLanes);
+  read_numbers(bias.at(head, 0), bias.dtype, bias.strides[1], channels, terms);
+  for (int c = 0; c < channels; c += kLanes) {
+    put(to + c, hn::MulAdd(get(terms + c), splat(factor), get(to + c)));
+  }
+}
+
+HWY_INLINE void read_query(const Problem& p, Slot slot, int head, float* to) {
+  read_row(p.q, slot, head, p.d, to);
+  if (p.qkv_bias.q) add_projection_bias(p.qkv_bias.q, head, p.d, 1, to);
+}
+
+/// Adds the values' bias to a row's result, whose keys have this much `weight` in it.
+HWY_INLINE void add_value_bias(const Problem& p, const Row& row, float weight, float* out) {
+  if (p.qkv_bias.v && weight != 0) {
+    add_projection_bias(p.qkv_bias.v, row.head / p.group(), p.dv, weight, out);
+  }
+}
+
+HWY_NOINLINE inline float key_term_of(const Problem& p, const Sequence& s, const Row& row) {
+  RowOfFloats q;
+  RowOfFloats bias;
+  read_query(p, query_slot(p, s, row.query), row.head, q);
+  clear_vectors(bias, p.d);
+  add_projection_bias(p.qkv_bias.k, row.head / p.group(), p.d, 1, bias);
+  Vec dot = zero();
+  for (int c = 0; c < p.d; c += kLanes) dot = hn::MulAdd(get(q + c), get(bias + c), dot);
+  return p.scale * sum_of(dot);
+}
+
 /// Lists the task's rows by key head, then query. Returns the keys or entries that it must visit.
 inline KeyRange list_rows(const Problem& p, const Task& task, Row* rows) {
   const int64_t per_head = task.rows_per_head();
@@ -29,6 +63,9 @@ inline KeyRange list_rows(const Problem& p, const Task& task, Row* rows) {
         to[h * per_head] = {query, head + h * group, visible};
       }
     }
+  }
+  if (p.feels_key_bias()) {
+    for (Row& row : std::span(rows, task.rows())) row.key_term = key_term_of(p, task.sequence, row);
   }
   return p.indices && !keys.empty() ? KeyRange{0, p.index_count} : keys;
 }
@@ -54,7 +91,7 @@ HWY_INLINE void for_each_query(const Problem& p, const Task& task, const Row* ro
 
 inline void read_queries(const Problem& p, const Task& task, const Scratch& scratch) {
   for_each_query(p, task, scratch.rows, [&](int r, Slot slot, int head) {
-    read_row(p.q, slot, head, p.d, scratch.queries[r]);
+    read_query(p, slot, head, scratch.queries[r]);
   });
 }
 

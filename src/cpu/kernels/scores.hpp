@@ -16,16 +16,17 @@ inline int alibi_origin(const Sequence& s, const Row& row) {
       clamp<int64_t>(s.q_start + row.query, row.visible.lo, row.visible.hi - 1));
 }
 
-/// What the row's scores lack because of `alibi_origin`.
+/// What the row's scores lack because of `alibi_origin`, and of a key term that no cap needed.
 inline double score_offset(const Problem& p, const Sequence& s, const Row& row) {
-  if (!p.alibi) return 0;
+  const double key_term = p.softcap == 0 ? row.key_term : 0;
+  if (!p.alibi) return key_term;
   const auto distance = static_cast<double>(s.q_start + row.query - alibi_origin(s, row));
-  return -p.alibi.number(row.head) * std::abs(distance);
+  return key_term - p.alibi.number(row.head) * std::abs(distance);
 }
 
-inline void cap(float* scores, KeyRange vectors, float softcap) {
+inline void cap(float* scores, KeyRange vectors, float key_term, float softcap) {
   for (int j = vectors.lo; j < vectors.hi; j += kLanes) {
-    put(scores + j, splat(softcap) * tanh(get(scores + j) / splat(softcap)));
+    put(scores + j, splat(softcap) * tanh((get(scores + j) + splat(key_term)) / splat(softcap)));
   }
 }
 
@@ -74,7 +75,7 @@ inline void apply_mask(float* scores, KeyRange seen, const KeyTile& tile, const 
 /// Steps 2 to 4 of the function, on the columns that the row sees.
 inline void adjust_scores(const Problem& p, const Sequence& s, const Row& row, const KeyTile& tile,
                           KeyRange seen, float* scores) {
-  if (p.softcap != 0) cap(scores, whole_vectors(seen), p.softcap);
+  if (p.softcap != 0) cap(scores, whole_vectors(seen), row.key_term, p.softcap);
   if (p.alibi) add_alibi(scores, seen, tile, alibi_origin(s, row), p.alibi.number(row.head));
   if (p.bias) {
     add_bias(scores, seen, tile, p.bias.at(s.index, row.head, row.query, 0), p.bias.dtype,

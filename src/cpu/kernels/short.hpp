@@ -50,6 +50,7 @@ class ShortAttention {
     const std::optional<Matrix> direct = view(p_.out, p_.dv, rows);
     const Matrix outs = direct.value_or(scratch_.segment.outs);
     Mass masses[kPanelRows];
+    float shares[kPanelRows];
     if (panel.columns.empty()) {
       for (int i = 0; i < count; ++i) close_row(p_, task_.sequence, rows[i], {});
     } else {
@@ -64,7 +65,7 @@ class ShortAttention {
                 .depth = p_.d},
                count, scored.size(), between_blocks);
       scorer_.finish(tile_, panel, scored, by_column);
-      softmax(rows, count, weights, masses);
+      softmax(rows, count, weights, masses, shares);
       multiply({.a = by_column.from(0, panel.columns.lo),
                 .b = values.from(panel.columns.lo - tile_.filled.lo),
                 .c = outs,
@@ -73,15 +74,19 @@ class ShortAttention {
     }
     for (int i = 0; i < count; ++i) {
       // Even a weight of 0 lets in a NaN from a key that only other rows see.
-      if (masses[i].sum == 0) clear_vectors(outs[i], p_.dv);
+      if (masses[i].sum == 0) {
+        clear_vectors(outs[i], p_.dv);
+      } else {
+        add_value_bias(p_, rows[i], shares[i], outs[i]);
+      }
       if (direct) continue;
       write_numbers(outs[i], 1, p_.dv, row_of(p_.out, p_, task_, rows[i]), p_.out.dtype,
                     p_.out.channel_stride);
     }
   }
 
-  /// Replaces scores by normalized weights.
-  void softmax(const Row* rows, int count, Matrix x, Mass* masses) const {
+  /// Replaces scores by normalized weights, which add up to `shares`.
+  void softmax(const Row* rows, int count, Matrix x, Mass* masses, float* shares) const {
     const auto width = static_cast<int>(x.stride);
     for (int i = 0; i < count; ++i) {
       const float top = max_of(largest_of(x[i], {0, width}));
@@ -105,8 +110,9 @@ class ShortAttention {
       masses[i].sum = sum_of(sum);
     }
     for (int i = 0; i < count; ++i) {
-      const Vec factor = splat(close_row(p_, task_.sequence, rows[i], masses[i]));
-      for (int j = 0; j < width; j += kLanes) put(x[i] + j, get(x[i] + j) * factor);
+      const float factor = close_row(p_, task_.sequence, rows[i], masses[i]);
+      shares[i] = factor * masses[i].sum;
+      for (int j = 0; j < width; j += kLanes) put(x[i] + j, get(x[i] + j) * splat(factor));
     }
   }
 
@@ -118,10 +124,11 @@ class ShortAttention {
   }
 
   [[nodiscard]] Matrix queries(const Row* rows, int count) const {
-    if (const std::optional<Matrix> direct = view(p_.q, p_.d, rows)) return *direct;
+    const std::optional<Matrix> direct = view(p_.q, p_.d, rows);
+    if (direct && !p_.qkv_bias.q) return *direct;
     for (int i = 0; i < count; ++i) {
-      read_row(p_.q, query_slot(p_, task_.sequence, rows[i].query), rows[i].head, p_.d,
-               scratch_.queries[i]);
+      read_query(p_, query_slot(p_, task_.sequence, rows[i].query), rows[i].head,
+                 scratch_.queries[i]);
     }
     return scratch_.queries;
   }
