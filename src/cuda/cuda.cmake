@@ -79,7 +79,8 @@ if(90 IN_LIST foveal_architectures)
   target_sources(foveal_objects PRIVATE
     src/cuda/sm90/arguments.cpp
     src/cuda/sm90/routes.cpp
-    src/cuda/sm90/wide/route.cpp)
+    src/cuda/sm90/wide/route.cpp
+    src/cuda/sm90/wide/rules.cpp)
   foveal_add_kernels(foveal_sm90_wide SOURCES src/cuda/sm90/wide/kernel.cu ARCHITECTURES 90a-real)
   target_compile_definitions(foveal_objects PUBLIC FOVEAL_SM90_PARTS=${foveal_sm90_parts})
   foreach(part RANGE 1 ${foveal_sm90_parts})

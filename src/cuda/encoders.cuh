@@ -2,6 +2,10 @@
 // these, so a batch-invariant row has the same bits whichever does.
 #pragma once
 
+#ifdef FOVEAL_HAS_FP4_CONVERSION
+#include <cuda_fp4.h>
+#endif
+
 #include "core/encode.hpp"
 #include "cuda/ptx.cuh"
 
@@ -56,9 +60,14 @@ class Nvfp4Block {
         inverse_(scale == 0 ? 0 : global_scale * fast_reciprocal(from_fp8(scale))) {}
 
   FOVEAL_DEVICE uint32_t encode(float first, float second) const {
+#ifdef FOVEAL_HAS_FP4_CONVERSION
+    return __nv_cvt_float2_to_fp4x2({first * inverse_, second * inverse_}, __NV_E2M1,
+                                    cudaRoundNearest);
+#else
     const uint32_t signs =
         (__float_as_uint(first) >> 28 & 8) | (__float_as_uint(second) >> 24 & 0x80);
     return fp4_magnitude(first * inverse_) | fp4_magnitude(second * inverse_) << 4 | signs;
+#endif
   }
 
   uint8_t scale;

@@ -1,45 +1,10 @@
 // Fills a buffer a row at a time: for listed keys, and for pages too small for TMA.
 #pragma once
 
+#include "cuda/gathered_rows.cuh"
 #include "cuda/sm90/wide/loaders.cuh"
 
 namespace foveal::cuda::sm90::wide {
-
-/// Reads an entry of a query's list, and asks for the one that the lane reads in the next block.
-FOVEAL_DEVICE int listed_key(const View<3>& list, int count, Slot query, int entry) {
-  const std::byte* at = list.at(query.outer, query.token, entry);
-  if (entry + kKeys < count) prefetch_to_l2(at + kKeys * list.strides[2]);
-  return load<int32_t>(at);
-}
-
-/// Calls `use(rows, slot)` on what is at a place in the tile, if a row of the tile may see it.
-/// Where queries list their keys, the extra segment's come first, then `indices` or the query's
-/// window.
-template <class Use>
-FOVEAL_DEVICE void find(const WideArguments& args, const Load& load, int place, Use use) {
-  const Problem& p = args.source;
-  const Tile& tile = load.tile;
-  if (!tile.keys.contains(place)) return;
-  Sequence s = tile.sequence;
-  int key = place;
-  if (p.lists_keys()) {
-    const int query = args.schedule.tiling.first_query(tile.first_slab);
-    const Slot slot = query_slot(p, s, query);
-    const int entry = place - p.extra.index_count;
-    if (entry < 0) {
-      key = listed_key(p.extra.indices, p.extra.index_count, slot, place);
-      if (key < 0 || key >= p.extra.keys) return;
-      return use(load.is_values ? p.extra.v : p.extra.k, extra_slot(p.extra, s, key));
-    }
-    if (p.indices) key = listed_key(p.indices, p.index_count, slot, entry);
-    s = sequence_of(p, s.index);
-    s.first_query = tile.sequence.first_query;
-    const KeyRange visible = visible_keys(p, s, query);
-    if (!p.indices) key = visible.lo + entry;
-    if (!visible.contains(key)) return;
-  }
-  use(load.is_values ? p.v : p.k, key_slot(p, s, key));
-}
 
 /// The rows of a block that one warp loads, and a lane's own among them.
 struct RowShare {
@@ -52,7 +17,9 @@ struct RowShare {
 
   template <class Use>
   FOVEAL_DEVICE void find_own(const WideArguments& args, const Load& load, Use use) const {
-    if (lane_index() < count) find(args, load, load.first_key + first + lane_index(), use);
+    if (lane_index() >= count) return;
+    find_row<kKeys>(args.source, args.schedule.tiling, load.tile,
+                    load.first_key + first + lane_index(), load.is_values, use);
   }
   /// Tells the scorers which of the rows exist.
   FOVEAL_DEVICE void list(uint2& listed, bool own_exists) const {

@@ -40,16 +40,6 @@ FOVEAL_DEVICE void copy_mixed(Block& to, RowShare share, int half, const std::by
   }
 }
 
-/// Eight e4m3 codes times a power of two, which bf16 holds exactly.
-FOVEAL_DEVICE uint4 widen_codes(uint32_t low, uint32_t high, __nv_bfloat162 scale) {
-  const auto widen = [&](uint32_t codes) {
-    uint32_t halves;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(codes)));
-    return same_bits<uint32_t>(__hmul2(__float22bfloat162_rn(unpack<Half>(halves)), scale));
-  };
-  return {widen(low), widen(low >> 16), widen(high), widen(high >> 16)};
-}
-
 /// Turns what `copy_mixed` has brought into bf16. The lanes hold their rows' scales.
 FOVEAL_DEVICE void widen_mixed(Block& block, RowShare share, int half, uint32_t own_scales) {
   constexpr int kBurst = 4;
