@@ -47,17 +47,21 @@ FOVEAL_SHARED uint8_t to_fp8(float x) {
   return static_cast<uint8_t>((same_bits<uint32_t>(x) >> 24 & 0x80U) | bits);
 }
 
-/// The e2m1 code of `|x|`, rounded to nearest with ties to even. It saturates, and so does NaN.
+/// The lowest byte is the e2m1 code of `|x|`, rounded to nearest with ties to even. It saturates,
+/// and so does NaN. The next two bytes are zero.
 FOVEAL_SHARED uint32_t fp4_magnitude(float x) {
+  // The code is the least of three lines, one for each step size, and this sum rounds each.
+  constexpr float kRounder = 0x1p23F;
   const float magnitude = fminf(fabsf(x), kLargestFp4);
-  const uint32_t exponent = same_bits<uint32_t>(fmaxf(magnitude, 1)) & 0x7F800000U;
-  // The sum's last bit is worth one step of e2m1, and each doubling of the step skips two codes.
-  const auto sum = same_bits<uint32_t>(magnitude + same_bits<float>(exponent + (22U << 23) + 6));
-  return (sum + (sum >> 22)) & 7;
+  const auto line = [&](float slope, float offset) {
+    return same_bits<uint32_t>(magnitude * slope + (kRounder + offset));
+  };
+  const auto least = [](uint32_t a, uint32_t b) { return a < b ? a : b; };
+  return least(least(line(2, 0), line(1, 2)), line(0.5F, 4));
 }
 
 FOVEAL_SHARED uint32_t to_fp4(float x) {
-  return is_nan(x) ? 7 : fp4_magnitude(x) | (same_bits<uint32_t>(x) >> 28 & 8);
+  return is_nan(x) ? 7 : (fp4_magnitude(x) & 7) | (same_bits<uint32_t>(x) >> 28 & 8);
 }
 
 /// What an element adds to an fp8 scale. A NaN or infinity must not spoil the others that share it.

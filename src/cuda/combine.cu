@@ -55,10 +55,7 @@ FOVEAL_DEVICE void write_quantized(const Rows& out, Slot slot, Piece piece,
   for (const float x : values) largest = Block::larger(largest, x);
   const Block block(largest_across<Block, Block::kChannels / kChannelsPerThread>(largest),
                     out.divisor());
-  using Codes = std::conditional_t<Block::kBits == 8, uint32_t, uint16_t>;
-  store(out.row(slot, piece.head) + piece.channel * Block::kBits / 8,
-        static_cast<Codes>(block.encode(values[0], values[1]) | block.encode(values[2], values[3])
-                                                                    << 2 * Block::kBits));
+  store(out.row(slot, piece.head) + piece.channel * Block::kBits / 8, block.encode(values));
   if (piece.channel % Block::kChannels != 0) return;
   store(out.scale_at(slot, piece.head, piece.channel / Block::kChannels), block.scale);
 }

@@ -22,6 +22,20 @@ FOVEAL_DEVICE uint32_t pack_fp8(float first, float second) {
 #endif
 }
 
+FOVEAL_DEVICE uint32_t pack_fp8(float first, float second, float third, float fourth) {
+#if __CUDA_ARCH__ >= 890
+  // In this form the second conversion joins the halves too.
+  uint32_t four;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(four)
+      : "f"(first), "f"(second), "f"(third), "f"(fourth));
+  return four;
+#else
+  return pack_fp8(first, second) | pack_fp8(third, fourth) << 16;
+#endif
+}
+
 /// The channels under one fp8 scale.
 class Fp8Block {
  public:
@@ -34,8 +48,8 @@ class Fp8Block {
   FOVEAL_DEVICE Fp8Block(float largest, float /*global_scale*/)
       : scale(fp8_scale(largest)), inverse_(fast_reciprocal(scale)) {}
 
-  FOVEAL_DEVICE uint32_t encode(float first, float second) const {
-    return pack_fp8(first * inverse_, second * inverse_);
+  FOVEAL_DEVICE uint32_t encode(const float (&x)[4]) const {
+    return pack_fp8(x[0] * inverse_, x[1] * inverse_, x[2] * inverse_, x[3] * inverse_);
   }
 
   float scale;
@@ -59,14 +73,20 @@ class Nvfp4Block {
       : scale(static_cast<uint8_t>(pack_fp8(nvfp4_scale(largest, global_scale), 0))),
         inverse_(scale == 0 ? 0 : global_scale * fast_reciprocal(from_fp8(scale))) {}
 
-  FOVEAL_DEVICE uint32_t encode(float first, float second) const {
+  FOVEAL_DEVICE uint16_t encode(const float (&x)[4]) const {
 #ifdef FOVEAL_HAS_FP4_CONVERSION
-    return __nv_cvt_float2_to_fp4x2({first * inverse_, second * inverse_}, __NV_E2M1,
-                                    cudaRoundNearest);
+    const auto pair = [&](int i) {
+      return __nv_cvt_float2_to_fp4x2({x[i] * inverse_, x[i + 1] * inverse_}, __NV_E2M1,
+                                      cudaRoundNearest);
+    };
+    return static_cast<uint16_t>(pair(0) | pair(2) << 8);
 #else
-    const uint32_t signs =
-        (__float_as_uint(first) >> 28 & 8) | (__float_as_uint(second) >> 24 & 0x80);
-    return fp4_magnitude(first * inverse_) | fp4_magnitude(second * inverse_) << 4 | signs;
+    uint32_t codes = 0;
+    FOVEAL_UNROLL
+    for (int i = 3; i >= 0; --i) {
+      codes = __funnelshift_l(__float_as_uint(x[i]), codes, 1) * 8 + fp4_magnitude(x[i] * inverse_);
+    }
+    return static_cast<uint16_t>(codes);
 #endif
   }
 

@@ -39,8 +39,7 @@ FOVEAL_DEVICE void unrotate_row(Fragment<Channels>& last, int row, const OutRota
 /// The codes of a lane's elements `n` to `n + 3`.
 template <class Block>
 FOVEAL_DEVICE uint32_t encode_four(const Block& block, const Run& run, int row, int n) {
-  return block.encode(run(row, n), run(row, n + 1)) | block.encode(run(row, n + 2), run(row, n + 3))
-                                                          << 2 * Block::kBits;
+  return block.encode({run(row, n), run(row, n + 1), run(row, n + 2), run(row, n + 3)});
 }
 
 /// A lane's two words from each of its quad's lanes, as halves in turn.
@@ -111,15 +110,17 @@ FOVEAL_DEVICE Nvfp4Block block_of_lane(Nvfp4Block block, int lane_in_quad) {
 FOVEAL_DEVICE void store_nvfp4(const Run& run, int row, const Rows& out, Target to, int channel,
                                float global_scale) {
   constexpr int kSwizzledTileBytes = 512;
-  uint32_t words[4] = {};
+  uint32_t words[4];
   uint8_t scales[2];
   FOVEAL_UNROLL
   for (int first = 0; first < kRunChannels / kNvfp4Channels; first += 4) {
     const Nvfp4Block own(largest_of_own_block(run, row, first), global_scale);
     scales[first / 4] = own.scale;
     FOVEAL_UNROLL
-    for (int i = first; i < first + 4; ++i) {
-      words[i / 2] |= encode_four(block_of_lane(own, i % 4), run, row, i * 4) << i % 2 * 16;
+    for (int i = first; i < first + 4; i += 2) {
+      words[i / 2] =
+          __byte_perm(encode_four(block_of_lane(own, i % 4), run, row, i * 4),
+                      encode_four(block_of_lane(own, i % 4 + 1), run, row, i * 4 + 4), 0x5410);
     }
   }
   quad_transpose(words);

@@ -98,4 +98,12 @@ FOVEAL_DEVICE void load_matrices(uint32_t* to, uint32_t row_address) {
                : "memory");
 }
 
+/// As `load_matrices`, with each matrix transposed.
+FOVEAL_DEVICE void load_transposed(uint32_t* to, uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row_address)
+               : "memory");
+}
+
 }  // namespace foveal::cuda

@@ -6,6 +6,32 @@
 
 namespace foveal::cuda {
 
+/// An offset to the exponent that is beyond this has a rounding error that is no longer small.
+inline constexpr float kLargeOffset = 1024;
+
+/// Two chains a row hide the latency of each step.
+template <int Keys, class Combine>
+FOVEAL_DEVICE float reduce_row(const Fragment<Keys>& x, int row, Combine combine) {
+  float chains[2] = {x(row, 0), x(row, 1)};
+  FOVEAL_UNROLL
+  for (int n = 2; n < Fragment<Keys>::kPerRow; ++n) {
+    chains[n % 2] = combine(chains[n % 2], x(row, n));
+  }
+  return combine(chains[0], chains[1]);
+}
+
+/// Over the whole row.
+template <int Keys>
+FOVEAL_DEVICE float row_max(const Fragment<Keys>& x, int row) {
+  return quad_max(reduce_row(x, row, [](float a, float b) { return fmaxf(a, b); }));
+}
+
+/// Over this lane's columns.
+template <int Keys>
+FOVEAL_DEVICE float row_sum(const Fragment<Keys>& x, int row) {
+  return reduce_row(x, row, [](float a, float b) { return a + b; });
+}
+
 /// Weights are taken relative to a reference point, which starts at the maximum of a row's first
 /// block. Later blocks take no maximum: only if a block's weights come out too large does the
 /// reference move, and the block is weighed again. Each row decides for itself, so its bits do not
@@ -31,9 +57,7 @@ class Softmax {
       });
       weights.assign(powers);
       FOVEAL_UNROLL
-      for (int row = 0; row < 2; ++row) {
-        sums[row] = reduce_row(powers, row, [](float a, float b) { return a + b; });
-      }
+      for (int row = 0; row < 2; ++row) sums[row] = row_sum(powers, row);
       rows_to_move = (sums[0] > kLargestSum ? 1 : 0) | (sums[1] > kLargestSum ? 2 : 0);
       any_moves = __any_sync(kWholeWarp, sums[0] > kLargestSum || sums[1] > kLargestSum);
     } while (any_moves);
@@ -50,21 +74,8 @@ class Softmax {
   static constexpr float kLargestSum = 2048;
   /// A row whose reference rose by more than this, in powers of two, is expected to rise again.
   static constexpr float kLeap = 5;
-  /// Beyond this the rounding error of `offset_` is no longer small.
-  static constexpr float kLargeOffset = 1024;
 
   FOVEAL_DEVICE float to_log2(int row) const { return units_[row] * kLog2E; }
-
-  /// Two chains a row hide the latency of each step.
-  template <int Keys, class Combine>
-  FOVEAL_DEVICE static float reduce_row(const Fragment<Keys>& x, int row, Combine combine) {
-    float chains[2] = {x(row, 0), x(row, 1)};
-    FOVEAL_UNROLL
-    for (int n = 2; n < Fragment<Keys>::kPerRow; ++n) {
-      chains[n % 2] = combine(chains[n % 2], x(row, n));
-    }
-    return combine(chains[0], chains[1]);
-  }
 
   /// Raises the reference to the block's maximum in the rows that any lane has a bit for.
   template <int Keys, class Output>
@@ -75,8 +86,7 @@ class Softmax {
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
       const bool moves = (rows & 1U << row) != 0;
-      const float top =
-          quad_max(reduce_row(scores, row, [](float a, float b) { return fmaxf(a, b); }));
+      const float top = row_max(scores, row);
       const float before = reference_[row];
       reference_[row] = moves ? fmaxf(before, top) : before;
       const bool had_weight = before != -kInfinity && reference_[row] != before;

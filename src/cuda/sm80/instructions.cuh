@@ -24,14 +24,6 @@ FOVEAL_DEVICE void multiply_add(float* sum, const uint32_t* a, uint32_t b0, uint
 #undef FOVEAL_MMA
 }
 
-/// As `load_matrices`, with each matrix transposed.
-FOVEAL_DEVICE void load_transposed(uint32_t* to, uint32_t row_address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(row_address)
-               : "memory");
-}
-
 /// An 8x8 matrix of 16-bit elements, two a lane.
 FOVEAL_DEVICE uint32_t transposed(uint32_t pair) {
   asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

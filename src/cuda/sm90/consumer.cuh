@@ -51,7 +51,7 @@ class Consumer {
     }
   }
 
- private:
+ protected:
   using T = typename C::T;
   static constexpr bool kHasFp8 = C::kFp8 != Fp8::none;
   /// Among three or more, a warpgroup is ready before its turn.

@@ -1,7 +1,9 @@
-// An fp8 cache in the Hopper kernel. Producer warps widen each block to f16, which is exact,
-// where it lies in shared memory. The scales go into the softmax's unit and the output.
+// An fp8 cache in the Hopper kernel. Producer warps prepare each block where it lies in shared
+// memory: for 16-bit queries they widen it to f16, which is exact, and for fp8 queries they
+// transpose the values. The scales go into the softmax's unit and the output.
 #pragma once
 
+#include "cuda/encoders.cuh"
 #include "cuda/sm90/shared_tile.cuh"
 #include "cuda/tiles.cuh"
 
@@ -41,6 +43,56 @@ FOVEAL_DEVICE void widen_block(SharedTile<Keys, kFp8Channels>& block) {
       piece(n % 2, first + n / 2 * 8, 2 * quarter) = {wide[0].x, wide[0].y, wide[1].x, wide[1].y};
       piece(n % 2, first + n / 2 * 8, 2 * quarter + 1) = {wide[2].x, wide[2].y, wide[3].x,
                                                           wide[3].y};
+    }
+  }
+  fence_async_proxy();
+  __syncwarp();
+}
+
+/// Weights in e4m3, as the left operand of a product. Of every 16 keys a lane holds two pairs,
+/// which the instruction takes for four adjacent keys. `transpose_values` orders its keys to match.
+template <int Keys>
+struct Fp8Weights {
+  uint32_t codes[Keys / 8];
+
+  FOVEAL_DEVICE void assign(const Fragment<Keys>& from) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < Keys / 8; ++i) {
+      const int row = i % 2;
+      const int n = i / 2 * 4;
+      codes[i] = pack_fp8(from(row, n), from(row, n + 1), from(row, n + 2), from(row, n + 3));
+    }
+  }
+};
+
+/// One warp turns 128 keys of 128 channels into channels of keys, in squares of 16 by 16.
+FOVEAL_DEVICE void transpose_values(SharedTile<kFp8Channels, kPanelChannels>& block) {
+  const uint32_t lane = lane_index();
+  const uint32_t start = shared_address(&block);
+  const auto offset = [](uint32_t square_row, uint32_t square_column, uint32_t row) {
+    return (square_row * 16 + row) * kPanelRowBytes + (square_column ^ row % 8) * 16;
+  };
+  // A lane gets two channels. The upper lanes store their odd one first, which spreads each
+  // matrix's rows over all banks.
+  const uint32_t first_bytes = lane < 16 ? 0x6420 : 0x7531;
+  const uint32_t channel = lane % 8 * 2 + (lane / 4 ^ lane / 8) % 2;
+  const uint32_t from = offset(lane / 16, lane / 16, lane % 16);
+  const uint32_t to = offset(lane / 16, lane / 16, channel);
+  // The squares (i, i ^ turn) trade places among themselves.
+#pragma unroll 1
+  for (uint32_t turn = 0; turn < 8; ++turn) {
+    uint32_t words[4][4];
+    FOVEAL_UNROLL
+    for (uint32_t i = 0; i < 8; i += 2) {
+      load_transposed(words[i / 2], start + (from ^ offset(i, i ^ turn, 0)));
+    }
+    FOVEAL_UNROLL
+    for (uint32_t i = 0; i < 8; i += 2) {
+      const uint32_t(&w)[4] = words[i / 2];
+      store_matrices(
+          start + (to ^ offset(i ^ turn, i, 0)),
+          {__byte_perm(w[0], w[1], first_bytes), __byte_perm(w[0], w[1], first_bytes ^ 0x1111),
+           __byte_perm(w[2], w[3], first_bytes), __byte_perm(w[2], w[3], first_bytes ^ 0x1111)});
     }
   }
   fence_async_proxy();

@@ -1,5 +1,5 @@
-// The producer warps for an fp8 cache. Widening takes two of them, so one draws the tiles and loads
-// both keys and values.
+// The producer warps for an fp8 cache. Preparing the blocks takes two of them, so one draws the
+// tiles and loads both keys and values.
 #pragma once
 
 #include "cuda/sm90/producer.cuh"
@@ -10,11 +10,10 @@ template <class C>
 FOVEAL_DEVICE void load_fp8_block(const Arguments& args, Storage<C>& shared, const Tile& tile,
                                   int first_key, Cursor<C::kKeyStages> at) {
   // Codes that will be widened go to the second panel.
-  constexpr bool kWidensKeys = C::kFp8 == Fp8::cache;
-  auto& keys = shared.keys[at.stage].template part<kPanelChannels>(kWidensKeys ? 1 : 0);
-  auto& values = shared.values[at.stage].rows.template part<kPanelChannels>(1);
-  Barrier& keys_landed =
-      kWidensKeys ? shared.keys_landed[at.stage] : shared.key_ring.full[at.stage];
+  constexpr bool kWidens = C::kFp8 == Fp8::cache;
+  auto& keys = shared.keys[at.stage].template part<kPanelChannels>(kWidens ? 1 : 0);
+  auto& values = shared.values[at.stage].rows.template part<kPanelChannels>(kWidens ? 1 : 0);
+  Barrier& keys_landed = kWidens ? shared.keys_landed[at.stage] : shared.key_ring.full[at.stage];
   const Slot slot = first_box_slot<C::kKeys>(args, tile, first_key);
   load_block(keys, shared.key_ring, at, keys_landed, args.k, args, tile, first_key, slot);
   load_block(values, shared.value_ring, at, shared.values_landed[at.stage], args.v, args, tile,
@@ -38,22 +37,32 @@ FOVEAL_DEVICE void draw_and_load(const Arguments& args, Storage<C>& shared) {
   }
 }
 
-/// Warp 0 widens keys and warp 1 values. If the keys stay fp8, they share out the slots of values.
+/// Warp 0 widens keys and warp 1 values.
 template <class C>
-FOVEAL_DEVICE void widen_blocks(Storage<C>& shared, int warp) {
-  const bool is_keys = C::kFp8 == Fp8::cache && warp == 0;
+requires(C::kFp8 == Fp8::cache) FOVEAL_DEVICE void prepare_blocks(Storage<C>& shared, int warp) {
+  const bool is_keys = warp == 0;
   for_each_block<C, false>(shared, [&](const Tile& tile, int first_key, Cursor<C::kKeyStages> at) {
-    if (C::kFp8 == Fp8::all && at.stage % 2 != warp) return;
     const int valid_rows = uniform(tile.sequence.keys - first_key);
     (is_keys ? shared.keys_landed : shared.values_landed)[at.stage].wait(at.parity);
-    auto* block = &shared.values[at.stage].rows;
-    if constexpr (C::kFp8 == Fp8::cache) block = is_keys ? &shared.keys[at.stage] : block;
-    widen_block(*block);
+    auto& block = is_keys ? shared.keys[at.stage] : shared.values[at.stage].rows;
     // What follows a sequence may be NaN, which even a weight of zero would let through.
-    if (valid_rows < C::kKeys) {
-      for (auto& panel : block->panels) zero_rows(panel, valid_rows);
-    }
+    if (valid_rows < C::kKeys) zero_rows(block.panels[1], valid_rows);
+    widen_block(block);
     if (elected()) (is_keys ? shared.key_ring : shared.value_ring).full[at.stage].arrive();
+  });
+}
+
+/// Two warps transpose the values, every other slot each.
+template <class C>
+requires(C::kFp8 == Fp8::all) FOVEAL_DEVICE void prepare_blocks(Storage<C>& shared, int warp) {
+  for_each_block<C, false>(shared, [&](const Tile& tile, int first_key, Cursor<C::kKeyStages> at) {
+    if (at.stage % 2 != warp) return;
+    const int valid_rows = uniform(tile.sequence.keys - first_key);
+    shared.values_landed[at.stage].wait(at.parity);
+    auto& block = shared.values[at.stage].rows;
+    if (valid_rows < C::kKeys) zero_rows(block.panels[0], valid_rows);
+    transpose_values(block);
+    if (elected()) shared.value_ring.full[at.stage].arrive();
   });
 }
 

@@ -1,5 +1,6 @@
 // The Hopper kernel, and the part of its instantiations that FOVEAL_PART names.
 #include "cuda/sm90/consumer.cuh"
+#include "cuda/sm90/fp8_consumer.cuh"
 #include "cuda/sm90/fp8_producer.cuh"
 #include "cuda/sm90/producer.cuh"
 #include "cuda/sm90/slabs.cuh"
@@ -31,12 +32,14 @@ __global__ void __launch_bounds__(C::kThreads, 1)
       if (warp == 2) load_values(args, shared);
     } else {
       if (warp == 0) draw_and_load(args, shared);
-      if (warp == 1 || warp == 2) widen_blocks(shared, warp - 1);
+      if (warp == 1 || warp == 2) prepare_blocks(shared, warp - 1);
     }
     if (warp == 3) move_slabs(args, shared);
   } else {
     if constexpr (C::kSlabs > 1) grow_registers<C::kConsumerRegisters>();
-    Consumer<C>(args, shared, warp - kWarpgroupWarps).run();
+    std::conditional_t<C::kFp8 == Fp8::all, Fp8Consumer<C>, Consumer<C>>(args, shared,
+                                                                         warp - kWarpgroupWarps)
+        .run();
   }
 }
 
@@ -47,7 +50,7 @@ Kernel kernel_if_built() {
   constexpr Shape kShape = kShapes[Index];
   constexpr bool kIsBFloat = std::is_same_v<T, BFloat>;
   constexpr bool kIsSample =
-      (Index == 0 || kShape.fp8 == Fp8::cache) && kIsBFloat && Kind == Scores::plain;
+      (Index == 0 || kShape.fp8 != Fp8::none) && kIsBFloat && Kind == Scores::plain;
   // Fp8 queries give bf16.
   if constexpr (kShape.serves(Kind) && (kIsBFloat || kShape.fp8 != Fp8::all) &&
                 (kIsSample || !FOVEAL_SAMPLE_KERNELS)) {

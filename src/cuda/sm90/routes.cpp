@@ -54,7 +54,7 @@ TileShape tile_shape(const Problem& p, int index) {
       .key_alignment = p.page_table ? box_keys(p, shape.block_keys) : (p.bias ? kBiasAlignment : 1),
       .workers = gpu(p.device).multiprocessors,
       .block_seconds = std::max(flops / (shape.efficiency * kFlopRate), bytes / kLoadRate),
-      .tile_seconds = (shape.query_stages > 1 || shape.slabs == 1 ? 0.8e-6 : 3.3e-6) +
+      .tile_seconds = (shape.has_spare_queries() || shape.slabs == 1 ? 0.8e-6 : 3.3e-6) +
                       shape.slabs * (shape.dv + shape.block_keys) * 2e-9,
       .memory_share = 1};
 }
@@ -151,7 +151,7 @@ void launch_variant(const Problem& p, Variant variant, std::byte* workspace,
       begin_schedule(p, tile_shape(p, variant.tile), variant.splits, workspace, context);
   const Shape& shape = kShapes[variant.tile];
   Arguments arguments = describe(p, schedule, box_keys(p, shape.block_keys));
-  if (shape.query_stages > 1) describe_output(arguments);
+  if (shape.has_spare_queries()) describe_output(arguments);
   if (scores_of(p, shape) == Scores::biased) describe_bias(arguments);
   const Kernel kernel = kernel_for(p, variant.tile);
   launch(kernel.function, &arguments, {schedule.workers, kernel.threads, kernel.shared_bytes},

@@ -35,6 +35,7 @@ struct Shape {
   Scores scores = Scores::plain;
   Fp8 fp8 = Fp8::none;
 
+  [[nodiscard]] constexpr bool has_spare_queries() const { return query_stages > 1; }
   [[nodiscard]] constexpr bool serves(Scores kind) const {
     return (static_cast<int>(scores) & static_cast<int>(kind)) != 0;
   }
@@ -58,8 +59,8 @@ inline constexpr std::array kShapes{
     Shape{128, 128, 1,    128, 3, 2,   0.50F, Scores::both},
     Shape{256, 256, 1,    64,  3, 1,   0.55F, Scores::both},
     Shape{128, 128, 3,    64,  4, 2,   0.76F, Scores::both, Fp8::cache},
-    Shape{128, 128, 3,    64,  4, 2,   0.95F, Scores::both, Fp8::all},
-    Shape{128, 128, 3,    80,  4, 2,   1.00F, Scores::plain, Fp8::all},
+    Shape{128, 128, 3,    128, 4, 2,   1.20F, Scores::plain, Fp8::all},
+    Shape{128, 128, 2,    128, 4, 2,   1.00F, Scores::both, Fp8::all},
 };
 // clang-format on
 

@@ -19,27 +19,28 @@ struct Config {
   /// The width of a query, and of a key in the product, in 16-bit units.
   static constexpr int kQueryWidth = kFp8 == Fp8::all ? kD / 2 : kD;
   static constexpr int kDv = kShapes[Index].dv;
+  static constexpr int kValueWidth = kFp8 == Fp8::all ? kDv / 2 : kDv;
   static constexpr int kSlabs = kShapes[Index].slabs;
   static constexpr int kKeys = kShapes[Index].block_keys;
   static constexpr int kKeyStages = kShapes[Index].key_stages;
   static constexpr int kQueryStages = kShapes[Index].query_stages;
   static constexpr bool kTakesTurns = kSlabs > 1;
   /// Whether the next tile's queries can be there before this tile ends.
-  static constexpr bool kOverlapsTiles = kQueryStages > 1;
+  static constexpr bool kOverlapsTiles = kShapes[Index].has_spare_queries();
   /// Whether the output can leave through the queries' buffer without holding up the next ones.
-  static constexpr bool kStagesOutput = kQueryStages > 1;
+  static constexpr bool kStagesOutput = kShapes[Index].has_spare_queries();
 
   static constexpr int kThreads = (kSlabs + 1) * kWarpgroupThreads;
   /// The warpgroups share out what the block got at its launch, in steps of 8 registers a thread.
   static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
-  static constexpr int kProducerRegisters = kFp8 != Fp8::none ? 56 : kSlabs == 2 ? 40 : 32;
+  static constexpr int kProducerRegisters = kFp8 == Fp8::cache ? 56 : kSlabs == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters =
       (kLaunchRegisters * (kSlabs + 1) - kProducerRegisters) / kSlabs;
 };
 
 template <class C, Scores = C::kScores>
 struct ValueSlot {
-  SharedTile<C::kKeys, C::kDv> rows;
+  SharedTile<C::kKeys, C::kValueWidth> rows;
 };
 
 template <class C>
@@ -61,7 +62,7 @@ struct Storage : TileQueue {
   Barrier tile_wanted;
   /// A block of values that runs past its sequence has landed, and can be cleaned.
   Barrier tail_landed;
-  /// An fp8 block has landed, and can be widened.
+  /// An fp8 block has landed, and can be prepared.
   Barrier keys_landed[C::kKeyStages];
   Barrier values_landed[C::kKeyStages];
 

@@ -85,22 +85,24 @@ FOVEAL_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
 FOVEAL_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 FOVEAL_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 
-// A step is 32 channels, which are as many bytes as 16 of the others'.
-#define FOVEAL_WGMMA_E4M3(N, I0, I1, I2)                                                      \
-  template <>                                                                                 \
-  struct Wgmma<E4m3, N> {                                                                     \
-    template <bool BIsRowMajor, bool Adds>                                                    \
-    FOVEAL_DEVICE static void issue(Fragment<N>& sum, uint64_t a, uint64_t b) {               \
-      static_assert(!BIsRowMajor, "only 16-bit operands can be transposed");                  \
-      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3"                 \
-                   " {" FOVEAL_SLOTS_##N "}, %" #I0 ", %" #I1 ", %" #I2 ", 1, 1;"             \
-                   : FOVEAL_SUMS_##N                                                          \
-                   : "l"(a), "l"(b), "n"(int{Adds}));                                         \
-    }                                                                                         \
-  };
-
-FOVEAL_WGMMA_E4M3(64, 32, 33, 34)
-FOVEAL_WGMMA_E4M3(80, 40, 41, 42)
+// A step is 32 bytes here too, and `b` cannot be transposed.
+template <>
+struct Wgmma<E4m3, 128> {
+  template <bool BIsRowMajor, bool Adds> requires(!BIsRowMajor)
+  FOVEAL_DEVICE static void issue(Fragment<128>& sum, uint64_t a, uint64_t b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
+                 " {" FOVEAL_SLOTS_128 "}, %64, %65, %66, 1, 1;"
+                 : FOVEAL_SUMS_128
+                 : "l"(a), "l"(b), "n"(int{Adds}));
+  }
+  template <bool BIsRowMajor, bool Adds> requires(!BIsRowMajor)
+  FOVEAL_DEVICE static void issue(Fragment<128>& sum, const uint32_t* a, uint64_t b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
+                 " {" FOVEAL_SLOTS_128 "}, {%64, %65, %66, %67}, %68, %69, 1, 1;"
+                 : FOVEAL_SUMS_128
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{Adds}));
+  }
+};
 // clang-format on
 
 }  // namespace foveal::cuda::sm90
