@@ -99,11 +99,16 @@ struct Census {
   [[nodiscard]] bool is_even() const { return mean_blocks > 0.9 * most_blocks; }
 };
 
+/// Whether the device decides on splits and order, from lengths that only it may know.
+bool needs_agenda(const Problem& p, const TileShape& shape) {
+  return !shape.has_equal_tiles && (p.is_ragged() || p.batch_invariant);
+}
+
 double seconds_with(const Problem& p, const TileShape& shape, const Census& census, int splits) {
   const double rounds = static_cast<double>(census.tiles) * splits / shape.workers;
   const double longest = ceil_div(census.most_blocks, splits) * shape.block_seconds;
   const double mean = std::max(census.mean_blocks / splits, 1.0) * shape.block_seconds;
-  const double working = census.is_even() && !p.is_ragged()
+  const double working = census.is_even() && (shape.has_equal_tiles || !p.is_ragged())
                              ? std::ceil(rounds) * (longest + shape.tile_seconds)
                              : std::max(rounds * (mean + shape.tile_seconds), longest);
 
@@ -120,9 +125,6 @@ double seconds_with(const Problem& p, const TileShape& shape, const Census& cens
       splits * (kSecondsPerSplit + 2 * rows * p.dv * sizeof(float) / kPartialRate);
   return kLaunchSeconds + bound + (splits > 1 ? combining : 0);
 }
-
-/// Whether the device decides on splits and order, from lengths that only it may know.
-bool needs_agenda(const Problem& p) { return p.is_ragged() || p.batch_invariant; }
 
 /// Hands out aligned pieces of the workspace. With a null one it only counts.
 class Carver {
@@ -145,7 +147,7 @@ class Carver {
 /// The part of a schedule that `balance` writes.
 void lay_out_plan(const Problem& p, Schedule& schedule, Carver& carver) {
   schedule.counter = carver.take<uint32_t>(1);
-  if (!needs_agenda(p)) return;
+  if (schedule.jobs > 0) return;
   schedule.agenda = {carver.take<Agenda::Totals>(1), carver.take<Agenda::Entry>(p.batch),
                      carver.take<Split>(p.batch)};
 }
@@ -157,7 +159,7 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& c
   Partials& partials = schedule.partials;
   partials.capacity = splits > 1 ? rows * splits : 0;
 
-  if (needs_agenda(p)) {
+  if (needs_agenda(p, shape)) {
     lay_out_plan(p, schedule, carver);
     const int most_blocks = ceil_div(p.max_keys, shape.block_keys);
     if (splits == 0) partials.capacity = std::min(rows * most_blocks, 2 * resident_rows);
@@ -235,6 +237,12 @@ Refusal too_many_rows(const Problem& p) {
 Estimate estimate(const Problem& p, const TileShape& shape) {
   const Census census(p, tiling_of(p, shape));
   Estimate best{seconds_with(p, shape, census, 1), 1};
+  if (p.batch_invariant && shape.has_equal_tiles) {
+    // Keys can only be split at every chunk.
+    const int chunks = tiling_of(p, shape).chunks({0, p.max_keys}).size();
+    const double seconds = seconds_with(p, shape, census, chunks);
+    return chunks <= kMaxSplits && seconds < best.seconds ? Estimate{seconds, chunks} : best;
+  }
   // The most splits that fit in one, two, three or four rounds of the workers.
   for (int64_t rounds = 1; rounds <= 4; ++rounds) {
     const int most = static_cast<int>(clamp<int64_t>(rounds * shape.workers / census.tiles, 1,
@@ -244,7 +252,7 @@ Estimate estimate(const Problem& p, const TileShape& shape) {
     const double seconds = seconds_with(p, shape, census, splits);
     if (seconds < best.seconds) best = {seconds, splits};
   }
-  if (needs_agenda(p)) best.splits = 0;
+  if (needs_agenda(p, shape)) best.splits = 0;
   return best;
 }
 

@@ -45,6 +45,9 @@ struct TileShape {
   int most_queries = kMaxCount;
   /// How many groups of warps share out a row's channels.
   int channel_parts = 1;
+  /// All tiles cost the same, so nothing is planned on the device. Packed queries then have to be
+  /// one sequence, and the kernel skips the tiles past its end.
+  bool has_equal_tiles = false;
 };
 
 struct Tiling {

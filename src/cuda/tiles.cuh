@@ -88,7 +88,7 @@ class TileWalk {
         in_turn_(in_turn || schedule.counter == nullptr),
         totals_{schedule.jobs, 0} {
     // Equal sequences let the first tile be found while the previous kernel still runs.
-    if (schedule.agenda.totals != nullptr || p.key_ranges) await_previous_kernel();
+    if (schedule.agenda.totals != nullptr || p.key_ranges || p.q_offsets) await_previous_kernel();
     if (schedule.agenda.totals != nullptr) totals_ = *schedule.agenda.totals;
   }
 

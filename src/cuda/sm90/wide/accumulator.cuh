@@ -1,12 +1,12 @@
 // A warpgroup that sums one half of the values' channels.
 #pragma once
 
+#include "cuda/sm90/wide/mixed_rows.cuh"
 #include "cuda/sm90/wide/output.cuh"
-#include "cuda/sm90/wide/storage.cuh"
 
 namespace foveal::cuda::sm90::wide {
 
-template <class T, bool Gathers, bool Transforms>
+template <class T, Loads Kind, bool Transforms>
 class Accumulator {
  public:
   FOVEAL_DEVICE Accumulator(const WideArguments& args, Storage& shared, int warp)
@@ -23,14 +23,18 @@ class Accumulator {
       const Tile& tile = shared_.tiles[tile_at.stage];
       int keys_left = uniform(tile.sequence.keys - tile.first_key);
       output_.clear();
+      if constexpr (kWidens) widen_block(shared_, value_at_, half_, warp_);
       for (int block = 0; block < blocks; ++block, keys_left -= kKeys) {
-        shared_.halves[half_].await_full(value_at_);
+        const bool is_last = block + 1 == blocks;
+        if constexpr (!kWidens) shared_.halves[half_].await_full(value_at_);
         // Values that are keys too have passed the scorers' fence.
-        if (Gathers && !args_.shares_values) fence_async_proxy();
+        if (Kind == Loads::rows && !args_.shares_values) fence_async_proxy();
         take_weights();
-        if (block + 1 < blocks) release_handoff();
-        if (!Gathers && keys_left < kKeys) zero_values_from(keys_left);
+        if (!is_last) release_handoff();
+        if (Kind == Loads::boxes && keys_left < kKeys) zero_values_from(keys_left);
         multiply_values();
+        if (kWidens && !is_last) widen_block(shared_, value_at_.next(), half_, warp_);
+        await_output();
       }
 
       const Weight(&kept)[2] = shared_.handoffs[warp_].totals[lane_index() / 4];
@@ -43,6 +47,7 @@ class Accumulator {
 
  private:
   static constexpr int kFirstBarrier = 1;
+  static constexpr bool kWidens = Kind == Loads::mixed_rows;
 
   FOVEAL_DEVICE Share share() const {
     return {rank_in_cluster() * kSlabRows + warp_ * 16, half_, kHalves};
@@ -90,6 +95,9 @@ class Accumulator {
   FOVEAL_DEVICE void multiply_values() {
     start_output<kHalfChannels / 2>(
         output_, weights_, shared_.buffers[value_at_.stage].template part<kHalfChannels>(half_));
+  }
+
+  FOVEAL_DEVICE void await_output() {
     await_product<0>(output_);
     shared_.release_half(half_, value_at_, args_.team);
     advance_block(value_at_, args_);

@@ -14,6 +14,9 @@ inline constexpr int kMaxDv = kHalves * kHalfChannels;
 /// The pairs of channels that the kernel can turn back: the last ones of a half.
 inline constexpr int kRotaryPairs = 32;
 
+/// How keys reach shared memory: by TMA, gathered a row at a time, or gathered as fp8_bf16.
+enum class Loads { boxes, rows, mixed_rows };
+
 struct WideArguments : Arguments {
   /// The blocks in a cluster, a slab each. They take turns to load a panel for all.
   int team;
@@ -26,6 +29,6 @@ struct WideArguments : Arguments {
 };
 
 /// One that `transforms` rotates and quantizes its output.
-Kernel find_kernel(DType dtype, bool gathers, bool transforms);
+Kernel find_kernel(DType dtype, Loads loads, bool transforms);
 
 }  // namespace foveal::cuda::sm90::wide

@@ -1,6 +1,5 @@
 // Hopper's kernel for head sizes above 256: one warpgroup scores, and two share out the output.
 #include "cuda/sm90/wide/accumulator.cuh"
-#include "cuda/sm90/wide/mixed_rows.cuh"
 #include "cuda/sm90/wide/scorer.cuh"
 
 namespace foveal::cuda::sm90::wide {
@@ -15,26 +14,26 @@ static_assert((kProducerRegisters + kScorerRegisters + kHalves * kAccumulatorReg
               65536);
 static_assert(sizeof(Storage) <= kSharedLimit);
 
-template <class T, bool Gathers, bool Transforms>
+template <class T, Loads Kind, bool Transforms>
 __global__ void __launch_bounds__(kThreads, 1)
     wide_kernel(const __grid_constant__ WideArguments args) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Storage*>(memory);
   admit_next_kernel();
   const int warp = warp_index();
-  if (warp == 0 && elected()) shared.init(args.team, Gathers);
+  if (warp == 0 && elected()) shared.init(args.team, Kind != Loads::boxes);
   sync_cluster();
   if (warp != 0) await_previous_kernel();
 
   if (warp < kWarpgroupWarps) {
     shrink_registers<kProducerRegisters>();
     if (warp == 0) {
-      draw_tiles(args, shared);
-    } else if (Gathers && std::is_same_v<T, BFloat> && args.source.k.dtype == DType::fp8_bf16) {
-      MixedLoader(args, shared, warp - 1).run();
+      draw_tiles<Kind != Loads::boxes>(args, shared);
     } else {
       for_each_load(args, shared, [&](const Load& load) {
-        if constexpr (Gathers) {
+        if constexpr (Kind == Loads::mixed_rows) {
+          gather_mixed_rows(args, shared, load, warp - 1);
+        } else if constexpr (Kind == Loads::rows) {
           gather_rows(args, shared, load, warp - 1);
         } else if (load.at.stage == warp - 1) {
           copy_block(args, shared, load);
@@ -43,36 +42,38 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   } else if (warp < 2 * kWarpgroupWarps) {
     shrink_registers<kScorerRegisters>();
-    Scorer<T, Gathers, Transforms>(args, shared, warp - kWarpgroupWarps).run();
+    Scorer<T, Kind, Transforms>(args, shared, warp - kWarpgroupWarps).run();
   } else {
     grow_registers<kAccumulatorRegisters>();
     if (Transforms && warp == 2 * kWarpgroupWarps && args.problem.out.swizzled_columns != 0) {
       clear_scale_padding(args.problem.out, blockIdx.x * kWarpSize + lane_index(),
                           gridDim.x * kWarpSize);
     }
-    Accumulator<T, Gathers, Transforms>(args, shared, warp - 2 * kWarpgroupWarps).run();
+    Accumulator<T, Kind, Transforms>(args, shared, warp - 2 * kWarpgroupWarps).run();
   }
   // A block's barriers have to outlive its team's last arrivals.
   sync_cluster();
 }
 
-template <class T, bool Gathers>
+template <class T, Loads Kind>
 const void* kernel_of(bool transforms) {
-  return reinterpret_cast<const void*>(transforms ? wide_kernel<T, Gathers, true>
-                                                  : wide_kernel<T, Gathers, false>);
+  return reinterpret_cast<const void*>(transforms ? wide_kernel<T, Kind, true>
+                                                  : wide_kernel<T, Kind, false>);
 }
 
 template <class T>
-const void* kernel_of(bool gathers, bool transforms) {
-  return gathers ? kernel_of<T, true>(transforms) : kernel_of<T, false>(transforms);
+const void* kernel_of(Loads loads, bool transforms) {
+  if (loads == Loads::mixed_rows) return kernel_of<BFloat, Loads::mixed_rows>(transforms);
+  return loads == Loads::rows ? kernel_of<T, Loads::rows>(transforms)
+                              : kernel_of<T, Loads::boxes>(transforms);
 }
 
 }  // namespace
 
-Kernel find_kernel(DType dtype, bool gathers, bool transforms) {
-  const void* function = dtype == DType::bf16 ? kernel_of<BFloat>(gathers, transforms) : nullptr;
+Kernel find_kernel(DType dtype, Loads loads, bool transforms) {
+  const void* function = dtype == DType::bf16 ? kernel_of<BFloat>(loads, transforms) : nullptr;
 #if !FOVEAL_SAMPLE_KERNELS
-  if (dtype == DType::f16) function = kernel_of<Half>(gathers, transforms);
+  if (dtype == DType::f16) function = kernel_of<Half>(loads, transforms);
 #endif
   return {function, kThreads, sizeof(Storage)};
 }

@@ -7,13 +7,21 @@
 
 namespace foveal::cuda::sm90::wide {
 
+template <bool Gathers>
 FOVEAL_DEVICE void draw_tiles(const WideArguments& args, Storage& shared) {
   TileWalk walk(args.problem, args.schedule, static_cast<int>(blockIdx.x) / args.team, true);
+  const Tiling& tiling = args.schedule.tiling;
   const int panels = Panels(1, args.problem.d).end;
   Tile tile;
   Cursor<1> query_at;
   for (Cursor<kTileStages> at;; at.advance(), query_at.advance()) {
-    if (!walk.next(tile)) tile.blocks = 0;
+    if (!(Gathers ? next_with_queries(walk, tiling, tile) : walk.next(tile))) tile.blocks = 0;
+    if (Gathers && tile.blocks > 0) {
+      const Listing listing = listing_of(args.source, tiling, tile);
+      shared.tile_ring.await_empty(at);
+      if (lane_index() == 0) shared.listings[at.stage] = listing;
+      __syncwarp();
+    }
     shared.publish_tile(at, tile);
     if (tile.blocks == 0) return;
 
@@ -33,6 +41,7 @@ FOVEAL_DEVICE void draw_tiles(const WideArguments& args, Storage& shared) {
 /// One buffer's load of one block.
 struct Load {
   const Tile& tile;
+  const Listing& listing;
   int first_key;
   bool is_values;
   Cursor<kBuffers> at;
@@ -82,7 +91,8 @@ FOVEAL_DEVICE void for_each_load(const WideArguments& args, Storage& shared, Fil
     const Tile& tile = shared.tiles[tile_at.stage];
     for (int block = 0; block < blocks; ++block) {
       for (int n = 0; n < loads_per_block; ++n, at.advance()) {
-        fill(Load{tile, tile.first_key + block * kKeys, n == 1, at});
+        fill(
+            Load{tile, shared.listings[tile_at.stage], tile.first_key + block * kKeys, n == 1, at});
       }
     }
     shared.release_tile(tile_at);

@@ -27,15 +27,21 @@ TileShape tile_shape(const Problem& p, int team) {
       .tile_seconds = 2.5e-6,
       .memory_share = 1,
       .most_queries = p.lists_keys() ? 1 : kMaxCount,
-      .channel_parts = kHalves};
+      .channel_parts = kHalves,
+      .has_equal_tiles = p.lists_keys()};
 }
 
 int most_team(const Problem& p) { return gathers(p) ? 1 : kMaxTeam; }
 
+Kernel kernel_for(const Problem& p) {
+  Loads loads = gathers(p) ? Loads::rows : Loads::boxes;
+  if (p.k.dtype == DType::fp8_bf16) loads = Loads::mixed_rows;
+  return find_kernel(p.q.dtype, loads, p.transforms_output());
+}
+
 Refusal declines(const Problem& p) {
   if (Refusal reason = beyond_limits(p)) return reason;
-  if (find_kernel(p.q.dtype, gathers(p), p.transforms_output()).function == nullptr)
-    return "this build has only a sample of its kernels";
+  if (kernel_for(p).function == nullptr) return "this build has only a sample of its kernels";
   return too_many_rows(p);
 }
 
@@ -70,7 +76,7 @@ void launch_variant(const Problem& source, Variant variant, std::byte* workspace
       begin_schedule(p, tile_shape(source, team), variant.splits, workspace, context);
   const WideArguments arguments{describe_for(p, schedule, gathers(source)), team,
                                 shares_all_values(p), !has_plain_scores(p), source};
-  const Kernel kernel = find_kernel(p.q.dtype, gathers(source), p.transforms_output());
+  const Kernel kernel = kernel_for(source);
   launch(kernel.function, &arguments,
          {schedule.workers * team, kernel.threads, kernel.shared_bytes, team}, p.device, context);
   finish_schedule(p, schedule, context);

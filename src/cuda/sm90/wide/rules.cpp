@@ -1,6 +1,7 @@
 #include "cuda/sm90/wide/rules.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/fail.hpp"
 #include "cuda/sm90/wide/arguments.hpp"
@@ -22,7 +23,8 @@ int64_t listed_places(const Problem& p) {
 
 /// `misfit`, with what only this kernel takes.
 Refusal misfit_here(Problem p) {
-  if (is_mixed(p.k) != is_mixed(p.v)) return "it reads fp8_bf16 only as both k and v";
+  if (is_mixed(p.k) != is_mixed(p.v) || (is_mixed(p.k) && !shares_all_values(p)))
+    return "it reads fp8_bf16 only as one array that is both k and v";
   if (p.extra && (p.extra.k.dtype != p.k.dtype || p.extra.v.dtype != p.v.dtype)) {
     return "it needs the dtypes of k and v in extra too";
   }
@@ -75,6 +77,10 @@ Problem as_scheduled(Problem p) {
   p.page_table = {};
   p.key_ranges = {};
   p.before = p.after = kUnbounded;
+  if (p.q_offsets) {
+    p.q_offsets.strides[0] *= std::exchange(p.batch, 1);
+    p.max_queries = p.q.token_count;
+  }
   return p;
 }
 

@@ -13,7 +13,8 @@ bool gathers(const Problem& p);
 /// `shares_values`, in both segments and with the scales.
 bool shares_all_values(const Problem& p);
 
-/// With listed keys, the scheduler deals out the places in each query's list as if they were keys.
+/// With listed keys, the scheduler deals out the places in each query's list as if they were keys,
+/// and packed queries as if they were one sequence. It goes with `TileShape::has_equal_tiles`.
 Problem as_scheduled(Problem p);
 
 /// For `Route::transforms_output`.

@@ -8,7 +8,7 @@
 
 namespace foveal::cuda::sm90::wide {
 
-template <class T, bool Gathers, bool Transforms>
+template <class T, Loads Kind, bool Transforms>
 class Scorer {
  public:
   FOVEAL_DEVICE Scorer(const WideArguments& args, Storage& shared, int warp)
@@ -23,6 +23,8 @@ class Scorer {
   }
 
  private:
+  static constexpr bool kGathers = Kind != Loads::boxes;
+
   /// Stands in for the output, which other warps hold.
   struct Corrections {
     float2 factors{1, 1};
@@ -46,7 +48,7 @@ class Scorer {
       if (blocks == 0) shared_.query_ring.release(query_at_);
       if (args_.general_scores) apply_score_options<T>(scores_, p_, tile.sequence, rows, first_key);
       hide_outside(scores_, visible, first_key);
-      if constexpr (Gathers) hide_unlisted(listed);
+      if constexpr (kGathers) hide_unlisted(listed);
 
       Operand<T, kKeys> weights;
       Corrections corrections;
@@ -61,12 +63,16 @@ class Scorer {
     scores_.clear();
     FOVEAL_UNROLL
     for (int half = 0; half < kHalves; ++half) {
-      shared_.halves[half].await_full(key_at_);
-      if constexpr (Gathers) fence_async_proxy();
+      if constexpr (Kind == Loads::mixed_rows) {
+        shared_.widened[half][key_at_.stage].wait(key_at_.parity);
+      } else {
+        shared_.halves[half].await_full(key_at_);
+      }
+      if constexpr (Kind == Loads::rows) fence_async_proxy();
       start_panels<kHalfPanels>(keys, half * kHalfPanels);
     }
     if (p_.d > kMaxDv) start_panels<1>(keys, kHalves * kHalfPanels);
-    const uint2 listed = Gathers ? shared_.listed[key_at_.stage] : uint2{};
+    const uint2 listed = kGathers ? shared_.listed[key_at_.stage] : uint2{};
     // Keys that are values too are freed by the accumulators.
     await_products<1>();
     if (!args_.shares_values) shared_.release_half(0, key_at_, args_.team);

@@ -1,6 +1,7 @@
 // The wide kernel's shared memory.
 #pragma once
 
+#include "cuda/gathered_rows.cuh"
 #include "cuda/sm90/rings.cuh"
 #include "cuda/sm90/wgmma.cuh"
 #include "cuda/sm90/wide/arguments.hpp"
@@ -50,6 +51,9 @@ struct Storage : TileQueue {
   Ring<1> handoff_rings[kWarpgroupWarps];
   /// A bit for each gathered key that counts.
   uint2 listed[kBuffers];
+  Listing listings[kTileStages];
+  /// A half of fp8_bf16 has become bf16.
+  Barrier widened[kHalves][kBuffers];
 
   FOVEAL_DEVICE void init(int team, bool gathers) {
     tile_ring.init((1 + kHalves) * kWarpgroupWarps + kLoadingWarps);
@@ -57,6 +61,8 @@ struct Storage : TileQueue {
     // A gathering warp arrives once for each lane's copies, and once for its `listed` bits.
     const int writers = gathers ? kLoadingWarps * (kWarpSize + 1) : 1;
     for (auto& ring : halves) ring.init(team * kWarpgroupWarps, writers);
+    for (int i = 0; gathers && i < kHalves * kBuffers; ++i)
+      widened[i / kBuffers][i % kBuffers].init(kWarpgroupWarps);
     for (auto& ring : handoff_rings) ring.init(kHalves);
     fence_async_proxy();
   }
