@@ -83,6 +83,36 @@ TEST_P(Routes, DeepSeekV4Layers) {
   check(cases);
 }
 
+TEST_P(Routes, PackedQueriesThatListKeys) {
+  Cases cases;
+  Random random(75000);
+  for (const int batch : {1, 33, 1100}) {
+    Case& c = cases.emplace_back(Case{.batch = batch,
+                                      .queries = 2,
+                                      .keys = 70,
+                                      .heads = 2,
+                                      .dtype = bf16,
+                                      .packed_q = true,
+                                      .padding = 3,
+                                      .cache = Cache::paged,
+                                      .causal = true,
+                                      .indices = 66,
+                                      .sinks = true});
+    for (int i = 0; i < batch; ++i) {
+      c.q_lengths.push_back(random.between(0, c.queries));
+      c.k_lengths.push_back(random.between(0, c.keys));
+    }
+  }
+  // A list of several chunks.
+  cases.push_back({.keys = 6000,
+                   .heads = 4,
+                   .dtype = bf16,
+                   .packed_q = true,
+                   .indices = 5000,
+                   .batch_invariant = true});
+  check(cases);
+}
+
 /// Half the distance between the codes around `x`.
 double half_step(DType format, double x) {
   const int exponent = std::ilogb(std::max(x, format == fp8 ? 0x1p-6 : 1.0));
