@@ -2,11 +2,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
 #include <limits>
 
 #include "cache.hpp"
 #include "doctor.hpp"
 #include "errors.hpp"
+#include "openmp.hpp"
 #include "options.hpp"
 #include "step.hpp"
 
@@ -54,6 +56,7 @@ nb::object call_attention(Request& request) {
   }
   return compute(request, {}, [&](Context& context) {
     context.step = step;
+    context.threads = request.threads;
     attention(request.call, context);
   });
 }
@@ -120,6 +123,13 @@ void call_set_num_threads(nb::handle value) {
   set_num_threads(static_cast<int>(count));
 }
 
+void define_openmp_pool(nb::module_& module) {
+  const auto create = [](OpenMpPool* pool, std::uintptr_t parallel, int size) {
+    new (pool) OpenMpPool(std::bit_cast<OpenMpPool::Parallel>(parallel), size);
+  };
+  nb::class_<OpenMpPool>(module, "OpenMpPool").def("__init__", create);
+}
+
 void translate(const std::exception_ptr& thrown, void* unsupported) {
   try {
     std::rethrow_exception(thrown);
@@ -158,6 +168,7 @@ void define(nb::module_& module) {
   module.def("merge", call_merge);
   define_doctor(module);
   define_step(module);
+  define_openmp_pool(module);
   define_cache_functions(module);
   module.def("devices", list_devices);
   module.def("routes", list_routes);

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "errors.hpp"
+#include "openmp.hpp"
 #include "step.hpp"
 
 namespace foveal::python {
@@ -136,6 +137,8 @@ void read_option(std::string_view name, nb::handle value, Request& request) {
   } else if (name == "step") {
     if (given && !nb::isinstance<OwnedStep>(value)) wrong_type(name, value, "a foveal.Step");
     if (given) request.step = value;
+  } else if (name == "_threads") {
+    if (given) request.threads = nb::cast<OpenMpPool*>(value);
   } else {
     const auto is_named = [&](const ArrayOption& option) { return option.parameter.name == name; };
     const auto* option = std::ranges::find_if(kArrayOptions, is_named);

@@ -14,6 +14,8 @@ struct Request {
   nb::handle out_global_scale = Py_None;
   nb::handle out_swizzle = Py_None;
   nb::handle step;
+  /// Not a public option: foveal.torch lends the threads of PyTorch through it.
+  ThreadPool* threads = nullptr;
 
   /// An option that is None keeps its default.
   Request(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options);

@@ -1,0 +1,35 @@
+// A framework's OpenMP threads as a pool. They spin between its operators, so threads of Foveal's
+// own would have to share their CPUs.
+#pragma once
+
+#include <atomic>
+#include <foveal/context.hpp>
+
+namespace foveal::python {
+
+class OpenMpPool final : public ThreadPool {
+ public:
+  /// `GOMP_parallel`, which GNU's, LLVM's and Intel's runtimes export. Foveal links none of them.
+  using Parallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+
+  OpenMpPool(Parallel parallel, int size) : parallel_(parallel), size_(size) {}
+
+  [[nodiscard]] int size() const override { return size_; }
+
+  void run(int workers, const std::function<void(int)>& work) override {
+    std::atomic<int> next = 0;
+    auto take_turns = [&] {
+      for (int worker = next++; worker < workers; worker = next++) work(worker);
+    };
+    if (workers <= 1) return take_turns();
+    // Always the whole team: GNU's runtime ends the threads that a smaller one leaves out.
+    const auto body = [](void* turns) { (*static_cast<decltype(take_turns)*>(turns))(); };
+    parallel_(body, &take_turns, size_, 0);
+  }
+
+ private:
+  Parallel parallel_;
+  int size_;
+};
+
+}  // namespace foveal::python
