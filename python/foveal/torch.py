@@ -1,0 +1,127 @@
+"""Foveal as a PyTorch operator. docs/torch.md is its manual."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal._operators import attend, refuse_dropout, split_mask
+
+__all__ = ["attention", "scaled_dot_product_attention"]
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    q_start: int | Tensor | None = None,
+    window: int | tuple[int, int] | None = None,
+    key_ranges: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    q_offsets: Tensor | None = None,
+    kv_offsets: Tensor | None = None,
+    page_table: Tensor | None = None,
+    max_q: int | None = None,
+    indices: Tensor | None = None,
+    return_lse: bool = False,
+    batch_invariant: bool = False,
+) -> Any:
+    """`foveal.attention`, with the same layout and options, as an operator that PyTorch can
+    compile, export and autocast."""
+    options = dict(locals())
+    del options["q"], options["k"], options["v"]
+    return attend(q, k, v, options)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, without dropout or a backward pass.
+
+    Args:
+        query: [..., h, sq, d]. The axes before the last two broadcast among query, key and value.
+        key: [..., h, sk, d].
+        value: [..., h, sk, dv].
+        attn_mask: Broadcasts to [..., h, sq, sk]. True is visible, and floats are added.
+        dropout_p: Must be 0.
+        is_causal: Query i sees the keys j <= i.
+        scale: The default is d ** -0.5.
+        enable_gqa: Key and value may have any number of heads that divides h.
+    """
+    refuse_dropout("dropout_p", dropout_p)
+    for name, x in ("query", query), ("key", key), ("value", value):
+        if x.is_nested:
+            raise TypeError(f"{name} is nested, expected a plain tensor: see attention's q_offsets")
+        if x.ndim < 2:
+            raise ValueError(f"{name} has shape {list(x.shape)}, expected [..., tokens, channels]")
+    q_start: int | None = 0
+    # The masks of torch.nn.attention.bias hold no values.
+    if (variant := getattr(attn_mask, "variant", None)) is not None:
+        attn_mask, is_causal, q_start = None, True, None if variant.name == "LOWER_RIGHT" else 0
+
+    batch, heads, kv_heads = _broadcast_sizes(query, key, value, enable_gqa)
+    shape = (*batch, heads, query.shape[-2], value.shape[-1])
+    rank = max(query.ndim, key.ndim, value.ndim)
+    if heads == 0:  # The batch of inputs with three axes.
+        return query.new_empty(shape[-rank:])
+    q = _with_one_batch_axis(query, batch, heads).transpose(1, 2)
+    k = _with_one_batch_axis(key, batch, kv_heads).transpose(1, 2)
+    v = _with_one_batch_axis(value, batch, kv_heads).transpose(1, 2)
+    if attn_mask is not None and len(batch) > 1:
+        attn_mask = _with_one_batch_axis(attn_mask, batch, -1)
+    mask, bias = split_mask(attn_mask)
+    options = {"scale": scale, "causal": is_causal, "q_start": q_start, "mask": mask, "bias": bias}
+    # As with PyTorch's kernels, a contiguous query gives a contiguous result.
+    heads_first = shape[-2] > 1 and query.is_contiguous()
+    out = attend(q, k, v, options, heads_first).transpose(1, 2)
+    return out if rank == 4 else out.view(shape[-rank:])
+
+
+def _broadcast_sizes(
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
+) -> tuple[tuple[int, ...], int, int]:
+    """The batch's axes, the query heads and the key heads."""
+    shapes = query.shape, key.shape, value.shape
+    batch = shapes[0][:-3]
+    if not batch == shapes[1][:-3] == shapes[2][:-3]:
+        batch = torch.broadcast_shapes(*[shape[:-3] for shape in shapes])
+    heads, k_heads, v_heads = [shape[-3] if len(shape) > 2 else 1 for shape in shapes]
+    kv_heads = max(k_heads, v_heads)
+    if enable_gqa:
+        if kv_heads % min(k_heads, v_heads) != 0:
+            kv_heads = math.lcm(k_heads, v_heads)
+        return batch, heads, kv_heads
+    most = max(heads, kv_heads)
+    if any(count != 1 and count != most for count in (heads, k_heads, v_heads)):
+        raise ValueError(
+            f"query, key and value have {heads}, {k_heads} and {v_heads} heads, expected equal "
+            "numbers or 1, or enable_gqa=True"
+        )
+    return batch, most, kv_heads
+
+
+def _with_one_batch_axis(x: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+    """`x` as [b, heads, rows, columns], a view unless its strides forbid. -1 keeps its heads."""
+    if len(batch) == 1 and x.ndim == 4 and x.shape[:2] == (batch[0], heads):
+        return x
+    x = x[(None,) * max(3 - x.ndim, 0)]
+    if 1 < x.shape[-3] < heads:
+        x = x.repeat_interleave(heads // x.shape[-3], -3)
+    x = x.expand(*batch, heads, -1, -1)
+    return x.reshape(math.prod(batch), *x.shape[-3:])

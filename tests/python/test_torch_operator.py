@@ -1,0 +1,188 @@
+"""foveal.torch.attention as an operator: tracing, autocast, gradients, threads and graphs."""
+
+import subprocess
+import sys
+
+import pytest
+from torch_support import (
+    assert_same,
+    captured,
+    compiled,
+    ints,
+    needs_gpu,
+    on_each_device,
+    qkv,
+    randn,
+    torch,
+)
+
+import foveal
+import foveal.torch
+from foveal.torch import attention, scaled_dot_product_attention
+
+
+def calls(device):
+    """Every option, in calls of `(q, k, v, options)`."""
+    q, k, v = qkv(device=device)
+    heads = randn(4, device=device).abs()
+    scores = randn(2, 1, 5, 9, device=device)
+    ranges = ints([1, 7], device).expand(2, 5, 2)
+    packed = {"q_offsets": ints([0, 3, 10], device), "max_q": 7, "causal": True}
+    pages = {"page_table": ints([[1], [0]], device), "kv_lengths": ints([9, 7], device)}
+    flat = [x.flatten(0, 1) for x in (q, k, v)]
+    return [
+        (q, k, v[..., :8], {"scale": 0.3, "causal": True, "q_start": 1, "return_lse": True}),
+        (q, k, v, {"window": 3, "q_start": ints([2, 3], device), "alibi": heads}),
+        (q, k, v, {"window": (1, 2), "key_ranges": ranges, "softcap": 2.0, "sinks": heads}),
+        (q, k, v, {"mask": scores > 0, "bias": scores, "batch_invariant": True}),
+        (q, k, v, {"indices": ranges}),
+        (*flat, {**packed, "kv_offsets": ints([0, 8, 18], device), "return_lse": True}),
+        (flat[0], k, v, {**packed, **pages}),
+    ]
+
+
+@on_each_device
+def test_options_mean_what_they_do_in_the_library(device):
+    traced = compiled(attention, device)
+    for *operands, options in calls(device):
+        expected = foveal.attention(*operands, **options)
+        torch.testing.assert_close(attention(*operands, **options), expected)
+        torch.testing.assert_close(traced(*operands, **options), expected)
+
+
+@on_each_device
+def test_opcheck(device):
+    q, k, v = qkv(device=device)
+    operator = torch.ops.foveal.attention.default
+    lengths = ints([4, 5], device)
+    torch.library.opcheck(operator, (q, k, v))
+    torch.library.opcheck(operator, (q, k, v[..., :8]), {"heads_first": True, "q_start": 0})
+    torch.library.opcheck(operator, (q, k, v), {"kv_lengths": lengths, "return_lse": True})
+    new = k[:, :2].clone(), v[:, :2].clone()
+    torch.library.opcheck(
+        torch.ops.foveal.append.default, (k, v, *new, lengths, None, None, None, False)
+    )
+    # The checks that are left out here would run the backward pass.
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    torch.library.opcheck(operator, (q.requires_grad_(), k, v), test_utils=checks)
+
+
+@on_each_device
+def test_one_compiled_graph_serves_every_length(device):
+    def layer(q, k, v):
+        return scaled_dot_product_attention(q * 2, k, v, is_causal=True, enable_gqa=True) + 1
+
+    traced = compiled(layer, device, dynamic=True)
+    for n, length in enumerate([7, 12, 33]):
+        operands = [x.transpose(1, 2) for x in qkv(3, length, length + 3, device=device)]
+        with torch.compiler.set_stance("fail_on_recompile" if n else "default"):
+            torch.testing.assert_close(traced(*operands), layer(*operands))
+
+
+def test_export():
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return attention(q, k, v, causal=True)
+
+    program = torch.export.export(Layer(), tuple(qkv()))
+    assert torch.ops.foveal.attention.default in [node.target for node in program.graph.nodes]
+    assert torch.equal(program.module()(*qkv()), Layer()(*qkv()))
+
+
+@pytest.mark.filterwarnings("ignore:.*(torch.jit|performance drop)")
+def test_no_tracer_or_transform_misses_a_call():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def layer(q, k, v):
+        return attention(q, k, v, causal=True)
+
+    others = [x.flip(1) for x in qkv()]
+    assert torch.equal(make_fx(layer)(*qkv())(*others), layer(*others))
+    if hasattr(torch.jit, "trace"):
+        assert torch.equal(torch.jit.trace(layer, qkv())(*others), layer(*others))
+    assert torch.equal(torch.vmap(layer)(*(x[None] for x in others))[0], layer(*others))
+    assert layer(*qkv(device="meta")).shape == others[0].shape
+
+
+@on_each_device
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast(device, dtype):
+    q, k, v = qkv(device=device)
+    bias, sinks = randn(5, 9, device=device), randn(4, device=device, dtype=torch.bfloat16)
+
+    def layer():
+        with torch.autocast(device, dtype):
+            return attention(q, k.to(dtype), v, bias=bias, sinks=sinks)
+
+    rounded = (x.to(dtype).float() for x in (q, k, v))
+    expected = foveal.attention(*rounded, bias=bias, sinks=sinks.float())
+    for out in layer(), compiled(layer, device)():
+        assert out.dtype == dtype
+        assert_same(out, expected)
+
+
+@on_each_device
+@pytest.mark.parametrize("wanted", range(4), ids=["q", "k", "v", "bias"])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_forward_works_and_backward_raises(device, wanted, is_compiled):
+    inputs = [*qkv(device=device), randn(5, 9, device=device)]
+    expected = foveal.attention(*inputs[:3], bias=inputs[3])
+    inputs[wanted].requires_grad_()
+    out = (compiled(attention, device) if is_compiled else attention)(*inputs[:3], bias=inputs[3])
+    torch.testing.assert_close(out, expected)
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        out.sum().backward()
+    assert inputs[wanted].grad is None
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_differentiation_raises():
+    q, k, v = qkv()
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(q, torch.ones_like(q))
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            attention(dual, k, v)
+
+
+def test_bad_input_keeps_the_message_of_the_library():
+    q, k, v = qkv()
+    with pytest.raises(TypeError, match="kv_lengths has dtype int64"):
+        attention(q, k, v, kv_lengths=torch.tensor([1, 2]))
+    with pytest.raises(ValueError, match="window is 0"):
+        attention(q, k, v, window=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_work_runs_on_the_threads_of_pytorch():
+    script = """
+import os, torch, foveal.torch
+torch.set_num_threads(3)
+foveal.set_num_threads(3)
+q = torch.randn(1, 512, 8, 64).exp()
+count = lambda: len(os.listdir("/proc/self/task"))
+before = count()
+out = foveal.torch.attention(q, q, q)
+assert count() == before
+assert torch.equal(out, foveal.attention(q, q, q)) and count() > before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@needs_gpu
+def test_a_graph_replays_with_other_lengths():
+    q, k, v = qkv(sq=1, sk=2048, d=64, device="cuda", dtype=torch.bfloat16)
+    lengths = ints([128, 5], "cuda")
+    graph, out = captured(lambda: attention(q, k, v, kv_lengths=lengths))
+    lengths.copy_(ints([2048, 700]))
+    graph.replay()
+    assert torch.equal(out, attention(q, k, v, kv_lengths=lengths))
+
+
+@needs_gpu
+def test_the_graphs_that_the_compiler_captures():
+    q, k, v = qkv(sq=1, sk=2048, d=64, device="cuda", dtype=torch.bfloat16)
+    traced = compiled(attention, "cuda", mode="reduce-overhead")
+    for length in 10, 2048, 300, 1000:
+        lengths = ints([length, 7], "cuda")
+        out = traced(q, k, v, kv_lengths=lengths).clone()
+        assert torch.equal(out, attention(q, k, v, kv_lengths=lengths))
