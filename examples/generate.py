@@ -1,6 +1,6 @@
 """Runs a Hugging Face language model with Foveal as its attention.
 
-    pip install '.[examples]'
+    pip install '.[transformers]'
     python examples/generate.py "What is a fovea?"
 
 The default model is SmolLM2-135M-Instruct by Hugging Face (Apache 2.0), a download of 270 MB.
@@ -13,47 +13,10 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.masking_utils import sdpa_mask
 
-import foveal
+import foveal.transformers  # Registers attn_implementation="foveal".
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def foveal_attention(
-    module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    scaling: float | None = None,
-    is_causal: bool | None = None,
-    **options: Any,
-) -> tuple[torch.Tensor, None]:
-    """One layer's attention. The inputs are [b, h, s, d], and are read in place."""
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
-    # A mask holds padding, windows and causality. Without one, a prompt starts at the first key
-    # and a single token sees them all.
-    causal = is_causal and attention_mask is None and query.shape[2] > 1
-    out = foveal.attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        scale=scaling,
-        causal=causal,
-        q_start=0 if causal else None,
-        mask=attention_mask,
-        bias=options.get("position_bias"),
-        softcap=options.get("softcap"),
-        sinks=options.get("s_aux"),
-    )
-    return out, None
-
-
-transformers.AttentionInterface.register("foveal", foveal_attention)
-# Without this, transformers passes no mask at all, and padding would be attended to.
-transformers.AttentionMaskInterface.register("foveal", sdpa_mask)
 
 
 def load(name: str, dtype: str = "float32", device: str = "cpu") -> tuple[Any, Any]:

@@ -1,0 +1,106 @@
+"""Times a model of transformers end to end, with Foveal and with the default attention, sdpa.
+
+    python examples/time_models.py smollm2 --prompt 4096
+    python examples/time_models.py gemma4 --prompt 16384 --device cuda --dtype bfloat16
+
+The weights are random, so nothing is downloaded. The two take turns, and medians are printed.
+"""
+
+import argparse
+import statistics
+import time
+from typing import Any
+
+import torch
+import transformers
+
+import foveal.transformers  # noqa: F401  (registers attn_implementation="foveal")
+
+IMPLEMENTATIONS = ["sdpa", "foveal"]
+CONFIGS: dict[str, dict[str, Any]] = {
+    # SmolLM2-135M.
+    "smollm2": {
+        "model_type": "llama",
+        "vocab_size": 49152,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "tie_word_embeddings": True,
+    },
+    # The heads, windows and layers of Gemma 4 26B-A4B, with a dense MLP in place of its experts.
+    "gemma4": {
+        "model_type": "gemma4_text",
+        "hidden_size": 2816,
+        "intermediate_size": 7744,
+        "hidden_size_per_layer_input": 0,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 256,
+        "sliding_window": 1024,
+        "num_global_key_value_heads": 2,
+        "global_head_dim": 512,
+        "attention_k_eq_v": True,
+    },
+}
+
+
+def now(device: torch.device) -> float:
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter()
+
+
+def time_once(model: Any, name: str, prompt: torch.Tensor, tokens: int) -> list[float]:
+    """Seconds to the first token, in attention until then, and for each further token."""
+    attend, in_attention = transformers.AttentionInterface()[name], []
+
+    def timed(*arguments: Any, **options: Any) -> Any:
+        start = now(prompt.device)
+        result = attend(*arguments, **options)
+        in_attention.append(now(prompt.device) - start)
+        return result
+
+    model.set_attn_implementation(name)
+    transformers.AttentionInterface.register(name, timed)
+    start = now(prompt.device)
+    step = model(prompt, logits_to_keep=1)
+    token = step.logits.argmax(-1)
+    first = now(prompt.device)
+    transformers.AttentionInterface.register(name, attend)
+    for _ in range(tokens):
+        token = model(token, past_key_values=step.past_key_values).logits.argmax(-1)
+    return [first - start, sum(in_attention), (now(prompt.device) - first) / tokens]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", choices=CONFIGS)
+    parser.add_argument("--prompt", type=int, default=4096, help="tokens in the prompt")
+    parser.add_argument("--tokens", type=int, default=16, help="tokens to decode after it")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"])
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    args = parser.parse_args()
+    if min(args.prompt, args.tokens, args.repeats) < 1:
+        parser.error("expected --prompt, --tokens and --repeats of at least 1")
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**CONFIGS[args.model])
+    with torch.device(args.device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=args.dtype).eval()
+        prompt = torch.randint(config.vocab_size, (1, args.prompt))
+    with torch.no_grad():
+        _warm_up, *rounds = (
+            {name: time_once(model, name, prompt, args.tokens) for name in IMPLEMENTATIONS}
+            for _ in range(1 + args.repeats)
+        )
+    print(f"{'ms':8}{'first token':>14}{'in attention':>14}{'next token':>14}")
+    for name in IMPLEMENTATIONS:
+        columns = zip(*(times[name] for times in rounds), strict=True)
+        print(f"{name:8}" + "".join(f"{statistics.median(c) * 1e3:14.1f}" for c in columns))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Importing this lets a model of transformers take `attn_implementation="foveal"`.
+
+docs/transformers.md is its manual.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.generation.continuous_batching import ContinuousBatchingManager
+
+from foveal._operators import Options, attend, refuse_dropout, split_mask
+from foveal.transformers._mask import Mask, make_mask
+
+_NAME = "foveal"
+# Keywords of single models that change the result and that Foveal has no option for.
+_UNSERVED = ("block_indices", "sinks")
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **given: Any,
+) -> tuple[Tensor, None]:
+    """One layer's attention, from [b, h, s, d] to [b, s, h, d]."""
+    refuse_dropout("dropout, which model.eval() turns off,", dropout)
+    for name in _UNSERVED:
+        if given.get(name) is not None:
+            raise NotImplementedError(
+                f"{type(module).__name__} passes {name}, which Foveal does not serve: "
+                'load the model with attn_implementation="eager"'
+            )
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if q.shape[0] != k.shape[0]:
+        q = q.expand(k.shape[0], -1, -1, -1)  # Learned queries serve the whole batch.
+    batch, queries = q.shape[:2]
+
+    if isinstance(attention_mask, Mask):
+        options = dict(attention_mask.options_for((batch, queries, k.shape[1])))
+    elif attention_mask is not None:
+        options = dict(zip(("mask", "bias"), split_mask(attention_mask), strict=True))
+    elif given.get("cu_seq_lens_q") is not None:
+        options = {"causal": is_causal, "window": given.get("sliding_window")}
+    else:
+        # As in sdpa: a prompt starts at the first key, and a single token sees all.
+        options = {"causal": True, "q_start": 0} if is_causal and queries > 1 else {}
+
+    # Any other mask already keeps the sequences apart.
+    is_packed = given.get("cu_seq_lens_q") is not None and all(
+        name in ("causal", "window", "q_start") for name in options
+    )
+    options.update(scale=scaling, softcap=given.get("softcap"))
+    _add_logits(options, given, q.dtype)
+    if not is_packed:
+        return attend(q, k, v, options), None
+    if options["bias"] is not None:
+        raise NotImplementedError("position_bias is given with cu_seq_lens_q, expected only one")
+    options.update(
+        q_start=None,
+        q_offsets=given["cu_seq_lens_q"].int(),
+        kv_offsets=given["cu_seq_lens_k"].int(),
+        max_q=int(given.get("max_length_q") or batch * queries),
+    )
+    out = attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options)
+    return out.unflatten(0, (batch, queries)), None
+
+
+def _add_logits(options: Options, given: Options, dtype: torch.dtype) -> None:
+    bias = options.get("bias")
+    if (position_bias := given.get("position_bias")) is not None:
+        # T5's has its heads adjacent in memory, and the kernels read along the keys.
+        bias = position_bias.contiguous() if bias is None else bias + position_bias
+    for name, x in ("bias", bias), ("sinks", given.get("s_aux")):
+        options[name] = x if x is None or x.dtype == dtype else x.float()
+
+
+def _attend_and_cache(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **given: Any
+) -> tuple[Tensor, None]:
+    """Continuous batching in the versions that leave the cache to a "paged|" implementation."""
+    if given.get("cache") is None:
+        raise ValueError(f'"paged|{_NAME}" is for continuous batching, expected "{_NAME}"')
+    cached = given["cache"].update(
+        key, value, module.layer_idx, given["read_index"], given["write_index"]
+    )
+    key, value = (x.transpose(0, 1)[None] for x in cached)
+    if isinstance(offsets := given["cu_seq_lens_k"], dict):
+        kind = "sliding_attention" if given.get("sliding_window") else "full_attention"
+        given["cu_seq_lens_k"] = offsets[kind]
+    return _attend(module, query, key, value, *rest, **given, max_length_q=given["max_seqlen_q"])
+
+
+def _keep_for_continuous_batching() -> None:
+    """The manager has a fixed list of implementations, and replaces or refuses any other."""
+    switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
+
+    @functools.wraps(switch)
+    def switch_unless_foveal(manager: Any, model: Any, *rest: Any, **named: Any) -> None:
+        if model.config._attn_implementation != _NAME:
+            switch(manager, model, *rest, **named)
+
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_unless_foveal
+
+
+AttentionInterface.register(_NAME, _attend)
+AttentionMaskInterface.register(_NAME, make_mask)
+if "paged|sdpa" in AttentionInterface():
+    AttentionInterface.register(f"paged|{_NAME}", _attend_and_cache)
+else:
+    _keep_for_continuous_batching()

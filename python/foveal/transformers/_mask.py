@@ -1,0 +1,173 @@
+"""A mask of transformers that is kept as Foveal's options, in linear memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+from foveal._operators import Options
+from foveal.transformers._rules import UNBOUNDED, Rule, read_rule
+
+# How the names of the methods begin that need no values. The compiler calls most of them.
+_METADATA = ("__get__", "is_", "_is_", "size", "dim", "numel", "stride", "storage", "untyped_")
+
+
+class Mask(Tensor):  # type: ignore[misc]
+    """To a model this is eager attention's additive [b, 1, sq, sk] mask. The values are written out
+    only if the model computes with them, as DeepSeek V4 does to append its compressed keys."""
+
+    sizes: tuple[int, int, int]
+    options: Options
+    zero: Tensor
+    written_out: Tensor | None
+
+    @staticmethod
+    def of(options: Options, sizes: tuple[int, int, int], zero: Tensor) -> "Mask":
+        """`sizes` are b, sq and sk. `zero` is a scalar of the mask's dtype and device."""
+        mask: Mask = zero.expand(sizes[0], 1, sizes[1], sizes[2]).as_subclass(Mask)
+        mask.options, mask.sizes, mask.zero, mask.written_out = options, sizes, zero, None
+        return mask
+
+    def options_for(self, sizes: tuple[int, int, int]) -> Options:
+        # A mask that was written out may have been changed, and one of another size broadcasts.
+        if self.written_out is None and sizes == self.sizes:
+            return self.options
+        return {"bias": self.written_out if self.written_out is not None else self.square()}
+
+    def rows(self, queries: slice) -> "Mask":
+        """The mask of some queries. All that varies between steps is then inside tensors."""
+        lo, hi = (x[:, queries] for x in _ranges(self.options, self.sizes, self.zero.device))
+        sizes = self.sizes[0], lo.shape[1], self.sizes[2]
+        options = {"key_ranges": _key_ranges(lo, hi, sizes)}
+        if sizes[1] == 1:
+            options["kv_lengths"] = hi[:, 0].int()  # Keys are split among threads by the length.
+        if "mask" in self.options:
+            options["mask"] = self.options["mask"]
+        return Mask.of(options, sizes, self.zero)
+
+    def square(self) -> Tensor:
+        lo, hi = _ranges(self.options, self.sizes, self.zero.device)
+        keys = torch.arange(self.sizes[2], device=self.zero.device)
+        visible = (lo[:, None, :, None] <= keys) & (keys < hi[:, None, :, None])
+        if "mask" in self.options:
+            visible = visible & self.options["mask"]
+        return self.zero.where(visible, torch.finfo(self.zero.dtype).min)
+
+    def write_out(self) -> Tensor:
+        if self.written_out is None:
+            self.written_out = self.square()
+        return self.written_out
+
+    # The attributes that are not metadata.
+    data = property(write_out)
+    T = property(lambda self: self.write_out().T)
+    mT = property(lambda self: self.write_out().mT)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = func.__name__
+        if name.startswith(_METADATA):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if args and isinstance(mask := args[0], Mask) and mask.written_out is None:
+            if name == "contiguous":
+                return mask
+            if name == "to" and (zero := mask.zero.to(*args[1:], **kwargs)).is_floating_point():
+                moved = tree_map_only(Tensor, lambda x: x.to(zero.device), mask.options)
+                return Mask.of(moved, mask.sizes, zero)
+            if name == "__getitem__" and _picks_rows(args[1]):
+                return mask.rows(args[1][2])
+        args, kwargs = tree_map_only(Mask, Mask.write_out, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _picks_rows(index: Any) -> bool:
+    """Gemma 4 keeps only the last queries for its last layers."""
+    is_sliced = isinstance(index, tuple) and [type(part) for part in index] == [slice] * 4
+    return is_sliced and index[0] == index[1] == index[3] == slice(None)
+
+
+def _ranges(
+    options: Options, sizes: tuple[int, int, int], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Each query's first key and the one past its last, as [b, sq]."""
+    batch, queries, keys = sizes
+    start = options.get("q_start", keys - queries)
+    positions = torch.arange(queries, device=device).expand(batch, -1)
+    positions = positions + (start[:, None] if isinstance(start, Tensor) else start)
+    before, after = options.get("window", (UNBOUNDED, UNBOUNDED))
+    bounds = options["key_ranges"].unbind(-1) if "key_ranges" in options else None
+    lo, hi = Rule(before, 0 if "causal" in options else after, bounds).ranges(positions)
+    if "kv_lengths" in options:
+        hi = hi.minimum(options["kv_lengths"][:, None])
+    return lo.clamp(0, keys), hi.clamp(0, keys)
+
+
+def _padding(is_real: Tensor) -> tuple[Tensor | None, Options]:
+    """The first real key of each row of `is_real` [b, sk], unless all are 0, and the options that
+    hide the padding after it."""
+    keys = torch.arange(is_real.shape[1], device=is_real.device)
+    first = keys.where(is_real, is_real.shape[1]).amin(1)
+    end = (keys + 1).where(is_real, 0).amax(1)
+    kinds = torch.stack([first > 0, end < is_real.shape[1], is_real.sum(1) < end - first]).any(1)
+    is_left, is_right, has_gaps = (True, True, True) if is_tracing(kinds) else kinds.tolist()
+    options = {"kv_lengths": end.int()} if is_right else {}
+    if has_gaps:
+        options["mask"] = is_real[:, None, None]
+    return first if is_left else None, options
+
+
+def _key_ranges(lo: Tensor, hi: Tensor, sizes: tuple[int, int, int]) -> Tensor:
+    return torch.stack([x.expand(sizes[:2]) for x in (lo, hi)], -1).clamp(0, sizes[2]).int()
+
+
+def _band(rule: Rule, start: int | Tensor, sizes: tuple[int, int, int]) -> Options:
+    """Causality and windows as such, so that the planner sees how much work there is."""
+    options: Options = {"causal": True} if rule.after == 0 else {}
+    if rule.before < UNBOUNDED or 0 < rule.after < UNBOUNDED:
+        options["window"] = (rule.before, rule.after)
+    if options:
+        options["q_start"] = start.int().expand(sizes[0]) if isinstance(start, Tensor) else start
+    return options
+
+
+def make_mask(**request: Any) -> Tensor | None:
+    """The entry in `AttentionMaskInterface`. It takes the keywords of `eager_mask`."""
+    sizes = request["batch_size"], request["q_length"], request["kv_length"]
+    q_offset, kv_offset = request.get("q_offset", 0), request.get("kv_offset", 0)
+    device = request.get("device", "cpu")
+    queries = torch.arange(sizes[1], device=device)[None] + q_offset
+    rule = read_rule(request.get("mask_function", masking_utils.causal_mask_function), queries)
+    if rule is None or 0 in sizes:
+        return masking_utils.eager_mask(**request)
+
+    first = None
+    options: Options = {}
+    if (is_real := request.get("attention_mask")) is not None:
+        is_real = masking_utils.prepare_padding_mask(is_real, sizes[2], kv_offset)
+        is_real = is_real[:, kv_offset : kv_offset + sizes[2]].bool()
+        first, options = _padding(is_real[: sizes[0]])
+    if rule.bounds is not None or first is not None:
+        lo, hi = Rule(bounds=rule.bounds).ranges(queries)
+        lo, hi = lo - kv_offset, hi - kv_offset
+        options["key_ranges"] = _key_ranges(
+            lo if first is None else lo.maximum(first[:, None]), hi, sizes
+        )
+    options.update(_band(rule, q_offset - kv_offset, sizes))
+
+    if not options and request.get("allow_is_bidirectional_skip"):
+        return None
+    zero = torch.zeros((), dtype=request.get("dtype", torch.float32), device=device)
+    mask = Mask.of(options, sizes, zero)
+    # That is how a step of a static cache comes, which is compiled once for all lengths.
+    is_static_step = (
+        sizes[1] == 1 and rule.after == 0 and not request.get("allow_is_causal_skip", True)
+    )
+    return mask.rows(slice(None)) if is_static_step else mask

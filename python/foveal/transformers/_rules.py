@@ -1,0 +1,137 @@
+"""Reads a mask function of transformers as a range of keys for each query.
+
+Such a function is a tree of closures, each made by a factory in `transformers.masking_utils`.
+Calling it for every query and key would take a square's time and memory, so the tree is read.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+UNBOUNDED = 2**30
+
+
+class Rule(NamedTuple):
+    """The query at p sees the keys j with p - before <= j <= p + after and lo <= j < hi.
+
+    A range holds its own query, or it is [UNBOUNDED, -UNBOUNDED). So ranges that are joined leave
+    no gap.
+    """
+
+    before: int = UNBOUNDED
+    after: int = UNBOUNDED
+    bounds: tuple[Tensor, Tensor] | None = None
+
+    def ranges(self, queries: Tensor) -> tuple[Tensor, Tensor]:
+        lo, hi = queries - self.before, queries + self.after + 1
+        if self.bounds is None:
+            return lo, hi
+        return lo.maximum(self.bounds[0]), hi.minimum(self.bounds[1])
+
+
+def read_rule(function: Callable[..., Any], queries: Tensor) -> Rule | None:
+    """The rule for the positions `queries` [b or 1, sq], or None if the function has none."""
+    if function is masking_utils.causal_mask_function:
+        return Rule(after=0)
+    if function is masking_utils.bidirectional_mask_function:
+        return Rule()
+    if getattr(function, "__module__", None) != masking_utils.__name__:
+        return None
+    code = function.__code__
+    reader = _READERS.get(code.co_qualname.partition(".")[0])
+    if reader is None:
+        return None
+    captured = [cell.cell_contents for cell in function.__closure__ or ()]
+    return reader(queries, **dict(zip(code.co_freevars, captured, strict=True)))
+
+
+def _intersection(queries: Tensor, mask_functions: tuple[Any, ...]) -> Rule | None:
+    total = Rule()
+    for function in mask_functions:
+        if (rule := read_rule(function, queries)) is None:
+            return None
+        bounds = rule.bounds if total.bounds is None else total.bounds
+        if rule.bounds is not None and bounds is not None:
+            bounds = bounds[0].maximum(rule.bounds[0]), bounds[1].minimum(rule.bounds[1])
+        total = Rule(min(total.before, rule.before), min(total.after, rule.after), bounds)
+    return total
+
+
+def _union(queries: Tensor, mask_functions: tuple[Any, ...]) -> Rule | None:
+    lo, hi = torch.full_like(queries, UNBOUNDED), torch.full_like(queries, -UNBOUNDED)
+    for function in mask_functions:
+        if (rule := read_rule(function, queries)) is None:
+            return None
+        ranges = rule.ranges(queries)
+        lo, hi = lo.minimum(ranges[0]), hi.maximum(ranges[1])
+    return Rule(bounds=(lo, hi))
+
+
+def _window(queries: Tensor, sliding_window: int) -> Rule | None:
+    return Rule(before=sliding_window - 1) if sliding_window > 0 else None
+
+
+def _two_sided_window(queries: Tensor, sliding_window: int) -> Rule | None:
+    return Rule(sliding_window, sliding_window) if sliding_window >= 0 else None
+
+
+def _chunks(queries: Tensor, chunk_size: int, left_padding: Tensor) -> Rule:
+    lo = queries - (queries - left_padding[:, None]) % chunk_size
+    return Rule(bounds=(lo, lo + chunk_size))
+
+
+def _spans(ids: Tensor, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The first and past the last token with each query's id, and whether others lie between."""
+    ids = ids.to(queries).contiguous()
+    own = _at(ids, queries).contiguous()
+    ordered, places = ids.sort(stable=True)
+    first, end = (torch.searchsorted(ordered, own, right=right) for right in (False, True))
+    lo, hi = places.gather(1, first), places.gather(1, end - 1) + 1
+    return lo, hi, hi - lo != end - first
+
+
+def _documents(queries: Tensor, packed_sequence_mask: Tensor) -> Rule | None:
+    lo, hi, has_gaps = _spans(packed_sequence_mask, queries)
+    if is_tracing(has_gaps):
+        torch._assert_async(~has_gaps.any(), "a packed sequence is not contiguous")
+    elif has_gaps.any():
+        return None
+    return Rule(bounds=(lo, hi))
+
+
+def _blocks(queries: Tensor, block_sequence_ids: Tensor) -> Rule | None:
+    lo, hi, has_gaps = _spans(block_sequence_ids, queries)
+    in_block = _at(block_sequence_ids, queries) >= 0
+    if is_tracing(has_gaps) or (has_gaps & in_block).any():
+        return None
+    return Rule(bounds=(lo.where(in_block, UNBOUNDED), hi.where(in_block, -UNBOUNDED)))
+
+
+def _by_position_ids(queries: Tensor, mask_function: Any, position_ids: Tensor) -> Rule | None:
+    """It comes with `_documents`, and within a document positions and tokens rise together."""
+    positions = _at(position_ids, queries)
+    rule = read_rule(mask_function, positions)
+    if rule is None or rule.bounds is None:
+        return rule
+    shift = queries - positions
+    return Rule(rule.before, rule.after, (rule.bounds[0] + shift, rule.bounds[1] + shift))
+
+
+def _at(per_token: Tensor, queries: Tensor) -> Tensor:
+    return per_token.to(queries).take_along_dim(queries, 1)
+
+
+_READERS: dict[str, Callable[..., Rule | None]] = {
+    "and_masks": _intersection,
+    "or_masks": _union,
+    "sliding_window_overlay": _window,
+    "sliding_window_bidirectional_overlay": _two_sided_window,
+    "chunked_overlay": _chunks,
+    "packed_sequence_mask_function": _documents,
+    "blockwise_overlay": _blocks,
+    "remap_positions_for_packed_sequence": _by_position_ids,
+}

@@ -1,0 +1,63 @@
+"""What the tests of foveal.transformers share."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+import foveal
+import foveal.transformers
+
+HAS_GPU = torch.cuda.is_available() and any(d.device == "cuda:0" for d in foveal.devices())
+on_each_device = pytest.mark.parametrize("device", ["cpu", "cuda"] if HAS_GPU else ["cpu"])
+
+
+@contextmanager
+def recorded_calls():
+    """The options of each call that reaches the library."""
+    calls, attention = [], foveal.attention
+
+    def record(*operands, **options):
+        calls.append({name: value for name, value in options.items() if value is not None})
+        return attention(*operands, **options)
+
+    with mock.patch.object(foveal, "attention", record):
+        yield calls
+
+
+def assert_no_square(calls):
+    """A mask or bias for each query and key."""
+    for options in calls:
+        assert all(options[name].shape[-2] == 1 for name in ("mask", "bias") if name in options)
+
+
+@torch.no_grad()
+def both_ways(model, run):
+    """What `run()` gives with Foveal and with eager attention, and Foveal's calls."""
+    with recorded_calls() as calls:
+        model.set_attn_implementation("eager")
+        eager = run()
+        assert not calls
+        model.set_attn_implementation("foveal")
+        ours = run()
+    assert calls
+    return ours, eager, calls
+
+
+def assert_rows_match(ours, eager, limit=1e-4):
+    assert ours.shape == eager.shape
+    assert ((ours - eager).norm(dim=-1) / eager.norm(dim=-1)).max() < limit
+
+
+def greedy(model, tokens, **inputs):
+    """The logits of each generated token, as [b, tokens, vocabulary]."""
+    result = model.generate(
+        **inputs,
+        max_new_tokens=tokens,
+        min_new_tokens=tokens,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.stack(result.logits, 1)

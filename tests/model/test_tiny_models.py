@@ -1,0 +1,261 @@
+"""Small models of several architectures on random weights, beside their eager attention."""
+
+import functools
+
+import pytest
+import torch
+import transformers
+from model_support import (
+    HAS_GPU,
+    assert_no_square,
+    assert_rows_match,
+    both_ways,
+    greedy,
+    on_each_device,
+    recorded_calls,
+)
+
+TOKENS = 21
+COMMON = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+EXPERTS = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+MODELS = {
+    "llama": {},
+    "gemma2": {**MIXED, "head_dim": 16, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 9},
+    "gemma4_text": {
+        **MIXED,
+        "layer_types": MIXED["layer_types"] * 2,
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "vocab_size_per_layer_input": 64,
+        "hidden_size_per_layer_input": 8,
+    },
+    "gpt_oss": {**MIXED, "head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16},
+    "llama4_text": {
+        "head_dim": 16,
+        "attention_chunk_size": 6,
+        "intermediate_size_mlp": 32,
+        "moe_layers": [],
+        "no_rope_layers": [1, 0],
+    },
+    "deepseek_v3": {
+        **EXPERTS,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 16,
+    },
+    "deepseek_v4": {
+        **EXPERTS,
+        "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+        "num_key_value_heads": 1,
+        "q_lora_rank": 16,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "sliding_window": 6,
+        "index_n_heads": 16,
+        "index_topk": 3,
+    },
+}
+with_each_model = pytest.mark.parametrize("name", MODELS)
+
+
+@functools.cache
+def tiny(name, device):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **{**COMMON, **MODELS[name]})
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="foveal", experts_implementation="eager"
+    )
+    for parameter_name, parameter in model.named_parameters():
+        if parameter_name.endswith("sinks"):
+            parameter.data.normal_(1)
+    return model.to(device).eval()
+
+
+def batch(padding, device):
+    tokens = torch.randint(3, 64, (3, TOKENS), generator=torch.Generator().manual_seed(1))
+    is_real = torch.arange(TOKENS) < torch.tensor([[TOKENS], [12], [3]])
+    is_real = {"none": torch.ones_like(is_real), "left": is_real.flip(1), "right": is_real}[padding]
+    return {"input_ids": tokens.to(device), "attention_mask": is_real.long().to(device)}
+
+
+def check_masks(name, calls):
+    # That model computes with its mask, to append its compressed keys.
+    if name != "deepseek_v4":
+        assert_no_square(calls)
+
+
+@on_each_device
+@with_each_model
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+def test_padded_prompts(device, name, padding):
+    model, inputs = tiny(name, device), batch(padding, device)
+    is_real = inputs["attention_mask"].bool()
+    ours, eager, calls = both_ways(model, lambda: model(**inputs).logits[is_real])
+    assert_rows_match(ours, eager)
+    check_masks(name, calls)
+
+
+@on_each_device
+@with_each_model
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_generation(device, name, cache):
+    model, inputs = tiny(name, device), batch("left", device)
+    if name == "deepseek_v4" and cache and not model._can_compile_fullgraph:
+        pytest.skip("this version of the model has no static cache")
+    options = {"cache_implementation": cache, "disable_compile": True}
+    ours, eager, calls = both_ways(model, lambda: greedy(model, 8, **inputs, **options))
+    assert_rows_match(ours, eager)
+    check_masks(name, calls)
+
+
+@on_each_device
+def test_a_prompt_in_pieces_with_padding_between_them(device):
+    model, inputs = tiny("gemma2", device), batch("right", device)
+    is_real = torch.cat([inputs["attention_mask"], torch.ones_like(inputs["input_ids"])], 1)
+
+    def run():
+        cache = model(**inputs).past_key_values
+        return model(inputs["input_ids"], attention_mask=is_real, past_key_values=cache).logits
+
+    ours, eager, calls = both_ways(model, run)
+    assert_rows_match(ours, eager)
+    assert_no_square(calls)
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens"])
+def test_packed_sequences_are_as_if_alone(device, name, marked_by):
+    model, lengths = tiny(name, device), [9, 1, 11]
+    tokens = batch("none", device)["input_ids"][:1]
+    positions = torch.cat([torch.arange(n, device=device) for n in lengths])[None]
+    starts = torch.tensor([0, 9, 10, 21], dtype=torch.int32, device=device)
+    marks = {
+        "position_ids": {"use_cache": False},
+        "cu_seq_lens": {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": 11},
+    }[marked_by]
+
+    def run():
+        if model.config._attn_implementation == "eager":
+            return torch.cat([model(part).logits for part in tokens.split(lengths, 1)], 1)
+        return model(tokens, position_ids=positions, **marks).logits
+
+    ours, eager, calls = both_ways(model, run)
+    assert_rows_match(ours, eager)
+    assert_no_square(calls)
+
+
+@on_each_device
+def test_image_spans(device):
+    model, inputs = tiny("gemma4_text", device), batch("left", device)
+    spans = torch.full((3, TOKENS), -1, device=device)
+    spans[0, 2:12], spans[0, 12:15], spans[1, 14:] = 0, 1, 0
+
+    def run():
+        masks = transformers.models.gemma4.modeling_gemma4.create_masks_for_vision_model(
+            model.config, torch.empty(3, TOKENS, 0, device=device), inputs["attention_mask"],
+            None, None, spans,
+        )  # fmt: skip
+        logits = model(inputs["input_ids"], attention_mask=masks).logits
+        return logits[inputs["attention_mask"].bool()]
+
+    ours, eager, calls = both_ways(model, run)
+    assert_rows_match(ours, eager)
+    assert_no_square(calls)
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
+@torch.no_grad()
+def test_continuous_batching(device, name):
+    model = tiny(name, device)
+    rows = batch("none", device)["input_ids"].tolist()
+    prompts = [row[:n] for row, n in zip(rows, [TOKENS, 2, 13], strict=True)]
+    settings = transformers.GenerationConfig(max_new_tokens=8, do_sample=False, eos_token_id=-1)
+    model.set_attn_implementation("eager")
+    alone = [
+        model.generate(torch.tensor([prompt], device=device), settings)[0, -8:].tolist()
+        for prompt in prompts
+    ]
+    model.set_attn_implementation("foveal")
+    # Fewer tokens a step than a prompt has, so that prompts and single tokens share steps.
+    batching = transformers.ContinuousBatchingConfig(
+        num_blocks=16, max_batch_tokens=16, use_cuda_graph=device == "cuda" and name != "gpt_oss"
+    )
+    with recorded_calls() as calls:
+        results = model.generate_batch(prompts, settings, batching, progress_bar=False)
+    assert [result.generated_tokens for result in results.values()] == alone
+    assert any("q_offsets" in options for options in calls)
+    assert_no_square(calls)
+
+
+@on_each_device
+@pytest.mark.parametrize("use_cache", [True, False])
+@torch.no_grad()
+def test_a_whole_model_compiles(device, use_cache):
+    model = tiny("gemma2", device)
+    inputs = (
+        batch("left", device) if use_cache else {"input_ids": batch("none", device)["input_ids"]}
+    )
+    model.set_attn_implementation("foveal")
+    torch.compiler.reset()
+    traced = torch.compile(model, fullgraph=True, backend="aot_eager")
+    with recorded_calls() as calls:
+        ours = traced(**inputs, use_cache=use_cache).logits
+    assert_rows_match(ours[0], model(**inputs, use_cache=use_cache).logits[0])
+    assert_no_square(calls)
+
+
+@on_each_device
+def test_generation_compiles_its_step_once(device):
+    model, inputs = tiny("llama", device), batch("left", device)
+    graphs = []
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    is_real_thing = HAS_GPU and device == "cuda"
+    how = {} if is_real_thing else {"backend": count, "mode": None}
+    settings = transformers.CompileConfig(fullgraph=True, **how)
+    settings._compile_all_devices = True
+
+    def run():
+        is_eager = model.config._attn_implementation == "eager"
+        options = {"disable_compile": True} if is_eager else {"compile_config": settings}
+        return greedy(model, 8, **inputs, cache_implementation="static", **options)
+
+    torch.compiler.reset()
+    ours, eager, calls = both_ways(model, run)
+    assert_rows_match(ours, eager)
+    assert_no_square(calls)
+    assert is_real_thing or len(graphs) == 1
+
+
+def test_training_is_refused():
+    config = transformers.AutoConfig.for_model("llama", **COMMON, attention_dropout=0.1)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="foveal")
+    tokens = batch("none", "cpu")["input_ids"]
+    with pytest.raises(NotImplementedError, match=r"model\.eval\(\)"):
+        model.train()(tokens)
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        model.eval()(tokens, labels=tokens).loss.backward()
