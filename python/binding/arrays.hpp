@@ -41,6 +41,10 @@ class Arrays {
   enum class Access { read, write };
 
   Tensor view(const Parameter& parameter, nb::handle array, Access access = Access::read);
+  /// None is nothing.
+  std::optional<Tensor> view_given(const Parameter& parameter, nb::handle array) {
+    return array.is_none() ? std::nullopt : std::optional(view(parameter, array));
+  }
   /// Also takes a `foveal.Quantized`.
   Cache view_cache(std::string_view name, nb::handle array, Access access = Access::read);
 

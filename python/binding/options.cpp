@@ -71,6 +71,13 @@ OutRotary to_out_rotary(Arrays& arrays, nb::handle value) {
           arrays.view({"out_rotary's sin", "f32 or q's dtype"}, value[1])};
 }
 
+QkvBias to_qkv_bias(Arrays& arrays, nb::handle value) {
+  expect_items("qkv_bias", value, 3, "a tuple (bq, bk, bv)");
+  return {arrays.view_given({"qkv_bias's q", "f32 or q's dtype"}, value[0]),
+          arrays.view_given({"qkv_bias's k", "f32 or q's dtype"}, value[1]),
+          arrays.view_given({"qkv_bias's v", "f32 or q's dtype"}, value[2])};
+}
+
 DType to_out_format(nb::handle value) {
   const std::string format = to_text("out_format", value);
   if (format == "fp8" || format == "nvfp4") return format_named(value);
@@ -125,6 +132,8 @@ void read_option(std::string_view name, nb::handle value, Request& request) {
     if (given) request.out = value;
   } else if (name == "extra") {
     if (given) call.extra = to_segment(request.arrays, value);
+  } else if (name == "qkv_bias") {
+    if (given) call.qkv_bias = to_qkv_bias(request.arrays, value);
   } else if (name == "out_rotary") {
     if (given) call.out_rotary = to_out_rotary(request.arrays, value);
   } else if (name == "out_format") {

@@ -47,6 +47,7 @@ def attention(
     max_q: int | None = None,
     indices: Array | None = None,
     extra: tuple[Array | Quantized, Array | Quantized, Array] | None = None,
+    qkv_bias: tuple[Array | None, Array | None, Array | None] | None = None,
     out_rotary: tuple[Array, Array] | None = None,
     out_format: Literal["fp8", "nvfp4"] | None = None,
     out_global_scale: Array | None = None,
@@ -83,6 +84,8 @@ def attention(
         max_q: An upper bound on the queries of a packed sequence.
         indices: [b, sq, n]. The only keys that a query sees. -1 is skipped.
         extra: (k2, v2, indices2). More keys under the same softmax: those that indices2 lists.
+        qkv_bias: (bq, bk, bv), each [heads, width] or None. They count as added to every token of
+            q, k and v.
         out_rotary: (cos, sin), each [b, sq, r / 2]. Undoes a rotary embedding on the output's last
             r channels, in adjacent pairs.
         out_format: Returns a `Quantized`: "fp8" with a scale for each 128 channels, or "nvfp4".

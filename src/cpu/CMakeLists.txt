@@ -8,6 +8,7 @@ target_sources(foveal_objects PRIVATE
   launch.cpp
   routes.cpp
   schedule.cpp
+  sum.cpp
   thread_pool.cpp
   workspace.cpp)
 target_link_libraries(foveal_objects PUBLIC hwy::hwy Threads::Threads)

@@ -7,6 +7,7 @@
 #include "core/fail.hpp"
 #include "cpu/isa.hpp"
 #include "cpu/routes.hpp"
+#include "cpu/sum.hpp"
 #include "cpu/thread_pool.hpp"
 
 namespace foveal::cpu {
@@ -96,6 +97,8 @@ class CpuBackend final : public Backend {
     const double seconds = kSecondsToEncode * p.heads * p.rows.channels;
     for_each_token(p.rows.from, seconds, context, [&](Slot slot) { kernels.convert(p, slot); });
   }
+
+  void sum(const SumProblem& p, const Context& context) const override { cpu::sum(p, context); }
 
   void append(const AppendProblem& p, const Context& context) const override {
     const auto kernel = current_isa().kernels->append;

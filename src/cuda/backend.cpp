@@ -2,6 +2,7 @@
 
 #include "core/fail.hpp"
 #include "cuda/operations.hpp"
+#include "cuda/qkv_bias.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/sm80/routes.hpp"
 #include "cuda/sm90/routes.hpp"
@@ -19,10 +20,13 @@ class CudaBackend final : public Backend {
     static const std::vector<Route> all = [] {
       std::vector<Route> listed;
 #if FOVEAL_WITH_SM90
-      listed = {sm90::prefill_route(), sm90::decode_route(), sm90::fp8_route(), sm90::wide_route()};
+      listed = {with_qkv_bias<sm90::prefill_route>(), with_qkv_bias<sm90::decode_route>(),
+                with_qkv_bias<sm90::fp8_route>(), with_qkv_bias<sm90::wide_route>()};
 #endif
-      listed.insert(listed.end(), {sm80::prefill_route(), sm80::decode_route(), sm80::short_route(),
-                                   sm80::gather_route()});
+      listed.insert(listed.end(), {with_qkv_bias<sm80::prefill_route, KeyDots::added>(),
+                                   with_qkv_bias<sm80::decode_route, KeyDots::added>(),
+                                   with_qkv_bias<sm80::short_route, KeyDots::added>(),
+                                   with_qkv_bias<sm80::gather_route, KeyDots::added>()});
       return listed;
     }();
     return all;
@@ -67,6 +71,7 @@ class CudaBackend final : public Backend {
   void append(const AppendProblem& p, const Context& context) const override {
     cuda::append(p, context);
   }
+  void sum(const SumProblem& p, const Context& context) const override { cuda::sum(p, context); }
 };
 
 }  // namespace

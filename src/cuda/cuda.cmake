@@ -63,6 +63,8 @@ foveal_add_kernels(foveal_cuda SOURCES
   src/cuda/cache.cu
   src/cuda/combine.cu
   src/cuda/merge.cu
+  src/cuda/qkv_bias.cu
+  src/cuda/sum.cu
   src/cuda/sm80/gather.cu)
 
 target_sources(foveal_objects PRIVATE

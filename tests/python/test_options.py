@@ -113,3 +113,36 @@ def test_companions_take_every_option():
     assert defaults["causal"] is False
     assert foveal.explain(Q, K, V, **defaults) == foveal.explain(Q, K, V)
     assert foveal.workspace_bytes(Q, K, V, **defaults) == foveal.workspace_bytes(Q, K, V)
+
+
+@pytest.mark.parametrize("function", [foveal.attention, foveal.reference])
+@pytest.mark.parametrize("given", ["qkv", "q", "k", "v"])
+@pytest.mark.parametrize("case", ["defaults", "causal", "softcap", "sinks"])
+def test_qkv_bias_counts_as_added(function, given, case):
+    options, meaning = CASES[case]
+    operands = dict(zip("qkv", (Q, K, V), strict=True))
+    parts = {name: normal(*operands[name].shape[2:], seed=ord(name)) for name in given}
+    out, lse = function(Q, K, V, qkv_bias=tuple(map(parts.get, "qkv")), return_lse=True, **options)
+    added = (x.astype(np.float64) + parts.get(name, 0) for name, x in operands.items())
+    expected_out, expected_lse = plain_attention(*added, **meaning)
+    assert_close(out, expected_out)
+    np.testing.assert_allclose(lse, expected_lse, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"qkv_bias": normal(4, 16)}, TypeError, "qkv_bias has type ndarray"),
+        ({"qkv_bias": (None, None)}, ValueError, "qkv_bias has length 2"),
+        ({"qkv_bias": (None, normal(4, 16), None)}, ValueError, r"qkv_bias's k .* = \[2, 16\]"),
+        ({"qkv_bias": (None, None, normal(2, 24, dtype="float16"))}, TypeError, "qkv_bias's v"),
+        (
+            {"qkv_bias": (normal(4, 16), None, None), "extra": (K, V, int32(np.zeros((2, 5, 1))))},
+            ValueError,
+            "extra is given with qkv_bias",
+        ),
+    ],
+)
+def test_bad_qkv_bias(options, error, message):
+    with pytest.raises(error, match=message):
+        foveal.attention(Q, K, V, **options)

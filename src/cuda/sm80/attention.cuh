@@ -130,6 +130,15 @@ class Attention {
                     __reduce_min_sync(kWholeWarp, common.hi)};
   }
 
+  FOVEAL_DEVICE void add_key_dots(typename Products::Scores& dots) const {
+    const auto dot_of = [&](const Row& row) {
+      const Slot slot = query_slot(p_, tile_.sequence, row.query);
+      return load<float>(p_.qkv_bias.key_dots.at(slot.outer, slot.token, row.head));
+    };
+    const float terms[2] = {dot_of(rows_[0].places[0]), dot_of(rows_[0].places[1])};
+    dots.for_each([&](int row, int, float& x) { x = __fadd_rn(x, terms[row]); });
+  }
+
   /// From dot products to scores.
   FOVEAL_DEVICE void adjust(typename Products::Scores (&scores)[C::kFragments], int first_key) {
     if (has_dot_scales()) {
@@ -140,6 +149,7 @@ class Attention {
       }
     }
     if (has_general_scores()) {
+      if (p_.qkv_bias.key_dots) add_key_dots(scores[0]);
       apply_score_options<typename C::T>(scores[0], p_, tile_.sequence, rows_[0].places, first_key);
     }
     if (first_key >= seen_by_all_.lo && first_key + C::kKeys <= seen_by_all_.hi) return;

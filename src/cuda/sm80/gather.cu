@@ -106,6 +106,10 @@ class GatheredRow {
   }
 
   FOVEAL_DEVICE float score_of(float dot, int key) const {
+    if (const View<3>& key_dots = p_.qkv_bias.key_dots) {
+      const Slot slot = query_slot(p_, s_, query_);
+      dot += key_dots.number(slot.outer, slot.token, head_);
+    }
     float score = dot * p_.scale;
     if (p_.softcap != 0) score = p_.softcap * tanhf(score / p_.softcap);
     if (p_.alibi) score -= p_.alibi.number(head_) * fabsf(__ll2float_rn(s_.q_start + query_ - key));
