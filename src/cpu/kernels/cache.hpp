@@ -50,19 +50,51 @@ inline void measure_token(const ConvertProblem& p, Slot slot) {
   }
 }
 
+/// What `rotated` gives, for a whole row and with the position's angles read once.
+class Turn {
+ public:
+  Turn(const Rotation& r, int position) : pairs_(r.pairs), interleaved_(r.interleaved) {
+    const int row = clamp(position, 0, r.positions - 1);
+    read_numbers(r.cos.at(row, 0), r.cos.dtype, r.cos.strides[1], pairs_, cos_);
+    read_numbers(r.sin.at(row, 0), r.sin.dtype, r.sin.strides[1], pairs_, sin_);
+    for (int i = 0; i < pairs_; ++i) minus_sin_[i] = -sin_[i];
+  }
+
+  void apply(float* x) const {
+    if (interleaved_) {
+      for (int i = 0; i < pairs_; ++i) turn_pair(i, x[2 * i], x[2 * i + 1]);
+    } else {
+      for (int i = 0; i < pairs_; ++i) turn_pair(i, x[i], x[i + pairs_]);
+    }
+  }
+
+ private:
+  HWY_INLINE void turn_pair(int pair, float& first, float& second) const {
+    // GCC may fuse a product into an alternating sum even without contraction, so both are sums.
+    const float a = first;
+    const float b = second;
+    first = a * cos_[pair] + b * minus_sin_[pair];
+    second = b * cos_[pair] + a * sin_[pair];
+  }
+
+  int pairs_;
+  bool interleaved_;
+  float cos_[kMaxHeadSize / 2];
+  float sin_[kMaxHeadSize / 2];
+  float minus_sin_[kMaxHeadSize / 2];
+};
+
 inline void append_token(const AppendProblem& p, Slot source) {
   const Destination to = destination_of(p, source);
   if (!to.exists) return;
   if (p.v.channels > 0) transfer_token(p.v, p.heads, source, to.slot);
   if (p.rotation.pairs == 0) return transfer_token(p.k, p.heads, source, to.slot);
   RowOfFloats key;
-  RowOfFloats turned;
+  const Turn turn(p.rotation, to.position);
   for (int head = 0; head < p.heads; ++head) {
     read_row(p.k.from, source, head, p.k.channels, key);
-    for (int c = 0; c < p.k.channels; ++c) {
-      turned[c] = rotated(p.rotation, to.position, c, [&](int i) { return key[i]; });
-    }
-    write_row(p.k, to.slot, head, turned);
+    turn.apply(key);
+    write_row(p.k, to.slot, head, key);
   }
 }
 

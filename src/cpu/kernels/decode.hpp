@@ -26,17 +26,24 @@ class StreamReader {
 
   void begin(const KeyTile& tile, const KeyTile& next) {
     const int count = round_up(tile.filled.size(), kStreamKeys);
-    for (int i = 0; i < count; ++i) tokens_[i] = cache_.row(slot_of(tile, i), 0);
-    const auto later = [&](int i) {
-      return next.filled.empty() ? tokens_[0] : cache_.row(slot_of(next, i), 0);
-    };
-    // Memory is fastest when it is asked for several pages at once.
-    if (std::abs(cache_.token_stride) >= kPageBytes / 4) {
-      std::copy(tokens_ + kStreamKeys, tokens_ + count, ahead_);
-      for (int j = 0; j < kStreamKeys; ++j) ahead_[count - kStreamKeys + j] = later(j);
+    list_tokens(tile, count, tokens_);
+    const bool has_long_tokens = std::abs(cache_.token_stride) >= kPageBytes / 4;
+    const int foreseen = has_long_tokens ? kStreamKeys : kMaxTileKeys;
+    const std::byte* later[kMaxTileKeys];
+    if (next.filled.empty()) {
+      std::fill_n(later, foreseen, tokens_[0]);
     } else {
-      for (int i = 0; i < count; ++i) {
-        ahead_[i] = later(i % kStreamKeys * (kMaxTileKeys / kStreamKeys) + i / kStreamKeys);
+      list_tokens(next, foreseen, later);
+    }
+    // Memory is fastest when it is asked for several pages at once.
+    if (has_long_tokens) {
+      std::copy(tokens_ + kStreamKeys, tokens_ + count, ahead_);
+      std::copy_n(later, kStreamKeys, ahead_ + count - kStreamKeys);
+    } else {
+      for (int stream = 0; stream < count / kStreamKeys; ++stream) {
+        for (int j = 0; j < kStreamKeys; ++j) {
+          ahead_[stream * kStreamKeys + j] = later[j * (kMaxTileKeys / kStreamKeys) + stream];
+        }
       }
     }
   }
@@ -61,6 +68,19 @@ class StreamReader {
 
   static Slot slot_of(const KeyTile& tile, int index) {
     return tile.slots[std::min(tile.filled.lo + index, tile.filled.hi - 1)];
+  }
+
+  /// A task of one head pays for this list as much as for its products, so it is kept cheap.
+  void list_tokens(const KeyTile& tile, int count, const std::byte** to) const {
+    const int filled = std::min(tile.filled.size(), count);
+    if (tile.is_evenly_spaced) {
+      const std::byte* first = cache_.row(slot_of(tile, 0), 0);
+      const int64_t stride = cache_.token_stride;
+      for (int i = 0; i < filled; ++i) to[i] = first + i * stride;
+    } else {
+      for (int i = 0; i < filled; ++i) to[i] = cache_.row(slot_of(tile, i), 0);
+    }
+    std::fill(to + filled, to + count, to[filled - 1]);
   }
 
   void stage(Stream& stream, const KeyTile& tile, int first, int head) const {

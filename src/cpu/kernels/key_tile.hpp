@@ -56,6 +56,12 @@ struct KeyTile {
       filled = {range.lo - start, range.hi - start};
       for (int j = filled.lo; j < filled.hi; ++j) keys[j] = start + j;
     }
+    if (is_evenly_spaced) {
+      const Slot origin = key_slot(p, s, range.lo);
+      const int token = origin.token - filled.lo;
+      for (int j = filled.lo, end = filled.hi; j < end; ++j) slots[j] = {origin.outer, token + j};
+      return;
+    }
     for (int j = filled.lo; j < filled.hi; ++j) slots[j] = key_slot(p, s, keys[j]);
   }
 
