@@ -9,6 +9,7 @@ nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/doctor.cpp
   binding/memory.cpp
   binding/module.cpp
+  binding/onnx.cpp
   binding/options.cpp
   binding/step.cpp)
 target_link_libraries(foveal_python PRIVATE foveal::foveal)

@@ -8,6 +8,7 @@
 #include "cache.hpp"
 #include "doctor.hpp"
 #include "errors.hpp"
+#include "onnx.hpp"
 #include "openmp.hpp"
 #include "options.hpp"
 #include "step.hpp"
@@ -170,6 +171,7 @@ void define(nb::module_& module) {
   define_step(module);
   define_openmp_pool(module);
   define_cache_functions(module);
+  define_onnx(module);
   module.def("devices", list_devices);
   module.def("routes", list_routes);
   module.def("num_threads", [] { return num_threads(); });

@@ -20,14 +20,6 @@ bool is_integer(nb::handle value) {
   return PyLong_CheckExact(value.ptr()) || is_number(value, "Integral");
 }
 
-double to_real(std::string_view name, nb::handle value) {
-  if (!PyFloat_Check(value.ptr()) && !is_number(value, "Real")) wrong_type(name, value, "a float");
-  const double real = PyFloat_AsDouble(value.ptr());
-  if (PyErr_Occurred() == nullptr) return real;
-  PyErr_Clear();
-  refuse(PyExc_ValueError, "{} is beyond a float's range, expected a finite f32", name);
-}
-
 Window to_window(nb::handle value) {
   constexpr const char* kExpected = "an int or a pair of ints";
   if (!is_tuple_or_list(value)) return Window::of(to_integer("window", value, kExpected));
@@ -198,6 +190,14 @@ std::int64_t to_integer(std::string_view name, nb::handle value, const char* exp
   int overflow = 0;
   const std::int64_t integer = PyLong_AsLongLongAndOverflow(nb::int_(value).ptr(), &overflow);
   return overflow == 0 ? integer : overflow * std::numeric_limits<std::int64_t>::max();
+}
+
+double to_real(std::string_view name, nb::handle value) {
+  if (!PyFloat_Check(value.ptr()) && !is_number(value, "Real")) wrong_type(name, value, "a float");
+  const double real = PyFloat_AsDouble(value.ptr());
+  if (PyErr_Occurred() == nullptr) return real;
+  PyErr_Clear();
+  refuse(PyExc_ValueError, "{} is beyond a float's range, expected a finite f32", name);
 }
 
 std::string to_text(std::string_view name, nb::handle value) {

@@ -30,6 +30,7 @@ bool to_flag(std::string_view name, nb::handle value);
 ScaleOrder to_scale_order(std::string_view name, nb::handle swizzle, std::optional<DType> format);
 /// Saturates, since no limit lies beyond 64 bits.
 std::int64_t to_integer(std::string_view name, nb::handle value, const char* expected = "an int");
+double to_real(std::string_view name, nb::handle value);
 std::string to_text(std::string_view name, nb::handle value);
 
 }  // namespace foveal::python

@@ -8,7 +8,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/python.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/attention.md", "docs/python.md", "docs/onnx.md"]
+)
 def test_examples_run_in_order(page):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
     assert blocks

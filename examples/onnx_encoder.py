@@ -1,0 +1,92 @@
+"""Runs a sentence encoder in ONNX Runtime with that runtime's attention and with Foveal's.
+
+python examples/onnx_encoder.py [--threads N]
+"""
+
+import argparse
+import statistics
+import time
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
+from onnxruntime.transformers import optimizer
+from onnxruntime.transformers.fusion_options import FusionOptions
+
+import foveal.onnx
+
+MODEL = "Xenova/all-MiniLM-L6-v2"
+VOCABULARY = 30522
+BATCHES = {
+    "1 x 32": [32],
+    "1 x 128": [128],
+    "1 x 512": [512],
+    "4 x 256, padded": [256, 190, 130, 60],
+}
+ROUNDS = 15
+
+
+def load_model() -> Any:
+    """The published model spells attention out. ONNX Runtime's optimizer makes nodes of it."""
+    fusions = FusionOptions("bert")
+    fusions.use_multi_head_attention = True
+    path = hf_hub_download(MODEL, "onnx/model.onnx")
+    return optimizer.optimize_model(path, "bert", optimization_options=fusions).model
+
+
+def open_sessions(model: Any, threads: int) -> list[Any]:
+    """Without Foveal and with it."""
+    sessions = []
+    for with_foveal in False, True:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        # One session's idle threads would take the cores of the other.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if with_foveal:
+            options.register_custom_ops_library(foveal.onnx.library_path(model))
+        sessions.append(
+            onnxruntime.InferenceSession(
+                model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+            )
+        )
+    return sessions
+
+
+def random_batch(lengths: list[int]) -> dict[str, NDArray[np.int64]]:
+    mask = np.arange(max(lengths)) < np.array(lengths)[:, None]
+    tokens = np.random.default_rng(0).integers(VOCABULARY, size=mask.shape) * mask
+    return {
+        "input_ids": tokens,
+        "attention_mask": mask.astype(np.int64),
+        "token_type_ids": np.zeros_like(tokens),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=0, help="the default is every core")
+    threads = parser.parse_args().threads
+    # One thread's own time does not count what else the machine is doing.
+    clock = time.thread_time if threads == 1 else time.perf_counter
+    sessions = open_sessions(load_model(), threads)
+    print(f"{'tokens':16} {'ONNX Runtime':>12} {'Foveal':>12} {'speed-up':>9} {'difference':>11}")
+    for name, lengths in BATCHES.items():
+        batch = random_batch(lengths)
+        theirs, ours = (session.run(None, batch)[0] for session in sessions)
+        seconds: list[list[float]] = [[], []]
+        for _ in range(ROUNDS):
+            for session, times in zip(sessions, seconds, strict=True):
+                start = clock()
+                session.run(None, batch)
+                times.append(clock() - start)
+        before, after = (1e3 * statistics.median(times) for times in seconds)
+        difference = np.abs(ours - theirs).max()
+        print(
+            f"{name:16} {before:9.1f} ms {after:9.1f} ms {before / after:9.2f} {difference:11.1e}"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+# ONNX Runtime loads these libraries and hands them all that they call, so they link only Foveal.
+add_library(foveal_onnxruntime_objects OBJECT library.cpp runtime.cpp)
+target_include_directories(foveal_onnxruntime_objects PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(foveal_onnxruntime_objects PUBLIC foveal::foveal)
+
+function(foveal_add_operator_library target domains)
+  add_library(${target} MODULE entry.cpp)
+  target_compile_definitions(${target} PRIVATE FOVEAL_BUILDING FOVEAL_DOMAINS=${domains})
+  target_link_libraries(${target} PRIVATE foveal_onnxruntime_objects)
+  # Sessions may outlive the options that loaded it.
+  target_link_options(${target} PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:-z,nodelete>)
+  set_target_properties(${target} PROPERTIES
+    INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
+  if(SKBUILD)
+    install(TARGETS ${target} LIBRARY DESTINATION foveal COMPONENT python)
+  else()
+    install(TARGETS ${target} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  endif()
+  if(FOVEAL_PYTHON)
+    add_dependencies(foveal_python ${target})
+  endif()
+  if(FOVEAL_PYTHON AND NOT SKBUILD)
+    set_target_properties(${target} PROPERTIES
+      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/foveal)
+  endif()
+endfunction()
+
+foveal_add_operator_library(foveal_onnxruntime all)
+foveal_add_operator_library(foveal_onnxruntime_standard standard)

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "abi.hpp"
+
+namespace foveal::ort {
+
+/// ONNX Runtime gives a domain with custom operators version 1000 in a model that does not import
+/// it, and then finds none of its own operators there. Its optimizer makes com.microsoft nodes in
+/// most models, so those that do not import that domain need a library which leaves it alone.
+enum class Domains { all, standard };
+
+Status* register_operators(SessionOptions* options, const ApiBase* base, Domains wanted);
+
+}  // namespace foveal::ort

@@ -1,0 +1,7 @@
+# These only translate, and are tested through Python, so the C++ tests' builds leave them out.
+target_sources(foveal PRIVATE
+  attention.cpp
+  group_query_attention.cpp
+  multi_head_attention.cpp
+  operands.cpp
+  scores.cpp)

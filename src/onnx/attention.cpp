@@ -1,0 +1,135 @@
+// The standard Attention operator as a `Call`.
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "onnx/host_operators.hpp"
+#include "onnx/operands.hpp"
+
+namespace foveal::onnx {
+namespace {
+
+using enum DType;
+
+/// The values of `qk_matmul_output_mode`.
+enum Stage { kScaled, kCapped, kMasked, kNormalized };
+
+Operands operands_of(const Attention& node) {
+  const auto by_token = [&](std::string_view name, const Tensor& t, std::string_view attribute,
+                            int64_t heads) {
+    const Argument input(name, t, {});
+    if (node.q.rank == 4) {
+      input.expect_shape({kAny, kAny, kAny, kAny}, "[b, heads, tokens, head size] like Q");
+      return swap_heads(t);
+    }
+    input.expect_shape({kAny, kAny, kAny}, "three axes in Q, K and V, or four");
+    return split_heads(name, t, attribute, heads);
+  };
+  const Operands operands{by_token("Q", node.q, "q_num_heads", node.q_num_heads),
+                          by_token("K", node.k, "kv_num_heads", node.kv_num_heads),
+                          by_token("V", node.v, "kv_num_heads", node.kv_num_heads), node.past_key,
+                          node.past_value};
+  operands.check();
+  return operands;
+}
+
+Outputs layouts_of(const Attention& node, const Operands& operands) {
+  const int64_t keys = operands.past_capacity() + operands.new_keys();
+  Outputs layouts = operands.layouts(keys, keys);
+  if (node.q.rank == 4) {
+    layouts.output = Tensor::contiguous(
+        nullptr, node.q.dtype,
+        {operands.batch(), operands.heads(), operands.queries(), operands.v.shape[3]});
+  }
+  return layouts;
+}
+
+int64_t window_side(std::string_view name, int64_t size) {
+  if (size < -1) bad_value("{} is {}, expected -1 or more", name, size);
+  return size == -1 ? kUnbounded : size;
+}
+
+/// A mask whose last axis is short hides the keys beyond it.
+void add_mask(const Tensor& mask, Call& call) {
+  const Argument given("attn_mask", mask, {});
+  given.expect_dtype({boolean, f32, call.q.dtype});
+  const int64_t keys =
+      std::min<int64_t>(mask.rank == 0 ? kMaxCount : given.size(-1), call.k.shape[1]);
+  given.expect_broadcast(std::array{call.q.shape[0], call.q.shape[2], call.q.shape[1], keys},
+                         "[b, heads, s, total keys]");
+  call.k = slice(call.k, 1, 0, keys);
+  call.v = slice(call.v, 1, 0, keys);
+  (mask.dtype == boolean ? call.mask : call.bias) = mask;
+}
+
+/// An outside cache: the queries are the last of each sequence's keys in use.
+class UsedKeys {
+ public:
+  void add(std::span<const int64_t> counts, const Operands& operands, Call& call) {
+    if (operands.past_key) bad_value("nonpad_kv_seqlen is given with past_key, expected only one");
+    if (std::ssize(counts) != operands.batch()) {
+      bad_value("nonpad_kv_seqlen has {} entries, expected {}", counts.size(), operands.batch());
+    }
+    for (const int64_t count : counts) {
+      if (count < 0 || count > operands.new_keys()) {
+        bad_value("nonpad_kv_seqlen holds {}, expected 0 to {}", count, operands.new_keys());
+      }
+      lengths_.push_back(static_cast<int>(std::min(count, call.k.shape[1])));
+      starts_.push_back(static_cast<int>(count - operands.queries()));
+    }
+    call.kv_lengths = Tensor::contiguous(lengths_.data(), i32, {operands.batch()});
+    call.q_start = Tensor::contiguous(starts_.data(), i32, {operands.batch()});
+  }
+
+ private:
+  std::vector<int> lengths_;
+  std::vector<int> starts_;
+};
+
+}  // namespace
+
+Outputs output_layouts(const Attention& node) { return layouts_of(node, operands_of(node)); }
+
+void run(const Attention& node, const Outputs& outputs, const Context& context) {
+  const int64_t stage = node.qk_matmul_output_mode;
+  if (stage < kScaled || stage > kNormalized) {
+    bad_value("qk_matmul_output_mode is {}, expected 0 to 3", stage);
+  }
+  const Operands operands = operands_of(node);
+  const Outputs layouts = layouts_of(node, operands);
+  operands.check(outputs, layouts);
+
+  Workbench bench({}, context);
+  const auto with_past = [&](const std::optional<Tensor>& past, const Tensor& fresh,
+                             const std::optional<Tensor>& output,
+                             const std::optional<Tensor>& layout) {
+    if (!past && !output) return fresh;
+    const Tensor present = bench.output_or_scratch(output, layout);
+    bench.extend(present, past, operands.past_capacity(), fresh);
+    return swap_heads(present);
+  };
+  Call scaled{
+      .q = operands.q,
+      .k = with_past(node.past_key, operands.k, outputs.present_key, layouts.present_key),
+      .v = with_past(node.past_value, operands.v, outputs.present_value, layouts.present_value),
+      .scale = node.scale};
+  Call capped = scaled;
+  if (node.softcap > 0) capped.softcap = node.softcap;
+
+  Call call = capped;
+  call.out = node.q.rank == 4 ? swap_heads(outputs.output)
+                              : split_heads("Y", outputs.output, "q_num_heads", operands.heads());
+  call.causal = node.is_causal;
+  call.q_start = operands.past_capacity();
+  call.window = {window_side("left_window_size", node.left_window_size),
+                 window_side("right_window_size", node.right_window_size)};
+  if (node.attn_mask) add_mask(*node.attn_mask, call);
+  UsedKeys used;
+  if (node.nonpad_kv_seqlen) used.add(*node.nonpad_kv_seqlen, operands, call);
+  attention(call, context);
+
+  if (!outputs.qk) return;
+  const std::array stages{&scaled, &capped, &call, &call};
+  write_scores(*stages[stage], {.is_normalized = stage == kNormalized}, *outputs.qk, context);
+}
+
+}  // namespace foveal::onnx

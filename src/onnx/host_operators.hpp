@@ -1,0 +1,66 @@
+// The operators that only the ONNX Runtime library serves. Their arrays are on the host. Fields
+// have their ONNX names, and the functions are those of foveal/onnx.hpp.
+#pragma once
+
+#include <span>
+
+#include "foveal/onnx.hpp"
+
+namespace foveal::onnx {
+
+/// com.microsoft.GroupQueryAttention.
+struct GroupQueryAttention {
+  Tensor query{};
+  std::optional<Tensor> key{};
+  std::optional<Tensor> value{};
+  std::optional<Tensor> past_key{};
+  std::optional<Tensor> past_value{};
+  Tensor seqlens_k{};
+  std::int64_t total_sequence_length = 0;
+  std::optional<Tensor> cos_cache{};
+  std::optional<Tensor> sin_cache{};
+  /// Row-major, with a row for each sequence.
+  std::optional<std::span<const std::int64_t>> position_ids{};
+  std::optional<Tensor> attention_bias{};
+  std::optional<Tensor> head_sink{};
+  std::optional<Tensor> query_seqlens{};
+
+  std::int64_t num_heads = 0;
+  std::int64_t kv_num_heads = 0;
+  double scale = 0;
+  double softcap = 0;
+  bool causal = true;
+  std::int64_t local_window_size = -1;
+  bool do_rotary = false;
+  bool rotary_interleaved = false;
+  bool smooth_softmax = false;
+  std::int64_t qk_output = 0;
+};
+
+/// The standard Attention, from opset 23 on.
+struct Attention {
+  Tensor q{};
+  Tensor k{};
+  Tensor v{};
+  std::optional<Tensor> attn_mask{};
+  std::optional<Tensor> past_key{};
+  std::optional<Tensor> past_value{};
+  std::optional<std::span<const std::int64_t>> nonpad_kv_seqlen{};
+
+  std::int64_t q_num_heads = 0;
+  std::int64_t kv_num_heads = 0;
+  std::optional<double> scale{};
+  double softcap = 0;
+  bool is_causal = false;
+  std::int64_t left_window_size = -1;
+  std::int64_t right_window_size = -1;
+  std::int64_t qk_matmul_output_mode = 0;
+};
+
+FOVEAL_API Outputs output_layouts(const GroupQueryAttention& node);
+FOVEAL_API Outputs output_layouts(const Attention& node);
+FOVEAL_API void run(const GroupQueryAttention& node, const Outputs& outputs,
+                    const Context& context);
+FOVEAL_API void run(const Attention& node, const Outputs& outputs, const Context& context);
+
+}  // namespace foveal::onnx

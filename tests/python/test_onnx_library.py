@@ -1,0 +1,128 @@
+"""The operator library as a whole, and the node tests of Attention that ship with `onnx`."""
+
+import importlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx_support import assert_all_close, model_of, onnx, open_session, run_node
+from support import BF16, normal
+
+import foveal
+
+
+def node_tests():
+    # Importing the module lists its cases. `collect_testcases` would make every operator's.
+    importlib.import_module("onnx.backend.test.case.node.attention")
+    cases = importlib.import_module("onnx.backend.test.case.node")._NodeTestCases
+    found = [case for case in cases if [n.op_type for n in case.model.graph.node] == ["Attention"]]
+    assert found
+    return found
+
+
+def run_bound(session, inputs, like_outputs):
+    """Through raw memory, since ONNX Runtime does not know NumPy's bfloat16."""
+    inputs = [np.ascontiguousarray(x) for x in inputs]
+    outputs = [np.full(x.shape, np.nan, x.dtype) for x in like_outputs]
+    binding = session.io_binding()
+    for bind, ports, arrays in (
+        (binding.bind_input, session.get_inputs(), inputs),
+        (binding.bind_output, session.get_outputs(), outputs),
+    ):
+        for port, x in zip(ports, arrays, strict=True):
+            element = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+            bind(port.name, "cpu", 0, element, x.shape, x.ctypes.data)
+    session.run_with_iobinding(binding)
+    return outputs
+
+
+@pytest.mark.parametrize("case", node_tests(), ids=lambda case: case.name)
+def test_node(case):
+    ((inputs, expected),) = case.data_sets
+    results = run_bound(open_session(case.model), inputs, expected)
+    for result, wanted in zip(results, expected, strict=True):
+        # The tolerances of that package's own runner.
+        rtol = max(case.rtol, 2**-6) if wanted.dtype == BF16 else case.rtol
+        np.testing.assert_allclose(result.astype(float), wanted.astype(float), rtol, case.atol)
+
+
+HEAD_MAJOR = {"Q": normal(1, 4, 300, 64), "K": normal(1, 2, 300, 64), "V": normal(1, 2, 300, 32)}
+
+
+@pytest.mark.parametrize("opset", [23, 24, 25])
+def test_the_result_is_foveals_own(opset):
+    model = model_of("Attention", HEAD_MAJOR, is_causal=1)
+    model.opset_import[0].version = opset
+    (out,) = open_session(model).run(None, HEAD_MAJOR)
+    own = foveal.attention(*(x.swapaxes(1, 2) for x in HEAD_MAJOR.values()), causal=True)
+    np.testing.assert_array_equal(out, own.swapaxes(1, 2))
+
+
+@pytest.mark.parametrize("form", ["proto", "bytes", "path"])
+def test_a_standard_model_is_still_optimized(form, tmp_path):
+    model = model_of("Attention", HEAD_MAJOR)
+    del model.opset_import[1]
+    # The optimizer makes these two a com.microsoft.QuickGelu.
+    model.graph.node[0].output[0] = "attended"
+    model.graph.node.append(onnx.helper.make_node("Sigmoid", ["attended"], ["gate"]))
+    model.graph.node.append(onnx.helper.make_node("Mul", ["attended", "gate"], ["gated"]))
+    model.graph.node.append(onnx.helper.make_node("Neg", ["gated"], ["output"]))
+    onnx.save(model, tmp_path / "model.onnx")
+    given = {"proto": model, "bytes": model.SerializeToString(), "path": tmp_path / "model.onnx"}
+    session = open_session(model, library=foveal.onnx.library_path(given[form]))
+    expected = open_session(model, with_foveal=False).run(None, HEAD_MAJOR)
+    assert_all_close(session.run(None, HEAD_MAJOR), expected)
+    model.graph.node[0].attribute.append(onnx.helper.make_attribute("qk_matmul_output_mode", 4))
+    with pytest.raises(Exception, match="Foveal: "):
+        open_session(model, library=foveal.onnx.library_path(model)).run(None, HEAD_MAJOR)
+
+
+def test_a_domain_that_is_used_has_to_be_imported():
+    model = model_of("MultiHeadAttention", {"query": normal(1, 2, 1, 3, 8)}, num_heads=1)
+    assert foveal.onnx.library_path(model) == foveal.onnx.library_path()
+    del model.opset_import[1]
+    with pytest.raises(ValueError, match="has MultiHeadAttention but does not import its domain"):
+        foveal.onnx.library_path(model)
+
+
+def test_an_output_may_be_skipped():
+    model = model_of("Attention", HEAD_MAJOR, ("output", "", "present_value"))
+    np.testing.assert_array_equal(open_session(model).run(None, HEAD_MAJOR)[1], HEAD_MAJOR["V"])
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts threads as Linux does")
+def test_foveal_starts_no_threads():
+    session = open_session(model_of("Attention", HEAD_MAJOR), threads=2)
+    foveal.set_num_threads(16)
+    try:
+        before = set(Path("/proc/self/task").iterdir())
+        results = session.run(None, HEAD_MAJOR)
+        assert set(Path("/proc/self/task").iterdir()) <= before
+    finally:
+        foveal.set_num_threads(0)
+    assert_all_close(results, run_node("Attention", HEAD_MAJOR, with_foveal=False))
+
+
+def test_one_session_serves_many_threads():
+    session = open_session(model_of("Attention", HEAD_MAJOR), threads=2)
+    with ThreadPoolExecutor(4) as pool:
+        outs = list(pool.map(lambda _: session.run(None, HEAD_MAJOR)[0], range(8)))
+    assert all(np.array_equal(out, outs[0]) for out in outs)
+
+
+@pytest.mark.parametrize(
+    ("change", "attributes", "message"),
+    [
+        ({"attn_mask": np.ones((300, 300), np.int8)}, {}, "Foveal: attn_mask has ONNX data type 3"),
+        ({"attn_mask": normal(7, 300)}, {}, r"attn_mask has shape \[7, 300\]"),
+        ({"K": normal(1, 300, 128)}, {}, "K has shape"),
+        ({"K": normal(1, 3, 300, 64), "V": normal(1, 3, 300, 8)}, {}, "multiple of k's 3 heads"),
+        ({"nonpad_kv_seqlen": np.array([301])}, {}, "nonpad_kv_seqlen holds 301"),
+        ({}, {"left_window_size": -2}, "left_window_size is -2"),
+        ({}, {"qk_matmul_output_mode": 4}, "qk_matmul_output_mode is 4"),
+    ],
+)
+def test_refusals_name_the_cause(change, attributes, message):
+    with pytest.raises(Exception, match=message):
+        run_node("Attention", HEAD_MAJOR | change, **attributes)
