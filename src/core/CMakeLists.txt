@@ -4,6 +4,7 @@ target_sources(foveal_objects PRIVATE
   attention.cpp
   convert.cpp
   devices.cpp
+  files.cpp
   footprint.cpp
   merge.cpp
   passes.cpp

@@ -3,12 +3,10 @@
 #include "core/passes.hpp"
 
 #include <atomic>
-#include <cerrno>
 #include <cstdlib>
-#include <fstream>
-#include <random>
 
 #include "core/fail.hpp"
+#include "core/files.hpp"
 #include "core/planner.hpp"
 #include "foveal/doctor.hpp"
 
@@ -18,13 +16,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kRecordFormat = 1;
-
-/// FNV-1a: unlike std::hash it is the same in every build.
-uint64_t stable_hash(std::string_view text) {
-  uint64_t hash = 0xCBF29CE484222325U;
-  for (const char c : text) hash = (hash ^ static_cast<uint8_t>(c)) * 0x100000001B3U;
-  return hash;
-}
 
 struct Record {
   Record(const Route& route, Device device)
@@ -36,25 +27,6 @@ struct Record {
   std::string text;
   fs::path path;
 };
-
-void write_atomically(const fs::path& path, std::string_view text) {
-  fs::create_directories(path.parent_path());
-  std::random_device entropy;
-  const fs::path draft = fs::path(path) += fmt::format(".{:08x}{:08x}", entropy(), entropy());
-  std::ofstream file(draft, std::ios::binary);
-  file << text;
-  file.close();
-  std::error_code error;
-  if (file) {
-    fs::rename(draft, path, error);
-  } else {
-    error.assign(errno, std::generic_category());
-  }
-  if (file && !error) return;
-  std::error_code ignored;
-  fs::remove(draft, ignored);
-  throw fs::filesystem_error("cannot record the pass", path, error);
-}
 
 /// A list that only grows at its head and takes no lock, which a `fork` could leave held.
 struct Known {
@@ -96,10 +68,7 @@ fs::path cache_dir() {
 bool load_pass(const Route& route, Device device) {
   if (cache_dir().empty()) return false;
   const Record record(route, device);
-  std::string stored(record.text.size() + 1, '\0');
-  std::ifstream file(record.path, std::ios::binary);
-  stored.resize(file.read(stored.data(), std::ssize(stored)).gcount());
-  return stored == record.text;
+  return read_start(record.path, record.text.size() + 1) == record.text;
 }
 
 void store_pass(const Route& route, Device device, bool passed) {

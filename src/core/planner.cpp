@@ -7,7 +7,9 @@
 #include "core/buffer.hpp"
 #include "core/fail.hpp"
 #include "core/passes.hpp"
+#include "core/plans.hpp"
 #include "core/validate.hpp"
+#include "tuning/winners.hpp"
 
 namespace foveal {
 namespace {
@@ -63,8 +65,19 @@ double cost_of(const Route& route, const Problem& p, const Context& context) {
   return kSecondPassShare * route.cost(first_pass(p), context);
 }
 
-Bid ask(const Route& route, const Problem& problem, const Context& context) {
-  Bid bid{&route, refusal(route, problem)};
+Refusal refusal_of_problem(const Route& route, const Problem& problem) {
+  if (problem.extra && !route.reads_extra) return "it takes no extra segment";
+  if (problem.qkv_bias && !route.adds_qkv_bias) return "it takes no qkv_bias";
+  for (const Rows* cache : {&problem.k, &problem.v, &problem.extra.k, &problem.extra.v}) {
+    if (has_scale_bytes(cache->dtype) && !route.reads_scale_bytes) {
+      return fmt::format("it does not read {}", name(cache->dtype));
+    }
+  }
+  return as_given_to(route, problem, route.declines);
+}
+
+Bid offer(const Route& route, const Problem& problem, Refusal reason, const Context& context) {
+  Bid bid{&route, std::move(reason)};
   if (bid.refusal) return bid;
   // Costs follow the lengths, and two routes need not give the same bits.
   bid.cost = problem.batch_invariant ? 0 : cost_of(route, problem, context);
@@ -72,15 +85,73 @@ Bid ask(const Route& route, const Problem& problem, const Context& context) {
   return bid;
 }
 
+Bid ask(const Route& route, const Problem& problem, const Context& context) {
+  return offer(route, problem, refusal(route, problem), context);
+}
+
 std::optional<Bid> best_bid(std::span<const Route> routes, const Problem& problem,
                             std::string_view forced_route, const Context& context) {
   std::optional<Bid> best;
   for (const Route& route : routes) {
     if (!forced_route.empty() && route.name != forced_route) continue;
-    const Bid bid = ask(route, problem, context);
-    if (!bid.refusal && (!best || bid.beats(*best))) best = bid;
+    // Another route's bid shows that the device is there.
+    const bool loads_late = route.loads_library && best;
+    const Bid bid = loads_late ? offer(route, problem, refusal_of_problem(route, problem), context)
+                               : ask(route, problem, context);
+    if (bid.refusal || (best && !bid.beats(*best))) continue;
+    if (!loads_late || !route.unavailable(problem.device)) best = bid;
   }
   return best;
+}
+
+Variant own_choice(const Route& route, const Problem& problem, const Context& context) {
+  return as_given_to(route, problem, [&](const Problem& p) { return route.choose(p, context); });
+}
+
+std::vector<Variant> variants_of(const Route& route, const Problem& problem,
+                                 const Context& context) {
+  return as_given_to(route, problem, [&](const Problem& p) { return route.variants(p, context); });
+}
+
+/// What `tune` has stored for calls like this one. It may have measured other lengths, and its
+/// file is not trusted, so the route has to accept this call and to list the variant.
+std::optional<Plan> tuned_plan(const Problem& problem, std::string_view forced_route,
+                               const Context& context) {
+  const auto [route, stored] = tuning::stored_winner(problem, forced_route, context);
+  if (route == nullptr || refusal(*route, problem)) return std::nullopt;
+  if (!forced_route.empty() && route->name != forced_route) return std::nullopt;
+  const Backend& backend = backend_for(problem.device.kind);
+  const Evidence evidence = evidence_on(*route, problem.device);
+  if (evidence != Evidence::hardware &&
+      evidence < best_bid(backend.routes(), problem, forced_route, context)->evidence) {
+    return std::nullopt;
+  }
+  std::optional<Variant> nearest;
+  const auto distance = [wanted = stored](Variant v) {
+    return std::abs(int64_t{v.splits} - wanted.splits);
+  };
+  for (const Variant variant : variants_of(*route, problem, context)) {
+    if (variant.tile != stored.tile) continue;
+    if (!nearest || distance(variant) < distance(*nearest)) nearest = variant;
+  }
+  return Plan{&backend, route, nearest ? *nearest : own_choice(*route, problem, context)};
+}
+
+Plan estimated_plan(const Problem& problem, std::string_view forced_route, const Context& context) {
+  const Backend& backend = backend_for(problem.device.kind);
+  if (const std::optional<Bid> best = best_bid(backend.routes(), problem, forced_route, context)) {
+    return {&backend, best->route, own_choice(*best->route, problem, context)};
+  }
+  std::vector<std::string> reasons;
+  for (const Verdict& verdict :
+       explain(backend.routes(), problem, forced_route, context).verdicts) {
+    if (forced_route.empty() || verdict.route == forced_route) {
+      reasons.push_back(fmt::format("{}: {}", verdict.route, verdict.reason));
+    }
+  }
+  fail(ErrorKind::unsupported, "{} on {} ({})",
+       forced_route.empty() ? "no route serves this call" : "the forced route declines this call",
+       name(problem.device), fmt::join(reasons, "; "));
 }
 
 std::string why_it_lost(const Bid& bid, const Bid& winner) {
@@ -108,14 +179,7 @@ Problem as_launched(const Route& route, const Problem& problem) {
 
 Refusal refusal(const Route& route, const Problem& problem) {
   if (Refusal reason = route.unavailable(problem.device)) return reason;
-  if (problem.extra && !route.reads_extra) return "it takes no extra segment";
-  if (problem.qkv_bias && !route.adds_qkv_bias) return "it takes no qkv_bias";
-  for (const Rows* cache : {&problem.k, &problem.v, &problem.extra.k, &problem.extra.v}) {
-    if (has_scale_bytes(cache->dtype) && !route.reads_scale_bytes) {
-      return fmt::format("it does not read {}", name(cache->dtype));
-    }
-  }
-  return as_given_to(route, problem, route.declines);
+  return refusal_of_problem(route, problem);
 }
 
 std::pair<const Backend*, const Route*> find_route(std::string_view wanted) {
@@ -155,32 +219,44 @@ Device target_device(const Call& call) {
 }
 
 Plan plan(const Problem& problem, std::string_view forced_route, const Context& context) {
-  const Backend& backend = backend_for(problem.device.kind);
-  if (const std::optional<Bid> best = best_bid(backend.routes(), problem, forced_route, context)) {
-    const auto choose = [&](const Problem& p) { return best->route->choose(p, context); };
-    return {&backend, best->route, as_given_to(*best->route, problem, choose)};
-  }
-  std::vector<std::string> reasons;
-  for (const Verdict& verdict :
-       explain(backend.routes(), problem, forced_route, context).verdicts) {
-    if (forced_route.empty() || verdict.route == forced_route) {
-      reasons.push_back(fmt::format("{}: {}", verdict.route, verdict.reason));
+  const std::optional<Plan> tuned = tuned_plan(problem, forced_route, context);
+  return tuned ? *tuned : estimated_plan(problem, forced_route, context);
+}
+
+std::vector<Plan> every_plan(const Problem& problem, std::string_view forced_route,
+                             const Context& context) {
+  const Plan untuned = estimated_plan(problem, forced_route, context);
+  std::vector<Bid> bids;
+  for (const Route& route : untuned.backend->routes()) {
+    if (!forced_route.empty() && route.name != forced_route) continue;
+    const Bid bid = ask(route, problem, context);
+    if (!bid.refusal && bid.evidence == evidence_on(*untuned.route, problem.device)) {
+      bids.push_back(bid);
     }
   }
-  fail(ErrorKind::unsupported, "{} on {} ({})",
-       forced_route.empty() ? "no route serves this call" : "the forced route declines this call",
-       name(problem.device), fmt::join(reasons, "; "));
+  std::ranges::stable_sort(bids, {}, &Bid::cost);
+  std::vector plans{untuned};
+  for (const Bid& bid : bids) {
+    for (const Variant variant : variants_of(*bid.route, problem, context)) {
+      if (bid.route == untuned.route && variant == untuned.variant) continue;
+      plans.push_back({untuned.backend, bid.route, variant});
+    }
+  }
+  return plans;
 }
 
 Explanation explain(std::span<const Route> routes, const Problem& problem,
                     std::string_view forced_route, const Context& context) {
   const std::optional<Bid> best = best_bid(routes, problem, forced_route, context);
   Explanation explanation{best ? std::string(best->route->name) : "", problem.device, {}};
+  const std::optional<Plan> tuned = tuned_plan(problem, forced_route, context);
+  if (tuned) explanation.route = tuned->route->name;
   for (const Route& route : routes) {
     const Bid bid = ask(route, problem, context);
     std::string reason = bid.refusal.value_or("");
     if (!bid.refusal && route.name != explanation.route) {
       reason = best && forced_route.empty() ? why_it_lost(bid, *best) : "another route is forced";
+      if (tuned && forced_route.empty()) reason = "tuning measured the chosen route as faster";
     }
     explanation.verdicts.push_back({std::string(route.name), route.evidence, !bid.refusal, reason});
   }

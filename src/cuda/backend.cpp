@@ -6,6 +6,8 @@
 #include "cuda/runtime.hpp"
 #include "cuda/sm80/routes.hpp"
 #include "cuda/sm90/routes.hpp"
+#include "cuda/stopwatch.hpp"
+#include "decomposed/cuda.hpp"
 
 namespace foveal::cuda {
 namespace {
@@ -27,6 +29,7 @@ class CudaBackend final : public Backend {
                                    with_qkv_bias<sm80::decode_route, KeyDots::added>(),
                                    with_qkv_bias<sm80::short_route, KeyDots::added>(),
                                    with_qkv_bias<sm80::gather_route, KeyDots::added>()});
+      listed.push_back(with_qkv_bias<decomposed_route>());
       return listed;
     }();
     return all;
@@ -72,6 +75,20 @@ class CudaBackend final : public Backend {
     cuda::append(p, context);
   }
   void sum(const SumProblem& p, const Context& context) const override { cuda::sum(p, context); }
+
+  [[nodiscard]] Stopwatch stopwatch(Device device, const Context& context,
+                                    Operands operands) const override {
+    return cuda::stopwatch(device, context, operands);
+  }
+  [[nodiscard]] bool is_capturing(Device device, const Context& context) const override {
+    const DeviceScope scope(device);
+    return capture_id(context) >= 0;
+  }
+  [[nodiscard]] std::string driver_version() const override {
+    int number = 0;
+    check(cudaDriverGetVersion(&number), "read its driver's version");
+    return std::to_string(number);
+  }
 };
 
 }  // namespace

@@ -57,7 +57,8 @@ endif()
 target_sources(foveal_objects PRIVATE
   src/cuda/backend.cpp
   src/cuda/runtime.cpp
-  src/cuda/schedule.cpp)
+  src/cuda/schedule.cpp
+  src/decomposed/cublaslt.cpp)
 foveal_add_kernels(foveal_cuda SOURCES
   src/cuda/balance.cu
   src/cuda/cache.cu
@@ -65,7 +66,9 @@ foveal_add_kernels(foveal_cuda SOURCES
   src/cuda/merge.cu
   src/cuda/qkv_bias.cu
   src/cuda/sum.cu
-  src/cuda/sm80/gather.cu)
+  src/cuda/sm80/gather.cu
+  src/cuda/stopwatch.cu
+  src/decomposed/cuda.cu)
 
 target_sources(foveal_objects PRIVATE
   src/cuda/sm80/layout.cpp

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "core/route.hpp"
+
+namespace foveal::cuda {
+
+/// Times work between two events.
+Stopwatch stopwatch(Device device, const Context& context, Operands operands);
+
+}  // namespace foveal::cuda

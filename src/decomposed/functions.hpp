@@ -1,0 +1,38 @@
+// Elementary functions for the host, CUDA and HIP, whose kernels have no mathematics library.
+#pragma once
+
+#include <cmath>
+
+#include "core/portable.hpp"
+
+#ifdef __HIP__
+#define FOVEAL_BUILT_IN(function) __builtin_##function
+#else
+#define FOVEAL_BUILT_IN(function) function
+#endif
+
+namespace foveal::decomposed {
+
+/// Passes over a NaN.
+FOVEAL_SHARED float larger(float a, float b) { return FOVEAL_BUILT_IN(fmaxf)(a, b); }
+FOVEAL_SHARED float magnitude(float x) { return FOVEAL_BUILT_IN(fabsf)(x); }
+FOVEAL_SHARED float with_sign_of(float x, float size) {
+  return FOVEAL_BUILT_IN(copysignf)(size, x);
+}
+FOVEAL_SHARED float exponential(float x) { return FOVEAL_BUILT_IN(exp2f)(x * kLog2E); }
+FOVEAL_SHARED float logarithm(float x) { return FOVEAL_BUILT_IN(log2f)(x) * kLn2; }
+
+FOVEAL_SHARED float hyperbolic_tangent(float x) {
+  if (magnitude(x) > 0.8F) return with_sign_of(x, 1 - 2 / (exponential(2 * magnitude(x)) + 1));
+  // Near zero that form cancels. This is Lambert's continued fraction, to its fifth term.
+  const float square = x * x;
+  return x - x * square * (315 + 14 * square) / (945 + square * (420 + 15 * square));
+}
+
+/// The nearest value in f16's finite range. A NaN stays one.
+FOVEAL_SHARED float saturated(float x) {
+  constexpr float kLargestF16 = 65504;
+  return magnitude(x) > kLargestF16 ? with_sign_of(x, kLargestF16) : x;
+}
+
+}  // namespace foveal::decomposed

@@ -1,0 +1,9 @@
+#include "decomposed/hipblaslt.hpp"
+
+namespace foveal::decomposed {
+
+std::unique_ptr<GemmLibrary> open_hipblaslt(const char* file) {
+  return std::make_unique<LtLibrary<HipblasLt>>(file);
+}
+
+}  // namespace foveal::decomposed

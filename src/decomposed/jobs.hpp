@@ -1,0 +1,132 @@
+// The route's kernels other than the softmax.
+#pragma once
+
+#include "decomposed/softmax.hpp"
+
+namespace foveal::decomposed {
+
+/// The first `columns` of a matrix's `rows`, shared out among teams run by run.
+struct Runs {
+  static constexpr int kThreads = 256;
+  static constexpr int kMostTeams = 2048;
+
+  Matrix matrix;
+  int rows = 0;
+  int columns = 0;
+
+  [[nodiscard]] FOVEAL_SHARED int per_row() const { return ceil_div(columns, kRun); }
+  /// Short rows go together, so that a team has a run for each thread.
+  [[nodiscard]] FOVEAL_SHARED int rows_at_once() const { return ceil_div(kThreads, per_row()); }
+  [[nodiscard]] FOVEAL_SHARED int teams() const {
+    return clamp(ceil_div(rows, rows_at_once()), 1, kMostTeams);
+  }
+  [[nodiscard]] FOVEAL_SHARED static int threads() { return kThreads; }
+
+  /// Calls `visit(row, column)` on this thread's runs.
+  template <class Team, class Visit>
+  FOVEAL_SHARED void for_each(const Team& team, Visit visit) const {
+    const int step = rows_at_once();
+    for (int first = team.index * step; first < rows; first += teams() * step) {
+      const int count = clamp(rows - first, 0, step) * per_row();
+      for (int i = team.rank; i < count; i += team.size) {
+        visit(first + i / per_row(), i % per_row() * kRun);
+      }
+    }
+  }
+};
+
+/// Copies a slab of queries, keys or values into a matrix, dequantized and padded with zeros.
+struct Pack : Runs {
+  Rows from;
+  Slab slab;
+
+  template <class Team>
+  FOVEAL_SHARED void run(const Team& team) const {
+    const bool is_aligned = has_aligned_runs(from, columns);
+    const bool narrows = matrix.dtype == DType::f16 && from.dtype != DType::f16;
+    for_each(team, [&](int row, int column) {
+      const Place at = slab.place(row);
+      Run run{};
+      if (is_aligned) {
+        run = load_run(from.row(at.slot(), at.head) + column * from.channel_stride, from.dtype);
+      }
+      FOVEAL_UNROLLED
+      for (int i = 0; i < kRun; ++i) {
+        if (!is_aligned && column + i < columns) {
+          run.x[i] = from.number(at.slot(), at.head, column + i);
+        }
+        if (narrows) run.x[i] = saturated(run.x[i]);
+      }
+      store_run(matrix.at(row, column), matrix.dtype, run);
+    });
+  }
+};
+
+/// Normalizes a slab's weighted sums into the output.
+struct Finish : Runs {
+  const float* factors = nullptr;
+  Rows out;
+  Slab slab;
+
+  template <class Team>
+  FOVEAL_SHARED void run(const Team& team) const {
+    const bool is_aligned = has_aligned_runs(out, columns);
+    for_each(team, [&](int row, int column) {
+      const Place at = slab.place(row);
+      const float factor = factors[row];
+      Run run = load_run(matrix.at(row, column), DType::f32);
+      // The sums of a row that sees no key may hold anything.
+      FOVEAL_UNROLLED
+      for (float& x : run.x) x = factor == 0 ? 0 : x * factor;
+      std::byte* to = out.row(at.slot(), at.head) + column * out.channel_stride;
+      if (is_aligned) return store_run(to, out.dtype, run);
+      FOVEAL_UNROLLED
+      for (int i = 0; i < kRun; ++i) {
+        if (column + i < columns) store_number(to + i * out.channel_stride, out.dtype, run.x[i]);
+      }
+    });
+  }
+};
+
+/// Fills a GEMM's output with NaN, so that a candidate cannot pass on the last one's result.
+struct Poison : Runs {
+  template <class Team>
+  FOVEAL_SHARED void run(const Team& team) const {
+    Run run;
+    for (float& x : run.x) x = same_bits<float>(0x7FC00000U);
+    for_each(team,
+             [&](int row, int column) { store_run(matrix.at(row, column), matrix.dtype, run); });
+  }
+};
+
+/// Condenses a GEMM's output, so that candidates can be compared without room for a second one.
+struct Digest : Runs {
+  /// Of one team's share.
+  struct Sums {
+    /// Each element has a pseudo-random sign, so that errors and swaps do not cancel.
+    float signed_values = 0;
+    float squares = 0;
+  };
+  Sums* sums = nullptr;
+
+  template <class Team>
+  FOVEAL_SHARED void run(const Team& team) const {
+    Sums own;
+    for_each(team, [&](int row, int column) {
+      const Run run = load_run(matrix.at(row, column), matrix.dtype);
+      uint32_t signs = static_cast<uint32_t>(row) * 0x9E3779B1U + column;
+      signs = (signs ^ signs >> 15) * 0x85EBCA6BU >> 24;
+      FOVEAL_UNROLLED
+      for (int i = 0; i < kRun; ++i) {
+        if (column + i >= columns) continue;
+        const float x = matrix.dtype == DType::f16 ? saturated(run.x[i]) : run.x[i];
+        own.signed_values += (signs >> i & 1) != 0 ? x : -x;
+        own.squares += x * x;
+      }
+    });
+    own = {team.sum(own.signed_values), team.sum(own.squares)};
+    if (team.rank == 0) sums[team.index] = own;
+  }
+};
+
+}  // namespace foveal::decomposed

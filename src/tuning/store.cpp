@@ -1,0 +1,90 @@
+#include "tuning/store.hpp"
+
+#include "core/fail.hpp"
+#include "core/files.hpp"
+#include "foveal/doctor.hpp"
+#include "foveal/tuning.hpp"
+#include "tuning/memo.hpp"
+
+namespace foveal::tuning {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kFormatLine = "foveal tuning 1\n";
+constexpr size_t kLongestEntry = 4096;
+
+fs::path folder_of(Shelf shelf) {
+  return cache_dir() / "tuning" / (shelf == Shelf::routes ? "routes" : "gemms");
+}
+
+fs::path path_of(Shelf shelf, std::string_view key) {
+  return folder_of(shelf) / fmt::format("{:016x}", stable_hash(key));
+}
+
+std::string heading(std::string_view key) {
+  return fmt::format("{}key {}\nwinner ", kFormatLine, key);
+}
+
+std::string sealed(const std::string& body) {
+  return fmt::format("{}\ncheck {:016x}\n", body, stable_hash(body));
+}
+
+}  // namespace
+
+std::string device_key(const Backend& backend, Device device) {
+  const std::string driver = backend.driver_version();
+  return fmt::format("{} {}; Foveal {}{}{}", name(device.kind),
+                     backend.device_names().at(device.index), version(),
+                     driver.empty() ? "" : "; driver ", driver);
+}
+
+std::optional<std::string> load_entry(Shelf shelf, std::string_view key) {
+  if (cache_dir().empty()) return std::nullopt;
+  const std::optional<std::string> text = read_start(path_of(shelf, key), kLongestEntry);
+  if (!text) return std::nullopt;
+  const std::string body = text->substr(0, text->rfind("\ncheck "));
+  if (*text != sealed(body)) {
+    warn_of_entry(shelf, key, "is damaged");
+  } else if (!body.starts_with(kFormatLine)) {
+    warn_of_entry(shelf, key, "has another version's format");
+  } else if (!body.starts_with(heading(key))) {
+    warn_of_entry(shelf, key, "belongs to another device, version or shape");
+  } else {
+    return body.substr(heading(key).size());
+  }
+  return std::nullopt;
+}
+
+bool save_entry(Shelf shelf, std::string_view key, std::string_view winner) {
+  if (cache_dir().empty()) return false;
+  try {
+    write_atomically(path_of(shelf, key), sealed(heading(key).append(winner)));
+    return true;
+  } catch (const fs::filesystem_error&) {
+    return false;
+  }
+}
+
+bool has_entries(Shelf shelf) {
+  std::error_code error;
+  return !cache_dir().empty() && !fs::is_empty(folder_of(shelf), error) && !error;
+}
+
+void warn_of_entry(Shelf shelf, std::string_view key, std::string_view why) {
+  const std::string line =
+      fmt::format("foveal: warning: ignoring the tuning entry {}: it {}. Tuning replaces it.\n",
+                  path_of(shelf, key).string(), why);
+  std::fputs(line.c_str(), stderr);
+}
+
+}  // namespace foveal::tuning
+
+void foveal::clear_tuning() {
+  if (!cache_dir().empty()) {
+    for (const auto shelf : {tuning::Shelf::routes, tuning::Shelf::gemms}) {
+      std::filesystem::remove_all(tuning::folder_of(shelf));
+    }
+  }
+  ++tuning::generation;
+}

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "core/planner.hpp"
+#include "foveal/tuning.hpp"
+#include "tuning/results.hpp"
+
+namespace foveal::tuning {
+
+/// Races plans for the call of `results`, and stores nothing. The first is the incumbent.
+Tuning race_plans(std::span<const Plan> plans, const Results& results, const Context& context,
+                  const TuneOptions& options);
+
+}  // namespace foveal::tuning
