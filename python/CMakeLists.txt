@@ -11,7 +11,8 @@ nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/module.cpp
   binding/onnx.cpp
   binding/options.cpp
-  binding/step.cpp)
+  binding/step.cpp
+  binding/tuning.cpp)
 target_link_libraries(foveal_python PRIVATE foveal::foveal)
 set_target_properties(foveal_python PROPERTIES OUTPUT_NAME _core)
 

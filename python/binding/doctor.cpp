@@ -4,8 +4,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "errors.hpp"
 #include "foveal/doctor.hpp"
+#include "os_errors.hpp"
 
 namespace foveal::python {
 namespace {
@@ -20,16 +20,7 @@ nb::tuple call_check_route(std::string_view route, int device_index) {
 }
 
 void call_record_check(std::string_view route, int device_index, bool passed) {
-  try {
-    record_check(route, device_index, passed);
-  } catch (const std::filesystem::filesystem_error& error) {
-    const nb::tuple reason = error.path1().empty()
-                                 ? nb::make_tuple(error.what())
-                                 : nb::make_tuple(error.code().value(), error.code().message(),
-                                                  nb::str(nb::cast(error.path1())));
-    PyErr_SetObject(PyExc_OSError, reason.ptr());
-    throw nb::python_error();
-  }
+  with_os_errors([&] { record_check(route, device_index, passed); });
 }
 
 }  // namespace

@@ -12,6 +12,7 @@
 #include "openmp.hpp"
 #include "options.hpp"
 #include "step.hpp"
+#include "tuning.hpp"
 
 namespace foveal::python {
 namespace {
@@ -170,6 +171,7 @@ void define(nb::module_& module) {
   define_doctor(module);
   define_step(module);
   define_openmp_pool(module);
+  define_tuning(module);
   define_cache_functions(module);
   define_onnx(module);
   module.def("devices", list_devices);

@@ -5,8 +5,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "errors.hpp"
 #include "options.hpp"
+#include "os_errors.hpp"
 
 namespace foveal::python {
 namespace {

@@ -16,23 +16,30 @@ from foveal._routes import (
     routes,
     set_num_threads,
 )
+from foveal._settings import Settings, configure, settings
+from foveal._tuning import Candidate, Tuning, clear_tuning, tune
 
 __version__: str = _core.version
 
 __all__ = [
+    "Candidate",
     "Checkup",
     "DeviceInfo",
     "Explanation",
     "Quantized",
     "Rotary",
     "RouteInfo",
+    "Settings",
     "Step",
+    "Tuning",
     "UnsupportedError",
     "Verdict",
     "append",
     "attention",
     "cache_dir",
     "check_route",
+    "clear_tuning",
+    "configure",
     "dequantize",
     "devices",
     "explain",
@@ -44,5 +51,7 @@ __all__ = [
     "reference",
     "routes",
     "set_num_threads",
+    "settings",
+    "tune",
     "workspace_bytes",
 ]
