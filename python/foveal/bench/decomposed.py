@@ -4,10 +4,10 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from unittest import mock
 
 import foveal
 from foveal.bench.contender import Contender, Entry, enter_foveal

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from foveal.bench import call_cost, memory
+from foveal.bench import call_cost, decomposed, memory
 from foveal.bench.files import replacing
 from foveal.bench.recorded import RecordedRow, recording_for
 from foveal.bench.results import Measurement, Results, RowResult, geometric_mean
@@ -28,6 +28,7 @@ def settings_table(results: Results) -> Table:
 def summary(results: Results) -> list[Table]:
     tables = [_group_table(group, rows) for group, rows in results.groups().items()]
     tables += [_recorded_table(results), _memory_table(results), _call_cost_table(results)]
+    tables.append(_decomposed_table(results))
     return [table for table in [*tables, _faults_table(results)] if table.rows]
 
 
@@ -129,9 +130,31 @@ def _call_cost_table(results: Results) -> Table:
     return table
 
 
+def _decomposed_table(results: Results) -> Table:
+    columns = ["row", "scores", "budget, MiB>", "untuned>", "tuned>", "gain>", "tuning>"]
+    columns += ["peak, MiB>", "error>", "gemms>", "speedup>"]
+    table = Table("The decomposed route", columns, note=decomposed.DESCRIPTION)
+    for point in results.decomposed:
+        times = {name: m.seconds for name, m in point.contenders.items() if m.status == "ok"}
+        setup = [point.row, "f16" if point.f16_scores else "f32", str(point.score_budget >> 20)]
+        if not {"foveal", "foveal-untuned"} <= times.keys():
+            table.add(*setup, "not measured")
+            continue
+        tuned, untuned, peer = times["foveal"], times["foveal-untuned"], times.get("gemms")
+        table.add(
+            *(*setup, duration(untuned), duration(tuned), ratio(untuned / tuned)),
+            duration(point.tuning_seconds or 0),
+            f"{(point.peak_bytes or 0) / 2**20:,.0f}",
+            f"{point.contenders['foveal'].error:.1e}",
+            *([duration(peer), ratio(peer / tuned)] if peer else []),
+        )
+    return table
+
+
 def _faults_table(results: Results) -> Table:
     table = Table("Not measured", ["row", "contender", "status", "reason"])
     races = [(row.workload.name, row.contenders) for row in results.rows]
+    races += [(point.row, point.contenders) for point in results.decomposed]
     for row, contenders in [*races, ("tiny call", results.call_cost)]:
         for name, m in contenders.items():
             if m.status != "ok" and (m.status != "declined" or name.startswith("foveal")):

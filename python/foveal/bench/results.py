@@ -80,6 +80,18 @@ class MemoryPoint:
 
 
 @dataclass
+class DecomposedPoint:
+    """One row on the decomposed route: "foveal" is tuned, beside "foveal-untuned" and "gemms"."""
+
+    row: str
+    f16_scores: bool
+    score_budget: int
+    contenders: dict[str, Measurement] = field(default_factory=dict)
+    tuning_seconds: float | None = None
+    peak_bytes: int | None = None
+
+
+@dataclass
 class Results:
     device: str
     settings: dict[str, str]
@@ -88,6 +100,7 @@ class Results:
     rows: list[RowResult] = field(default_factory=list)
     memory: list[MemoryPoint] = field(default_factory=list)
     call_cost: dict[str, Measurement] = field(default_factory=dict)
+    decomposed: list[DecomposedPoint] = field(default_factory=list)
 
     def groups(self) -> dict[str, list[RowResult]]:
         groups: dict[str, list[RowResult]] = {}
@@ -98,6 +111,7 @@ class Results:
     def has_faults(self) -> bool:
         """Whether Foveal itself was wrong or failed anywhere."""
         timed = [self.call_cost, *(row.contenders for row in self.rows)]
+        timed += [point.contenders for point in self.decomposed]
         own = [m.status for some in timed for n, m in some.items() if n.startswith("foveal")]
         return not {"wrong", "failed"}.isdisjoint(own + [point.status for point in self.memory])
 
@@ -115,6 +129,10 @@ class Results:
             },
             "memory": [asdict(point) for point in self.memory],
             "call_cost": {name: _stored(m) for name, m in self.call_cost.items()},
+            "decomposed": [
+                asdict(point) | {"contenders": {n: _stored(m) for n, m in point.contenders.items()}}
+                for point in self.decomposed
+            ],
         }
         return json.dumps(document, indent=1, allow_nan=False) + "\n"
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from typing import Any
 
-from foveal.bench import call_cost, memory
+from foveal.bench import call_cost, decomposed, memory
 from foveal.bench.race import contenders_on, race_row
-from foveal.bench.results import Measurement, MemoryPoint
+from foveal.bench.results import DecomposedPoint, Measurement, MemoryPoint
 from foveal.bench.rig import open_rig
 from foveal.bench.worker import Progress, TaskError, Worker
 from foveal.bench.workload import Workload
@@ -41,6 +43,21 @@ class Supervisor:
                     yield self.worker.run(memory.weigh, phase, tokens, self.backend, self.route)
                 except TaskError as error:
                     yield MemoryPoint(phase, tokens, "failed", str(error))
+
+    def decomposed(self, w: Workload, progress: Progress) -> Iterator[DecomposedPoint]:
+        run = partial(self.worker.run, progress=progress)
+        try:
+            peer = run(decomposed.measure_peer, w, self.backend)
+        except TaskError as error:
+            peer = Measurement("failed", str(error))
+        for budget, f16_scores in product(decomposed.BUDGETS, (False, True)):
+            try:
+                point = run(decomposed.measure, w, self.backend, f16_scores, budget)
+            except TaskError as error:
+                failure = {"foveal": Measurement("failed", str(error))}
+                point = DecomposedPoint(w.name, f16_scores, budget, failure)
+            point.contenders["gemms"] = peer
+            yield point
 
     def race(
         self,

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import foveal
-from foveal.cli import bench, devices, doctor, run
+from foveal.cli import bench, devices, doctor, run, tune
 from foveal.cli.terminal import printable
 
-_COMMANDS = {"run": run, "devices": devices, "doctor": doctor, "bench": bench}
+_COMMANDS = {"run": run, "devices": devices, "doctor": doctor, "bench": bench, "tune": tune}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 
-from foveal.bench import peers, report, timing, workload_table
+from foveal.bench import decomposed, peers, report, timing, workload_table
 from foveal.bench.recorded import recording_for
 from foveal.bench.results import Results, RowResult
 from foveal.bench.supervisor import Supervisor
@@ -39,6 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--memory", action="store_true", help="measure extra memory from 4k to 40k tokens")
     add("--call-cost", action="store_true", help="time a tiny eager call beside PyTorch's")
     add(
+        "--decomposed",
+        action="store_true",
+        help="time the rows on a GPU's decomposed route instead: tuned and not, with f32 and f16 "
+        "scores, at two budgets (default rows: gemma-d256 and gemma-global)",
+    )
+    add(
         "-o",
         "--output",
         type=Path,
@@ -59,6 +65,8 @@ def execute(options: argparse.Namespace) -> int:
     backend = shared.apply_placement(options) or _default_backend()
     rows = _selected_rows(options, table, backend)
     rivals = peers.choose(backend, options.peers)
+    if options.decomposed and backend != "cuda":
+        raise ValueError(f"--decomposed needs a CUDA GPU, and the back end is {backend}")
     if backend != "cpu" and not importlib.util.find_spec("torch"):
         raise ValueError("a GPU benchmark needs PyTorch, which is not installed")
     folder = options.output or Path("bench-results", f"{datetime.now():%Y%m%d-%H%M%S}")
@@ -76,7 +84,12 @@ def execute(options: argparse.Namespace) -> int:
             _measure(options, rows, [peer.name for peer in rivals], supervisor, results, folder)
         finally:
             worker.stop()
-            _conclude(results, folder, not options.no_chart, time.perf_counter() - start)
+            _conclude(
+                results,
+                folder,
+                not (options.no_chart or options.decomposed),
+                time.perf_counter() - start,
+            )
     return 1 if results.has_faults() else 0
 
 
@@ -90,7 +103,11 @@ def _measure(
 ) -> None:
     recorded = recording.rows if (recording := recording_for(results.device)) else {}
     with terminal.steps(len(rows) + options.memory + options.call_cost) as steps:
-        for w in rows:
+        for w in rows if options.decomposed else ():
+            results.decomposed += supervisor.decomposed(w, steps.begin(w.name))
+            report.save(results, folder)
+            steps.finish(w.name)
+        for w in () if options.decomposed else rows:
             contenders = supervisor.row(w, rivals, steps.begin(w.name))
             results.rows.append(RowResult(w, contenders, recorded.get(w)))
             report.save(results, folder)
@@ -107,7 +124,7 @@ def _measure(
 
 
 def _conclude(results: Results, folder: Path, with_chart: bool, seconds: float) -> None:
-    if not (results.rows or results.memory or results.call_cost):
+    if not (results.rows or results.memory or results.call_cost or results.decomposed):
         return
     report.save(results, folder)
     console = terminal.console()
@@ -130,10 +147,11 @@ def _default_backend() -> str:
 def _selected_rows(
     options: argparse.Namespace, table: list[Workload], backend: str
 ) -> list[Workload]:
+    if options.decomposed and not (options.rows or options.table):
+        return workload_table.select(table, decomposed.ROWS, table)
     if (options.memory or options.call_cost) and not (options.rows or options.table):
         return []
-    usual = [w for w in table if options.table or w.group.startswith("gpu") == (backend != "cpu")]
-    return workload_table.select(table, options.rows, usual)
+    return shared.selected_rows(options, table, backend)
 
 
 def _settings(
@@ -144,6 +162,7 @@ def _settings(
     return {
         **shared.environment(["torch", "onnxruntime", "flash_attn_3"]),
         "workloads": terminal.printable(str(options.table or "the shipped table")),
+        "settings": shared.settings_in_force(),
         "route": options.route or "the planner's choice",
         "peers": (", ".join(peer.name for peer in rivals) or "none")
         + (f" (not installed: {', '.join(absent)})" if absent else ""),

@@ -1,6 +1,7 @@
 """Flags and facts that several commands use."""
 
 import argparse
+import os
 import platform
 import re
 from collections.abc import Iterable
@@ -10,6 +11,10 @@ from importlib import metadata
 from pathlib import Path
 
 import foveal
+from foveal import _core
+from foveal.bench import workload_table
+from foveal.bench.workload import Workload
+from foveal.cli import terminal
 
 _DAY = 86400
 
@@ -57,6 +62,26 @@ def apply_placement(options: argparse.Namespace) -> str | None:
     if backend is not None and backend not in (present := present_backends()):
         raise ValueError(f"found no {backend!r} device, only {', '.join(present)}")
     return backend
+
+
+def selected_rows(
+    options: argparse.Namespace, table: list[Workload], backend: str
+) -> list[Workload]:
+    usual = [w for w in table if options.table or w.group.startswith("gpu") == (backend != "cpu")]
+    return workload_table.select(table, options.rows, usual)
+
+
+def settings_in_force() -> str:
+    """Foveal's settings and every variable of its own, so that one left in the shell is seen."""
+    texts = dict(_core.setting_texts())
+    stored = (foveal.cache_dir() or Path(os.devnull)) / "tuning" / "routes"
+    variables = [f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith("FOVEAL_")]
+    parts = [
+        ", ".join(f"{name}={text}" for name, text in texts.items()),
+        f"{len(list(stored.glob('*')))} stored winners of `foveal tune`",
+        f"environment: {', '.join(variables) or 'no FOVEAL_ variable'}",
+    ]
+    return terminal.printable("; ".join(parts))
 
 
 def backend_of(route: str) -> str:

@@ -10,12 +10,10 @@ from foveal.bench.operands import Operands
 from foveal.bench.peers.torch_inputs import additive_masks, head_major, restore
 from foveal.bench.workload import Workload
 
-_MAX_SCORES = 1 << 30
 
-
-def enter(w: Workload, sets: Sequence[Operands]) -> Entry:
-    if w.b * w.h * w.sq * w.sk > _MAX_SCORES:
-        raise DeclinedError("would store more than 2^30 scores")
+def enter(w: Workload, sets: Sequence[Operands], most_scores: int = 1 << 30) -> Entry:
+    if w.b * w.h * w.sq * w.sk > most_scores:
+        raise DeclinedError(f"would store more than {most_scores:,} scores")
     inputs = [head_major(w, call) for call in sets]
     masks = additive_masks(w, inputs, w.h // w.hkv)
     calls = [
