@@ -19,6 +19,10 @@ if(NOT MSVC)
   target_compile_options(foveal_tests PRIVATE -O0)
 endif()
 
+if(NOT FOVEAL_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+  include(decomposed/decomposed.cmake)
+endif()
+
 function(foveal_label label filter)
   gtest_discover_tests(foveal_tests TEST_FILTER ${filter} DISCOVERY_MODE PRE_TEST
     DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES PROPERTIES LABELS ${label})

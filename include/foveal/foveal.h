@@ -236,6 +236,34 @@ typedef struct foveal_append_call {
 FOVEAL_API foveal_status foveal_append(const foveal_append_call* call,
                                        const foveal_context* context);
 
+/* What foveal_tune found. Set `struct_size`, and it fills the rest. */
+typedef struct foveal_tuning {
+  size_t struct_size;
+  /* The winner. The text is valid until this thread's next foveal_tune. */
+  const char* route;
+  int32_t tile;
+  int32_t splits;
+  /* The seconds of one call. */
+  double untuned_seconds;
+  double tuned_seconds;
+  int32_t candidates_timed;
+  /* Zero if the cache folder could not be written, so that only this process knows the winner. */
+  int32_t saved;
+} foveal_tuning;
+
+/* Times every way to serve the call, and stores the winner for calls like it. It writes to none of
+ * the call's arrays. No candidate is started after `time_limit` seconds, or 10 if that is zero.
+ * `tuning` may be null. */
+FOVEAL_API foveal_status foveal_tune(const foveal_call* call, const foveal_context* context,
+                                     double time_limit, foveal_tuning* tuning);
+/* Removes every stored winner, from this process and from the cache folder. */
+FOVEAL_API foveal_status foveal_clear_tuning(void);
+
+/* The settings of docs/tuning.md, written as in their variables: ("score_budget", "512MiB"). A text
+ * that is given back is valid until this thread's next foveal_get_setting. */
+FOVEAL_API foveal_status foveal_set_setting(const char* name, const char* text);
+FOVEAL_API foveal_status foveal_get_setting(const char* name, const char** text);
+
 /* Sets the size of the built-in pool. Zero restores the default. */
 FOVEAL_API foveal_status foveal_set_num_threads(int32_t count);
 FOVEAL_API foveal_status foveal_num_threads(int32_t* count);

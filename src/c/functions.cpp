@@ -4,6 +4,7 @@
 #include <new>
 
 #include "c/translate.hpp"
+#include "core/settings.hpp"
 
 using namespace foveal;
 using namespace foveal::c;
@@ -163,6 +164,43 @@ foveal_status foveal_dequantize(const foveal_tensor* x, const foveal_tensor* sca
 
 foveal_status foveal_append(const foveal_append_call* call, const foveal_context* context) {
   return guarded([&] { append(append_from(call), CallersContext(context)); });
+}
+
+foveal_status foveal_tune(const foveal_call* call, const foveal_context* context, double time_limit,
+                          foveal_tuning* tuning) {
+  return guarded([&] {
+    if (tuning != nullptr && tuning->struct_size < sizeof *tuning) {
+      bad_value("tuning's struct_size is {}, expected {}", tuning->struct_size, sizeof *tuning);
+    }
+    const TuneOptions options = time_limit == 0 ? TuneOptions{} : TuneOptions{time_limit};
+    const Tuning found = tune(call_from(call), CallersContext(context), options);
+    if (tuning == nullptr) return;
+    thread_local Candidate winner;
+    winner = found.candidates[found.winner];
+    const auto timed = std::ranges::count_if(
+        found.candidates, [](const Candidate& c) { return c.seconds.has_value(); });
+    *tuning = {tuning->struct_size,
+               winner.route.c_str(),
+               winner.tile,
+               winner.splits,
+               *found.candidates.front().seconds,
+               *winner.seconds,
+               static_cast<int32_t>(timed),
+               found.saved ? 1 : 0};
+  });
+}
+
+foveal_status foveal_clear_tuning() { return guarded(clear_tuning); }
+
+foveal_status foveal_set_setting(const char* name, const char* text) {
+  return guarded([&] { set_setting(&required("name", name), &required("text", text)); });
+}
+
+foveal_status foveal_get_setting(const char* name, const char** text) {
+  return guarded([&] {
+    thread_local std::string kept;
+    required("text", text) = (kept = setting_text(&required("name", name))).c_str();
+  });
 }
 
 foveal_status foveal_set_num_threads(int32_t count) {

@@ -41,6 +41,16 @@ constexpr std::array<std::pair<std::string_view, std::int64_t>, 11> kUnits{{{"Gi
                                                                             {"MB", 1'000'000},
                                                                             {"KB", 1000}}};
 
+const Field& field_named(std::string_view name) {
+  const auto* field = std::ranges::find(kFields, name, &Field::name);
+  if (field == kFields.end()) {
+    std::vector<std::string_view> names;
+    for (const Field& each : kFields) names.push_back(each.name);
+    bad_value("the setting is '{}', expected one of {}", name, fmt::join(names, ", "));
+  }
+  return *field;
+}
+
 std::string in_capitals(std::string_view text) {
   std::string capitals(text);
   for (char& c : capitals) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
@@ -150,26 +160,22 @@ void set_settings(const Settings& settings) {
 }
 
 void set_setting(std::string_view name, std::string_view text) {
-  const auto* field = std::ranges::find(kFields, name, &Field::name);
-  if (field == kFields.end()) {
-    std::vector<std::string_view> names;
-    for (const Field& each : kFields) names.push_back(each.name);
-    bad_value("the setting is '{}', expected one of {}", name, fmt::join(names, ", "));
-  }
+  const Field& field = field_named(name);
   publish([&](const Version* old) {
     Settings changed = settings_of(old);
-    assign(changed, *field, name, text);
+    assign(changed, field, name, text);
     return changed;
   });
 }
 
+std::string setting_text(std::string_view name) {
+  return std::visit([](auto member) { return text_of(settings_in_force().*member); },
+                    field_named(name).member);
+}
+
 std::vector<std::pair<std::string, std::string>> setting_texts() {
-  const Settings& now = settings_in_force();
   std::vector<std::pair<std::string, std::string>> texts;
-  for (const Field& field : kFields) {
-    texts.emplace_back(field.name,
-                       std::visit([&](auto member) { return text_of(now.*member); }, field.member));
-  }
+  for (const Field& field : kFields) texts.emplace_back(field.name, setting_text(field.name));
   return texts;
 }
 

@@ -10,6 +10,8 @@ const Settings& settings_in_force();
 /// The defaults, changed by the variables that are set and not empty.
 Settings settings_from_environment();
 
+std::string setting_text(std::string_view name);
+
 /// The most exact of "2GiB", "3MiB", "5KiB" and "1000".
 std::string bytes_text(std::int64_t bytes);
 

@@ -69,6 +69,7 @@ foveal_add_kernels(foveal_cuda SOURCES
   src/cuda/sm80/gather.cu
   src/cuda/stopwatch.cu
   src/decomposed/cuda.cu)
+target_link_libraries(foveal_cuda PRIVATE foveal_decomposed)
 
 target_sources(foveal_objects PRIVATE
   src/cuda/sm80/layout.cpp

@@ -95,14 +95,16 @@ TEST_F(Decomposed, ALibraryWithoutBf16GetsF32) {
 
 TEST_F(Decomposed, DeclinesWhatOnlyTheDeviceKnows) {
   for (const Cache cache : {Cache::partial, Cache::packed, Cache::paged}) {
-    EXPECT_THAT(refusal_of(host_route(), {}, Sample({.packed_q = true, .cache = cache})).value_or(""),
-                HasSubstr("only the device knows its lengths and pages"));
+    EXPECT_THAT(
+        refusal_of(host_route(), {}, Sample({.packed_q = true, .cache = cache})).value_or(""),
+        HasSubstr("only the device knows its lengths and pages"));
   }
 }
 
 TEST_F(Decomposed, AMissingLibraryIsNamed) {
-  EXPECT_THAT(error_from([] { decomposed::open_hipblaslt("libabsent.so"); }, ErrorKind::unsupported),
-              HasSubstr("cannot load libabsent.so"));
+  EXPECT_THAT(
+      error_from([] { decomposed::open_hipblaslt("libabsent.so"); }, ErrorKind::unsupported),
+      HasSubstr("cannot load libabsent.so"));
 }
 
 TEST_F(Decomposed, MultipliesOnlyTheKeysThatABlockSees) {
@@ -295,10 +297,11 @@ TEST_F(GemmTuning, LogsALineForEachShape) {
   testing::internal::CaptureStderr();
   attend();
   attend();
-  EXPECT_THAT(testing::internal::GetCapturedStderr(),
-              testing::MatchesRegex("(foveal: tuned (score|value) GEMM f16 to f32, 1 x [^:]*: timed "
-                                    "3 of 4 candidates in [0-9]+ ms; winner #3 1000.0 us, first "
-                                    "pick #1 4000.0 us\n){2}"));
+  EXPECT_THAT(
+      testing::internal::GetCapturedStderr(),
+      testing::MatchesRegex("(foveal: tuned (score|value) GEMM f16 to f32, 1 x [^:]*: timed "
+                            "3 of 4 candidates in [0-9]+ ms; winner #3 1000.0 us, first "
+                            "pick #1 4000.0 us\n){2}"));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include "decomposed/stand_in.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <memory>
 #include <variant>
@@ -274,7 +275,11 @@ Status hipblasLtMatmul(void* handle, void* product, const float* alpha, const vo
     if (fault != Fault::writes_nothing) gemm.multiply(*alpha, a, b, *beta, d);
     if (fault == Fault::one_wrong_element) {
       std::byte* last = gemm.d.at(d, gemm.d.batch - 1, gemm.d.rows - 1, gemm.d.columns - 1);
-      store_number(last, gemm.d.dtype, load_number(last, gemm.d.dtype) + 8);
+      float size = 0;
+      for (int64_t row = 0; row < gemm.d.rows; ++row) {
+        size = std::max(size, std::abs(load_number(gemm.d.at(d, 0, row, 0), gemm.d.dtype)));
+      }
+      store_number(last, gemm.d.dtype, load_number(last, gemm.d.dtype) + size);
     }
     return kSuccess;
   });

@@ -22,7 +22,8 @@ class TuningRace : public testing::Test {
       time(index);
       return index == wrong ? Refusal("wrong") : Refusal();
     };
-    return tuning::race({seconds.size(), warm_up, time, time_limit, progress, [&] { return clock; }});
+    return tuning::race(
+        {seconds.size(), warm_up, time, time_limit, progress, [&] { return clock; }});
   }
 
   std::vector<double> seconds{4, 3, 1, 2};

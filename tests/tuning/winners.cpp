@@ -40,7 +40,9 @@ class TuningCache : public WithCacheDir {
     return testing::internal::GetCapturedStderr();
   }
 
-  [[nodiscard]] fs::path only_entry() const { return *fs::directory_iterator(folder_ / "tuning/routes"); }
+  [[nodiscard]] fs::path only_entry() const {
+    return *fs::directory_iterator(folder_ / "tuning/routes");
+  }
 
   /// Stores the plan that is estimated slowest as the winner for `kCase`.
   static Plan store_a_winner() {
@@ -68,7 +70,8 @@ TEST_F(TuningCache, TuneTimesEveryVariantAndTouchesNoArray) {
     EXPECT_EQ(tuning.candidates[0].route, untuned.route->name);
     for (const Candidate& candidate : tuning.candidates) EXPECT_EQ(candidate.skipped, "");
     for (size_t i = 0; i < before.size(); ++i) {
-      EXPECT_EQ(std::memcmp(before[i].data(), sample.memory.blocks()[i].data(), before[i].size()), 0);
+      EXPECT_EQ(std::memcmp(before[i].data(), sample.memory.blocks()[i].data(), before[i].size()),
+                0);
     }
     forget();
     const Candidate& winner = tuning.candidates[tuning.winner];
