@@ -17,6 +17,7 @@ struct CublasLt {
   using Stream = cudaStream_t;
 
   static constexpr std::string_view kName = "cuBLASLt";
+  static constexpr size_t kOldestVersion = 120000;
   static constexpr bool kHandleHoldsMemory = false;
   static constexpr auto kSuccess = CUBLAS_STATUS_SUCCESS;
   static constexpr auto kOutOfMemory = CUBLAS_STATUS_ALLOC_FAILED;

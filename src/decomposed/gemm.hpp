@@ -78,6 +78,6 @@ class GemmLibrary {
 
 /// These load the library, and throw with the loader's reason if they cannot.
 std::unique_ptr<GemmLibrary> open_cublaslt();
-std::unique_ptr<GemmLibrary> open_hipblaslt(const char* file = "libhipblaslt.so");
+std::unique_ptr<GemmLibrary> open_hipblaslt(const char* file);
 
 }  // namespace foveal::decomposed

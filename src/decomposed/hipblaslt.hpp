@@ -27,6 +27,8 @@ struct HipblasLt {
   };
 
   static constexpr std::string_view kName = "hipBLASLt";
+  /// 0.10, of ROCm 6.3. Early versions had other structs and constants.
+  static constexpr int kOldestVersion = 1000;
   /// Its split sums meet in a buffer of the handle's, and it exits if it cannot allocate that.
   static constexpr bool kHandleHoldsMemory = true;
   static constexpr Status kSuccess = 0;

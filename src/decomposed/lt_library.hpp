@@ -151,6 +151,10 @@ class LtLibrary final : public GemmLibrary {
     }
     typename Api::Handle created = nullptr;
     check(api_.create(&created), "start");
+    if (api_.version(created) < Api::kOldestVersion) {
+      fail(ErrorKind::unsupported, "{} has version {}, expected at least {}", Api::kName,
+           api_.version(created), Api::kOldestVersion);
+    }
     return of_device[stream] = created;
   }
 

@@ -101,7 +101,10 @@ TEST_F(Decomposed, DeclinesWhatOnlyTheDeviceKnows) {
   }
 }
 
-TEST_F(Decomposed, AMissingLibraryIsNamed) {
+TEST_F(Decomposed, AMissingOrOldLibraryIsNamed) {
+  library.version = 300;
+  EXPECT_EQ(error_from([&] { attend(); }, ErrorKind::unsupported),
+            "hipBLASLt has version 300, expected at least 1000");
   EXPECT_THAT(
       error_from([] { decomposed::open_hipblaslt("libabsent.so"); }, ErrorKind::unsupported),
       HasSubstr("cannot load libabsent.so"));
@@ -285,7 +288,7 @@ TEST_F(GemmTuning, AnotherLibraryVersionOrListUsesNoOldWinner) {
   library.candidates.resize(2);
   EXPECT_EQ(attend(), kFirstPicks);
   start_anew();
-  library.version = 2;
+  ++library.version;
   library.candidates = {{4e-3}, {1e-3}, {5e-3}};
   attend();
   EXPECT_THAT(attend(), Each(1));

@@ -24,7 +24,7 @@ struct StandIn {
 
   std::vector<Candidate> candidates{{}};
   bool multiplies_bf16 = true;
-  int version = 1;
+  int version = 1100;
 
   double clock = 0;
   double multiplications = 0;
