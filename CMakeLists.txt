@@ -5,6 +5,8 @@ include(cmake/cuda_architectures.cmake)
 foveal_default_cuda_architectures(default_architectures)
 set(FOVEAL_CUDA_ARCHITECTURES "${default_architectures}" CACHE STRING
     "CUDA architectures to build, such as 80;90. Empty leaves CUDA out.")
+set(FOVEAL_WEBGPU_HEADERS "" CACHE PATH
+    "The folder with wgpu-native's webgpu.h and wgpu.h. Empty leaves WebGPU out.")
 option(FOVEAL_PYTHON "Build the Python module" OFF)
 option(FOVEAL_TESTS "Build the C++ tests" OFF)
 option(FOVEAL_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
@@ -43,6 +45,7 @@ add_subdirectory(src/tuning)
 if(FOVEAL_CUDA_ARCHITECTURES)
   include(src/cuda/cuda.cmake)
 endif()
+include(src/webgpu/webgpu.cmake)
 
 add_library(foveal SHARED)
 add_library(foveal::foveal ALIAS foveal)

@@ -5,6 +5,9 @@
 #ifdef FOVEAL_WITH_CUDA
 #include "cuda/backend.hpp"
 #endif
+#ifdef FOVEAL_WITH_WEBGPU
+#include "webgpu/backend.hpp"
+#endif
 
 namespace foveal {
 
@@ -13,6 +16,9 @@ std::span<const Backend* const> backends() {
       &cpu::backend(),
 #ifdef FOVEAL_WITH_CUDA
       &cuda::backend(),
+#endif
+#ifdef FOVEAL_WITH_WEBGPU
+      &webgpu::backend(),
 #endif
   };
   return all;

@@ -1,0 +1,217 @@
+// The rows are cut into boxes that fit the bindings, the workspace and a submission. A cache that
+// no binding holds is seen through several windows, each of which gives every row more parts.
+#include "webgpu/attention.hpp"
+
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "webgpu/gpu.hpp"
+#include "webgpu/merge.hpp"
+
+namespace foveal::webgpu {
+namespace {
+
+constexpr int64_t kMostWorkgroups = int64_t{1} << 26;
+/// The blocks of keys that one workgroup of the score pass takes.
+constexpr int kBlocksPerScoring = 4;
+/// The vectors of scores that a thread of the softmax pass keeps in registers.
+constexpr int kHeldVectors = 8;
+
+Kernel with_formats(Kernel kernel, const Problem& p, bool hides_pages) {
+  std::vector<Constant>& constants = kernel.constants;
+  const bool is_fast = has_fast_formats(p);
+  const bool is_plain = is_fast && !hides_pages && !p.has_general_scores() && !p.qkv_bias.q &&
+                        !p.feels_key_bias() && kernel.name != "scalar";
+  constants.push_back({"GENERAL", !is_plain});
+  if (!is_fast) return kernel;
+  constants.insert(constants.end(), {{"UNROLLS", 1},
+                                     {"Q_VECTORS", 1},
+                                     {"OUT_VECTORS", 1},
+                                     {is_blocked(p.k.dtype) ? "K_BLOCKS" : "K_VECTORS", 1},
+                                     {is_blocked(p.v.dtype) ? "V_BLOCKS" : "V_VECTORS", 1},
+                                     {"Q_FORMAT", static_cast<int>(p.q.dtype)},
+                                     {"K_FORMAT", static_cast<int>(p.k.dtype)},
+                                     {"V_FORMAT", static_cast<int>(p.v.dtype)}});
+  return kernel;
+}
+
+/// Materialized scores and their tops, as wgsl/stored.wgsl lays them out.
+struct Stored {
+  Stored(std::byte* memory, const Pass& pass, Scores kind)
+      : blocks(kind == Scores::fused ? 0 : ceil_div(pass.problem.max_keys, pass.grid.step_keys)),
+        folds(kind == Scores::folded) {
+    const int64_t top_bytes = pass.tiles() * pass.grid.tile_rows * blocks * 4;
+    scores = Region::of_bytes(memory, top_bytes * pass.grid.step_keys);
+    tops = Region::of_bytes(memory + aligned(scores), top_bytes);
+  }
+
+  static int64_t aligned(const Region& r) { return round_up<int64_t>(r.end, kWorkspaceAlignment); }
+  [[nodiscard]] int64_t bytes() const { return aligned(scores) + aligned(tops); }
+
+  [[nodiscard]] Launch in(Launch launch, Binding of_scores, Binding of_tops) const {
+    launch.set("stored", scores, of_scores);
+    launch.set("tops", tops, of_tops);
+    launch.set("blocks", static_cast<uint32_t>(blocks));
+    launch.set("folds", folds);
+    return launch;
+  }
+
+  int blocks;
+  bool folds;
+  Region scores;
+  Region tops;
+};
+
+class Work {
+ public:
+  Work(const Problem& p, const Scheme& scheme)
+      : p_(p), scheme_(scheme), facts_(facts_of(p.device)), whole_(whole_of(p)) {
+    if (p.batch == 0 || p.max_queries == 0) return;
+    Box one_row = whole_;
+    one_row.sequences = one_row.queries = one_row.tokens = one_row.kv_heads = kOnly;
+    windows_ = cut(one_row, {p.page_table ? &Box::pages : &Box::keys}, [&](const Box& window) {
+      return static_cast<double>(Pass{p, window, scheme.grid}.launch({}).excess(facts_));
+    });
+    if (windows_.size() > 1 && p.batch_invariant) {
+      fail(ErrorKind::unsupported,
+           "batch_invariant needs a sequence's keys, or all pages, within one binding of {} bytes",
+           facts_.binding_bytes);
+    }
+    const int parts = static_cast<int>(windows_.size()) * scheme.grid.splits;
+    parts_ = parts > 1 || p.batch_invariant ? parts : 0;
+    kernel_ = with_formats(scheme.kernel, p, p.page_table && windows_.size() > 1);
+    const auto excess = [this](const Box& box) { return excess_of(box); };
+    boxes_ =
+        p.q_offsets
+            ? cut(whole_, {&Box::tokens, &Box::kv_heads, &Box::sequences, &Box::queries}, excess)
+            : cut(whole_, {&Box::sequences, &Box::kv_heads, &Box::queries}, excess);
+  }
+
+  [[nodiscard]] int64_t workspace_bytes() const {
+    int64_t most = 0;
+    for (const Box& box : boxes_) most = std::max(most, bytes_for(box));
+    return most;
+  }
+
+  void run(std::byte* workspace) const {
+    for (const Box& box : boxes_) {
+      for (int window = 0; window < std::ssize(windows_); ++window) {
+        const std::vector all = launches(box, window, workspace);
+        Launch::submit(*Session(p_.device), all);
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] int64_t bytes_for(const Box& box) const {
+    return parts_at(unplaced_memory(), p_, box, parts_).bytes +
+           Stored(unplaced_memory(), {p_, box, scheme_.grid}, scheme_.scores).bytes();
+  }
+
+  /// In bytes, with arithmetic and workgroups brought to that scale.
+  [[nodiscard]] double excess_of(const Box& box) const {
+    int64_t bytes = beyond_workspace(bytes_for(box), facts_);
+    for (int window = 0; window < std::ssize(windows_); ++window) {
+      for (const Launch& each : launches(box, window, unplaced_memory())) {
+        bytes += each.excess(facts_);
+      }
+    }
+    const Pass pass{p_, box, scheme_.grid};
+    const int64_t workgroups = pass.tiles() * scheme_.grid.splits * scheme_.grid.slices;
+    bytes += std::max<int64_t>(workgroups - kMostWorkgroups, 0);
+
+    const auto [outer, tokens, heads] = pass.query_ranges();
+    const double queries = std::min(static_cast<double>(outer.size()) * tokens.size(),
+                                    static_cast<double>(box.sequences.size()) * box.queries.size());
+    const double flops = 2.0 * (p_.d + p_.dv) * static_cast<double>(keys_per_row(p_)) * queries *
+                         heads.size() / scheme_.efficiency;
+    const double overload = flops / capacity_of(facts_).flops_per_submission - 1;
+    // Less than a tile is no quicker.
+    const bool is_too_long = overload > 0 && queries * heads.size() > scheme_.grid.tile_rows &&
+                             queries * box.kv_heads.size() > 1;
+    return static_cast<double>(bytes) +
+           (is_too_long ? overload * static_cast<double>(facts_.binding_bytes) : 0);
+  }
+
+  /// The last window's include the merge.
+  [[nodiscard]] std::vector<Launch> launches(Box box, int window, std::byte* workspace) const {
+    box.pages = windows_[window].pages;
+    box.keys = windows_[window].keys;
+    const Parts parts = parts_at(workspace, p_, box, parts_);
+    Pass pass{p_, box, scheme_.grid, parts_ > 0 ? &parts : nullptr, window * scheme_.grid.splits};
+    if (window > 0) pass.problem.extra.index_count = 0;
+    std::vector<Launch> all;
+    if (scheme_.scores == Scores::fused) {
+      all.push_back(pass.launch(kernel_));
+    } else {
+      all = materializing(pass, Stored(workspace + parts.bytes, pass, scheme_.scores));
+    }
+    if (parts_ > 0 && window + 1 == std::ssize(windows_)) {
+      all.push_back(merge_launch(p_, box, parts));
+    }
+    return all;
+  }
+
+  [[nodiscard]] std::vector<Launch> materializing(Pass pass, const Stored& stored) const {
+    Kernel score_pass{"score_pass", kernel_.constants};
+    if (!has_fast_formats(p_)) score_pass.constants.push_back({"OUT_VECTORS", 1});
+    Pass scoring{p_, pass.box, pass.grid};
+    scoring.problem.qkv_bias.v = {};
+    scoring.problem.v.data = scoring.problem.out.data = scoring.problem.lse.data = nullptr;
+    scoring.grid.slices = 1;
+    scoring.grid.splits = ceil_div(std::max(stored.blocks, 1), kBlocksPerScoring);
+    std::vector all{stored.in(scoring.launch(score_pass), kOut, kAux)};
+
+    if (!stored.folds) {
+      scoring.problem.q.data = scoring.problem.k.data = nullptr;
+      scoring.grid.slices = pass.grid.tile_rows;
+      scoring.grid.splits = 1;
+      const Kernel softmax{"softmax_pass",
+                           {{"THREADS", kThreads},
+                            {"HELD", kHeldVectors},
+                            {"ROWS", pass.grid.tile_rows},
+                            {"KEYS", pass.grid.step_keys},
+                            {"OUT_VECTORS", 1}}};
+      all.push_back(stored.in(scoring.launch(softmax), kOut, kAux));
+    }
+    pass.problem.q.data = pass.problem.k.data = nullptr;
+    pass.problem.qkv_bias.q = pass.problem.qkv_bias.k = {};
+    all.push_back(stored.in(pass.launch({"value_pass", kernel_.constants}), kQ, kK));
+    return all;
+  }
+
+  const Problem& p_;
+  const Scheme& scheme_;
+  const Facts& facts_;
+  Box whole_;
+  Kernel kernel_;
+  std::vector<Box> windows_;
+  std::vector<Box> boxes_;
+  /// Of each row. Zero if the kernel writes the output itself.
+  int parts_ = 0;
+};
+
+}  // namespace
+
+Capacity capacity_of(const Facts& facts) {
+  if (facts.power == Power::discrete) return {65536, 30e12, 1500e9, 0x1p40};
+  if (facts.power == Power::integrated) return {8192, 1.5e12, 80e9, 0x1p36};
+  return {512, 20e9, 10e9, 0x1p33};
+}
+
+int64_t keys_per_row(const Problem& p) {
+  const int64_t window =
+      std::min<int64_t>(p.before, kMaxCount) + std::min<int64_t>(p.after, kMaxCount) + 1;
+  return (p.indices ? p.index_count : std::min<int64_t>(p.max_keys, window)) + p.extra.index_count;
+}
+
+size_t workspace_bytes(const Problem& p, const Scheme& scheme) {
+  return Work(p, scheme).workspace_bytes();
+}
+
+void attend(const Problem& p, const Scheme& scheme, std::byte* workspace) {
+  Work(p, scheme).run(workspace);
+  if (p.q_offsets) clear_padding(p);
+}
+
+}  // namespace foveal::webgpu

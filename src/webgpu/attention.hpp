@@ -1,0 +1,44 @@
+// Runs a route's kernels over a problem of any size, within the device's limits.
+#pragma once
+
+#include "webgpu/pass.hpp"
+
+namespace foveal::webgpu {
+
+enum class Scores {
+  fused,
+  /// Written out, and turned into weights by a pass of their own.
+  separate,
+  /// Written out with each block's tops, and weighed as the value pass reads them.
+  folded,
+};
+
+/// How a variant of a route computes a problem.
+struct Scheme {
+  /// With its tile's constants. Those of the problem's formats are added to them.
+  Kernel kernel;
+  Grid grid;
+  /// The share of the device's arithmetic that the kernel turns into attention.
+  double efficiency = 1;
+  Scores scores = Scores::fused;
+};
+
+/// What is assumed of a kind of device, since WebGPU tells none of it.
+struct Capacity {
+  /// The threads that keep it busy.
+  int threads;
+  double flops;
+  double bytes_per_second;
+  /// The arithmetic that the slowest of its kind finishes well within a watchdog's two seconds.
+  double flops_per_submission;
+};
+
+Capacity capacity_of(const Facts& facts);
+
+/// The most keys that a row can have.
+int64_t keys_per_row(const Problem& p);
+
+size_t workspace_bytes(const Problem& p, const Scheme& scheme);
+void attend(const Problem& p, const Scheme& scheme, std::byte* workspace);
+
+}  // namespace foveal::webgpu

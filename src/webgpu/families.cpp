@@ -1,0 +1,225 @@
+#include "webgpu/families.hpp"
+
+#include <bit>
+#include <utility>
+
+#include "webgpu/shapes.hpp"
+
+namespace foveal::webgpu {
+namespace {
+
+constexpr int kShortLength = 32;
+constexpr int kNarrowChannels = 32;
+constexpr int kBroadcastChannels = 128;
+/// The scores of a tile's rows have to fit the workspace.
+constexpr int kMostMaterializedKeys = 1 << 17;
+
+int power_of_two(int least) { return static_cast<int>(std::bit_ceil<unsigned>(least)); }
+int octets_of(int channels) { return ceil_div(channels, kOctet); }
+int widest(const Problem& p) { return std::max(p.d, p.dv); }
+int64_t rows_per_head(const Problem& p) { return int64_t{p.max_queries} * p.group(); }
+
+Refusal lacks_nothing(const Facts& /*facts*/) { return {}; }
+
+Refusal declines_lists(const Problem& p) {
+  if (p.indices) return "its rows share their keys, so it takes no indices";
+  return {};
+}
+
+Refusal declines_lists_and_invariance(const Problem& p) {
+  if (p.batch_invariant) return "its bits are not those of decoding";
+  return declines_lists(p);
+}
+
+Tiling block_tiling(const Problem& p, int tile, const BlockShape& shape) {
+  const int slices = ceil_div(p.dv, shape.width());
+  const Kernel kernel{"flash",
+                      {{"THREADS", shape.threads},
+                       {"LANES", shape.lanes},
+                       {"ROWS", shape.rows},
+                       {"KEYS", shape.keys},
+                       {"OCTETS", shape.octets},
+                       {"CHUNK", shape.chunk},
+                       {"VALUE_KEYS", shape.value_keys}}};
+  const double efficiency = shape.rows < 64 ? 0.7 : 1;
+  return {tile,
+          shape.threads,
+          1,
+          slices * shape.width(),
+          {kernel, {shape.rows, shape.keys, slices}, efficiency}};
+}
+
+/// Those of the narrowest width that covers the output, or else of the widest that fits.
+std::vector<Tiling> block_tilings(const Problem& p, const Facts& facts,
+                                  std::span<const BlockShape> shapes) {
+  std::vector<Tiling> tilings;
+  int width = 0;
+  for (int tile = 0; tile < std::ssize(shapes); ++tile) {
+    const BlockShape& shape = shapes[tile];
+    if (shape.workgroup_bytes() > facts.workgroup_bytes) continue;
+    if (shape.threads > facts.workgroup_threads) continue;
+    if (shape.width() > width && width >= p.dv) break;
+    if (shape.width() > std::exchange(width, shape.width())) tilings.clear();
+    tilings.push_back(block_tiling(p, tile, shape));
+  }
+  return tilings;
+}
+
+std::vector<Tiling> flash_tilings(const Problem& p, const Facts& facts) {
+  return block_tilings(p, facts, kFlashShapes);
+}
+
+std::vector<Tiling> short_tilings(const Problem& p, const Facts& facts) {
+  std::vector<Tiling> tilings = block_tilings(p, facts, kShortShapes);
+  std::erase_if(tilings, [&](const Tiling& t) { return t.scheme.grid.step_keys < p.max_keys; });
+  return tilings;
+}
+
+template <Scores Kind>
+std::vector<Tiling> materialized_tilings(const Problem& p, const Facts& facts) {
+  std::vector<Tiling> tilings = flash_tilings(p, facts);
+  tilings.resize(std::min<size_t>(tilings.size(), 1));
+  for (Tiling& tiling : tilings) tiling.scheme.scores = Kind;
+  return tilings;
+}
+
+Refusal declines_materializing(const Problem& p) {
+  if (p.max_keys > kMostMaterializedKeys) return "it stores the scores of at most 131,072 keys";
+  return declines_lists_and_invariance(p);
+}
+
+std::vector<Tiling> matrix_tilings(const Problem& p, const Facts& facts) {
+  Tiling tiling = block_tiling(p, 0, kMatrixShape);
+  const bool is_native = facts.matrices == Matrices::native;
+  tiling.scheme.kernel.constants.insert(tiling.scheme.kernel.constants.end(),
+                                        {{"MATRICES", 1}, {"NATIVE_MATRICES", is_native}});
+  tiling.scheme.kernel.uses_subgroups = is_native;
+  tiling.scheme.efficiency = is_native ? 0.7 : 0.1;
+  return {tiling};
+}
+
+std::vector<Tiling> decode_tilings(const Problem& p, const Facts& facts) {
+  const int lanes = power_of_two(octets_of(p.dv));
+  const int octets = *std::ranges::lower_bound(kDecodeOctets, octets_of(p.d));
+  const int rows = rows_per_head(p) > 4 && !p.batch_invariant ? 8 : 4;
+  std::vector<Tiling> tilings;
+  for (int tile = 0; tile < std::ssize(kDecodeShapes); ++tile) {
+    const DecodeShape& shape = kDecodeShapes[tile];
+    if (shape.rows > rows || shape.workgroup_bytes(octets) > facts.workgroup_bytes) continue;
+    if (!tilings.empty() && shape.rows > tilings[0].scheme.grid.tile_rows) tilings.clear();
+    const Kernel kernel{"decode",
+                        {{"THREADS", kThreads},
+                         {"ROWS", shape.rows},
+                         {"KEYS", shape.keys},
+                         {"TEAM", shape.team},
+                         {"BATCH", shape.batch},
+                         {"OCTETS", octets}}};
+    const Grid grid{.tile_rows = shape.rows, .step_keys = shape.keys, .lanes = lanes};
+    const int sums = std::min(kThreads / lanes, shape.keys / shape.batch);
+    tilings.push_back({tile, kThreads, sums, lanes * kOctet, {kernel, grid, 0.4}});
+  }
+  return tilings;
+}
+
+std::vector<Tiling> narrow_tilings(const Problem& p, const Facts& /*facts*/) {
+  const int octets = widest(p) <= 2 * kOctet ? 2 : 4;
+  std::vector<Tiling> tilings;
+  for (int tile = 0; tile < std::ssize(kNarrowRows); ++tile) {
+    const int rows = kNarrowRows[tile];
+    if (rows > 2 * std::max<int64_t>(rows_per_head(p), 1)) continue;
+    const Kernel kernel{"narrow", {{"THREADS", kThreads}, {"OCTETS", octets}}};
+    const int lanes = kThreads / rows;
+    tilings.push_back({tile, kThreads, lanes, octets * kOctet, {kernel, {rows, 4 * lanes}, 0.4}});
+  }
+  return tilings;
+}
+
+std::vector<Tiling> broadcast_tilings(const Problem& p, const Facts& /*facts*/) {
+  constexpr int kRows = 64;
+  const int octets = widest(p) <= 64 ? 8 : 16;
+  const Kernel kernel{"broadcast", {{"THREADS", kRows}, {"OCTETS", octets}}, true};
+  return {{0, kRows, 1, octets * kOctet, {kernel, {kRows, 4}, 0.15}}};
+}
+
+std::vector<Tiling> scalar_tilings(const Problem& p, const Facts& /*facts*/) {
+  const int lanes = power_of_two(octets_of(p.dv));
+  const Kernel kernel{"scalar", {{"THREADS", kThreads}, {"EXTRA", p.extra ? 1 : 0}}};
+  const Grid grid{.step_keys = kThreads, .lanes = lanes};
+  return {{0, kThreads, kThreads / lanes, lanes * kOctet, {kernel, grid, 0.03}}};
+}
+
+}  // namespace
+
+const Family kDecode{"webgpu.decode",
+                     "A few rows over split keys, and every batch-invariant call that it can take",
+                     Evidence::emulated,
+                     lacks_nothing,
+                     declines_lists,
+                     decode_tilings};
+
+const Family kShort{"webgpu.short",
+                    "A whole head in one workgroup, for up to 32 queries and keys",
+                    Evidence::emulated,
+                    lacks_nothing,
+                    [](const Problem& p) -> Refusal {
+                      if (std::max(p.max_queries, p.max_keys) > kShortLength) {
+                        return "it takes at most 32 queries and keys";
+                      }
+                      return declines_lists_and_invariance(p);
+                    },
+                    short_tilings};
+
+const Family kNarrow{"webgpu.narrow",
+                     "Threads that divide the keys, for head sizes up to 32",
+                     Evidence::emulated,
+                     lacks_nothing,
+                     [](const Problem& p) -> Refusal {
+                       if (widest(p) > kNarrowChannels) return "it takes head sizes up to 32";
+                       return declines_lists_and_invariance(p);
+                     },
+                     narrow_tilings};
+
+const Family kFlash{"webgpu.flash",
+                    "Prompts, in register blocks fed from workgroup memory",
+                    Evidence::emulated,
+                    lacks_nothing,
+                    declines_lists_and_invariance,
+                    flash_tilings};
+
+const Family kBroadcast{
+    "webgpu.broadcast",
+    "Prompts, with keys shared by subgroup broadcast",
+    Evidence::emulated,
+    [](const Facts& facts) { return facts.has_subgroups ? Refusal{} : "it needs subgroups"; },
+    [](const Problem& p) -> Refusal {
+      if (widest(p) > kBroadcastChannels) return "it takes head sizes up to 128";
+      if (!has_fast_formats(p)) return "it takes aligned rows of floats, q8_0 or q4_0";
+      return declines_lists_and_invariance(p);
+    },
+    broadcast_tilings};
+
+const Family kMaterialized{
+    "webgpu.materialized",  "Score product, softmax and value product, in three passes",
+    Evidence::emulated,     lacks_nothing,
+    declines_materializing, materialized_tilings<Scores::separate>};
+
+const Family kFolded{
+    "webgpu.folded",        "Materialized scores, with the softmax folded into the value pass",
+    Evidence::emulated,     lacks_nothing,
+    declines_materializing, materialized_tilings<Scores::folded>};
+
+const Family kMatrix{"webgpu.matrix",
+                     "Prompts, with subgroup-matrix products",
+                     Evidence::emulated,
+                     [](const Facts& facts) {
+                       return facts.matrices != Matrices::none ? Refusal{}
+                                                               : "it needs subgroup matrices";
+                     },
+                     declines_lists_and_invariance,
+                     matrix_tilings};
+
+const Family kScalar{
+    "webgpu.scalar", "One row a workgroup, for every valid call",    Evidence::emulated,
+    lacks_nothing,   [](const Problem& /*p*/) { return Refusal{}; }, scalar_tilings};
+
+}  // namespace foveal::webgpu

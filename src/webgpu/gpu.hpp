@@ -1,0 +1,49 @@
+// The devices of the back end, each opened when it is first used.
+#pragma once
+
+#include <mutex>
+#include <unordered_map>
+
+#include "core/route.hpp"
+#include "webgpu/driver.hpp"
+#include "webgpu/memory.hpp"
+
+namespace foveal::webgpu {
+
+inline constexpr int kPlaceholderBytes = 256;
+
+struct Gpu {
+  explicit Gpu(const Adapter& adapter);
+
+  Facts facts;
+  std::unique_ptr<Driver> driver;
+  Memory memory;
+  /// By the kernel's name and constants.
+  std::unordered_map<std::string, Handle> pipelines;
+  /// For the bindings that a kernel leaves unused: the read ones, `kOut` and `kAux`.
+  std::array<Handle, 3> placeholders;
+};
+
+/// One thread's turn on a device. Turns nest.
+class Session {
+ public:
+  explicit Session(Device device);
+
+  Gpu* operator->() const { return gpu_; }
+  Gpu& operator*() const { return *gpu_; }
+
+ private:
+  std::unique_lock<std::recursive_mutex> turn_;
+  Gpu* gpu_ = nullptr;
+};
+
+std::vector<std::string> gpu_names();
+/// Why there is no such device, if there is none.
+Refusal absence_of(Device device);
+/// Opens nothing. Throws if there is no such device.
+const Facts& facts_of(Device device);
+
+/// Lists one more device, unless it has been listed under this `identity`.
+Device add_gpu(const void* identity, const std::function<Adapter()>& describe);
+
+}  // namespace foveal::webgpu

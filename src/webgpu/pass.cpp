@@ -1,0 +1,225 @@
+#include "webgpu/pass.hpp"
+
+#include <algorithm>
+
+#include "core/route.hpp"
+
+namespace foveal::webgpu {
+namespace {
+
+int padded_channels(const Problem& p) { return round_up(p.dv, kOctet); }
+
+std::array<Range, 3> query_ranges_of(const Problem& p, const Box& box) {
+  const Range heads{box.kv_heads.lo * p.group(), box.kv_heads.hi * p.group()};
+  if (p.q_offsets) return {kOnly, box.tokens, heads};
+  return {box.sequences, box.queries, heads};
+}
+
+std::array<uint32_t, 2> words_of(int64_t x) {
+  return {static_cast<uint32_t>(x), static_cast<uint32_t>(static_cast<uint64_t>(x) >> 32)};
+}
+
+void set_grid(Launch& launch, const Pass& pass) {
+  const auto& [tile_rows, step_keys, slices, splits, part_keys, lanes] = pass.grid;
+  const Box& box = pass.box;
+  launch.set("tile_rows", tile_rows);
+  launch.set("step_keys", step_keys);
+  launch.set("part_keys", part_keys);
+  launch.set("slices", static_cast<uint32_t>(slices));
+  launch.set("splits", static_cast<uint32_t>(splits));
+  launch.set("lanes", static_cast<uint32_t>(lanes));
+  launch.set("tiles", static_cast<uint32_t>(pass.tiles_per_head()));
+  launch.set("kv_heads", static_cast<uint32_t>(box.kv_heads.size()));
+  launch.set("first_kv_head", box.kv_heads.lo);
+  launch.set("first_sequence", box.sequences.lo);
+  launch.set("bound_queries", box.queries);
+  launch.set("bound_tokens", box.tokens);
+  launch.set("bound_pages", box.pages);
+  launch.set("bound_keys", pass.problem.page_table ? Range{0, kMaxCount} : box.keys);
+}
+
+void set_sequences(Launch& launch, const Problem& p, const Box& box) {
+  launch.set("batch", p.batch);
+  launch.set("group", p.group());
+  launch.set("max_queries", p.max_queries);
+  launch.set("max_keys", p.max_keys);
+  launch.set("query_tokens", p.q.token_count);
+  launch.set("key_tokens", p.k.token_count);
+  launch.set("page_count", p.k.outer_count);
+  const Range with_end{box.sequences.lo, std::min(box.sequences.hi, p.batch) + 1};
+  const Range listed{0, ceil_div(p.max_keys, std::max(p.k.token_count, 1))};
+  launch.set("q_offsets", {p.q_offsets, {with_end}});
+  launch.set("kv_offsets", {p.kv_offsets, {with_end}});
+  launch.set("kv_lengths", {p.kv_lengths, {box.sequences}});
+  launch.set("page_table", {p.page_table, {box.sequences, listed}});
+}
+
+void set_visibility(Launch& launch, const Pass& pass) {
+  const Problem& p = pass.problem;
+  const auto [outer, tokens, heads] = pass.query_ranges();
+  launch.set("has_q_start", p.has_q_start);
+  launch.set("q_start", static_cast<float>(p.q_start));
+  launch.set("window_start", words_of(p.q_start - p.before));
+  launch.set("window_end", words_of(p.q_start + p.after + 1));
+  launch.set("q_starts", {p.q_starts, {pass.box.sequences}});
+  launch.set("key_ranges", {p.key_ranges, {outer, tokens, Range{0, 2}}});
+  launch.set("index_count", p.index_count);
+  launch.set("indices", {p.indices, {outer, tokens, Range{0, p.index_count}}});
+}
+
+void set_scores(Launch& launch, const Pass& pass) {
+  const Problem& p = pass.problem;
+  const Box& box = pass.box;
+  const Range heads = pass.query_ranges()[2];
+  const Range keys = p.page_table || p.kv_offsets ? Range{0, p.max_keys} : box.keys;
+  launch.set("scale", p.scale);
+  launch.set("softcap", p.softcap);
+  launch.set("alibi", {p.alibi, {heads}});
+  launch.set("bias", {p.bias, {box.sequences, heads, box.queries, keys}});
+  launch.set("mask", {p.mask, {box.sequences, heads, box.queries, keys}});
+  launch.set("q_bias", {p.qkv_bias.q, {heads, Range{0, p.d}}});
+  launch.set("k_bias", {p.feels_key_bias() ? p.qkv_bias.k : View<2>{}, {box.kv_heads, {0, p.d}}});
+}
+
+void set_caches(Launch& launch, const Pass& pass) {
+  const Problem& p = pass.problem;
+  const Box& box = pass.box;
+  const Range outer = p.page_table || p.kv_offsets ? box.pages : box.sequences;
+  launch.set("k", p.k, p.d, {outer, box.keys, box.kv_heads}, kK);
+  launch.set("v", p.v, p.dv, {outer, box.keys, box.kv_heads}, kV);
+
+  const Extra& extra = p.extra;
+  const auto [query_outer, tokens, heads] = pass.query_ranges();
+  const std::array ranges{extra.is_pooled ? Range{0, extra.k.outer_count} : box.sequences,
+                          Range{0, extra.k.token_count}, box.kv_heads};
+  launch.set("extra_k", extra.k, p.d, ranges, kSide);
+  launch.set("extra_v", extra.v, p.dv, ranges, kSide);
+  launch.set("extra_indices", {extra.indices, {query_outer, tokens, Range{0, extra.index_count}}});
+  launch.set("extra_count", extra.index_count);
+  launch.set("extra_keys", extra.keys);
+  launch.set("extra_is_pooled", extra.is_pooled);
+}
+
+Region weights_of(const Parts& parts, const std::array<Range, 3>& rows) {
+  return {parts.weights, {rows[0], rows[1], rows[2], Range{0, 2 * parts.count}}};
+}
+
+void set_rows(Launch& launch, const Pass& pass) {
+  const Problem& p = pass.problem;
+  const std::array ranges = pass.query_ranges();
+  if (pass.from != nullptr) {
+    launch.set("q", pass.from->sums, pass.from->count * padded_channels(p), ranges, kQ);
+    launch.set("weights", weights_of(*pass.from, ranges), kK);
+  } else {
+    launch.set("q", p.q, p.d, ranges, kQ);
+  }
+  const bool is_final = pass.to == nullptr;
+  launch.set("out", is_final ? p.out : pass.to->sums,
+             is_final ? p.dv : pass.to->count * padded_channels(p), ranges, kOut);
+  launch.set("lse", is_final ? Region(p.lse, ranges) : weights_of(*pass.to, ranges), kAux);
+  launch.set("sinks", {is_final ? p.sinks : View<1>{}, {ranges[2]}});
+  launch.set("v_bias", {is_final ? p.qkv_bias.v : View<2>{}, {pass.box.kv_heads, {0, p.dv}}});
+  launch.set("dv", static_cast<uint32_t>(p.dv));
+  launch.set("writes_parts", !is_final);
+  launch.set("first_part", static_cast<uint32_t>(pass.first_part));
+}
+
+}  // namespace
+
+Parts parts_at(std::byte* memory, const Problem& p, const Box& box, int count) {
+  if (count == 0) return {};
+  const auto [outer, tokens, heads] = query_ranges_of(p, box);
+  const int64_t per_outer = int64_t{tokens.size()} * heads.size();
+  const int64_t first = outer.lo * per_outer + int64_t{tokens.lo} * heads.size() + heads.lo;
+  const int64_t sum_bytes = int64_t{count} * padded_channels(p) * 4;
+  const int64_t weight_bytes = int64_t{count} * 8;
+  const auto aligned = [&](int64_t row_bytes) {
+    return round_up<int64_t>(outer.size() * per_outer * row_bytes, kWorkspaceAlignment);
+  };
+  return {.sums = {.data = memory - first * sum_bytes,
+                   .outer_stride = per_outer * sum_bytes,
+                   .token_stride = heads.size() * sum_bytes,
+                   .head_stride = sum_bytes,
+                   .channel_stride = 4,
+                   .scales = {}},
+          .weights = {memory + aligned(sum_bytes) - first * weight_bytes,
+                      {per_outer * weight_bytes, heads.size() * weight_bytes, weight_bytes, 4},
+                      DType::f32,
+                      true},
+          .count = count,
+          .bytes = aligned(sum_bytes) + aligned(weight_bytes)};
+}
+
+int64_t Pass::tiles_per_head() const {
+  const int64_t queries = std::min(box.queries.size(), box.tokens.size());
+  return ceil_div<int64_t>(queries * problem.group(), grid.tile_rows);
+}
+
+int64_t Pass::tiles() const {
+  return tiles_per_head() * box.kv_heads.size() * box.sequences.size();
+}
+
+std::array<Range, 3> Pass::query_ranges() const { return query_ranges_of(problem, box); }
+
+Launch Pass::launch(Kernel kernel) const {
+  Launch launch(std::move(kernel), tiles() * grid.slices * grid.splits);
+  set_grid(launch, *this);
+  set_sequences(launch, problem, box);
+  set_visibility(launch, *this);
+  set_scores(launch, *this);
+  set_caches(launch, *this);
+  set_rows(launch, *this);
+  return launch;
+}
+
+std::byte* unplaced_memory() { return reinterpret_cast<std::byte*>(kWorkspaceAlignment); }
+
+int64_t beyond_workspace(int64_t bytes, const Facts& facts) {
+  constexpr int64_t kBudget = int64_t{256} << 20;
+  return std::max<int64_t>(bytes - std::min(kBudget, bindable_bytes(facts)), 0);
+}
+
+Box whole_of(const Problem& p) {
+  return {.sequences = {0, p.batch},
+          .queries = {0, p.max_queries},
+          .tokens = {0, p.q.token_count},
+          .kv_heads = {0, p.kv_heads},
+          .pages = {0, p.k.outer_count},
+          .keys = {0, p.k.token_count}};
+}
+
+bool has_vectors(const Rows& rows, int channels) {
+  const uint64_t offsets = reinterpret_cast<std::uintptr_t>(rows.data) | rows.outer_stride |
+                           rows.token_stride | rows.head_stride;
+  return is_float(rows.dtype) && rows.has_adjacent_channels() && channels % kOctet == 0 &&
+         offsets % 16 == 0;
+}
+
+bool has_fast_formats(const Problem& p) {
+  const auto is_fast = [](const Rows& cache, int channels) {
+    return is_blocked(cache.dtype) || has_vectors(cache, channels);
+  };
+  // Each mixture would be one more kernel to compile.
+  const bool is_usual = p.k.dtype == p.v.dtype || is_blocked(p.k.dtype) || is_blocked(p.v.dtype);
+  return is_usual && has_vectors(p.q, p.d) && has_vectors(p.out, p.dv) && is_fast(p.k, p.d) &&
+         is_fast(p.v, p.dv);
+}
+
+Problem output_of(const Problem& p) {
+  Problem bare;
+  bare.batch = p.batch;
+  bare.heads = p.heads;
+  bare.kv_heads = p.kv_heads;
+  bare.dv = p.dv;
+  bare.max_queries = p.max_queries;
+  bare.q.token_count = p.q.token_count;
+  bare.q_offsets = p.q_offsets;
+  bare.out = p.out;
+  bare.lse = p.lse;
+  bare.sinks = p.sinks;
+  bare.qkv_bias.v = p.qkv_bias.v;
+  bare.batch_invariant = p.batch_invariant;
+  return bare;
+}
+
+}  // namespace foveal::webgpu

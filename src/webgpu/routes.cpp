@@ -1,0 +1,155 @@
+#include "webgpu/routes.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/fail.hpp"
+#include "webgpu/families.hpp"
+#include "webgpu/gpu.hpp"
+
+namespace foveal::webgpu {
+namespace {
+
+/// One f32 sum over more keys would lose the accuracy that f32 inputs are promised.
+constexpr int kKeysPerSum = 4096;
+/// Under `batch_invariant` the parts begin at multiples of this.
+constexpr int kInvariantPartKeys = 1024;
+/// Fewer keys are not worth a part's way through memory.
+constexpr int kFewestPartKeys = 128;
+constexpr double kDispatchSeconds = 3e-6;
+/// Up to here materialized scores stay in a cache, where a softmax pass costs little.
+constexpr double kCachedScoreBytes = 16 << 20;
+
+double tile_count(const Problem& p, const Tiling& tiling) {
+  const double queries =
+      p.q_offsets ? std::min<double>(p.max_queries, 1.0 * p.q.token_count / std::max(p.batch, 1))
+                  : p.max_queries;
+  return std::ceil(queries * p.group() / tiling.scheme.grid.tile_rows) * p.batch * p.kv_heads;
+}
+
+int fewest_splits(const Problem& p, const Tiling& tiling) {
+  if (p.batch_invariant) {
+    return ceil_div(std::max({p.max_keys, p.index_count, p.extra.index_count, 1}),
+                    kInvariantPartKeys);
+  }
+  if (p.q.dtype != DType::f32) return 1;
+  return static_cast<int>(
+      std::max<int64_t>(ceil_div<int64_t>(keys_per_row(p), int64_t{kKeysPerSum} * tiling.sums), 1));
+}
+
+int most_splits(const Problem& p, const Tiling& tiling) {
+  const int keys = std::max(kFewestPartKeys, tiling.scheme.grid.step_keys);
+  return static_cast<int>(std::max<int64_t>(keys_per_row(p) / keys, fewest_splits(p, tiling)));
+}
+
+/// As many as fill the device.
+int splits_for(const Problem& p, const Tiling& tiling) {
+  if (p.batch_invariant) return fewest_splits(p, tiling);
+  const double threads =
+      std::max(tile_count(p, tiling), 1.0) * tiling.scheme.grid.slices * tiling.threads;
+  const auto filling = static_cast<int>(capacity_of(facts_of(p.device)).threads / threads);
+  return clamp(filling, fewest_splits(p, tiling), most_splits(p, tiling));
+}
+
+double seconds_for(const Problem& p, const Tiling& tiling) {
+  const Capacity capacity = capacity_of(facts_of(p.device));
+  const Scheme& scheme = tiling.scheme;
+  const double keys =
+      static_cast<double>(round_up<int64_t>(keys_per_row(p), scheme.grid.step_keys));
+  const double scores = tile_count(p, tiling) * scheme.grid.tile_rows * keys;
+  // A fused kernel computes the scores anew for each slice of the output.
+  const int scorings = scheme.scores == Scores::fused ? scheme.grid.slices : 1;
+  const double arithmetic =
+      2 * scores * (scorings * p.d + tiling.channels) / (scheme.efficiency * capacity.flops);
+  if (scheme.scores == Scores::fused) return kDispatchSeconds + arithmetic;
+  const bool is_cached = 4 * scores <= kCachedScoreBytes;
+  const int trips = (scheme.scores == Scores::folded) == is_cached ? 4 : 2;
+  return 3 * kDispatchSeconds + arithmetic + trips * 4 * scores / capacity.bytes_per_second;
+}
+
+/// A family's part of the `Route` structure.
+template <const Family& F>
+struct Functions {
+  static std::vector<Tiling> tilings(const Problem& p) { return F.tilings(p, facts_of(p.device)); }
+
+  static Scheme scheme(const Problem& p, Variant variant) {
+    const std::vector<Tiling> all = tilings(p);
+    const auto tiling = std::ranges::find(all, variant.tile, &Tiling::tile);
+    if (tiling == all.end()) bad_value("{} has no tile {} for this call", F.name, variant.tile);
+    Scheme scheme = tiling->scheme;
+    scheme.grid.splits = std::max(variant.splits, fewest_splits(p, *tiling));
+    if (p.batch_invariant) scheme.grid.part_keys = kInvariantPartKeys;
+    return scheme;
+  }
+
+  static Refusal unavailable(Device device) {
+    if (Refusal absence = absence_of(device)) return absence;
+    return F.lacks(facts_of(device));
+  }
+
+  static Refusal declines(const Problem& p) {
+    if (Refusal reason = F.declines(p)) return reason;
+    if (tilings(p).empty()) return "none of its tiles fits this device's workgroups";
+    return {};
+  }
+
+  static double cost(const Problem& p, const Context& /*context*/) {
+    return seconds_for(p, tilings(p).front());
+  }
+
+  static Variant choose(const Problem& p, const Context& /*context*/) {
+    const Tiling tiling = tilings(p).front();
+    return {tiling.tile, splits_for(p, tiling)};
+  }
+
+  static std::vector<Variant> variants(const Problem& p, const Context& /*context*/) {
+    std::vector<Variant> all;
+    for (const Tiling& tiling : tilings(p)) {
+      const int usual = splits_for(p, tiling);
+      for (const int wanted : {usual, usual / 2, usual * 2}) {
+        const Variant variant{tiling.tile,
+                              clamp(wanted, fewest_splits(p, tiling), most_splits(p, tiling))};
+        if (std::ranges::find(all, variant) == all.end()) all.push_back(variant);
+      }
+    }
+    return all;
+  }
+
+  static size_t bytes(const Problem& p, Variant variant, const Context& /*context*/) {
+    return workspace_bytes(p, scheme(p, variant));
+  }
+
+  static void launch(const Problem& p, Variant variant, std::byte* workspace,
+                     const Context& /*context*/) {
+    attend(p, scheme(p, variant), workspace);
+  }
+};
+
+template <const Family& F>
+Route route() {
+  using Of = Functions<F>;
+  return {.name = F.name,
+          .summary = F.summary,
+          .evidence = F.evidence,
+          .unavailable = Of::unavailable,
+          .declines = Of::declines,
+          .cost = Of::cost,
+          .choose = Of::choose,
+          .variants = Of::variants,
+          .workspace_bytes = Of::bytes,
+          .launch = Of::launch,
+          .reads_extra = &F == &kScalar,
+          .reads_scale_bytes = true,
+          .adds_qkv_bias = true};
+}
+
+}  // namespace
+
+std::span<const Route> routes() {
+  static const std::array all{route<kDecode>(), route<kShort>(),     route<kNarrow>(),
+                              route<kFlash>(),  route<kBroadcast>(), route<kMaterialized>(),
+                              route<kFolded>(), route<kMatrix>(),    route<kScalar>()};
+  return all;
+}
+
+}  // namespace foveal::webgpu

@@ -1,0 +1,24 @@
+# The WebGPU back end. wgpu-native is loaded at run time, so the build needs only its headers.
+if(SKBUILD AND NOT FOVEAL_WEBGPU_HEADERS)
+  # pip has installed the wgpu package for this build.
+  execute_process(OUTPUT_VARIABLE FOVEAL_WEBGPU_HEADERS OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET
+    COMMAND ${Python_EXECUTABLE} -c
+    "import importlib.util as u; print(u.find_spec('wgpu').submodule_search_locations[0] + '/resources')")
+endif()
+if(NOT FOVEAL_WEBGPU_HEADERS)
+  message(STATUS "WebGPU is left out: FOVEAL_WEBGPU_HEADERS is empty")
+  return()
+endif()
+
+set(folder ${CMAKE_CURRENT_LIST_DIR})
+file(GLOB wgsl CONFIGURE_DEPENDS ${folder}/wgsl/*.wgsl)
+add_custom_command(OUTPUT webgpu_pieces.cpp
+  COMMAND ${CMAKE_COMMAND} -DFOLDER=${folder}/wgsl -DOUTPUT=webgpu_pieces.cpp -P ${folder}/embed.cmake
+  DEPENDS ${wgsl} ${folder}/embed.cmake)
+
+file(GLOB portable CONFIGURE_DEPENDS ${folder}/*.cpp)
+file(GLOB native CONFIGURE_DEPENDS ${folder}/native/*.cpp)
+target_sources(foveal_objects PRIVATE ${portable} ${native} webgpu_pieces.cpp)
+target_link_libraries(foveal_objects PUBLIC ${CMAKE_DL_LIBS})
+set_property(SOURCE ${native} APPEND PROPERTY COMPILE_OPTIONS -isystem${FOVEAL_WEBGPU_HEADERS})
+set_property(SOURCE src/backends.cpp APPEND PROPERTY COMPILE_DEFINITIONS FOVEAL_WITH_WEBGPU)

@@ -1,0 +1,25 @@
+// Writes blocks of scores, and for a folded softmax each row's top in them.
+#include block
+#include stored
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+  let t = tile_of(id);
+  if (t.is_empty) { return; }
+  begin_tile(t, thread);
+  for (var first = first_step(t.keys, KEYS); first < t.keys.y; first += KEYS) {
+    place_keys(t, first);
+    multiply_keys(t);
+    score_block(t, first);
+#for n EACH*QUADS
+    write_vector(stored_quad(t, own_row(n / QUADS), first) + own_quad(n % QUADS),
+                 bitcast<vec4u>(block[n]));
+#end
+    let best = raised_tops();
+    if (p.folds != 0u && lane == 0u) {
+#for i EACH
+      atomicStore(&aux_data[stored_top(t, own_row(i), first)], bitcast<u32>(best[i]));
+#end
+    }
+  }
+}
