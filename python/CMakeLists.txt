@@ -15,6 +15,10 @@ nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/tuning.cpp)
 target_link_libraries(foveal_python PRIVATE foveal::foveal)
 set_target_properties(foveal_python PROPERTIES OUTPUT_NAME _core)
+if(FOVEAL_WEBGPU_HEADERS)
+  target_sources(foveal_python PRIVATE binding/webgpu.cpp)
+  set_source_files_properties(binding/module.cpp PROPERTIES COMPILE_DEFINITIONS FOVEAL_WITH_WEBGPU)
+endif()
 
 if(SKBUILD)
   # A wheel holds no links, so the library goes in under one name.

@@ -18,6 +18,7 @@ struct Framework {
         empty(method("empty")),
         empty_like(method("empty_like")),
         dtype_name(method("dtype_name")),
+        describe(method("describe")),
         is_mutable(nb::cast<bool>(adapter.attr("is_mutable"))),
         lends_workspace(nb::cast<bool>(adapter.attr("lends_workspace"))) {
     const nb::object capsule = adapter.attr("exchange");
@@ -39,6 +40,8 @@ struct Framework {
   nb::handle empty_like;
   /// Only for NumPy, whose arrays are read as buffers.
   nb::handle dtype_name;
+  /// Only for foveal.webgpu, whose arrays have no memory that a protocol could point to.
+  nb::handle describe;
   const dlpack::Exchange* exchange = nullptr;
   bool is_mutable;
   bool lends_workspace;
@@ -160,6 +163,7 @@ Memory Arrays::open_admitted(std::string_view name, const Framework& framework, 
     first_ = array;
     framework_ = &framework;
   }
+  if (framework.describe) return from_webgpu(name, framework.describe(array));
   if (framework.dtype_name) {
     const nb::object dtype = framework.dtype_name(array);
     return from_buffer(name, array, nb::cast<std::string_view>(dtype));

@@ -106,4 +106,16 @@ Memory from_exchange(std::string_view name, nb::handle array, const dlpack::Exch
   return from_dlpack(name, source);
 }
 
+Memory from_webgpu(std::string_view name, nb::handle description) {
+  Tensor tensor{.data = PyLong_AsVoidPtr(description[0].ptr()),
+                .device = {DeviceKind::webgpu, nb::cast<int>(description[1])},
+                .rank = static_cast<int>(nb::len(description[3]))};
+  check_rank(name, tensor.rank);
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    tensor.shape[axis] = nb::cast<std::int64_t>(description[3][axis]);
+    tensor.strides[axis] = nb::cast<std::int64_t>(description[4][axis]);
+  }
+  return {tensor, nb::str(nb::object(description[2])).c_str()};
+}
+
 }  // namespace foveal::python

@@ -1,4 +1,4 @@
-// Where an array's elements are, from each of the three protocols that tell.
+// Where an array's elements are, from each of the protocols that tell.
 #pragma once
 
 #include <string>
@@ -22,5 +22,7 @@ Memory from_buffer(std::string_view name, nanobind::handle array, std::string_vi
 /// The capsule stays unconsumed, so it owns the memory.
 Memory from_capsule(std::string_view name, nanobind::handle capsule);
 Memory from_exchange(std::string_view name, nanobind::handle array, const dlpack::Exchange& api);
+/// From (address, device, dtype, shape, strides in elements).
+Memory from_webgpu(std::string_view name, nanobind::handle description);
 
 }  // namespace foveal::python

@@ -13,6 +13,7 @@
 #include "options.hpp"
 #include "step.hpp"
 #include "tuning.hpp"
+#include "webgpu.hpp"
 
 namespace foveal::python {
 namespace {
@@ -174,6 +175,9 @@ void define(nb::module_& module) {
   define_tuning(module);
   define_cache_functions(module);
   define_onnx(module);
+#ifdef FOVEAL_WITH_WEBGPU
+  define_webgpu(module);
+#endif
   module.def("devices", list_devices);
   module.def("routes", list_routes);
   module.def("num_threads", [] { return num_threads(); });

@@ -1,6 +1,6 @@
 """Exact, fused attention for inference."""
 
-from foveal import _core
+from foveal import _core, webgpu
 from foveal._attention import attention, merge, reference, workspace_bytes
 from foveal._cache import Quantized, Rotary, append, dequantize, quantize
 from foveal._core import Step, UnsupportedError
@@ -53,5 +53,6 @@ __all__ = [
     "set_num_threads",
     "settings",
     "tune",
+    "webgpu",
     "workspace_bytes",
 ]

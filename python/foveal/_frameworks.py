@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 import ml_dtypes  # noqa: F401  (teaches NumPy the names of bf16 and fp8)
 import numpy as np
 
+from foveal import webgpu
+
 Array: TypeAlias = Any
 """An array of NumPy, PyTorch, JAX, CuPy or anything else with DLPack."""
 
@@ -163,7 +165,22 @@ class Jax(Adapter):
         return self.jax.dlpack.from_dlpack(result).block_until_ready()
 
 
+class WebGpu(Adapter):
+    def admit(self, name: str, array: Array) -> Array:
+        return array
+
+    def describe(self, array: Array) -> tuple[int, int, str, Shape, list[int]]:
+        steps = [step // array.dtype.itemsize for step in array.strides]
+        address = array._buffer.address + array._offset
+        return address, array.device, _name_of(array.dtype), array.shape, steps
+
+    def empty(self, like: Array, shape: Shape, dtype: str) -> Array:
+        return webgpu.empty(shape, dtype, like.device)
+
+
 def adapter_for(kind: type) -> Adapter:
+    if issubclass(kind, webgpu.Array):
+        return WebGpu()
     if issubclass(kind, np.ndarray):
         return NumPy()
     if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):

@@ -8,7 +8,7 @@ from typing import Any
 import foveal
 from foveal.bench.operands import Operands
 from foveal.bench.rig import Array
-from foveal.bench.timing import Call
+from foveal.bench.timing import Call, Timer
 from foveal.bench.workload import Workload
 
 
@@ -27,6 +27,8 @@ class Entry:
     route: str = ""
     #: For a peer whose design is less exact than the row's dtype.
     error_bound: float | None = None
+    #: For a peer whose work the rig's own timer cannot see.
+    timer: Callable[[Sequence[Call]], Timer] | None = None
 
 
 Contender = Callable[[Workload, Sequence[Operands]], Entry]

@@ -39,6 +39,9 @@ class TorchArrays:
     def copy(self, array: Array) -> Array:
         return array.clone()
 
+    def indexable(self, value: Any) -> Any:
+        return value
+
 
 class GraphTimer:
     """Replays calls from a CUDA graph, so that Python's cost is no part of their time."""

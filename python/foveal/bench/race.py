@@ -37,7 +37,7 @@ class Case:
 
     @cached_property
     def sample(self) -> Sample:
-        return Sample(self.sets[0], SAMPLED_ROWS, self.rig.download)
+        return Sample(self.rig.indexable(self.sets[0]), SAMPLED_ROWS, self.rig.download)
 
 
 def contenders_on(w: Workload, peers: Sequence[str]) -> list[str]:
@@ -73,11 +73,12 @@ def race(
         progress(name)
         try:
             entry = contender(case.workload, case.sets)
+            timer = (entry.timer or make_timer)(entry.calls)
         except (DeclinedError, UnsupportedError) as refusal:
             results[name] = Measurement("declined", first_line(refusal))
             continue
-        timer = make_timer(entry.calls)
-        error = statistics.fmean(case.sample.errors(entry.restore(timer.output)))
+        output = case.rig.indexable(entry.restore(timer.output))
+        error = statistics.fmean(case.sample.errors(output))
         allowance = 1 if name.startswith("foveal") else PEER_ERROR_ALLOWANCE
         w = case.workload
         bound = (FP8_Q_ERROR_BOUND if w.fp8_q else ERROR_BOUNDS[w.dtype]) * allowance

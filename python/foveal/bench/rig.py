@@ -14,7 +14,7 @@ import foveal
 from foveal.bench.dtypes import DTYPES
 from foveal.bench.timing import Call, EagerTimer, Timer
 
-#: A NumPy array on the CPU, a PyTorch tensor on a GPU.
+#: A NumPy array on the CPU, a PyTorch tensor on CUDA, a `foveal.webgpu.Array` on WebGPU.
 Array = Any
 
 
@@ -33,6 +33,9 @@ class Rig(Protocol):
     def download(self, array: Array) -> NDArray[Any]: ...
 
     def copy(self, array: Array) -> Array: ...
+
+    def indexable(self, value: Any) -> Any:
+        """An array, or a record of arrays, in a form that takes NumPy's every index."""
 
     def timer(self, calls: Sequence[Call]) -> Timer: ...
 
@@ -75,6 +78,9 @@ class CpuRig:
     def copy(self, array: Array) -> Array:
         return array.copy()
 
+    def indexable(self, value: Any) -> Any:
+        return value
+
     def timer(self, calls: Sequence[Call]) -> Timer:
         return EagerTimer(calls)
 
@@ -97,6 +103,10 @@ class CpuRig:
 def open_rig(backend: str) -> Rig:
     if backend == "cpu":
         return CpuRig()
+    if backend == "webgpu":
+        from foveal.bench.webgpu_rig import WebGpuRig
+
+        return WebGpuRig()
     from foveal.bench.cuda_rig import CudaRig
 
     return CudaRig()

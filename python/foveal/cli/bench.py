@@ -17,6 +17,9 @@ from foveal.bench.worker import Worker
 from foveal.bench.workload import Workload
 from foveal.cli import shared, terminal
 
+#: These run the laptop-sized rows by default, need no PyTorch, and are timed so.
+_EDGE_BACKENDS = {"cpu": "eager calls", "webgpu": "GPU timestamps"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -67,13 +70,16 @@ def execute(options: argparse.Namespace) -> int:
     rivals = peers.choose(backend, options.peers)
     if options.decomposed and backend != "cuda":
         raise ValueError(f"--decomposed needs a CUDA GPU, and the back end is {backend}")
-    if backend != "cpu" and not importlib.util.find_spec("torch"):
+    if backend == "webgpu" and (options.memory or options.call_cost):
+        raise ValueError("--memory and --call-cost are not measured on webgpu")
+    if backend not in _EDGE_BACKENDS and not importlib.util.find_spec("torch"):
         raise ValueError("a GPU benchmark needs PyTorch, which is not installed")
     folder = options.output or Path("bench-results", f"{datetime.now():%Y%m%d-%H%M%S}")
     if folder.is_file():
         raise ValueError(f"{folder} is a file, expected a folder for the results")
     folder.mkdir(parents=True, exist_ok=True)
-    uses_torch = backend != "cpu" or options.call_cost or any("torch" in p.needs for p in rivals)
+    uses_torch = backend not in _EDGE_BACKENDS or options.call_cost
+    uses_torch = uses_torch or any("torch" in peer.needs for peer in rivals)
     with Worker(options.time_limit, ["torch"] if uses_torch else []) as worker:
         supervisor = Supervisor(worker, backend, options.route)
         device, settings = supervisor.describe_device()
@@ -158,9 +164,11 @@ def _settings(
     options: argparse.Namespace, backend: str, rivals: Sequence[peers.Peer]
 ) -> dict[str, str]:
     absent = [p.name for p in peers.PEERS if p.backend == backend and p.missing()]
-    calls = "eager calls" if backend == "cpu" else "CUDA graph replay"
+    calls = _EDGE_BACKENDS.get(backend, "CUDA graph replay")
     return {
-        **shared.environment(["torch", "onnxruntime", "flash_attn_3"]),
+        **shared.environment(
+            ["torch", "onnxruntime", "onnxruntime-webgpu", "wgpu", "flash_attn_3"]
+        ),
         "workloads": terminal.printable(str(options.table or "the shipped table")),
         "settings": shared.settings_in_force(),
         "route": options.route or "the planner's choice",

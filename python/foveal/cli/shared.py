@@ -37,7 +37,7 @@ def add_time_limit(parser: argparse.ArgumentParser, of: str) -> None:
 
 def add_placement_arguments(parser: argparse.ArgumentParser, default_backend: str) -> None:
     group = parser.add_argument_group("where to compute")
-    group.add_argument("--backend", help=f"cpu or cuda (default: {default_backend})")
+    group.add_argument("--backend", help=f"cpu, cuda or webgpu (default: {default_backend})")
     group.add_argument("--route", help="force one of the routes that `foveal devices` lists")
     group.add_argument(
         "--threads",
@@ -67,7 +67,8 @@ def apply_placement(options: argparse.Namespace) -> str | None:
 def selected_rows(
     options: argparse.Namespace, table: list[Workload], backend: str
 ) -> list[Workload]:
-    usual = [w for w in table if options.table or w.group.startswith("gpu") == (backend != "cpu")]
+    is_large = backend not in ("cpu", "webgpu")
+    usual = [w for w in table if options.table or w.group.startswith("gpu") == is_large]
     return workload_table.select(table, options.rows, usual)
 
 

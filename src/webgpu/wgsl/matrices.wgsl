@@ -20,37 +20,40 @@ fn load_sum(at: u32, stride: u32) -> Sum { return coopLoadT<Sum>(&room[at], stri
 fn store_sum(sum: Sum, at: u32, stride: u32) { coopStoreT(sum, &room[at], stride); }
 fn multiply_add(a: Left, b: Right, sum: Sum) -> Sum { return coopMultiplyAdd(a, b, sum); }
 #else
-// The model: a team is eight threads, with one row each.
-alias Left = array<f32, 8>;
-alias Sum = array<f32, 8>;
-struct Right { at: u32, row_stride: u32, column_stride: u32 }
+// The model: a team is eight threads, with one row of a sum each. A factor is a place in `room`.
+struct Left { at: u32, row_stride: u32, column_stride: u32 }
+alias Right = Left;
+alias Sum = Octet;
 
 fn team() -> u32 { return me / 8u; }
 fn teams() -> u32 { return THREADS / 8u; }
 
-fn load_left(at: u32, stride: u32) -> Left {
-  var row: Left;
-#for i 8
-  row[i] = room[at + me % 8u * stride + i];
-#end
-  return row;
-}
-
+fn load_left(at: u32, stride: u32) -> Left { return Left(at, stride, 1u); }
 fn load_right(at: u32, stride: u32) -> Right { return Right(at, stride, 1u); }
 fn load_right_transposed(at: u32, stride: u32) -> Right { return Right(at, 1u, stride); }
-fn load_sum(at: u32, stride: u32) -> Sum { return load_left(at, stride); }
+
+fn matrix_row(m: Left, row: u32) -> Octet {
+  var x: Octet;
+#for i 8
+  x[i / 4u][i % 4u] = room[m.at + row * m.row_stride + i * m.column_stride];
+#end
+  return x;
+}
+
+fn load_sum(at: u32, stride: u32) -> Sum { return matrix_row(load_left(at, stride), me % 8u); }
 
 fn store_sum(sum: Sum, at: u32, stride: u32) {
 #for i 8
-  room[at + me % 8u * stride + i] = sum[i];
+  room[at + me % 8u * stride + i] = sum[i / 4u][i % 4u];
 #end
 }
 
 fn multiply_add(a: Left, b: Right, sum: Sum) -> Sum {
   var result = sum;
-#for n 64
-  result[n % 8u] += a[n / 8u] * room[b.at + n / 8u * b.row_stride + n % 8u * b.column_stride];
-#end
+  // `p.step_keys` is above 8, and keeps the compiler from unrolling what is only a model.
+  for (var k = 0u; k < min(8u, u32(p.step_keys)); k++) {
+    result = add_weighted(result, room[a.at + me % 8u * a.row_stride + k], matrix_row(b, k));
+  }
   return result;
 }
 #end

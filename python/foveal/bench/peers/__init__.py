@@ -1,6 +1,7 @@
 """The other attention implementations. Each is imported only when it is asked to run."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 import os
 from collections.abc import Sequence
@@ -27,11 +28,15 @@ class Peer:
     caches: tuple[str, ...] = ()
     #: The environment variable that names its shared library.
     library_variable: str | None = None
+    #: The distribution that it needs, where several install the same module.
+    build: str | None = None
 
     def missing(self) -> list[str]:
         """What has to be installed or set before it can run."""
         if self.library_variable and not os.environ.get(self.library_variable):
             return [f"the path of its library in {self.library_variable}"]
+        if self.build and not any(importlib.metadata.distributions(name=self.build)):
+            return [self.build]
         return [name for name in self.needs if importlib.util.find_spec(name) is None]
 
     def enter(self, w: Workload, sets: Sequence[Operands]) -> Entry:
@@ -57,6 +62,7 @@ PEERS = [
     *_sdpa("efficient", "cuda", "EFFICIENT_ATTENTION"),
     Peer("gemms", "cuda", "gemms"),
     Peer("flex", "cuda", "flex", needs=("torch", "triton"), compiles=True),
+    Peer("ort-webgpu", "webgpu", "ort_webgpu", needs=("onnx",), build="onnxruntime-webgpu"),
     Peer("fa3", "cuda", "fa3", needs=("flash_attn_interface",)),
 ]
 

@@ -21,16 +21,21 @@ _DOMAIN = "com.microsoft"
 
 
 def enter(w: Workload, sets: Sequence[Operands]) -> Entry:
+    node, arrays = operator_for(w, sets)
+    session = session_for(node, arrays[0], "CPUExecutionProvider", onnxruntime.SessionOptions())
+    calls = [_bind(session, named) for named in arrays]
+    return Entry(calls, lambda out: out.reshape(w.b, w.sq, w.h, w.dv), node.op_type)
+
+
+def operator_for(w: Workload, sets: Sequence[Operands]) -> tuple[Any, list[Arrays]]:
+    """The node that serves the row, and its arrays for each set."""
     if not w.is_dense or w.dtype == "bf16":
         raise DeclinedError("takes no bf16 and no packed or paged batch")
     if w.h == w.hkv and w.dtype == "f32" and not w.hides_keys:
         node, arrange = _multi_head_node(w), _multi_head_arrays
     else:
         node, arrange = _group_query_node(w), _group_query_arrays
-    arrays = [arrange(w, call) | {"out": _blank_output(w, call)} for call in sets]
-    session = _session(node, arrays[0])
-    calls = [_bind(session, named) for named in arrays]
-    return Entry(calls, lambda out: out.reshape(w.b, w.sq, w.h, w.dv), node.op_type)
+    return node, [arrange(w, call) | {"out": _blank_output(w, call)} for call in sets]
 
 
 def _multi_head_node(w: Workload) -> Any:
@@ -81,7 +86,7 @@ def _blank_output(w: Workload, call: Operands) -> NDArray[Any]:
     return np.full((w.b, w.sq, w.h * w.dv), np.nan, call.q.dtype)
 
 
-def _session(node: Any, arrays: Arrays) -> Any:
+def session_for(node: Any, arrays: Arrays, provider: str, options: Any) -> Any:
     def declared(names: Sequence[str]) -> list[Any]:
         types = {
             name: helper.np_dtype_to_tensor_dtype(arrays[name].dtype) for name in names if name
@@ -91,12 +96,9 @@ def _session(node: Any, arrays: Arrays) -> Any:
     graph = helper.make_graph([node], "attention", declared(node.input), declared(node.output))
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid(_DOMAIN, 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = foveal.num_threads()
     options.log_severity_level = 4  # Errors are raised too, and reported with the results.
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=[provider])
 
 
 def _bind(session: Any, arrays: Arrays) -> Call:
