@@ -109,7 +109,7 @@ Memory from_exchange(std::string_view name, nb::handle array, const dlpack::Exch
 Memory from_webgpu(std::string_view name, nb::handle description) {
   Tensor tensor{.data = PyLong_AsVoidPtr(description[0].ptr()),
                 .device = {DeviceKind::webgpu, nb::cast<int>(description[1])},
-                .rank = static_cast<int>(nb::len(description[3]))};
+                .rank = static_cast<int>(nb::len(nb::object(description[3])))};
   check_rank(name, tensor.rank);
   for (int axis = 0; axis < tensor.rank; ++axis) {
     tensor.shape[axis] = nb::cast<std::int64_t>(description[3][axis]);

@@ -142,6 +142,13 @@ Plan estimated_plan(const Problem& problem, std::string_view forced_route, const
   if (const std::optional<Bid> best = best_bid(backend.routes(), problem, forced_route, context)) {
     return {&backend, best->route, own_choice(*best->route, problem, context)};
   }
+  // Without a device every route has the same reason.
+  if (backend.device_names().empty() && forced_route.empty()) {
+    if (const Refusal reason = backend.routes().front().unavailable(problem.device)) {
+      fail(ErrorKind::unsupported, "no route serves this call on {} ({})", name(problem.device),
+           *reason);
+    }
+  }
   std::vector<std::string> reasons;
   for (const Verdict& verdict :
        explain(backend.routes(), problem, forced_route, context).verdicts) {
