@@ -5,6 +5,8 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 python=$root/.venv/bin/python
 export CMAKE_GENERATOR=Ninja CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 export CMAKE_{C,CXX,CUDA}_COMPILER_LAUNCHER=ccache
+# With one name for the compiler, and paths relative to the checkout, pip's builds hit the cache.
+export CC=${CC:-cc} CXX=${CXX:-c++} CCACHE_BASEDIR=$root
 export PATH=$PATH:/usr/local/cuda/bin
 
 fail() {
