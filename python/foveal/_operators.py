@@ -4,8 +4,7 @@ through DLPack, so one build serves every version of PyTorch."""
 import ctypes
 import functools
 import inspect
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Sequence  # noqa: UP035  (older schemas are inferred from this one only)
 
 import torch
 from torch import Tensor

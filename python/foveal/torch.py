@@ -37,8 +37,13 @@ def attention(
 ) -> Any:
     """`foveal.attention`, with the same layout and options, as an operator that PyTorch can
     compile, export and autocast."""
-    options = dict(locals())
-    del options["q"], options["k"], options["v"]
+    options = {
+        "scale": scale, "causal": causal, "q_start": q_start, "window": window,
+        "key_ranges": key_ranges, "mask": mask, "bias": bias, "alibi": alibi, "softcap": softcap,
+        "sinks": sinks, "kv_lengths": kv_lengths, "q_offsets": q_offsets, "kv_offsets": kv_offsets,
+        "page_table": page_table, "max_q": max_q, "indices": indices, "return_lse": return_lse,
+        "batch_invariant": batch_invariant,
+    }  # fmt: skip
     return attend(q, k, v, options)
 
 

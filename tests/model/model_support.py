@@ -3,14 +3,10 @@
 from contextlib import contextmanager
 from unittest import mock
 
-import pytest
 import torch
 
 import foveal
 import foveal.transformers
-
-HAS_GPU = torch.cuda.is_available() and any(d.device == "cuda:0" for d in foveal.devices())
-on_each_device = pytest.mark.parametrize("device", ["cpu", "cuda"] if HAS_GPU else ["cpu"])
 
 
 @contextmanager

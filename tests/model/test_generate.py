@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from support import run_examples
 
 import foveal
 
@@ -57,3 +58,7 @@ def test_command_answers(example, monkeypatch, capsys):
         example.main()
     assert attention.called
     assert "Paris" in capsys.readouterr().out
+
+
+def test_the_manual():
+    run_examples("docs/transformers.md")

@@ -6,14 +6,13 @@ import pytest
 import torch
 import transformers
 from model_support import (
-    HAS_GPU,
     assert_no_square,
     assert_rows_match,
     both_ways,
     greedy,
-    on_each_device,
     recorded_calls,
 )
+from torch_support import on_each_device
 
 TOKENS = 21
 COMMON = {
@@ -234,8 +233,8 @@ def test_generation_compiles_its_step_once(device):
         graphs.append(graph)
         return graph
 
-    is_real_thing = HAS_GPU and device == "cuda"
-    how = {} if is_real_thing else {"backend": count, "mode": None}
+    uses_inductor = device == "cuda"
+    how = {} if uses_inductor else {"backend": count, "mode": None}
     settings = transformers.CompileConfig(fullgraph=True, **how)
     settings._compile_all_devices = True
 
@@ -248,7 +247,7 @@ def test_generation_compiles_its_step_once(device):
     ours, eager, calls = both_ways(model, run)
     assert_rows_match(ours, eager)
     assert_no_square(calls)
-    assert is_real_thing or len(graphs) == 1
+    assert uses_inductor or len(graphs) == 1
 
 
 def test_training_is_refused():

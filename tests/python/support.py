@@ -1,7 +1,11 @@
 """Inputs, and a judge that shares no code with Foveal."""
 
+import re
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
+import pytest
 
 BF16 = ml_dtypes.bfloat16
 # The contract's limits on the mean relative L2 error of a row.
@@ -40,3 +44,13 @@ def assert_close(actual, expected, dtype="float32"):
     assert actual.shape == expected.shape
     sizes = np.maximum(np.linalg.norm(expected, axis=-1), 1e-30)
     assert (np.linalg.norm(actual - expected, axis=-1) / sizes).mean() <= TOLERANCE[dtype]
+
+
+def run_examples(page):
+    """Runs the Python blocks of a page of the manual, in order."""
+    text = (Path(__file__).parents[2] / page).read_text()
+    blocks = re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)
+    assert blocks
+    if any("import torch" in block for block in blocks):
+        pytest.importorskip("torch")
+    exec(compile("\n".join(blocks), page, "exec"), {})

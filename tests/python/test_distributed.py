@@ -8,6 +8,7 @@ from datetime import timedelta
 from unittest import mock
 
 import pytest
+from support import run_examples
 from torch_support import assert_same, ints, needs_gpu, qkv, randn, torch
 
 import foveal
@@ -136,6 +137,10 @@ def balanced_and_overlapped(rank, size):
     assert steps == ["started", own, "awaited", *["started", other, "awaited"] * (size - 2), other]
 
 
+def manual(rank, size):
+    run_examples("docs/distributed.md")
+
+
 def refusals(rank, size):
     q, k, v = qkv(sq=8, sk=8)
     with pytest.raises(ValueError, match="without q_start"):
@@ -149,7 +154,7 @@ def refusals(rank, size):
 
 
 @with_ranks
-@pytest.mark.parametrize("work", [decode, prefill, balanced_and_overlapped, refusals])
+@pytest.mark.parametrize("work", [decode, prefill, balanced_and_overlapped, manual, refusals])
 def test_every_rank(work, size, tmp_path):
     assert errors_of(work, size, tmp_path) == {}
 

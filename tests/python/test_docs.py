@@ -1,19 +1,11 @@
 """The manual's Python examples run, and their assertions hold."""
 
-import re
-from pathlib import Path
-
 import pytest
+from support import run_examples
 
-ROOT = Path(__file__).parents[2]
+PAGES = ["attention", "python", "torch", "flash-attn", "onnx"]
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/attention.md", "docs/python.md", "docs/onnx.md"]
-)
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_examples_run_in_order(page):
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
-    assert blocks
-    if any("import torch" in block for block in blocks):
-        pytest.importorskip("torch")
-    exec(compile("\n".join(blocks), page, "exec"), {})
+    run_examples(page)

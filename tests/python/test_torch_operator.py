@@ -75,7 +75,7 @@ def test_one_compiled_graph_serves_every_length(device):
     traced = compiled(layer, device, dynamic=True)
     for n, length in enumerate([7, 12, 33]):
         operands = [x.transpose(1, 2) for x in qkv(3, length, length + 3, device=device)]
-        with torch.compiler.set_stance("fail_on_recompile" if n else "default"):
+        with torch._dynamo.config.patch(error_on_recompile=n > 0):
             torch.testing.assert_close(traced(*operands), layer(*operands))
 
 
