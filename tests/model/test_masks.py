@@ -126,7 +126,8 @@ def test_a_model_can_compute_with_the_mask():
 def test_a_change_to_the_mask_counts():
     mask = make_mask(**square_request())
     mask[:, :, 0] = 0
-    assert visible_keys(mask, LENGTH, LENGTH)[:, :, 0].all()
+    mask.to("cpu")[:, :, 1:2, :].zero_()
+    assert visible_keys(mask, LENGTH, LENGTH)[:, :, :2].all()
 
 
 def test_moving_or_cutting_a_mask_does_not_write_it_out():

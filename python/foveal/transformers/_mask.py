@@ -81,17 +81,17 @@ class Mask(Tensor):  # type: ignore[misc]
                 return mask
             if name == "to" and (zero := mask.zero.to(*args[1:], **kwargs)).is_floating_point():
                 moved = tree_map_only(Tensor, lambda x: x.to(zero.device), mask.options)
-                return Mask.of(moved, mask.sizes, zero)
-            if name == "__getitem__" and _picks_rows(args[1]):
+                return mask if zero is mask.zero else Mask.of(moved, mask.sizes, zero)
+            if name == "__getitem__" and _picks_last_rows(args[1]):
                 return mask.rows(args[1][2])
         args, kwargs = tree_map_only(Mask, Mask.write_out, (args, kwargs))
         return func(*args, **kwargs)
 
 
-def _picks_rows(index: Any) -> bool:
+def _picks_last_rows(index: Any) -> bool:
     """Gemma 4 keeps only the last queries for its last layers."""
     is_sliced = isinstance(index, tuple) and [type(part) for part in index] == [slice] * 4
-    return is_sliced and index[0] == index[1] == index[3] == slice(None)
+    return is_sliced and index[0] == index[1] == index[3] == slice(None) and index[2].stop is None
 
 
 def _ranges(
@@ -113,6 +113,8 @@ def _ranges(
 def _padding(is_real: Tensor) -> tuple[Tensor | None, Options]:
     """The first real key of each row of `is_real` [b, sk], unless all are 0, and the options that
     hide the padding after it."""
+    if not is_tracing(is_real) and is_real.all():
+        return None, {}
     keys = torch.arange(is_real.shape[1], device=is_real.device)
     first = keys.where(is_real, is_real.shape[1]).amin(1)
     end = (keys + 1).where(is_real, 0).amax(1)
