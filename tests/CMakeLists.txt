@@ -37,6 +37,11 @@ foveal_label(conformance "Conformance/*")
 foveal_label(cpu "Cpu*")
 foveal_label(core "-Conformance/*:Cpu*")
 
+option(FOVEAL_SM100_TESTS "Build the checks of the Blackwell kernels that need no Blackwell" OFF)
+if(FOVEAL_SM100_TESTS)
+  add_subdirectory(sm100)
+endif()
+
 if(NOT FOVEAL_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   add_test(NAME Install.ExamplesBuildAndRun COMMAND ${CMAKE_COMMAND}
     -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR} -DGENERATOR=${CMAKE_GENERATOR}

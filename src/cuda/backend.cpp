@@ -4,6 +4,7 @@
 #include "cuda/operations.hpp"
 #include "cuda/qkv_bias.hpp"
 #include "cuda/runtime.hpp"
+#include "cuda/sm100/routes.hpp"
 #include "cuda/sm80/routes.hpp"
 #include "cuda/sm90/routes.hpp"
 #include "cuda/stopwatch.hpp"
@@ -24,6 +25,11 @@ class CudaBackend final : public Backend {
 #if FOVEAL_WITH_SM90
       listed = {with_qkv_bias<sm90::prefill_route>(), with_qkv_bias<sm90::decode_route>(),
                 with_qkv_bias<sm90::fp8_route>(), with_qkv_bias<sm90::wide_route>()};
+#endif
+#if FOVEAL_WITH_SM100
+      listed.insert(listed.end(),
+                    {with_qkv_bias<sm100::decode_route>(), with_qkv_bias<sm100::prefill_route>(),
+                     with_qkv_bias<sm100::wide_route>()});
 #endif
       listed.insert(listed.end(), {with_qkv_bias<sm80::prefill_route, KeyDots::added>(),
                                    with_qkv_bias<sm80::decode_route, KeyDots::added>(),

@@ -81,16 +81,26 @@ foreach(part RANGE 1 ${foveal_sm80_parts})
     DEFINITIONS FOVEAL_PART=${part}-1)
 endforeach()
 
+if(90 IN_LIST foveal_architectures OR 100 IN_LIST foveal_architectures)
+  target_sources(foveal_objects PRIVATE src/cuda/sm90/arguments.cpp src/cuda/sm90/wide/rules.cpp)
+endif()
+
 if(90 IN_LIST foveal_architectures)
-  target_sources(foveal_objects PRIVATE
-    src/cuda/sm90/arguments.cpp
-    src/cuda/sm90/routes.cpp
-    src/cuda/sm90/wide/route.cpp
-    src/cuda/sm90/wide/rules.cpp)
+  target_sources(foveal_objects PRIVATE src/cuda/sm90/routes.cpp src/cuda/sm90/wide/route.cpp)
   foveal_add_kernels(foveal_sm90_wide SOURCES src/cuda/sm90/wide/kernel.cu ARCHITECTURES 90a-real)
   target_compile_definitions(foveal_objects PUBLIC FOVEAL_SM90_PARTS=${foveal_sm90_parts})
   foreach(part RANGE 1 ${foveal_sm90_parts})
     foveal_add_kernels(foveal_sm90_${part} SOURCES src/cuda/sm90/kernels.cu
       ARCHITECTURES 90a-real DEFINITIONS FOVEAL_PART=${part}-1)
+  endforeach()
+endif()
+
+set_property(SOURCE src/cuda/backend.cpp src/cuda/runtime.cpp APPEND
+  PROPERTY COMPILE_DEFINITIONS FOVEAL_WITH_SM100=$<IN_LIST:100,${foveal_architectures}>)
+if(100 IN_LIST foveal_architectures)
+  target_sources(foveal_objects PRIVATE src/cuda/sm100/routes.cpp)
+  foreach(shape RANGE 2)
+    foveal_add_kernels(foveal_sm100_${shape} SOURCES src/cuda/sm100/kernels.cu
+      ARCHITECTURES 100a-real DEFINITIONS FOVEAL_PART=${shape} FOVEAL_HAS_FP4_CONVERSION)
   endforeach()
 endif()

@@ -1,6 +1,7 @@
 // For kernels that fetch keys a row at a time: where a row is, and how fp8_bf16 becomes bf16.
 #pragma once
 
+#include "cuda/fragment.cuh"
 #include "cuda/tiles.cuh"
 
 namespace foveal::cuda {
@@ -72,6 +73,15 @@ FOVEAL_DEVICE void find_row(const Problem& p, const Listing& listing, const Tile
     if (!visible.contains(key)) return;
   }
   use(is_values ? p.v : p.k, key_slot(p, s, key));
+}
+
+/// Hides the keys of a block that have no bit.
+FOVEAL_DEVICE void hide_unlisted(Fragment<64>& scores, uint2 listed) {
+  if (__all_sync(kWholeWarp, (listed.x & listed.y) == ~0U)) return;
+  const uint32_t words[2] = {listed.x >> first_column(), listed.y >> first_column()};
+  scores.for_each([&](int, int n, float& x) {
+    if ((words[column_step(n) / 32] & 1U << column_step(n) % 32) == 0) x = -kInfinity;
+  });
 }
 
 /// Eight e4m3 codes times a power of two, which bf16 holds exactly.

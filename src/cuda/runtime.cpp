@@ -103,8 +103,10 @@ void launch(const void* kernel, const void* argument, Grid grid, Device device,
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-  // Only Hopper's own machine code is sure to hold the wait; a later GPU may run older PTX.
-  const bool starts_early = FOVEAL_WITH_SM90 && gpu(device).architecture == 90;
+  // Only a GPU's own machine code is sure to hold the wait; another GPU may run older PTX.
+  const int architecture = gpu(device).architecture;
+  const bool starts_early =
+      (FOVEAL_WITH_SM90 && architecture == 90) || (FOVEAL_WITH_SM100 && architecture == 100);
   const cudaLaunchConfig_t config{dim3(grid.blocks),
                                   dim3(grid.threads),
                                   static_cast<size_t>(grid.shared_bytes),

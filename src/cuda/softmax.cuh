@@ -118,4 +118,13 @@ class Softmax {
   uint32_t unsettled_rows_ = 3;
 };
 
+/// Stands in for an output that is not in the warp's registers.
+struct Corrections {
+  float2 factors{1, 1};
+
+  FOVEAL_DEVICE void scale_rows(const float (&by)[2]) {
+    factors = {factors.x * by[0], factors.y * by[1]};
+  }
+};
+
 }  // namespace foveal::cuda

@@ -1,6 +1,7 @@
 // The warpgroup that turns queries and keys into weights.
 #pragma once
 
+#include "cuda/gathered_rows.cuh"
 #include "cuda/scores.cuh"
 #include "cuda/sm90/wide/output.cuh"
 #include "cuda/sm90/wide/storage.cuh"
@@ -25,15 +26,6 @@ class Scorer {
  private:
   static constexpr bool kGathers = Kind != Loads::boxes;
 
-  /// Stands in for the output, which other warps hold.
-  struct Corrections {
-    float2 factors{1, 1};
-
-    FOVEAL_DEVICE void scale_rows(const float (&by)[2]) {
-      factors = {factors.x * by[0], factors.y * by[1]};
-    }
-  };
-
   FOVEAL_DEVICE void score_tile(const Tile& tile, int blocks) {
     const int first_row = rank_in_cluster() * kSlabRows + warp_ * 16;
     const Row rows[2] = {row_of(args_.schedule.tiling, tile, first_row + row_in_warp(0)),
@@ -48,7 +40,7 @@ class Scorer {
       if (blocks == 0) shared_.query_ring.release(query_at_);
       if (args_.general_scores) apply_score_options<T>(scores_, p_, tile.sequence, rows, first_key);
       hide_outside(scores_, visible, first_key);
-      if constexpr (kGathers) hide_unlisted(listed);
+      if constexpr (kGathers) hide_unlisted(scores_, listed);
 
       Operand<T, kKeys> weights;
       Corrections corrections;
@@ -92,14 +84,6 @@ class Scorer {
                                                    keys.channel_slice(channel));
     }
     end_product();
-  }
-
-  FOVEAL_DEVICE void hide_unlisted(uint2 listed) {
-    if (__all_sync(kWholeWarp, (listed.x & listed.y) == ~0U)) return;
-    const uint32_t words[2] = {listed.x >> first_column(), listed.y >> first_column()};
-    scores_.for_each([&](int, int n, float& x) {
-      if ((words[column_step(n) / 32] & 1U << column_step(n) % 32) == 0) x = -kInfinity;
-    });
   }
 
   FOVEAL_DEVICE void hand_over(const Operand<T, kKeys>& weights, Corrections corrections,

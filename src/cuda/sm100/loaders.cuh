@@ -1,0 +1,150 @@
+// The warps that draw tiles, and bring queries, keys and values in through TMA.
+#pragma once
+
+#include "cuda/gathered_rows.cuh"
+#include "cuda/sm100/storage.cuh"
+#include "cuda/sm90/corners.cuh"
+#include "cuda/sm90/shared_tile.cuh"
+
+namespace foveal::cuda::sm100 {
+
+/// A lane takes a panel. Queries wait in L2 until the last tile's are used up.
+template <class C>
+FOVEAL_DEVICE void load_queries(const Arguments& args, Storage<C>& shared, const Tile& tile,
+                                Parities& parities) {
+  const int panels = args.keys.block_panels;
+  for (int slab = 0; slab < tile.slabs; ++slab) {
+    sm90::Corner corner = sm90::slab_corner(args, tile, slab);
+    corner.channel = lane_index() * kPanelChannels;
+    if (lane_index() < panels) sm90::prefetch_box(args.q, corner);
+    __syncwarp();
+    await(shared.queries_empty[slab], parities.next(slab) ^ 1);
+    Barrier& landed = shared.queries_full[slab];
+    if (lane_index() == 0) landed.arrive_expecting(panels * args.slab_bytes<kPanelChannels>());
+    if (lane_index() < panels) {
+      sm90::copy_box(shared.panels[slab * panels + lane_index()], args.q, corner, landed);
+    }
+    __syncwarp();
+  }
+}
+
+template <class C>
+FOVEAL_DEVICE void draw_tiles(const Arguments& args, Storage<C>& shared) {
+  TileWalk walk(args.problem, args.schedule);
+  Tile tile;
+  Parities queries;
+  Parities wanted;
+  for (Cursor<kTileStages> at;; at.advance()) {
+    if (!next_with_queries(walk, args.schedule.tiling, tile)) tile.blocks = 0;
+    shared.queue.publish_tile(at, tile);
+    if (tile.blocks == 0) return;
+    await_previous_kernel();
+    load_queries(args, shared, tile, queries);
+    await(shared.tile_wanted, wanted.next(0));
+  }
+}
+
+/// Calls `load(tile, first_key)` on every block. One loading warp `asks` for each next tile.
+template <class C, class Load>
+FOVEAL_DEVICE void for_each_block(Storage<C>& shared, bool asks, Load load) {
+  constexpr int kBlocksOfNotice = 4;
+  shared.for_each_tile([&](const Tile& tile, int blocks) {
+    for (int block = 0; block < blocks; ++block) {
+      if (asks && block == max(blocks - kBlocksOfNotice, 0)) arrive(shared.tile_wanted);
+      load(tile, tile.first_key + block * C::kKeys);
+    }
+  });
+}
+
+/// The warp that fills one stream. A box is a panel of a whole block, or of a run within a page.
+template <class C>
+class Loader {
+ public:
+  FOVEAL_DEVICE Loader(const Arguments& args, Storage<C>& shared, bool of_keys)
+      : args_(args),
+        shared_(shared),
+        of_keys_(of_keys),
+        stream_(of_keys ? args.keys : args.values),
+        map_(of_keys ? args.k : args.v),
+        at_(stream_) {}
+
+  FOVEAL_DEVICE void run() {
+    const Problem& p = args_.problem;
+    // What follows a sequence may be NaN, which even a weight of zero would let through.
+    const bool cleans = (!of_keys_ || args_.shares_values) && (p.kv_lengths || p.kv_offsets);
+    for_each_block(shared_, of_keys_, [&](const Tile& tile, int first_key) {
+      find_boxes(tile, first_key);
+      const int rows = uniform(tile.sequence.keys - first_key);
+      if (cleans && rows < C::kKeys) return load_tail(tile, rows);
+      for_each_slot(stream_, at_, [&](Place slot, int channel) {
+        await(shared_.empty[slot.panel], slot.parity ^ 1);
+        expect(shared_.full[slot.panel], stream_.slot_panels);
+        copy(tile, slot, channel, shared_.full[slot.panel]);
+      });
+    });
+  }
+
+ private:
+  static constexpr int kBoxesPerLane = C::kKeys / kWarpSize;
+
+  FOVEAL_DEVICE int row_of_box(int n) const {
+    return (n * kWarpSize + lane_index()) * args_.box_keys;
+  }
+
+  /// The page table is read while the slots are still in use.
+  FOVEAL_DEVICE void find_boxes(const Tile& tile, int first_key) {
+    FOVEAL_UNROLL
+    for (int n = 0; n < kBoxesPerLane; ++n) {
+      const int row = row_of_box(n);
+      if (row < C::kKeys) boxes_[n] = sm90::box_slot(args_, tile, first_key + row);
+    }
+    __syncwarp();
+  }
+
+  FOVEAL_DEVICE static void expect(Barrier& landed, int panels) {
+    if (lane_index() == 0) landed.arrive_expecting(panels * C::kPanelBytes);
+    __syncwarp();
+  }
+
+  FOVEAL_DEVICE void copy(const Tile& tile, Place slot, int channel, Barrier& landed) const {
+#pragma unroll 1
+    for (int panel = 0; panel < stream_.slot_panels; ++panel, channel += kPanelChannels) {
+      FOVEAL_UNROLL
+      for (int n = 0; n < kBoxesPerLane; ++n) {
+        if (row_of_box(n) >= C::kKeys) continue;
+        sm90::copy_box(shared_.panels[slot.panel + panel][row_of_box(n)], map_,
+                       {boxes_[n].outer, boxes_[n].token, tile.kv_head, channel}, landed,
+                       tile.is_only_reader);
+      }
+    }
+    __syncwarp();
+  }
+
+  /// Loads a block and zeroes it from `rows` on.
+  FOVEAL_DEVICE void load_tail(const Tile& tile, int rows) {
+    Place first = at_;
+    expect(shared_.tail_landed, stream_.block_panels);
+    for_each_slot(stream_, at_, [&](Place slot, int channel) {
+      await(shared_.empty[slot.panel], slot.parity ^ 1);
+      copy(tile, slot, channel, shared_.tail_landed);
+    });
+    await(shared_.tail_landed, tails_.next(0));
+    for_each_slot(stream_, first, [&](Place slot, int /*channel*/) {
+      for (int panel = 0; panel < stream_.slot_panels; ++panel) {
+        sm90::zero_rows(shared_.panels[slot.panel + panel], rows);
+      }
+      arrive(shared_.full[slot.panel]);
+    });
+  }
+
+  const Arguments& args_;
+  Storage<C>& shared_;
+  const bool of_keys_;
+  const Stream stream_;
+  const CUtensorMap& map_;
+  Place at_;
+  Parities tails_;
+  Slot boxes_[kBoxesPerLane];
+};
+
+}  // namespace foveal::cuda::sm100
