@@ -7,8 +7,13 @@ set(FOVEAL_CUDA_ARCHITECTURES "${default_architectures}" CACHE STRING
     "CUDA architectures to build, such as 80;90. Empty leaves CUDA out.")
 set(FOVEAL_WEBGPU_HEADERS "" CACHE PATH
     "The folder with wgpu-native's webgpu.h and wgpu.h. Empty leaves WebGPU out.")
+set(FOVEAL_HIP_ARCHITECTURES "$ENV{FOVEAL_HIP_ARCHITECTURES}" CACHE STRING
+    "AMD GPUs to build for, such as gfx1100;gfx942. Empty leaves HIP out.")
+set(FOVEAL_METAL_CPP "$ENV{FOVEAL_METAL_CPP}" CACHE PATH
+    "The folder of Apple's metal-cpp. Empty leaves Metal out.")
 option(FOVEAL_PYTHON "Build the Python module" OFF)
 option(FOVEAL_TESTS "Build the C++ tests" OFF)
+option(FOVEAL_MODEL_TESTS "With the tests, build the Metal and HIP kernels for a software model" OFF)
 option(FOVEAL_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -42,6 +47,13 @@ add_subdirectory(src/core)
 add_subdirectory(src/cpu)
 add_subdirectory(src/decomposed)
 add_subdirectory(src/tuning)
+add_subdirectory(src/simt)
+if(FOVEAL_HIP_ARCHITECTURES)
+  add_subdirectory(src/hip)
+endif()
+if(FOVEAL_METAL_CPP)
+  add_subdirectory(src/metal)
+endif()
 if(FOVEAL_CUDA_ARCHITECTURES)
   include(src/cuda/cuda.cmake)
 endif()

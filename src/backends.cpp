@@ -8,6 +8,12 @@
 #ifdef FOVEAL_WITH_WEBGPU
 #include "webgpu/backend.hpp"
 #endif
+#ifdef FOVEAL_WITH_HIP
+#include "hip/backend.hpp"
+#endif
+#ifdef FOVEAL_WITH_METAL
+#include "metal/backend.hpp"
+#endif
 
 namespace foveal {
 
@@ -19,6 +25,12 @@ std::span<const Backend* const> backends() {
 #endif
 #ifdef FOVEAL_WITH_WEBGPU
       &webgpu::backend(),
+#endif
+#ifdef FOVEAL_WITH_HIP
+      &hip::backend(),
+#endif
+#ifdef FOVEAL_WITH_METAL
+      &metal::backend(),
 #endif
   };
   return all;

@@ -28,6 +28,9 @@ endif()
 if(NOT FOVEAL_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   include(decomposed/decomposed.cmake)
 endif()
+if(FOVEAL_MODEL_TESTS)
+  add_subdirectory(simt)
+endif()
 
 function(foveal_label label filter)
   gtest_discover_tests(foveal_tests TEST_FILTER ${filter} DISCOVERY_MODE PRE_TEST

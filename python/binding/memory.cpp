@@ -25,7 +25,9 @@ Device device_of(std::string_view name, nb::dlpack::device device) {
     case nb::device::rocm::value:
       return {DeviceKind::hip, device.device_id};
     case nb::device::metal::value:
-      return {DeviceKind::metal, device.device_id};
+      // DLPack names a buffer, and says nothing of the commands that are still to write it.
+      refuse(PyExc_ValueError, "{} is in a Metal buffer, expected a host array and backend='metal'",
+             name);
     default:
       refuse(PyExc_ValueError, "{} is on a device of DLPack type {}, expected the host or a GPU",
              name, device.device_type);

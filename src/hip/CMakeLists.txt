@@ -1,0 +1,41 @@
+# The HIP back end: a code object for each architecture, inside a library of plain C++.
+set(rocm $ENV{ROCM_PATH} /opt/rocm)
+find_program(FOVEAL_HIP_COMPILER NAMES amdclang++ clang++-22 clang++ HINTS ${rocm}
+  PATH_SUFFIXES bin llvm/bin REQUIRED DOC "A clang that compiles for AMD GPUs")
+find_path(FOVEAL_HIP_INCLUDE hip/hip_runtime_api.h HINTS ${rocm} PATH_SUFFIXES include REQUIRED)
+
+add_library(foveal_hip STATIC backend.cpp runtime.cpp)
+target_include_directories(foveal_hip PRIVATE .. ../../include ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(foveal_hip SYSTEM PRIVATE ${FOVEAL_HIP_INCLUDE})
+target_compile_definitions(foveal_hip PRIVATE FOVEAL_BUILDING __HIP_PLATFORM_AMD__)
+target_link_libraries(foveal_hip PRIVATE foveal_simt fmt::fmt ${CMAKE_DL_LIBS})
+target_link_libraries(foveal_objects PUBLIC foveal_hip)
+set_property(SOURCE ../backends.cpp TARGET_DIRECTORY foveal_objects APPEND PROPERTY
+  COMPILE_DEFINITIONS FOVEAL_WITH_HIP)
+
+# Adds a file of kernels, named from the project's root, to every code object.
+function(foveal_add_hip_kernels source)
+  set_property(TARGET foveal_hip APPEND PROPERTY KERNELS "-include;${PROJECT_SOURCE_DIR}/${source}")
+endfunction()
+
+set(listing "")
+foreach(architecture IN LISTS FOVEAL_HIP_ARCHITECTURES)
+  if(NOT architecture MATCHES "^gfx(11[05].|120.|942)$")
+    message(FATAL_ERROR
+      "FOVEAL_HIP_ARCHITECTURES has ${architecture}, expected gfx110x, gfx115x, gfx120x or gfx942")
+  endif()
+  set(object ${CMAKE_CURRENT_BINARY_DIR}/${architecture}.hsaco)
+  # No product is fused with a sum unless the source says so: bits must not depend on the inlining.
+  add_custom_command(OUTPUT ${object} DEPENDS kernels.hip DEPFILE ${object}.d
+    COMMAND ${FOVEAL_HIP_COMPILER} -x hip -std=c++20 -O3 -Wall -Wextra
+      --offload-arch=${architecture} --cuda-device-only --no-gpu-bundle-output -nogpuinc -nogpulib
+      -mcode-object-version=5 -ffp-contract=off -fno-strict-aliasing
+      -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include
+      "$<TARGET_PROPERTY:foveal_hip,KERNELS>"
+      -Xclang -dependency-file -Xclang ${object}.d -Xclang -MT -Xclang ${object}
+      -c ${CMAKE_CURRENT_SOURCE_DIR}/kernels.hip -o ${object}
+    COMMAND_EXPAND_LISTS VERBATIM)
+  set_property(SOURCE runtime.cpp APPEND PROPERTY OBJECT_DEPENDS ${object})
+  string(APPEND listing "FOVEAL_CODE_OBJECT(${architecture}, \"${object}\")\n")
+endforeach()
+file(CONFIGURE OUTPUT code_objects.inc CONTENT "@listing@" @ONLY)

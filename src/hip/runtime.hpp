@@ -1,0 +1,60 @@
+// The HIP runtime as the routes use it. It is loaded at the first use, so a build with this back
+// end also runs where ROCm is absent.
+#pragma once
+
+#include <hip/hip_runtime_api.h>
+
+#include "simt/backend.hpp"
+
+namespace foveal::hip {
+
+using simt::Gpu;
+using simt::Grid;
+
+/// Empty without ROCm.
+std::span<const Gpu> gpus();
+/// Throws if there is no such device, or the build has no kernels for it.
+const Gpu& gpu(Device device);
+
+/// Throws if the runtime or the function is missing.
+void* runtime_symbol(const char* name);
+/// The header renames some functions by macros, which have to be expanded first.
+#define FOVEAL_HIP_NAME(function) #function
+#define FOVEAL_HIP_AS(Type, function)                                                   \
+  ([] {                                                                                 \
+    static void* const symbol = foveal::hip::runtime_symbol(FOVEAL_HIP_NAME(function)); \
+    return reinterpret_cast<Type>(symbol);                                              \
+  }())
+/// A function of the runtime, without linking that.
+#define FOVEAL_HIP(function) FOVEAL_HIP_AS(decltype(&(function)), function)
+
+/// Throws unless `status` is success. `action` completes "HIP could not ...".
+void check(hipError_t status, const char* action);
+
+inline hipStream_t stream_of(const Context& context) {
+  return static_cast<hipStream_t>(context.stream);
+}
+
+/// Makes a device current on this thread, and restores the caller's afterwards.
+class DeviceScope {
+ public:
+  explicit DeviceScope(Device device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int previous_ = -1;
+};
+
+/// Queues a kernel of the device's code object, and copies its one argument.
+void launch_by_address(const std::string& kernel, const void* argument, Grid grid, Device device,
+                       const Context& context);
+
+template <class Argument>
+void launch(const std::string& kernel, const Argument& argument, Grid grid, Device device,
+            const Context& context) {
+  launch_by_address(kernel, &argument, grid, device, context);
+}
+
+}  // namespace foveal::hip

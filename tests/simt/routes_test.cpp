@@ -1,0 +1,94 @@
+// What the routes owe beyond the conformance suite.
+#include <fmt/format.h>
+
+#include "conformance/suite.hpp"
+#include "core/validate.hpp"
+#include "foveal/doctor.hpp"
+#include "simt/gpu.hpp"
+#include "simt/launch.hpp"
+
+namespace foveal::check {
+namespace {
+
+Device modelled() { return {model::Gpu::instance().module().kind, 0}; }
+
+std::string route_named(std::string_view kind) {
+  return fmt::format("{}.{}", name(modelled().kind), kind);
+}
+
+/// The design to beat takes 8 queries of one head through 64 keys a step, with seven barriers. It
+/// is charged for the steps that see a key, and for their keys and values alone.
+model::Counts baseline_counts(const Case& c) {
+  int64_t steps = 0;
+  for (int last = 8; last <= c.queries; last += 8) steps += ceil_div(c.keys - c.queries + last, 64);
+  steps *= c.heads;
+  return {steps * 64 * (c.d + c.dv) * 2, steps * 7};
+}
+
+TEST(Traffic, PrefillNeedsAQuarterOfTheBaselines) {
+  const Case lfm2_chunk{
+      .queries = 256, .keys = 2048, .heads = 16, .kv_heads = 8, .causal = true, .lse = false};
+  const double pairs = 16 * 256 * (2048 - 255 / 2.0);
+  const model::Counts baseline = baseline_counts(lfm2_chunk);
+  const auto print = [&](std::string_view who, model::Counts counts) {
+    fmt::print("{}: {:.2f} bytes and {:.5f} barriers a pair\n", who,
+               static_cast<double>(counts.device_bytes) / pairs,
+               static_cast<double>(counts.barriers) / pairs);
+  };
+  print("baseline", baseline);
+
+  const Sample sample(lfm2_chunk);
+  const Placement placed(sample.memory, modelled());
+  const Problem problem = validate(placed(sample.call));
+  const Judge judge(sample.call);
+  Plan chosen = plan(problem, route_named("prefill"), {});
+  // A GPU with more processors than the model's splits these keys in two.
+  for (const int splits : {1, 2}) {
+    chosen.variant.splits = splits;
+    model::Gpu::instance().take_counts();
+    run(chosen, problem, {});
+    const model::Counts counts = model::Gpu::instance().take_counts();
+    print(fmt::format("{} in {} part(s)", chosen.route->name, splits), counts);
+    EXPECT_EQ(judge(placed.collect(sample.call)).failure, "");
+    EXPECT_LE(4 * counts.device_bytes, baseline.device_bytes);
+    EXPECT_LE(4 * counts.barriers, baseline.barriers);
+  }
+}
+
+TEST(Dispatches, CoverALongGridInPieces) {
+  const Sample sample({.batch = 7, .heads = 3, .lse = false});
+  const Placement placed(sample.memory, modelled());
+  const Problem p = validate(placed(sample.call));
+  const Context context;
+  simt::Launcher launcher(static_cast<const simt::Backend&>(backend_for(p.device.kind)), p.device,
+                          context);
+  shader::Convert copy{};
+  copy.heads = p.heads;
+  copy.rows = {launcher.rows(p.q), launcher.rows(p.out, simt::Access::write), p.d, 0};
+  launcher.launch("convert_rows", copy, simt::grid_for_rows(21, p.d), 4);
+  const Output out = placed.collect(*sample.call.out);
+  EXPECT_EQ(std::memcmp(out.view(*sample.call.out).data, sample.call.q.data, size_t{21} * p.d * 2),
+            0);
+}
+
+TEST(Planner, GivesFewRowsToDecode) {
+  const auto route_for = [](const Case& c) {
+    const Sample sample(c);
+    Call call = sample.call;
+    call.backend = name(modelled().kind);
+    return explain(call).route;
+  };
+  EXPECT_EQ(route_for({.keys = 900, .heads = 8}), route_named("decode"));
+  EXPECT_EQ(route_for({.queries = 90, .keys = 90}), route_named("prefill"));
+  EXPECT_EQ(route_for({.keys = 90, .indices = 5}), route_named("gather"));
+}
+
+TEST(Doctor, PassesARouteThatIsLabelledEmulated) {
+  EXPECT_EQ(find_route(route_named("decode")).second->evidence, Evidence::emulated);
+  const Checkup checkup = check_route(route_named("decode"));
+  EXPECT_GE(checkup.cases, 100);
+  EXPECT_EQ(checkup.failures, std::vector<std::string>{});
+}
+
+}  // namespace
+}  // namespace foveal::check
