@@ -42,13 +42,13 @@ prepare_model() {
 test_metal() {
   prepare_model
   need_metal_cpp
-  FOVEAL_TEST_SCALE=${FOVEAL_TEST_SCALE:-0.2} test_on_model metal -DFOVEAL_METAL_CPP="$metal_cpp"
+  FOVEAL_TEST_SCALE=${FOVEAL_TEST_SCALE:-0.3} test_on_model metal -DFOVEAL_METAL_CPP="$metal_cpp"
 }
 
 test_hip() {
   prepare_model
   need_hip
   need_packages llvm-22
-  FOVEAL_TEST_SCALE=${FOVEAL_TEST_SCALE:-0.1} test_on_model hip \
+  FOVEAL_TEST_SCALE=${FOVEAL_TEST_SCALE:-0.15} test_on_model hip \
     -DFOVEAL_HIP_ARCHITECTURES='gfx1100;gfx1151;gfx1201;gfx942' -DFOVEAL_HIP_COMPILER=clang++-22
 }

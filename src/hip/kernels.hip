@@ -2,6 +2,7 @@
 #include "hip/matrix.hpp"
 #include "simt/kernels/attention.h"
 #include "simt/kernels/cache.h"
+#include "simt/kernels/sum.h"
 
 #define FOVEAL_KERNEL(name, Arguments, ...)               \
   FOVEAL_HIP_KERNEL(name, shader::Arguments, a) {         \
@@ -39,3 +40,4 @@ FOVEAL_KERNEL(clear_scales, Convert, clear_scales(a, t))
 FOVEAL_KERNEL(measure_scales, Convert, measure_scales(a, t))
 FOVEAL_KERNEL(fit_scales, Convert, fit_scales(a, t))
 FOVEAL_KERNEL(append_rows, Append, append(a, t))
+FOVEAL_KERNEL(sum_rows, Sum, sum(a, t))

@@ -33,6 +33,7 @@ using metal::threadgroup_barrier;
 #include "metal/matrix.h"
 #include "simt/kernels/attention.h"
 #include "simt/kernels/cache.h"
+#include "simt/kernels/sum.h"
 
 // The words of `Features`, in order.
 constant uint kOptions [[function_constant(0)]];
@@ -94,3 +95,4 @@ FOVEAL_KERNEL(clear_scales, Convert, clear_scales(a, t))
 FOVEAL_KERNEL(measure_scales, Convert, measure_scales(a, t))
 FOVEAL_KERNEL(fit_scales, Convert, fit_scales(a, t))
 FOVEAL_KERNEL(append_rows, Append, append(a, t))
+FOVEAL_KERNEL(sum_rows, Sum, sum(a, t))

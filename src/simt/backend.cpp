@@ -2,6 +2,7 @@
 
 #include "core/buffer.hpp"
 #include "core/fail.hpp"
+#include "core/sum_problem.hpp"
 #include "simt/launch.hpp"
 
 namespace foveal::simt {
@@ -97,6 +98,20 @@ void Backend::append(const AppendProblem& p, const Context& context) const {
   launcher.launch(
       "append_rows", a,
       grid_for_rows(2 * row_count(p.k.from, p.heads), std::max(p.k.channels, p.v.channels)));
+}
+
+void Backend::sum(const SumProblem& p, const Context& context) const {
+  Launcher launcher(*this, p.device, context);
+  const shader::Sum s{0,
+                      {p.shape[0], p.shape[1], p.shape[2], p.shape[3]},
+                      p.padding_term,
+                      launcher.array(p.out, Access::write),
+                      launcher.array(p.a),
+                      launcher.array(p.b),
+                      launcher.array(p.keeps),
+                      launcher.array(p.lengths)};
+  // It stages nothing, so its rows may be of any length.
+  launcher.launch("sum_rows", s, grid_for_rows(p.rows(), std::min(p.shape[3], kMaxHeadSize)));
 }
 
 }  // namespace foveal::simt

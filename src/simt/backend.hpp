@@ -51,6 +51,7 @@ class Backend : public foveal::Backend {
   void merge(const MergeProblem&, const Context&) const final;
   void convert(const ConvertProblem&, const Context&) const final;
   void append(const AppendProblem&, const Context&) const final;
+  void sum(const SumProblem&, const Context&) const final;
 };
 
 /// The routes of the attention kernel, named for the Metal or the HIP back end.

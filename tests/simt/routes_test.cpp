@@ -2,6 +2,8 @@
 #include <fmt/format.h>
 
 #include "conformance/suite.hpp"
+#include "core/argument.hpp"
+#include "core/sum_problem.hpp"
 #include "core/validate.hpp"
 #include "foveal/doctor.hpp"
 #include "simt/gpu.hpp"
@@ -69,6 +71,36 @@ TEST(Dispatches, CoverALongGridInPieces) {
   const Output out = placed.collect(*sample.call.out);
   EXPECT_EQ(std::memcmp(out.view(*sample.call.out).data, sample.call.q.data, size_t{21} * p.d * 2),
             0);
+}
+
+TEST(Dispatches, SumAsTheCpuDoes) {
+  Random random(1);
+  Memory memory;
+  const auto numbers = [&](DType dtype, const Shape& shape, int most) {
+    const Tensor t = memory.input(dtype, shape, Layout::odd);
+    fill(t, [&](const Index& /*at*/) { return random.between(0, most); });
+    return t;
+  };
+  const Tensor out = memory.output(DType::f16, {2, 3, 2, 1100}, Layout::transposed);
+  const Tensor a = numbers(DType::f32, {2, 3, 2, 1100}, 99);
+  const Tensor b = numbers(DType::bf16, {3, 1, 1100}, 99);
+  const Tensor keeps = numbers(DType::i32, {2, 1, 1, 1100}, 1);
+  const Tensor lengths = numbers(DType::i32, {2}, 1100);
+  const auto sum_on = [&](Device device, int terms) {
+    const Placement placed(memory, device);
+    const auto view = [&](const Tensor& t) { return Argument("x", placed(t), device).view<4>(); };
+    SumProblem p{
+        .device = device, .shape = {2, 3, 2, 1100}, .out = view(out), .padding_term = -500};
+    if ((terms & 1) != 0) p.a = view(a);
+    if ((terms & 2) != 0) p.b = view(b);
+    if ((terms & 4) != 0) p.keeps = view(keeps);
+    if ((terms & 8) != 0) p.lengths = Argument("x", placed(lengths), device).view<1>();
+    backend_for(device.kind).sum(p, {});
+    return placed.collect(out).bytes;
+  };
+  for (int terms = 0; terms < 16; ++terms) {
+    EXPECT_TRUE(sum_on(modelled(), terms) == sum_on({}, terms)) << terms;
+  }
 }
 
 TEST(Planner, GivesFewRowsToDecode) {

@@ -185,4 +185,15 @@ struct Append {
   Rotation rotation;
 };
 
+struct Sum {
+  int32_t first_group;
+  int32_t shape[4];
+  float padding_term;
+  Array out;
+  Array a;
+  Array b;
+  Array keeps;
+  Array lengths;
+};
+
 }  // namespace shader
