@@ -1,18 +1,24 @@
-// The decomposed route at sizes that only a GPU reaches.
+// The decomposed route at sizes that only a GPU reaches, and the tuner on a GPU.
+#include <cuda_runtime_api.h>
+
 #include "core/support.hpp"
-#include "core/validate.hpp"
 
 namespace foveal::check {
 namespace {
 
 constexpr Device kGpu{DeviceKind::cuda, 0};
 
-class CudaDecomposed : public testing::Test {
+class CudaDecomposed : public WithCacheDir {
  protected:
   void SetUp() override {
+    WithCacheDir::SetUp();
     if (const Refusal reason = route_.unavailable(kGpu)) GTEST_SKIP() << *reason;
   }
-  void TearDown() override { set_settings(before_); }
+  void TearDown() override {
+    set_settings({});
+    clear_tuning();
+    WithCacheDir::TearDown();
+  }
 
   /// Returns the mean error of the sampled rows, as a share of the contract's bound.
   double expect_right(const Sample& sample, const Judge& judge) const {
@@ -26,7 +32,6 @@ class CudaDecomposed : public testing::Test {
   }
 
   const Route& route_ = *find_route("cuda.decomposed").second;
-  Settings before_ = settings();
 };
 
 /// bf16's bound leaves room for the rounding of f16 scores.
@@ -57,6 +62,42 @@ TEST_F(CudaDecomposed, VeryLongRows) {
           {.queries = 9, .keys = 150'001, .heads = 2, .d = 32, .dtype = dtype, .alibi = alibi});
       expect_right(sample, Judge(sample.call));
     }
+  }
+}
+
+TEST_F(CudaDecomposed, ACaptureIsNeverTuned) {
+  clear_tuning();
+  const Sample sample({.queries = 512, .keys = 512, .heads = 4, .d = 128});
+  cudaStream_t stream = nullptr;
+  ASSERT_EQ(cudaStreamCreate(&stream), cudaSuccess);
+  const Context context{.stream = stream};
+  const Placement placed(sample.memory, kGpu, context);
+  Call call = placed(sample.call);
+  call.route = route_.name;
+  cudaGraph_t graph = nullptr;
+  ASSERT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), cudaSuccess);
+  attention(call, context);
+  EXPECT_THAT(error_from([&] { tune(call, context); }), HasSubstr("capturing"));
+  ASSERT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
+  cudaGraphDestroy(graph);
+  EXPECT_FALSE(std::filesystem::exists(folder_));
+  attention(call, context);
+  EXPECT_FALSE(std::filesystem::is_empty(folder_ / "tuning/gemms"));
+}
+
+TEST_F(CudaDecomposed, TuneFindsEveryCandidateRightAndItsWinnerIsRun) {
+  for (const Case& c : typical_cases()) {
+    const Sample sample(c);
+    const Placement placed(sample.memory, kGpu);
+    const Call call = placed(sample.call);
+    if (explain(call).route.empty()) continue;
+    const Results untouched = placed.collect(sample.call);
+    const Tuning tuning = tune(call, {}, {.time_limit = 1000});
+    for (const Candidate& each : tuning.candidates) EXPECT_EQ(each.skipped, "") << each.route;
+    EXPECT_TRUE(placed.collect(sample.call) == untouched) << describe(c);
+    EXPECT_EQ(explain(call).route, tuning.candidates[tuning.winner].route);
+    attention(call);
+    EXPECT_EQ(Judge(sample.call)(placed.collect(sample.call)).failure, "") << describe(c);
   }
 }
 
