@@ -1,13 +1,12 @@
 // Elementary functions for the host, CUDA and HIP, whose kernels have no mathematics library.
 #pragma once
 
-#include <cmath>
-
 #include "core/portable.hpp"
 
 #ifdef __HIP__
 #define FOVEAL_BUILT_IN(function) __builtin_##function
 #else
+#include <cmath>
 #define FOVEAL_BUILT_IN(function) function
 #endif
 

@@ -10,10 +10,10 @@
 
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #define FOVEAL_UNROLLED _Pragma("unroll")
-#define FOVEAL_ROLLED _Pragma("unroll 1")
+#define FOVEAL_AS_LOOP _Pragma("unroll 1")
 #else
 #define FOVEAL_UNROLLED
-#define FOVEAL_ROLLED
+#define FOVEAL_AS_LOOP
 #endif
 
 namespace foveal::decomposed {

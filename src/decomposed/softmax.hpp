@@ -139,7 +139,7 @@ struct Softmax {
       for (const float x : run.x) top = larger(top, x);
     };
 
-    FOVEAL_ROLLED
+    FOVEAL_AS_LOOP
     for (int round = kHeld; round < rounds; ++round) {
       Run run = products(round);
       score(round, run);
@@ -157,7 +157,7 @@ struct Softmax {
     for (int round = 0; round < kHeld; ++round) {
       total += store_weights(team.index, column(round), held[round], base);
     }
-    FOVEAL_ROLLED
+    FOVEAL_AS_LOOP
     for (int round = kHeld; round < rounds; ++round) {
       Run run = products(round);
       to_scores(row, column(round), dtype, run);

@@ -4,11 +4,11 @@ find_program(FOVEAL_HIP_COMPILER NAMES amdclang++ clang++-22 clang++ HINTS ${roc
   PATH_SUFFIXES bin llvm/bin REQUIRED DOC "A clang that compiles for AMD GPUs")
 find_path(FOVEAL_HIP_INCLUDE hip/hip_runtime_api.h HINTS ${rocm} PATH_SUFFIXES include REQUIRED)
 
-add_library(foveal_hip STATIC backend.cpp runtime.cpp)
+add_library(foveal_hip STATIC backend.cpp runtime.cpp ../decomposed/hip.cpp)
 target_include_directories(foveal_hip PRIVATE .. ../../include ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(foveal_hip SYSTEM PRIVATE ${FOVEAL_HIP_INCLUDE})
 target_compile_definitions(foveal_hip PRIVATE FOVEAL_BUILDING __HIP_PLATFORM_AMD__)
-target_link_libraries(foveal_hip PRIVATE foveal_simt fmt::fmt ${CMAKE_DL_LIBS})
+target_link_libraries(foveal_hip PRIVATE foveal_simt foveal_decomposed fmt::fmt ${CMAKE_DL_LIBS})
 target_link_libraries(foveal_objects PUBLIC foveal_hip)
 set_property(SOURCE ../backends.cpp TARGET_DIRECTORY foveal_objects APPEND PROPERTY
   COMPILE_DEFINITIONS FOVEAL_WITH_HIP)
@@ -17,6 +17,7 @@ set_property(SOURCE ../backends.cpp TARGET_DIRECTORY foveal_objects APPEND PROPE
 function(foveal_add_hip_kernels source)
   set_property(TARGET foveal_hip APPEND PROPERTY KERNELS "-include;${PROJECT_SOURCE_DIR}/${source}")
 endfunction()
+foveal_add_hip_kernels(src/decomposed/hip.hip)
 
 set(listing "")
 foreach(architecture IN LISTS FOVEAL_HIP_ARCHITECTURES)

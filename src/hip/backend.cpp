@@ -1,5 +1,6 @@
 #include "hip/backend.hpp"
 
+#include "decomposed/hip.hpp"
 #include "foveal/error.hpp"
 #include "hip/runtime.hpp"
 
@@ -12,7 +13,11 @@ class HipBackend final : public simt::Backend {
   [[nodiscard]] std::span<const Gpu> gpus() const override { return hip::gpus(); }
 
   [[nodiscard]] std::span<const Route> routes() const override {
-    static const std::vector<Route> all = simt::fused_routes(DeviceKind::hip);
+    static const std::vector<Route> all = [] {
+      std::vector<Route> listed = simt::fused_routes(DeviceKind::hip);
+      listed.push_back(decomposed_route());
+      return listed;
+    }();
     return all;
   }
 

@@ -1,11 +1,12 @@
-// hipBLASLt's C interface on host memory, for one thread. It shares no declaration with the library
-// under test, and complains of all that the real one would refuse or silently get wrong.
+// hipBLASLt's C interface on host memory. It shares no declaration with the library under test,
+// and complains of all that the real one would refuse or silently get wrong.
 #include "decomposed/stand_in.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <variant>
 
 #include "core/numbers.hpp"
@@ -54,6 +55,7 @@ struct Result {
   int reserved[4];
 };
 
+std::mutex one_at_a_time;
 check::StandIn state;
 using Object = std::variant<Handle, Product, Layout, Preference>;
 std::map<const void*, std::unique_ptr<Object>> objects;
@@ -67,6 +69,7 @@ void expect(bool holds, const char* what) {
 
 template <class Body>
 Status strictly(const Body& body) {
+  const std::scoped_lock lock(one_at_a_time);
   try {
     return body();
   } catch (const Misuse& misuse) {
@@ -168,7 +171,9 @@ extern "C" {
 
 check::StandIn* foveal_stand_in() { return &state; }
 
-Status hipblasLtCreate(void** handle) { return create(handle, Handle{}); }
+Status hipblasLtCreate(void** handle) {
+  return strictly([&] { return create(handle, Handle{}); });
+}
 
 Status hipblasLtGetVersion(void* handle, int* version) {
   return strictly([&] { return live<Handle>(handle), *version = state.version, kSuccess; });
@@ -211,7 +216,7 @@ Status hipblasLtMatrixLayoutSetAttribute(void* layout, uint32_t name, const void
 }
 
 Status hipblasLtMatmulPreferenceCreate(void** preference) {
-  return create(preference, Preference{});
+  return strictly([&] { return create(preference, Preference{}); });
 }
 
 Status hipblasLtMatmulPreferenceSetAttribute(void* preference, uint32_t name, const void* value,

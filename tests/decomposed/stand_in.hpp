@@ -37,4 +37,6 @@ struct StandIn {
   std::string complaints{};
 };
 
+extern "C" __attribute__((visibility("default"))) StandIn* foveal_stand_in();
+
 }  // namespace foveal::check

@@ -3,7 +3,10 @@
 #include <gmock/gmock.h>
 
 #include "check/trial.hpp"
+#include "decomposed/stand_in.hpp"
 #include "foveal/error.hpp"
+#include "foveal/settings.hpp"
+#include "foveal/tuning.hpp"
 #include "simt/hip_runtime.hpp"
 
 namespace foveal::check {
@@ -47,6 +50,31 @@ TEST(HipHost, NamesAGpuThatTheBuildLacks) {
   EXPECT_THAT(refusal_of(route, {DeviceKind::hip, model::kHipDevices - 1}, sample).value_or(""),
               HasSubstr("the GPU is gfx803, and this build has kernels for gfx1100"));
   EXPECT_EQ(refusal_of(route, {DeviceKind::hip, model::kHipDevices}, sample), "there is no hip:3");
+}
+
+TEST(HipHost, DecomposedRouteTunesAndIsRight) {
+  setenv("FOVEAL_CACHE_DIR", (testing::TempDir() + "foveal hip").c_str(), 1);
+  StandIn& library = *foveal_stand_in();
+  library.candidates = {{}, {.fault = StandIn::Fault::one_wrong_element}};
+  const Route& route = *find_route("hip.decomposed").second;
+  const auto is_right = [&](const Case& c) {
+    const Outcome outcome = try_route(route, {DeviceKind::hip, 0}, Sample(c), 1 << 18);
+    EXPECT_EQ(outcome.failure, "");
+    return !outcome.refusal;
+  };
+  clear_tuning();
+  // Longer than a workgroup's registers hold.
+  EXPECT_TRUE(is_right({.queries = 2, .keys = 20'000, .d = 8}));
+  EXPECT_EQ(std::ranges::count(library.runs, 1), 2) << "one warm-up for each of the two GEMMs";
+  for (int seed = 0, accepted = 0; accepted < 40; ++seed) {
+    const Case c = draw_case(seed);
+    if (c.batch * c.heads * c.queries > 200 || c.keys > 1000) continue;
+    set_settings({.f16_scores = c.dtype == DType::bf16 && !c.scale && !c.rising && seed % 2 == 0});
+    accepted += is_right(c) ? 1 : 0;
+  }
+  EXPECT_EQ(library.complaints, "");
+  set_settings({});
+  clear_tuning();
 }
 
 TEST(HipHost, RunningOutOfMemoryLeavesNoErrorBehind) {

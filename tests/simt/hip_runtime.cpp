@@ -16,7 +16,7 @@
 namespace foveal::model {
 
 HipLog& hip_log() {
-  static HipLog log;
+  thread_local HipLog log;
   return log;
 }
 

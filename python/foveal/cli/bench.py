@@ -65,7 +65,7 @@ def execute(options: argparse.Namespace) -> int:
     if options.list:
         _list_rows(workload_table.select(table, options.rows, table))
         return 0
-    backend = shared.apply_placement(options) or _default_backend()
+    backend = shared.apply_placement(options) or shared.default_backend()
     rows = _selected_rows(options, table, backend)
     rivals = peers.choose(backend, options.peers)
     if options.decomposed and backend != "cuda":
@@ -143,11 +143,6 @@ def _conclude(results: Results, folder: Path, with_chart: bool, seconds: float) 
     saved = f"{'Done' if results.complete else 'Stopped early'} after {seconds:.0f} s. Wrote"
     files = "results.md, results.json" + (", results.png" if with_chart else "")
     console.print(f"\n{saved} {files} in {terminal.printable(str(folder))}", soft_wrap=True)
-
-
-def _default_backend() -> str:
-    has_gpu = "cuda" in shared.present_backends() and importlib.util.find_spec("torch")
-    return "cuda" if has_gpu else "cpu"
 
 
 def _selected_rows(

@@ -1,6 +1,7 @@
 """Flags and facts that several commands use."""
 
 import argparse
+import importlib.util
 import os
 import platform
 import re
@@ -83,6 +84,11 @@ def settings_in_force() -> str:
         f"environment: {', '.join(variables) or 'no FOVEAL_ variable'}",
     ]
     return terminal.printable("; ".join(parts))
+
+
+def default_backend() -> str:
+    has_gpu = "cuda" in present_backends() and importlib.util.find_spec("torch")
+    return "cuda" if has_gpu else "cpu"
 
 
 def backend_of(route: str) -> str:

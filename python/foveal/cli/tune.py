@@ -1,6 +1,7 @@
 """Measure every route and variant on your shapes, and store the winners."""
 
 import argparse
+import importlib.util
 import math
 from collections.abc import Callable
 from functools import partial
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="after which no further candidate of a row is started (default: 10)",
     )
-    shared.add_placement_arguments(parser, "cuda if there is a GPU, else cpu")
+    shared.add_placement_arguments(parser, "cuda if there is a GPU and PyTorch")
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -44,8 +45,9 @@ def execute(options: argparse.Namespace) -> int:
         print("Removed every stored winner.")
         return 0
     table = workload_table.load(options.table or workload_table.SHIPPED_TABLE)
-    default = "cuda" if "cuda" in shared.present_backends() else "cpu"
-    backend = shared.apply_placement(options) or default
+    backend = shared.apply_placement(options) or shared.default_backend()
+    if backend == "cuda" and not importlib.util.find_spec("torch"):
+        raise ValueError("making the rows' arrays on a CUDA GPU needs PyTorch, which is absent")
     rows = shared.selected_rows(options, table, backend)
     if not foveal.settings().tuning:
         raise ValueError("FOVEAL_TUNING is off, so no call would use a winner: unset it")
@@ -81,8 +83,8 @@ def _tune(
 ) -> foveal.Tuning:
     if w.batch_invariant:
         raise _NotTunableError("batch-invariant calls ignore tuning")
-    # Foveal copies host arrays to a GPU once, so this needs no framework.
-    call = random_operands(w, open_rig("cpu"))
+    # For the other GPUs, Foveal copies host arrays once.
+    call = random_operands(w, open_rig("cuda" if backend == "cuda" else "cpu"))
     tune = partial(foveal.tune, call.q, call.k, call.v, **call.options, out_format=w.out_format)
     return tune(
         backend=backend,
