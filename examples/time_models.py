@@ -27,7 +27,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 30,
         "num_attention_heads": 9,
         "num_key_value_heads": 3,
+        "max_position_embeddings": 8192,
         "tie_word_embeddings": True,
+        "pad_token_id": 0,
     },
     # The heads, windows and layers of Gemma 4 26B-A4B, with a dense MLP in place of its experts.
     "gemma4": {
@@ -52,26 +54,45 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def time_once(model: Any, name: str, prompt: torch.Tensor, tokens: int) -> list[float]:
-    """Seconds to the first token, in attention until then, and for each further token."""
-    attend, in_attention = transformers.AttentionInterface()[name], []
+class Stopwatch:
+    """A streamer for `generate`, which hands it the prompt and then each token. It also times the
+    attention `name` until the first token."""
 
-    def timed(*arguments: Any, **options: Any) -> Any:
-        start = now(prompt.device)
-        result = attend(*arguments, **options)
-        in_attention.append(now(prompt.device) - start)
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name, self.device = name, device
+        self.attend = transformers.AttentionInterface()[name]
+        self.times: list[float] = []
+        self.in_attention = 0.0
+
+    def timed_attend(self, *arguments: Any, **options: Any) -> Any:
+        start = now(self.device)
+        result = self.attend(*arguments, **options)
+        self.in_attention += now(self.device) - start
         return result
 
+    def put(self, tokens: torch.Tensor) -> None:
+        attend = self.attend if self.times else self.timed_attend
+        transformers.AttentionInterface.register(self.name, attend)
+        self.times.append(now(self.device))
+
+    def end(self) -> None:
+        pass
+
+
+def time_once(model: Any, name: str, prompt: torch.Tensor, tokens: int) -> list[float]:
+    """Seconds to the first token, in attention until then, and for each further token."""
     model.set_attn_implementation(name)
-    transformers.AttentionInterface.register(name, timed)
-    start = now(prompt.device)
-    step = model(prompt, logits_to_keep=1)
-    token = step.logits.argmax(-1)
-    first = now(prompt.device)
-    transformers.AttentionInterface.register(name, attend)
-    for _ in range(tokens):
-        token = model(token, past_key_values=step.past_key_values).logits.argmax(-1)
-    return [first - start, sum(in_attention), (now(prompt.device) - first) / tokens]
+    watch = Stopwatch(name, prompt.device)
+    model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=1 + tokens,
+        min_new_tokens=1 + tokens,
+        do_sample=False,
+        streamer=watch,
+    )
+    start, first, *_, last = watch.times
+    return [first - start, watch.in_attention, (last - first) / tokens]
 
 
 def main() -> None:
@@ -91,11 +112,10 @@ def main() -> None:
     with torch.device(args.device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=args.dtype).eval()
         prompt = torch.randint(config.vocab_size, (1, args.prompt))
-    with torch.no_grad():
-        _warm_up, *rounds = (
-            {name: time_once(model, name, prompt, args.tokens) for name in IMPLEMENTATIONS}
-            for _ in range(1 + args.repeats)
-        )
+    _warm_up, *rounds = (
+        {name: time_once(model, name, prompt, args.tokens) for name in IMPLEMENTATIONS}
+        for _ in range(1 + args.repeats)
+    )
     print(f"{'ms':8}{'first token':>14}{'in attention':>14}{'next token':>14}")
     for name in IMPLEMENTATIONS:
         columns = zip(*(times[name] for times in rounds), strict=True)

@@ -1,12 +1,19 @@
 """What the tests of foveal.transformers share."""
 
+import inspect
 from contextlib import contextmanager
 from unittest import mock
 
 import torch
+from transformers.masking_utils import create_causal_mask
 
 import foveal
 import foveal.transformers
+
+# The keyword was renamed.
+CACHE = (
+    "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
+)
 
 
 @contextmanager

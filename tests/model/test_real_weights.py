@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from model_support import assert_no_square, assert_rows_match, both_ways, greedy
+from model_support import CACHE, assert_no_square, assert_rows_match, both_ways, greedy
 
 TEXTS = [
     "translate English to German: The fovea is a small pit in the retina, where sight is sharpest.",
@@ -46,12 +46,11 @@ def test_whisper():
     start = torch.tensor([[model.config.decoder_start_token_id]])
 
     def run():
-        step = model(input_features=noise(1, 80, 3000), decoder_input_ids=start)
-        kept = {
-            "encoder_outputs": (step.encoder_last_hidden_state,),
-            "past_key_values": step.past_key_values,
-        }
-        logits = [step.logits]
+        cache = transformers.EncoderDecoderCache(
+            transformers.DynamicCache(), transformers.DynamicCache()
+        )
+        kept = {"encoder_outputs": model.model.encoder(noise(1, 80, 3000)), CACHE: cache}
+        logits = [model(decoder_input_ids=start, **kept).logits]
         for _ in range(6):
             logits.append(model(decoder_input_ids=logits[-1].argmax(-1), **kept).logits)
         return torch.cat(logits, 1)

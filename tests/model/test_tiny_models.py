@@ -1,11 +1,15 @@
 """Small models of several architectures on random weights, beside their eager attention."""
 
 import functools
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from model_support import (
+    CACHE,
     assert_no_square,
     assert_rows_match,
     both_ways,
@@ -132,8 +136,9 @@ def test_a_prompt_in_pieces_with_padding_between_them(device):
     is_real = torch.cat([inputs["attention_mask"], torch.ones_like(inputs["input_ids"])], 1)
 
     def run():
-        cache = model(**inputs).past_key_values
-        return model(inputs["input_ids"], attention_mask=is_real, past_key_values=cache).logits
+        kept = {CACHE: transformers.DynamicCache(config=model.config)}
+        model(**inputs, **kept)
+        return model(inputs["input_ids"], attention_mask=is_real, **kept).logits
 
     ours, eager, calls = both_ways(model, run)
     assert_rows_match(ours, eager)
@@ -258,3 +263,17 @@ def test_training_is_refused():
         model.train()(tokens)
     with pytest.raises(NotImplementedError, match="no backward pass"):
         model.eval()(tokens, labels=tokens).loss.backward()
+
+
+@pytest.mark.parametrize("name", ["smollm2", "gemma4"])
+def test_the_timing_example(name, monkeypatch, capsys):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "time_models.py"))
+    small = {"num_hidden_layers": 6, "hidden_size": 72, "intermediate_size": 8, "vocab_size": 64}
+    example["CONFIGS"][name].update(small)
+    monkeypatch.setattr(sys, "argv", ["", name, "--prompt=9", "--tokens=2", "--repeats=1"])
+    with recorded_calls() as calls:
+        example["main"]()
+    assert len(calls) == 2 * 3 * 6
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+    assert [row[0] for row in rows] == ["sdpa", "foveal"]
+    assert all(float(row[1]) > float(row[2]) > 0 for row in rows)
