@@ -68,7 +68,8 @@ class Work {
       : p_(p), scheme_(scheme), facts_(facts_of(p.device)), whole_(whole_of(p)) {
     if (p.batch == 0 || p.max_queries == 0) return;
     Box one_row = whole_;
-    one_row.sequences = one_row.queries = one_row.tokens = one_row.kv_heads = kOnly;
+    one_row.sequences = one_row.queries = one_row.tokens = one_row.kv_heads = one_row.members =
+        kOnly;
     windows_ = cut(one_row, {p.page_table ? &Box::pages : &Box::keys}, [&](const Box& window) {
       return static_cast<double>(Pass{p, window, scheme.grid}.launch({}).excess(facts_));
     });
@@ -81,10 +82,10 @@ class Work {
     parts_ = parts > 1 || p.batch_invariant ? parts : 0;
     kernel_ = with_formats(scheme.kernel, p, p.page_table && windows_.size() > 1);
     const auto excess = [this](const Box& box) { return excess_of(box); };
-    boxes_ =
-        p.q_offsets
-            ? cut(whole_, {&Box::tokens, &Box::kv_heads, &Box::sequences, &Box::queries}, excess)
-            : cut(whole_, {&Box::sequences, &Box::kv_heads, &Box::queries}, excess);
+    // A dense q has no axis of tokens beside its queries.
+    std::vector<Axis> axes{&Box::sequences, &Box::kv_heads, &Box::queries, &Box::members};
+    if (p.q_offsets) axes.insert(axes.begin(), &Box::tokens);
+    boxes_ = cut(whole_, axes, excess);
   }
 
   [[nodiscard]] int64_t workspace_bytes() const {
@@ -123,12 +124,12 @@ class Work {
     const auto [outer, tokens, heads] = pass.query_ranges();
     const double queries = std::min(static_cast<double>(outer.size()) * tokens.size(),
                                     static_cast<double>(box.sequences.size()) * box.queries.size());
-    const double flops = 2.0 * (p_.d + p_.dv) * static_cast<double>(keys_per_row(p_)) * queries *
-                         heads.size() / scheme_.efficiency;
+    const double rows = queries * box.kv_heads.size() * box.members.size();
+    const double flops =
+        2.0 * (p_.d + p_.dv) * static_cast<double>(keys_per_row(p_)) * rows / scheme_.efficiency;
     const double overload = flops / capacity_of(facts_).flops_per_submission - 1;
     // Less than a tile is no quicker.
-    const bool is_too_long = overload > 0 && queries * heads.size() > scheme_.grid.tile_rows &&
-                             queries * box.kv_heads.size() > 1;
+    const bool is_too_long = overload > 0 && rows > scheme_.grid.tile_rows;
     return static_cast<double>(bytes) +
            (is_too_long ? overload * static_cast<double>(facts_.binding_bytes) : 0);
   }

@@ -13,7 +13,7 @@ std::array<Box, 2> halves(const Box& box, Axis axis) {
 
 }  // namespace
 
-std::vector<Box> cut(const Box& whole, std::initializer_list<Axis> axes,
+std::vector<Box> cut(const Box& whole, const std::vector<Axis>& axes,
                      const std::function<double(const Box&)>& excess) {
   if (excess(whole) == 0) return {whole};
   Axis best = nullptr;

@@ -13,6 +13,8 @@ struct Box {
   /// Of a packed array, whatever their sequences.
   Range tokens;
   Range kv_heads;
+  /// The query heads within each key head's group.
+  Range members;
   /// Of the keys' array: its first two axes.
   Range pages;
   Range keys;
@@ -22,7 +24,7 @@ using Axis = Range Box::*;
 
 /// Halves a box along the given axes until `excess` is 0 for every part, each time along the axis
 /// that helps most. Throws if a single row still has an excess.
-std::vector<Box> cut(const Box& whole, std::initializer_list<Axis> axes,
+std::vector<Box> cut(const Box& whole, const std::vector<Axis>& axes,
                      const std::function<double(const Box&)>& excess);
 
 }  // namespace foveal::webgpu

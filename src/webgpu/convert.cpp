@@ -84,13 +84,15 @@ struct Conversion {
                     .queries = kOnly,
                     .tokens = {0, counts[1]},
                     .kv_heads = {0, counts[2]},
+                    .members = kOnly,
                     .pages = {0, rows.to.outer_count},
                     .keys = {0, rows.to.token_count}};
     const auto excess = [&](const Box& box) {
       return static_cast<double>(launch(box).excess(gpu->facts) +
                                  std::max<int64_t>(threads(box) - kMostThreads, 0));
     };
-    const auto axes = {&Box::sequences, &Box::tokens, &Box::pages, &Box::keys, &Box::kv_heads};
+    const std::vector<Axis> axes{&Box::sequences, &Box::tokens, &Box::pages, &Box::keys,
+                                 &Box::kv_heads};
     for (const Box& box : cut(whole, axes, excess)) Launch::submit(*gpu, std::array{launch(box)});
   }
 };

@@ -60,7 +60,7 @@ void clear_padding(const Problem& p) {
   const auto excess = [&](const Box& box) {
     return static_cast<double>(merge_launch(padding, box, {}).excess(gpu->facts));
   };
-  for (const Box& box : cut(whole, {&Box::tokens, &Box::kv_heads}, excess)) {
+  for (const Box& box : cut(whole, {&Box::tokens, &Box::kv_heads, &Box::members}, excess)) {
     Launch::submit(*gpu, std::array{merge_launch(padding, box, {})});
   }
 }

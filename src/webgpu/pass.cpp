@@ -10,7 +10,8 @@ namespace {
 int padded_channels(const Problem& p) { return round_up(p.dv, kOctet); }
 
 std::array<Range, 3> query_ranges_of(const Problem& p, const Box& box) {
-  const Range heads{box.kv_heads.lo * p.group(), box.kv_heads.hi * p.group()};
+  const Range heads{box.kv_heads.lo * p.group() + box.members.lo,
+                    (box.kv_heads.hi - 1) * p.group() + box.members.hi};
   if (p.q_offsets) return {kOnly, box.tokens, heads};
   return {box.sequences, box.queries, heads};
 }
@@ -40,7 +41,9 @@ void set_grid(Launch& launch, const Pass& pass) {
 
 void set_sequences(Launch& launch, const Problem& p, const Box& box) {
   launch.set("batch", p.batch);
-  launch.set("group", p.group());
+  launch.set("heads_per_kv_head", p.group());
+  launch.set("first_member", box.members.lo);
+  launch.set("group", box.members.size());
   launch.set("max_queries", p.max_queries);
   launch.set("max_keys", p.max_keys);
   launch.set("query_tokens", p.q.token_count);
@@ -152,7 +155,7 @@ Parts parts_at(std::byte* memory, const Problem& p, const Box& box, int count) {
 
 int64_t Pass::tiles_per_head() const {
   const int64_t queries = std::min(box.queries.size(), box.tokens.size());
-  return ceil_div<int64_t>(queries * problem.group(), grid.tile_rows);
+  return ceil_div<int64_t>(queries * box.members.size(), grid.tile_rows);
 }
 
 int64_t Pass::tiles() const {
@@ -184,6 +187,7 @@ Box whole_of(const Problem& p) {
           .queries = {0, p.max_queries},
           .tokens = {0, p.q.token_count},
           .kv_heads = {0, p.kv_heads},
+          .members = {0, p.group()},
           .pages = {0, p.k.outer_count},
           .keys = {0, p.k.token_count}};
 }

@@ -148,8 +148,8 @@ fn tile_of(id: vec3u) -> Tile {
 fn place_of(t: Tile, index: u32) -> Row {
   let row = t.first_row + i32(index);
   let query = t.queries.x + row / p.group;
-  return Row(select(-1, query, query < t.queries.y), t.kv_head * p.group + row % p.group,
-             vec2(0, 0), 0.0);
+  let head = t.kv_head * p.heads_per_kv_head + p.first_member + row % p.group;
+  return Row(select(-1, query, query < t.queries.y), head, vec2(0, 0), 0.0);
 }
 
 fn query_slot(t: Tile, row: Row) -> Slot {
