@@ -69,11 +69,15 @@ configure() {
   echo "$settings" >"$folder/settings.txt"
 }
 
+# The wgpu package has wgpu-native's headers and library here.
+wgpu_folder() { "$python" -c 'import site; print(site.getsitepackages()[0] + "/wgpu/resources")'; }
+
 # The build that serves Python. The C++ tests share its objects.
 configure_main() {
   need_compilers
   need_python_packages build-system.requires project.dependencies
-  configure main -DFOVEAL_PYTHON=ON -DPython_EXECUTABLE="$python" "$@"
+  configure main -DFOVEAL_PYTHON=ON -DPython_EXECUTABLE="$python" \
+    -DFOVEAL_WEBGPU_HEADERS="$(wgpu_folder)" "$@"
 }
 
 # build NAME [TARGET...]

@@ -67,7 +67,8 @@ Cases in_each_dtype(const Case& c) {
 }
 
 bool OnDevice::is_fast() {
-  return on_gpu() && !backend().device_names().front().starts_with("model of ");
+  const std::string device_name = backend().device_names().front();
+  return on_gpu() && !device_name.starts_with("model of ") && !device_name.starts_with("llvmpipe");
 }
 
 void OnDevice::SetUp() {
