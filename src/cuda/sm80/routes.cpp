@@ -1,11 +1,10 @@
 #include "cuda/sm80/routes.hpp"
 
-#include <utility>
-
 #include "core/fail.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/sm80/gather.hpp"
 #include "cuda/sm80/teams.hpp"
+#include "cuda/variants.hpp"
 
 namespace foveal::cuda::sm80 {
 namespace {
@@ -44,13 +43,11 @@ Refusal declines(const Problem& p) {
 }
 
 template <Family F>
-std::pair<double, Variant> best_variant(const Problem& p) {
-  std::pair<double, Variant> best{kInfinity, {}};
-  for (const Team& team : teams_for(p, F)) {
-    const auto [seconds, splits] = estimate(p, tile_shape(p, team, F));
-    if (seconds < best.first) best = {seconds, {team.number(), splits}};
-  }
-  return best;
+Tiles tiles_for(const Problem& p) {
+  Tiles tiles;
+  for (const Team& team : teams_for(p, F))
+    tiles.emplace_back(team.number(), tile_shape(p, team, F));
+  return tiles;
 }
 
 /// The scheduler's estimate is of an ideal stream. These kernels start slower and stay a little
@@ -59,18 +56,7 @@ template <Family F>
 double cost(const Problem& p, const Context& /*context*/) {
   constexpr double kShareOfIdeal = 0.94;
   constexpr double kStartSeconds = 3e-6;
-  return best_variant<F>(p).first / kShareOfIdeal + kStartSeconds;
-}
-
-template <Family F>
-std::vector<Variant> variants(const Problem& p, const Context& /*context*/) {
-  std::vector<Variant> all;
-  for (const Team& team : teams_for(p, F)) {
-    for (const int splits : split_choices(p, tile_shape(p, team, F))) {
-      all.push_back({team.number(), splits});
-    }
-  }
-  return all;
+  return best_variant(p, tiles_for<F>(p)).seconds / kShareOfIdeal + kStartSeconds;
 }
 
 template <Family F>
@@ -99,17 +85,19 @@ void launch_variant(const Problem& p, Variant variant, std::byte* workspace,
 
 template <Family F>
 Route route(std::string_view name, std::string_view summary) {
-  return {.name = name,
-          .summary = summary,
-          .evidence = Evidence::hardware,
-          .unavailable = unavailable,
-          .declines = declines<F>,
-          .cost = cost<F>,
-          .choose = [](const Problem& p, const Context&) { return best_variant<F>(p).second; },
-          .variants = variants<F>,
-          .workspace_bytes = workspace_bytes<F>,
-          .launch = launch_variant<F>,
-          .reads_scale_bytes = true};
+  return {
+      .name = name,
+      .summary = summary,
+      .evidence = Evidence::hardware,
+      .unavailable = unavailable,
+      .declines = declines<F>,
+      .cost = cost<F>,
+      .choose = [](const Problem& p,
+                   const Context&) { return best_variant(p, tiles_for<F>(p)).variant; },
+      .variants = [](const Problem& p, const Context&) { return all_variants(p, tiles_for<F>(p)); },
+      .workspace_bytes = workspace_bytes<F>,
+      .launch = launch_variant<F>,
+      .reads_scale_bytes = true};
 }
 
 /// A warp spends about this long on a channel of a key or value.

@@ -6,6 +6,7 @@
 #include "core/fail.hpp"
 #include "cuda/sm90/arguments.hpp"
 #include "cuda/sm90/shapes.hpp"
+#include "cuda/variants.hpp"
 
 namespace foveal::cuda::sm90 {
 namespace {
@@ -122,22 +123,10 @@ Refusal declines(const Problem& p) {
 }
 
 template <Family F>
-std::pair<double, Variant> best_variant(const Problem& p) {
-  std::pair<double, Variant> best{kInfinity, {}};
-  for (const int shape : shapes_for(p, F)) {
-    const auto [seconds, splits] = estimate(p, tile_shape(p, shape));
-    if (seconds < best.first) best = {seconds, {shape, splits}};
-  }
-  return best;
-}
-
-template <Family F>
-std::vector<Variant> variants(const Problem& p, const Context& /*context*/) {
-  std::vector<Variant> all;
-  for (const int shape : shapes_for(p, F)) {
-    for (const int splits : split_choices(p, tile_shape(p, shape))) all.push_back({shape, splits});
-  }
-  return all;
+Tiles tiles_for(const Problem& p) {
+  Tiles tiles;
+  for (const int shape : shapes_for(p, F)) tiles.emplace_back(shape, tile_shape(p, shape));
+  return tiles;
 }
 
 size_t workspace_bytes(const Problem& p, Variant variant, const Context& /*context*/) {
@@ -161,16 +150,19 @@ void launch_variant(const Problem& p, Variant variant, std::byte* workspace,
 
 template <Family F>
 Route route(std::string_view name, std::string_view summary) {
-  return {.name = name,
-          .summary = summary,
-          .evidence = Evidence::hardware,
-          .unavailable = unavailable,
-          .declines = declines<F>,
-          .cost = [](const Problem& p, const Context&) { return best_variant<F>(p).first; },
-          .choose = [](const Problem& p, const Context&) { return best_variant<F>(p).second; },
-          .variants = variants<F>,
-          .workspace_bytes = workspace_bytes,
-          .launch = launch_variant};
+  return {
+      .name = name,
+      .summary = summary,
+      .evidence = Evidence::hardware,
+      .unavailable = unavailable,
+      .declines = declines<F>,
+      .cost = [](const Problem& p,
+                 const Context&) { return best_variant(p, tiles_for<F>(p)).seconds; },
+      .choose = [](const Problem& p,
+                   const Context&) { return best_variant(p, tiles_for<F>(p)).variant; },
+      .variants = [](const Problem& p, const Context&) { return all_variants(p, tiles_for<F>(p)); },
+      .workspace_bytes = workspace_bytes,
+      .launch = launch_variant};
 }
 
 }  // namespace

@@ -4,11 +4,11 @@
 #include "cuda/sm90/routes.hpp"
 #include "cuda/sm90/wide/arguments.hpp"
 #include "cuda/sm90/wide/rules.hpp"
+#include "cuda/variants.hpp"
 
 namespace foveal::cuda::sm90::wide {
 namespace {
 
-constexpr int kMaxTeam = 2;
 /// The share of the tensor cores' peak, by team.
 constexpr std::array kEfficiency{0.0, 0.62, 0.7};
 
@@ -31,8 +31,6 @@ TileShape tile_shape(const Problem& p, int team) {
       .has_equal_tiles = p.lists_keys()};
 }
 
-int most_team(const Problem& p) { return gathers(p) ? 1 : kMaxTeam; }
-
 Kernel kernel_for(const Problem& p) {
   Loads loads = gathers(p) ? Loads::rows : Loads::boxes;
   if (p.k.dtype == DType::fp8_bf16) loads = Loads::mixed_rows;
@@ -45,22 +43,16 @@ Refusal declines(const Problem& p) {
   return too_many_rows(p);
 }
 
-std::pair<double, Variant> best_variant(const Problem& p) {
-  std::pair<double, Variant> best{kInfinity, {}};
-  for (int team = 1; team <= most_team(p); ++team) {
-    const auto [seconds, splits] = estimate(as_scheduled(p), tile_shape(p, team));
-    if (seconds < best.first) best = {seconds, {team, splits}};
-  }
-  return best;
+Tiles tiles_for(const Problem& p) {
+  Tiles tiles{{1, tile_shape(p, 1)}};
+  if (!gathers(p)) tiles.emplace_back(2, tile_shape(p, 2));
+  return tiles;
 }
 
+Bid bid(const Problem& p) { return best_variant(as_scheduled(p), tiles_for(p)); }
+
 std::vector<Variant> variants(const Problem& p, const Context& /*context*/) {
-  std::vector<Variant> all;
-  for (int team = 1; team <= most_team(p); ++team) {
-    for (const int splits : split_choices(as_scheduled(p), tile_shape(p, team)))
-      all.push_back({team, splits});
-  }
-  return all;
+  return all_variants(as_scheduled(p), tiles_for(p));
 }
 
 size_t workspace_bytes(const Problem& p, Variant variant, const Context& /*context*/) {
@@ -93,8 +85,8 @@ Route wide_route() {
           .evidence = Evidence::hardware,
           .unavailable = unavailable,
           .declines = wide::declines,
-          .cost = [](const Problem& p, const Context&) { return wide::best_variant(p).first; },
-          .choose = [](const Problem& p, const Context&) { return wide::best_variant(p).second; },
+          .cost = [](const Problem& p, const Context&) { return wide::bid(p).seconds; },
+          .choose = [](const Problem& p, const Context&) { return wide::bid(p).variant; },
           .variants = wide::variants,
           .workspace_bytes = wide::workspace_bytes,
           .launch = wide::launch_variant,
