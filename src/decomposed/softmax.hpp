@@ -43,6 +43,10 @@ struct Softmax {
     int64_t position;
     /// The columns that the query sees.
     KeyRange visible;
+
+    [[nodiscard]] FOVEAL_SHARED bool sees_run(int first) const {
+      return visible.lo <= first && first + kRun <= visible.hi;
+    }
   };
 
   [[nodiscard]] FOVEAL_SHARED Row row_of(int index) const {
@@ -52,33 +56,50 @@ struct Softmax {
     return {place, s.q_start + place.token, {visible.lo - keys.lo, visible.hi - keys.lo}};
   }
 
-  /// Calls `change(score, key)` on the keys that the query's range holds.
-  template <class Change>
-  FOVEAL_SHARED void for_visible(const Row& row, int first, Run& run, Change change) const {
+  /// A run of the bias or the mask. Columns that the query does not see repeat one that it does.
+  [[nodiscard]] FOVEAL_SHARED Run entries(const View<4>& view, const Row& row, int first) const {
+    const std::byte* start = view.at(row.place.sequence, row.place.head, row.place.token, keys.lo);
+    const int64_t step = view.strides[3];
+    const std::byte* from = start + first * step;
+    const bool is_mask = !is_float(view.dtype);
+    const bool is_whole = row.sees_run(first) && step == stride_bytes(view.dtype) &&
+                          reinterpret_cast<std::uintptr_t>(from) % (is_mask ? kRun : 16) == 0;
+    if (is_whole && !is_mask) return load_run(from, view.dtype);
+    const uint64_t flags = is_whole ? load<uint64_t>(from) : 0;
+    Run run;
+    FOVEAL_UNROLLED
+    for (int i = 0; i < kRun; ++i) run.x[i] = (flags >> 8 * i & 0xFF) == 0 ? 0 : 1;
+    if (is_whole) return run;
     FOVEAL_UNROLLED
     for (int i = 0; i < kRun; ++i) {
-      if (row.visible.contains(first + i)) change(run.x[i], keys.lo + first + i);
+      from = start + clamp(first + i, row.visible.lo, row.visible.hi - 1) * step;
+      run.x[i] = is_mask ? load<uint8_t>(from) : load_number(from, view.dtype);
     }
+    return run;
   }
 
   FOVEAL_SHARED void apply_options(const Row& row, int first, Run& run) const {
-    const auto apply = [&](auto change) { for_visible(row, first, run, change); };
-    const Place at = row.place;
+    if (row.visible.empty() || first >= row.visible.hi) return;
     if (p.softcap != 0) {
-      apply([&](float& x, int) { x = p.softcap * hyperbolic_tangent(x / p.softcap); });
+      const float inverse = 1 / p.softcap;
+      FOVEAL_UNROLLED
+      for (float& x : run.x) x = p.softcap * hyperbolic_tangent(x * inverse);
     }
     if (p.alibi) {
-      const float slope = p.alibi.number(at.head);
-      apply([&](float& x, int key) {
-        x -= slope * magnitude(static_cast<float>(row.position - key));
-      });
+      const float slope = p.alibi.number(row.place.head);
+      const int64_t distance = row.position - keys.lo - first;
+      FOVEAL_UNROLLED
+      for (int i = 0; i < kRun; ++i) run.x[i] -= slope * magnitude(static_cast<float>(distance - i));
     }
-    if (p.bias)
-      apply([&](float& x, int key) { x += p.bias.number(at.sequence, at.head, at.token, key); });
+    if (p.bias) {
+      const Run bias = entries(p.bias, row, first);
+      FOVEAL_UNROLLED
+      for (int i = 0; i < kRun; ++i) run.x[i] += bias.x[i];
+    }
     if (p.mask) {
-      apply([&](float& x, int key) {
-        x = p.mask.flag(at.sequence, at.head, at.token, key) ? x : -kInfinity;
-      });
+      const Run mask = entries(p.mask, row, first);
+      FOVEAL_UNROLLED
+      for (int i = 0; i < kRun; ++i) run.x[i] = mask.x[i] == 0 ? -kInfinity : run.x[i];
     }
   }
 
@@ -87,7 +108,7 @@ struct Softmax {
     FOVEAL_UNROLLED
     for (float& x : run.x) x = scale * (dtype == DType::f16 ? saturated(x) : x);
     if (General) apply_options(row, first, run);
-    if (row.visible.lo <= first && first + kRun <= row.visible.hi) return;
+    if (row.sees_run(first)) return;
     FOVEAL_UNROLLED
     for (int i = 0; i < kRun; ++i)
       run.x[i] = row.visible.contains(first + i) ? run.x[i] : -kInfinity;
