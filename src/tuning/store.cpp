@@ -11,6 +11,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::string_view kMagic = "foveal tuning ";
 constexpr std::string_view kFormatLine = "foveal tuning 1\n";
 constexpr size_t kLongestEntry = 4096;
 
@@ -44,10 +45,11 @@ std::optional<std::string> load_entry(Shelf shelf, std::string_view key) {
   const std::optional<std::string> text = read_start(path_of(shelf, key), kLongestEntry);
   if (!text) return std::nullopt;
   const std::string body = text->substr(0, text->rfind("\ncheck "));
-  if (*text != sealed(body)) {
-    warn_of_entry(shelf, key, "is damaged");
-  } else if (!body.starts_with(kFormatLine)) {
+  // Only the first words are common to all formats.
+  if (text->starts_with(kMagic) && !text->starts_with(kFormatLine)) {
     warn_of_entry(shelf, key, "has another version's format");
+  } else if (*text != sealed(body)) {
+    warn_of_entry(shelf, key, "is damaged");
   } else if (!body.starts_with(heading(key))) {
     warn_of_entry(shelf, key, "belongs to another device, version or shape");
   } else {

@@ -8,6 +8,7 @@ target_include_directories(foveal_host_platform PRIVATE . ../include ../src)
 target_compile_definitions(foveal_host_platform PRIVATE
   FOVEAL_STAND_IN="$<TARGET_FILE:foveal_hipblaslt_stand_in>")
 
-target_sources(foveal_tests PRIVATE decomposed/route.cpp tuning/decisions.cpp tuning/winners.cpp)
+target_sources(foveal_tests PRIVATE decomposed/route.cpp tuning/decisions.cpp tuning/format.cpp
+  tuning/winners.cpp)
 target_link_libraries(foveal_tests PRIVATE foveal_host_platform foveal_decomposed)
 add_dependencies(foveal_tests foveal_hipblaslt_stand_in)

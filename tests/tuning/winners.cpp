@@ -154,7 +154,7 @@ TEST_F(TuningCache, ADamagedOrForeignEntryCostsOneWarning) {
            {good.substr(0, good.size() / 2), "is damaged"},
            {flipped, "is damaged"},
            {std::string(1 << 20, '\xFF'), "is damaged"},
-           {resealed("tuning 1", "tuning 2"), "has another version's format"},
+           {"foveal tuning 2\n{}", "has another version's format"},
            {resealed("Foveal ", "Foveal 9"), "belongs to another device, version or shape"},
            {resealed("winner cpu", "winner tpu"), "names a route that this build lacks"}}) {
     std::ofstream(path, std::ios::binary) << text;
