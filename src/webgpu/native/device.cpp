@@ -104,11 +104,18 @@ class NativeDriver final : public Driver {
     run("run a kernel", [&](WGPUCommandEncoder encoder) {
       std::vector<uint32_t> words(dispatches.size() * kMostParameterBytes / 4);
       for (size_t n = 0; n < dispatches.size(); ++n) {
-        const Dispatch& dispatch = dispatches[n];
-        std::ranges::copy(dispatch.parameters, &words[n * kMostParameterBytes / 4]);
-        for (const Copy& copy : dispatch.before) record(encoder, copy);
-        record(encoder, dispatch, n, n + 1 == dispatches.size());
-        for (const Copy& copy : dispatch.after) record(encoder, copy);
+        std::ranges::copy(dispatches[n].parameters, &words[n * kMostParameterBytes / 4]);
+      }
+      // A pass costs the device microseconds, so one ends only where a copy has to come between.
+      for (size_t first = 0, end = 0; first < dispatches.size(); first = end) {
+        ++end;
+        while (end < dispatches.size() && dispatches[end - 1].after.empty() &&
+               dispatches[end].before.empty()) {
+          ++end;
+        }
+        for (const Copy& copy : dispatches[first].before) record(encoder, copy);
+        record_pass(encoder, dispatches, first, end);
+        for (const Copy& copy : dispatches[end - 1].after) record(encoder, copy);
       }
       wgpu().QueueWriteBuffer(queue_.get(), buffer_of(parameters_), 0, words.data(),
                               4 * words.size());
@@ -166,7 +173,7 @@ class NativeDriver final : public Driver {
                                             copy.from.bytes);
   }
 
-  void record(WGPUCommandEncoder encoder, const Dispatch& dispatch, size_t index, bool is_last) {
+  void record(WGPUComputePassEncoder pass, const Dispatch& dispatch, size_t index) {
     std::array<WGPUBindGroupEntry, kBindings + 1> entries{};
     const Stretch parameters{parameters_, index * kMostParameterBytes, kMostParameterBytes};
     for (uint32_t n = 0; n <= kBindings; ++n) {
@@ -177,18 +184,23 @@ class NativeDriver final : public Driver {
         nullptr, {}, group_layout_.get(), entries.size(), entries.data()};
     const auto group =
         own(wgpu().DeviceCreateBindGroup(device_, &bindings), wgpu().BindGroupRelease);
+    wgpu().ComputePassEncoderSetPipeline(pass,
+                                         static_cast<WGPUComputePipeline>(dispatch.pipeline.get()));
+    wgpu().ComputePassEncoderSetBindGroup(pass, 0, group.get(), 0, nullptr);
+    wgpu().ComputePassEncoderDispatchWorkgroups(pass, dispatch.grid[0], dispatch.grid[1], 1);
+  }
 
+  void record_pass(WGPUCommandEncoder encoder, const std::vector<Dispatch>& dispatches,
+                   size_t first, size_t end) {
+    const bool is_last = end == dispatches.size();
     const WGPUPassTimestampWrites stamps{nullptr, timestamps_.get(),
-                                         index == 0 ? 2 * timed_ : WGPU_QUERY_SET_INDEX_UNDEFINED,
+                                         first == 0 ? 2 * timed_ : WGPU_QUERY_SET_INDEX_UNDEFINED,
                                          is_last ? 2 * timed_ + 1 : WGPU_QUERY_SET_INDEX_UNDEFINED};
     const WGPUComputePassDescriptor descriptor{
-        nullptr, {}, is_timing_ && (index == 0 || is_last) ? &stamps : nullptr};
+        nullptr, {}, is_timing_ && (first == 0 || is_last) ? &stamps : nullptr};
     const auto pass = own(wgpu().CommandEncoderBeginComputePass(encoder, &descriptor),
                           wgpu().ComputePassEncoderRelease);
-    wgpu().ComputePassEncoderSetPipeline(pass.get(),
-                                         static_cast<WGPUComputePipeline>(dispatch.pipeline.get()));
-    wgpu().ComputePassEncoderSetBindGroup(pass.get(), 0, group.get(), 0, nullptr);
-    wgpu().ComputePassEncoderDispatchWorkgroups(pass.get(), dispatch.grid[0], dispatch.grid[1], 1);
+    for (size_t n = first; n < end; ++n) record(pass.get(), dispatches[n], n);
     wgpu().ComputePassEncoderEnd(pass.get());
   }
 
