@@ -19,22 +19,25 @@ has_adapter() { "$python" -c 'import foveal; exit("webgpu:0" not in str(foveal.d
 
 # Each kernel takes lavapipe seconds to compile, so each run keeps to the cases of one head size and
 # dtype. A line has: the tests, the subgroup size, FOVEAL_WEBGPU's words, the share, the cases.
+# Every route runs on a bare device, and on one with f16, subgroups and lavapipe's own limits.
 lavapipe_runs() {
   local routes=':-*Garbage*:*FirstCalls*:*Unused*:*OneHuge*:*QuantizedOutput*:*CacheBeyond*:*Fp8*:*Random*'
+  local bare=default-limits,no-subgroups
   cat <<END
 WebGpu* 8 , 1
 *Backends.*/webgpu:*Caches.*/webgpu:*Garbage*/webgpu_scalar 8 default-limits 0.04
-*/webgpu_flash$routes 8 default-limits,no-subgroups 0.3 64/64 f16
-*/webgpu_flash$routes 8 , 0.1 128/128 f32
-*/webgpu_decode$routes 8 default-limits,no-subgroups 0.3 64/64 f16
-*/webgpu_decode$routes 8 , 0.1 128/128 bf16
-*/webgpu_short$routes 8 default-limits 0.5 64/64 f16
-*/webgpu_narrow$routes 8 default-limits 1 16/16 f16
+*/webgpu_flash$routes 8 $bare 0.3 64/64 f16
+*/webgpu_flash$routes 8 f16 0.1 128/128 f32
+*/webgpu_decode$routes 8 $bare 0.3 64/64 f16
+*/webgpu_decode$routes 8 f16 0.1 128/128 bf16
+*/webgpu_short$routes 8 $bare 0.5 64/64 f16
+*/webgpu_narrow$routes 8 $bare 1 16/16 f16
 */webgpu_broadcast$routes 4 default-limits 0.1 64/64 f16
-*/webgpu_broadcast$routes 16 , 0.1 64/64 bf16
-*/webgpu_materialized:*/webgpu_folded$routes 8 default-limits 0.1 64/64 f16
-*/webgpu_matrix$routes 8 default-limits,matrix-model 0.05 64/64 f16
-*/webgpu_scalar$routes 8 default-limits,no-subgroups 0.1 64/64 f16
+*/webgpu_broadcast$routes 16 f16 0.1 64/64 bf16
+*/webgpu_materialized:*/webgpu_folded:*/webgpu_scalar$routes 8 $bare 0.1 64/64 f16
+*/webgpu_matrix$routes 8 $bare,matrix-model 0.05 64/64 f16
+*/webgpu_short:*/webgpu_materialized:*/webgpu_folded:*/webgpu_scalar:*/webgpu_matrix$routes 8 f16,matrix-model 0.05 128/128 bf16
+*/webgpu_narrow$routes 8 f16 1 32/32 f32
 END
 }
 

@@ -14,17 +14,15 @@ constexpr auto kMatrices = static_cast<WGPUFeatureName>(WGPUNativeFeature_Cooper
 
 /// Whether FOVEAL_WEBGPU, a list of words, has this one.
 bool is_asked(std::string_view wanted) {
-  constexpr std::array<std::string_view, 4> kWords{"software", "default-limits", "no-subgroups",
-                                                   "matrix-model"};
+  constexpr std::array<std::string_view, 5> kWords{"software", "default-limits", "no-subgroups",
+                                                   "f16", "matrix-model"};
   const char* setting = std::getenv("FOVEAL_WEBGPU");
   bool found = false;
   for (std::string_view rest = setting == nullptr ? "" : setting; !rest.empty();) {
     const std::string_view word = rest.substr(0, rest.find_first_of(", "));
     rest.remove_prefix(std::min(word.size() + 1, rest.size()));
     if (!word.empty() && std::ranges::find(kWords, word) == kWords.end()) {
-      bad_value(
-          "FOVEAL_WEBGPU has '{}', expected software, default-limits, no-subgroups or matrix-model",
-          word);
+      bad_value("FOVEAL_WEBGPU has '{}', expected some of {}", word, fmt::join(kWords, ", "));
     }
     found = found || word == wanted;
   }
@@ -66,6 +64,8 @@ Adapter described(const std::shared_ptr<WGPUAdapterImpl>& adapter) {
   if (is_asked("matrix-model")) facts.matrices = Matrices::model;
   std::vector features{kTimestamps};
   if (facts.has_subgroups) features.push_back(kSubgroups);
+  // No kernel needs it, but a caller's device may have it.
+  if (is_asked("f16")) features.push_back(WGPUFeatureName_ShaderF16);
   return {facts, [=] { return driver_for(request_device(adapter.get(), features, limits)); }};
 }
 
