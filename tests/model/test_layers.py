@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch_support import on_each_device
 from transformers.models.deepseek_v4 import DeepseekV4Config
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as deepseek
 from transformers.models.gemma4 import Gemma4TextConfig
@@ -19,7 +20,9 @@ import foveal
 TOKENS, WINDOW = 150, 16
 POSITIONS = torch.arange(TOKENS)
 IMAGES = [(10, 40), (41, 50), (140, 150)]
-DEVICES = [d.device for d in foveal.devices() if d.device == "cpu" or torch.cuda.is_available()]
+WORST_ROW = {torch.float32: 1e-4, torch.bfloat16: 5e-3}
+
+pytestmark = [on_each_device, pytest.mark.parametrize("dtype", WORST_ROW, ids=str)]
 
 
 @pytest.fixture(autouse=True)
@@ -29,30 +32,30 @@ def seeded_inference():
         yield
 
 
-@pytest.fixture(params=DEVICES)
-def backend(request):
-    return request.param.partition(":")[0]
+def observe(modeling, projection, run, device, dtype):
+    """What eager attention is given while `run` runs, and what then enters `projection`. The layer
+    computes in f32, on queries, keys and values that are rounded to `dtype`."""
+    seen, eager = SimpleNamespace(), modeling.eager_attention_forward
 
+    def on_rounded(module, q, k, v, mask, **options):
+        q, k, v = (x.to(dtype) for x in (q, k, v))
+        seen.q, seen.k, seen.v = (x.transpose(1, 2).to(device) for x in (q, k, v))
+        seen.mask, seen.scale = mask.to(device), options["scaling"]
+        return eager(module, q.float(), k.float(), v.float(), mask, **options)
 
-def observe(modeling, projection, run):
-    """What eager attention is given while `run` runs, and what then enters `projection`."""
-    seen = SimpleNamespace()
     projection.register_forward_pre_hook(lambda _, inputs: setattr(seen, "out", inputs[0]))
-    eager = modeling.eager_attention_forward
-    with mock.patch.object(modeling, "eager_attention_forward", wraps=eager) as spy:
+    with mock.patch.object(modeling, "eager_attention_forward", on_rounded):
         run()
-    spy.assert_called_once()
-    seen.q, seen.k, seen.v = (x.transpose(1, 2) for x in spy.call_args.args[1:4])
-    seen.scale = spy.call_args.kwargs["scaling"]
     return seen
 
 
 def assert_matches(ours, theirs):
-    errors = (ours - theirs.reshape(ours.shape)).norm(dim=-1) / ours.norm(dim=-1)
-    assert errors.max() < 1e-4
+    ours, theirs, dtype = ours.float().cpu(), theirs.reshape(ours.shape), ours.dtype
+    errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)
+    assert errors.max() < WORST_ROW[dtype]
 
 
-def gemma_layer(kind):
+def gemma_layer(kind, device, dtype):
     config = Gemma4TextConfig(
         hidden_size=64,
         num_hidden_layers=2,
@@ -71,36 +74,36 @@ def gemma_layer(kind):
         spans[:, start:end] = number
     masks = gemma.create_masks_for_vision_model(config, hidden, None, None, positions, spans)
     angles = gemma.Gemma4TextRotaryEmbedding(config)(hidden, positions, kind)
-    return observe(gemma, layer.o_proj, lambda: layer(hidden, angles, masks[kind], {}))
+    return observe(
+        gemma, layer.o_proj, lambda: layer(hidden, angles, masks[kind], {}), device, dtype
+    )
 
 
-def test_gemma_sliding_layer_with_image_spans(backend):
-    seen = gemma_layer("sliding_attention")
+def test_gemma_sliding_layer_with_image_spans(device, dtype):
+    seen = gemma_layer("sliding_attention", device, dtype)
     ranges = torch.stack([POSITIONS - WINDOW + 1, POSITIONS + 1], -1).int()
     for start, end in IMAGES:
         ranges[start:end, 1] = end
-    ranges = ranges.expand(2, -1, -1)
-    out = foveal.attention(
-        seen.q, seen.k, seen.v, scale=seen.scale, key_ranges=ranges, backend=backend
-    )
+    ranges = ranges.to(device).expand(2, -1, -1)
+    out = foveal.attention(seen.q, seen.k, seen.v, scale=seen.scale, key_ranges=ranges)
     assert_matches(out, seen.out)
 
 
-def test_gemma_global_layer(backend):
-    seen = gemma_layer("full_attention")
+def test_gemma_global_layer(device, dtype):
+    seen = gemma_layer("full_attention", device, dtype)
     assert seen.q.shape[-1] == 512
-    out = foveal.attention(seen.q, seen.k, seen.v, scale=seen.scale, causal=True, backend=backend)
+    out = foveal.attention(seen.q, seen.k, seen.v, scale=seen.scale, causal=True)
     assert_matches(out, seen.out)
 
 
 @pytest.mark.parametrize("kind", ["compressed_sparse_attention", "heavily_compressed_attention"])
-def test_deepseek_v4_layer(backend, kind):
+def test_deepseek_v4_layer(device, dtype, kind):
     config = DeepseekV4Config(
         vocab_size=50,
         hidden_size=64,
         num_hidden_layers=1,
         layer_types=[kind],
-        num_attention_heads=8,
+        num_attention_heads=16,
         q_lora_rank=32,
         o_groups=2,
         o_lora_rank=16,
@@ -116,17 +119,17 @@ def test_deepseek_v4_layer(backend, kind):
     model = deepseek.DeepseekV4Model(config).eval()
     layer = model.layers[0].self_attn
     layer.sinks.normal_(1)
-    compressed = []
-    layer.compressor.register_forward_hook(lambda *call: compressed.extend(call[2]))
     tokens = torch.randint(config.vocab_size, (2, TOKENS))
-    seen = observe(deepseek, layer.o_a_proj, lambda: model(tokens, use_cache=False))
+    seen = observe(deepseek, layer.o_a_proj, lambda: model(tokens, use_cache=False), device, dtype)
 
     # The indexer's choice of entries comes as a mask.
-    chosen, order = compressed[1].sort(descending=True)
+    chosen, order = (seen.mask[:, 0, :, TOKENS:] == 0).sort(descending=True)
     listed = torch.where(chosen, order, -1)[..., : config.index_topk].int()
     assert 0 < (listed >= 0).sum() == chosen.sum()
     window, entries = seen.k[:, :TOKENS], seen.k[:, TOKENS:]
-    cos, sin = model.rotary_emb(seen.q, POSITIONS.expand(2, -1), layer.rope_layer_type)
+    angles = model.rotary_emb(layer.sinks, POSITIONS.expand(2, -1), layer.rope_layer_type)
+    # Some versions list each pair's angle twice.
+    cos, sin = (x.unflatten(-1, (config.qk_rope_head_dim // 2, -1))[..., 0] for x in angles)
     out = foveal.attention(
         seen.q,
         window,
@@ -134,8 +137,7 @@ def test_deepseek_v4_layer(backend, kind):
         causal=True,
         window=WINDOW,
         extra=(entries, entries, listed),
-        sinks=layer.sinks,
-        out_rotary=(cos[..., ::2], sin[..., ::2]),
-        backend=backend,
+        sinks=layer.sinks.to(device),
+        out_rotary=(cos.contiguous().to(device), sin.contiguous().to(device)),
     )
     assert_matches(out, seen.out)

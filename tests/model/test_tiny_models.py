@@ -33,6 +33,15 @@ COMMON = {
 }
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
 EXPERTS = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LATENT = {
+    **EXPERTS,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+}
 MODELS = {
     "llama": {},
     "gemma2": {**MIXED, "head_dim": 16, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 9},
@@ -55,15 +64,8 @@ MODELS = {
         "moe_layers": [],
         "no_rope_layers": [1, 0],
     },
-    "deepseek_v3": {
-        **EXPERTS,
-        "num_key_value_heads": 4,
-        "q_lora_rank": 16,
-        "kv_lora_rank": 16,
-        "qk_nope_head_dim": 16,
-        "qk_rope_head_dim": 8,
-        "v_head_dim": 16,
-    },
+    "deepseek_v3": LATENT,
+    "deepseek_v32": {**LATENT, "index_n_heads": 16, "index_head_dim": 16, "index_topk": 5},
     "deepseek_v4": {
         **EXPERTS,
         "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
@@ -101,8 +103,8 @@ def batch(padding, device):
 
 
 def check_masks(name, calls):
-    # That model computes with its mask, to append its compressed keys.
-    if name != "deepseek_v4":
+    # Their indexers choose keys for each query, and hand them over as a square.
+    if name not in ("deepseek_v32", "deepseek_v4"):
         assert_no_square(calls)
 
 

@@ -55,6 +55,10 @@ def _attend(
         # As in sdpa: a prompt starts at the first key, and a single token sees all.
         options = {"causal": True, "q_start": 0} if is_causal and queries > 1 else {}
 
+    if (indices := given.get("indices")) is not None:
+        listed, mask = _listed_keys(indices, k.shape[1]), options.get("mask")
+        options["mask"] = listed if mask is None else listed & mask
+
     # Any other mask already keeps the sequences apart.
     is_packed = given.get("cu_seq_lens_q") is not None and all(
         name in ("causal", "window", "q_start") for name in options
@@ -73,6 +77,14 @@ def _attend(
     )
     out = attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options)
     return out.unflatten(0, (batch, queries)), None
+
+
+def _listed_keys(indices: Tensor, keys: int) -> Tensor:
+    """An indexer's choice as a mask. Unlike in Foveal's `indices`, a repeated key counts once."""
+    slots = indices.long().where((indices >= 0) & (indices < keys), keys)
+    listed = slots.new_zeros((*slots.shape[:-1], keys + 1), dtype=torch.bool)
+    listed = listed.scatter_(-1, slots, True)[..., :keys]
+    return listed[:, None] if listed.ndim == 3 else listed
 
 
 def _add_logits(options: Options, given: Options, dtype: torch.dtype) -> None:
