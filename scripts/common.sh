@@ -8,6 +8,8 @@ export CMAKE_{C,CXX,CUDA}_COMPILER_LAUNCHER=ccache
 # With one name for the compiler, and paths relative to the checkout, pip's builds hit the cache.
 export CC=${CC:-cc} CXX=${CXX:-c++} CCACHE_BASEDIR=$root
 export PATH=$PATH:/usr/local/cuda/bin
+# Packages are installed without bytecode, and each import of PyTorch would compile it anew.
+export PYTHONDONTWRITEBYTECODE="" PYTHONPYCACHEPREFIX=${PYTHONPYCACHEPREFIX:-$root/build/bytecode}
 
 fail() {
   echo "$0: $*" >&2
