@@ -17,14 +17,14 @@ constexpr int kBlocksPerScoring = 4;
 /// The vectors of scores that a thread of the softmax pass keeps in registers.
 constexpr int kHeldVectors = 8;
 
-Kernel with_formats(Kernel kernel, const Problem& p, bool hides_pages) {
+Kernel with_formats(Kernel kernel, const Problem& p, bool hides_pages, bool unrolls) {
   std::vector<Constant>& constants = kernel.constants;
   const bool is_fast = has_fast_formats(p);
   const bool is_plain = is_fast && !hides_pages && !p.has_general_scores() && !p.qkv_bias.q &&
                         !p.feels_key_bias() && kernel.name != "scalar";
   constants.push_back({"GENERAL", !is_plain});
   if (!is_fast) return kernel;
-  constants.insert(constants.end(), {{"UNROLLS", 1},
+  constants.insert(constants.end(), {{"UNROLLS", unrolls},
                                      {"Q_VECTORS", 1},
                                      {"OUT_VECTORS", 1},
                                      {is_blocked(p.k.dtype) ? "K_BLOCKS" : "K_VECTORS", 1},
@@ -80,7 +80,7 @@ class Work {
     }
     const int parts = static_cast<int>(windows_.size()) * scheme.grid.splits;
     parts_ = parts > 1 || p.batch_invariant ? parts : 0;
-    kernel_ = with_formats(scheme.kernel, p, p.page_table && windows_.size() > 1);
+    kernel_ = with_formats(scheme.kernel, p, p.page_table && windows_.size() > 1, facts_.unrolls);
     const auto excess = [this](const Box& box) { return excess_of(box); };
     // A dense q has no axis of tokens beside its queries.
     std::vector<Axis> axes{&Box::sequences, &Box::kv_heads, &Box::queries, &Box::members};

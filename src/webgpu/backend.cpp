@@ -4,6 +4,7 @@
 #include "webgpu/gpu.hpp"
 #include "webgpu/merge.hpp"
 #include "webgpu/routes.hpp"
+#include "webgpu/sum.hpp"
 
 namespace foveal::webgpu {
 namespace {
@@ -38,6 +39,7 @@ class WebGpuBackend final : public Backend {
   void append(const AppendProblem& p, const Context& /*context*/) const override {
     webgpu::append(p);
   }
+  void sum(const SumProblem& p, const Context& /*context*/) const override { webgpu::sum(p); }
 
   [[nodiscard]] Stopwatch stopwatch(Device device, const Context& context,
                                     Operands operands) const override {

@@ -28,6 +28,8 @@ struct Facts {
   Power power = Power::integrated;
   bool has_subgroups = false;
   bool has_timestamps = false;
+  /// Whether its compiler copes with unrolled kernels.
+  bool unrolls = true;
   Matrices matrices = Matrices::none;
   int workgroup_bytes = 16384;
   int workgroup_threads = 256;
