@@ -206,6 +206,33 @@ TEST_P(CudaRoutes, LayersShareTheirStepsSchedule) {
   }
 }
 
+TEST_P(CudaRoutes, ListedKeysTakeAtMostTwoKernels) {
+  if (!route().reads_extra) GTEST_SKIP() << "it takes no second segment";
+  for (const bool is_packed : {false, true}) {
+    const Case c{.batch = 5,
+                 .queries = 2,
+                 .keys = 900,
+                 .heads = 16,
+                 .kv_heads = 1,
+                 .d = 512,
+                 .dtype = DType::bf16,
+                 .packed_q = is_packed,
+                 .cache = Cache::paged,
+                 .indices = 512,
+                 .extra = 128,
+                 .sinks = true};
+    const Sample sample(c);
+    if (!accepts(sample)) continue;
+    const Stream stream;
+    const Context context{.stream = stream.handle};
+    const Placement placed(sample.memory, device(), context);
+    const Graph graph(forced(placed, sample), context);
+    EXPECT_LE(graph.count(cudaGraphNodeTypeKernel), 2) << describe(c);
+    graph.replay();
+    expect_right(sample, placed.collect(sample.call));
+  }
+}
+
 std::vector<Target> cuda_routes() {
   std::vector<Target> targets = every_route();
   std::erase_if(targets, [](const Target& t) { return t.backend->kind() != DeviceKind::cuda; });
