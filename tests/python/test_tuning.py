@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from support import assert_close
 
 import foveal
 
@@ -55,6 +56,33 @@ def test_tune_keeps_to_a_forced_route_and_leaves_out_alone():
     tuning = foveal.tune(q, k, v, out=out, route="cpu.decode")
     assert {candidate.route for candidate in tuning.candidates} == {"cpu.decode"}
     assert (out == 7).all()
+
+
+@pytest.mark.parametrize("queries", [1, 200])
+def test_tune_on_a_gpu_leaves_a_cache_alone_and_its_winner_is_captured(queries):
+    torch = pytest.importorskip("torch")
+    if not (torch.cuda.is_available() and any(d.device == "cuda:0" for d in foveal.devices())):
+        pytest.skip("needs a CUDA device, and a PyTorch that can use it")
+    arrays = [
+        torch.randn(2, n, heads, 128, device="cuda", dtype=torch.float16)
+        for n, heads in ((queries, 8), (3000, 2), (3000, 2))
+    ]
+    copies = [x.cpu() for x in arrays]
+    tuning = foveal.tune(*arrays, causal=True, time_limit=100)
+    assert {c.skipped for c in tuning.candidates} == {""}
+    assert "cuda.decomposed" in {c.route for c in tuning.candidates}
+    assert foveal.explain(*arrays, causal=True).route == tuning.winner.route
+    assert all(torch.equal(x.cpu(), copy) for x, copy in zip(arrays, copies, strict=True))
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outs = [foveal.attention(*arrays, causal=True, route=r) for r in (None, "cuda.decomposed")]
+        with pytest.raises(ValueError, match="capturing"):
+            foveal.tune(*arrays)
+    graph.replay()
+    expected = foveal.reference(*(x.numpy() for x in copies), causal=True)
+    for out in outs:
+        assert_close(out.cpu().numpy(), expected, "float16")
 
 
 def test_an_interrupted_tuning_stores_nothing(tmp_path):
