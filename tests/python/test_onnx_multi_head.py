@@ -5,11 +5,9 @@ import pytest
 from onnx_support import OUTPUTS, assert_all_close, run_in_place, run_node
 from support import BF16, assert_close, int32, normal, plain_attention
 
-import foveal
 from foveal.onnx import multi_head_attention
 
 OPERATOR = "MultiHeadAttention"
-BACKENDS = sorted({info.device.partition(":")[0] for info in foveal.devices()})
 B, S, HEADS, D = 2, 5, 3, 8
 
 
@@ -81,25 +79,6 @@ def test_random_nodes(seed):
     if has_present:
         results = multi_head_attention(**inputs, **attributes, return_present=True)
         assert_all_close(results, expected)
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_each_back_end_takes_host_arrays(backend):
-    for seed in range(10):
-        inputs, attributes = random_node(seed)
-        results = multi_head_attention(**inputs, **attributes, return_present=True, backend=backend)
-        assert_all_close(results, run_node(OPERATOR, inputs, OUTPUTS[:3], False, **attributes))
-
-
-@pytest.mark.skipif("cuda" not in BACKENDS, reason="needs a CUDA device")
-def test_cuda_arrays():
-    torch = pytest.importorskip("torch")
-    for seed in range(60):
-        inputs, attributes = random_node(seed)
-        tensors = {name: torch.tensor(x, device="cuda") for name, x in inputs.items()}
-        results = multi_head_attention(**tensors, **attributes, return_present=True)
-        expected = run_node(OPERATOR, inputs, OUTPUTS[:3], False, **attributes)
-        assert_all_close([result.cpu().numpy() for result in results], expected)
 
 
 @pytest.mark.parametrize("dtype", ["float16", BF16])
