@@ -13,7 +13,6 @@ __global__ void __launch_bounds__(C::kMostThreads, 1)
     attention_kernel(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Storage<C>*>(memory);
-  admit_next_kernel();
   const int warp = warp_index();
   TensorMemory tensor_memory(shared.mailbox, kTensorColumns);
   if (warp == kIssuingWarp) tensor_memory.allocate();
@@ -27,6 +26,8 @@ __global__ void __launch_bounds__(C::kMostThreads, 1)
   fence_before_sync();
   sync_block();
   fence_after_sync();
+  // Any sooner, and the next kernel could take the columns and then wait for this one.
+  admit_next_kernel();
   if (warp != kDrawingWarp) await_previous_kernel();
 
   if (warp == kDrawingWarp) {

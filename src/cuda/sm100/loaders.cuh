@@ -36,7 +36,7 @@ FOVEAL_DEVICE void draw_tiles(const Arguments& args, Storage<C>& shared) {
   Parities wanted;
   for (Cursor<kTileStages> at;; at.advance()) {
     if (!next_with_queries(walk, args.schedule.tiling, tile)) tile.blocks = 0;
-    shared.queue.publish_tile(at, tile);
+    shared.publish_tile(at, tile);
     if (tile.blocks == 0) return;
     await_previous_kernel();
     load_queries(args, shared, tile, queries);

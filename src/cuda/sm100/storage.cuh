@@ -82,7 +82,9 @@ class Parities {
 template <class C>
 struct Storage {
   Mailbox mailbox;
-  sm90::TileQueue queue;
+  /// From the warp that draws them to all others. A tile of no blocks ends the work.
+  Tile tiles[kTileStages];
+  sm90::Ring<kTileStages> tile_ring;
   /// The key loader is near the end of its tile. Drawing a job sooner would upset the balance.
   Barrier tile_wanted;
 
@@ -108,7 +110,7 @@ struct Storage {
 
   FOVEAL_DEVICE void init(const Arguments& args) {
     const int loaders = args.gathers ? kGatherers : args.shares_values ? 1 : 2;
-    queue.tile_ring.init(1 + C::kScorers + loaders);
+    tile_ring.init(1 + C::kScorers + loaders);
     tile_wanted.init(1);
     tail_landed.init(1);
     for (int slab = 0; slab < C::kSlabs; ++slab) {
@@ -126,13 +128,21 @@ struct Storage {
 
   FOVEAL_DEVICE uint32_t panel_address(int panel) const { return shared_address(panels[panel]); }
 
+  FOVEAL_DEVICE void publish_tile(Cursor<kTileStages> at, const Tile& tile) {
+    await(tile_ring.empty[at.stage], at.parity ^ 1);
+    if (elected()) tiles[at.stage] = tile;
+    arrive(tile_ring.full[at.stage]);
+  }
+
   /// Calls `work(tile, blocks)` on each of the block's tiles.
   template <class Work>
   FOVEAL_DEVICE void for_each_tile(Work work) {
-    Cursor<kTileStages> at;
-    while (const int blocks = queue.await_tile(at)) {
-      work(queue.tiles[at.stage], blocks);
-      queue.release_tile(at);
+    for (Cursor<kTileStages> at;; at.advance()) {
+      await(tile_ring.full[at.stage], at.parity);
+      const int blocks = uniform(tiles[at.stage].blocks);
+      if (blocks == 0) return;
+      work(tiles[at.stage], blocks);
+      arrive(tile_ring.empty[at.stage]);
     }
   }
 };

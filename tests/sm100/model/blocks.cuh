@@ -73,15 +73,16 @@ FOVEAL_DEVICE bool has_ended(uint32_t barrier, uint32_t parity) {
   return __all_sync(kWholeWarp, ended != 0);
 }
 
-/// Gives up after a few seconds. It counts tries, since a clock runs on while the GPU is shared.
+/// Gives up once the block has stopped committing.
 inline __device__ __noinline__ void await(uint32_t barrier, uint32_t parity, int line) {
-  constexpr int kMostTries = 1 << 23;
+  const volatile uint32_t& commits = mailbox().commits;
   Wait& wait = mailbox().waits[warp_number()];
   __syncwarp();
   wait = {line, static_cast<uint16_t>(offset_of(barrier)), static_cast<uint16_t>(parity)};
+  uint32_t seen = commits;
   for (int tries = 0; !has_ended(barrier, parity); ++tries) {
-    require(tries < kMostTries, "a wait that does not end", line);
-    __nanosleep(200);
+    if (commits != seen) seen = commits, tries = 0;
+    pause(tries, "a wait that does not end", line);
   }
   wait.line = 0;
   merge(this_warp().heard, clock_of(barrier));

@@ -101,6 +101,8 @@ struct Mailbox {
   uint32_t commits;
   Chain chain;
   Wait waits[kMostWarps];
+  /// The lanes of each warp that have come to a collective apart from the others.
+  uint32_t stragglers[kMostWarps];
 };
 
 FOVEAL_DEVICE Mailbox& mailbox() {
@@ -136,10 +138,27 @@ FOVEAL_DEVICE void require(bool holds, const char* rule, uint64_t detail = 0) {
   if (!holds) fail(rule, detail);
 }
 
-/// All lanes have to be here, with the same operand.
-FOVEAL_DEVICE void require_whole_warp(uint64_t operand = 0) {
-  require(__activemask() == kWholeWarp, "a divergent collective", __activemask());
+/// Fails after about a second. It counts tries, since a clock runs on while the GPU is shared.
+FOVEAL_DEVICE void pause(int tries, const char* rule, int line) {
+  constexpr int kMostTries = 1 << 21;
+  require(tries < kMostTries, rule, line);
+  __nanosleep(200);
+}
+
+/// All lanes have to come here, with the same operand. The compiler decides when lanes rejoin, so
+/// those that are apart may wait for each other.
+inline __device__ __noinline__ void require_whole_warp(uint64_t operand = 0,
+                                                       int line = __builtin_LINE()) {
+  if (__activemask() != kWholeWarp) {
+    uint32_t* stragglers = &mailbox().stragglers[warp_number()];
+    atomicAdd(stragglers, 1);
+    for (int tries = 0; atomicAdd(stragglers, 0) % kWarpSize != 0; ++tries) {
+      pause(tries, "a divergent collective", line);
+    }
+  }
   int is_uniform = 0;
+  __match_all_sync(kWholeWarp, line, &is_uniform);
+  require(is_uniform != 0, "a divergent collective", line);
   __match_all_sync(kWholeWarp, operand, &is_uniform);
   require(is_uniform != 0, "a collective whose lanes have different operands", operand);
 }

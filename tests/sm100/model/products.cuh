@@ -9,13 +9,6 @@ namespace foveal::model {
 /// The sum's columns that are in registers at once.
 inline constexpr int kStripColumns = 64;
 
-FOVEAL_DEVICE void load_transposed_matrices(uint32_t* to, uint32_t row_address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(row_address)
-               : "memory");
-}
-
 /// Adds 16 x 16 by 16 x 8.
 FOVEAL_DEVICE void multiply_add(float* sum, const uint32_t* left, const uint32_t* right,
                                 bool is_bf16) {
@@ -53,7 +46,7 @@ FOVEAL_DEVICE void fetch_right(uint32_t (&to)[4], Matrix right, bool is_mn_major
                                int first_column) {
   const int lane = lane_index();
   if (is_mn_major) {
-    load_transposed_matrices(to, right.address(true, first_column + lane / 16 * 8, lane % 16));
+    cuda::load_transposed(to, right.address(true, first_column + lane / 16 * 8, lane % 16));
   } else {
     cuda::load_matrices(
         to, right.address(false, first_column + lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8));
