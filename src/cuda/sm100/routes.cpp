@@ -5,6 +5,7 @@
 #include "core/fail.hpp"
 #include "cuda/sm100/arguments.hpp"
 #include "cuda/sm90/wide/rules.hpp"
+#include "cuda/variants.hpp"
 
 namespace foveal::cuda::sm100 {
 namespace {
@@ -101,25 +102,20 @@ Refusal declines(const Problem& p) {
   return too_many_rows(p);
 }
 
+Tiles tiles_for(const Problem& p, Family family) {
+  Tiles tiles;
+  for (const int shape : shapes_for(p, family)) tiles.emplace_back(shape, tile_shape(p, shape));
+  return tiles;
+}
+
 template <Family F>
-std::pair<double, Variant> best_variant(const Problem& p) {
-  std::pair<double, Variant> best{kInfinity, {}};
-  for (const int shape : shapes_for(p, F)) {
-    const Estimate found = estimate(wide::as_scheduled(p), tile_shape(p, shape));
-    if (found.seconds < best.first) best = {found.seconds, {shape, found.splits}};
-  }
-  return best;
+Bid bid(const Problem& p) {
+  return best_variant(wide::as_scheduled(p), tiles_for(p, F));
 }
 
 template <Family F>
 std::vector<Variant> variants(const Problem& p, const Context& /*context*/) {
-  std::vector<Variant> all;
-  for (const int shape : shapes_for(p, F)) {
-    for (const int splits : split_choices(wide::as_scheduled(p), tile_shape(p, shape))) {
-      all.push_back({shape, splits});
-    }
-  }
-  return all;
+  return all_variants(wide::as_scheduled(p), tiles_for(p, F));
 }
 
 size_t workspace_bytes(const Problem& p, Variant variant, const Context& /*context*/) {
@@ -165,8 +161,8 @@ Route route(std::string_view name, std::string_view summary) {
           .evidence = Evidence::compiled,
           .unavailable = unavailable,
           .declines = declines<F>,
-          .cost = [](const Problem& p, const Context&) { return best_variant<F>(p).first; },
-          .choose = [](const Problem& p, const Context&) { return best_variant<F>(p).second; },
+          .cost = [](const Problem& p, const Context&) { return bid<F>(p).seconds; },
+          .choose = [](const Problem& p, const Context&) { return bid<F>(p).variant; },
           .variants = variants<F>,
           .workspace_bytes = workspace_bytes,
           .launch = launch_variant,
