@@ -82,7 +82,7 @@ inline __device__ __noinline__ void await(uint32_t barrier, uint32_t parity, int
   uint32_t seen = commits;
   for (int tries = 0; !has_ended(barrier, parity); ++tries) {
     if (commits != seen) seen = commits, tries = 0;
-    pause(tries, "a wait that does not end", line);
+    pause(tries < kMostTries, "a wait that does not end", line);
   }
   wait.line = 0;
   merge(this_warp().heard, clock_of(barrier));

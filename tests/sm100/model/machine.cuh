@@ -138,10 +138,13 @@ FOVEAL_DEVICE void require(bool holds, const char* rule, uint64_t detail = 0) {
   if (!holds) fail(rule, detail);
 }
 
-/// Fails after about a second. It counts tries, since a clock runs on while the GPU is shared.
-FOVEAL_DEVICE void pause(int tries, const char* rule, int line) {
-  constexpr int kMostTries = 1 << 21;
-  require(tries < kMostTries, rule, line);
+/// Waits count their tries, since a clock runs on while the GPU is shared.
+inline constexpr int kMostTries = 1 << 20;
+/// Fewer, so that a divergent warp speaks before those that wait for it.
+inline constexpr int kMostTriesToRejoin = kMostTries / 8;
+
+FOVEAL_DEVICE void pause(bool has_patience, const char* rule, int line) {
+  require(has_patience, rule, line);
   __nanosleep(200);
 }
 
@@ -153,7 +156,7 @@ inline __device__ __noinline__ void require_whole_warp(uint64_t operand = 0,
     uint32_t* stragglers = &mailbox().stragglers[warp_number()];
     atomicAdd(stragglers, 1);
     for (int tries = 0; atomicAdd(stragglers, 0) % kWarpSize != 0; ++tries) {
-      pause(tries, "a divergent collective", line);
+      pause(tries < kMostTriesToRejoin, "a divergent collective", line);
     }
   }
   int is_uniform = 0;
