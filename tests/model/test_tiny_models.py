@@ -214,6 +214,13 @@ def test_continuous_batching(device, name):
     assert_no_square(calls)
 
 
+def test_continuous_batching_refuses_a_model_that_needs_masks():
+    model = tiny("llama4_text", "cpu")
+    model.set_attn_implementation("foveal")
+    with pytest.raises(NotImplementedError, match="Llama4ForCausalLM needs masks"):
+        model.init_continuous_batching()
+
+
 @on_each_device
 @pytest.mark.parametrize("use_cache", [True, False])
 @torch.no_grad()

@@ -168,6 +168,15 @@ def test_one_nccl_rank(tmp_path):
     assert errors_of(on_a_gpu, 1, tmp_path, "nccl") == {}
 
 
+def decode_on_a_gpu(rank, size):
+    decode(rank, size, "cuda")
+
+
+@needs_gpu
+def test_two_gloo_ranks_share_a_gpu(tmp_path):
+    assert errors_of(decode_on_a_gpu, 2, tmp_path) == {}
+
+
 def die_before_decoding(rank, size):
     dist.barrier()
     if rank == 1:

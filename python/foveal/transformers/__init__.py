@@ -3,15 +3,15 @@
 docs/transformers.md is its manual.
 """
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.generation.continuous_batching import ContinuousBatchingManager
+from transformers.generation.continuous_batching import PagedAttentionCache
 
 from foveal._operators import Options, attend, refuse_dropout, split_mask
+from foveal.transformers._batching import keep_for_batching, update_cache
 from foveal.transformers._mask import Mask, make_mask
 
 _NAME = "foveal"
@@ -40,6 +40,9 @@ def _attend(
             )
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
+    if isinstance(given.get("cache"), PagedAttentionCache):
+        key, value = update_cache(key, value, module.layer_idx, given)
+        attention_mask = None  # It was made for this step's tokens alone.
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if q.shape[0] != k.shape[0]:
         q = q.expand(k.shape[0], -1, -1, -1)  # Learned queries serve the whole batch.
@@ -96,37 +99,6 @@ def _add_logits(options: Options, given: Options, dtype: torch.dtype) -> None:
         options[name] = x if x is None or x.dtype == dtype else x.float()
 
 
-def _attend_and_cache(
-    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **given: Any
-) -> tuple[Tensor, None]:
-    """Continuous batching in the versions that leave the cache to a "paged|" implementation."""
-    if given.get("cache") is None:
-        raise ValueError(f'"paged|{_NAME}" is for continuous batching, expected "{_NAME}"')
-    cached = given["cache"].update(
-        key, value, module.layer_idx, given["read_index"], given["write_index"]
-    )
-    key, value = (x.transpose(0, 1)[None] for x in cached)
-    if isinstance(offsets := given["cu_seq_lens_k"], dict):
-        kind = "sliding_attention" if given.get("sliding_window") else "full_attention"
-        given["cu_seq_lens_k"] = offsets[kind]
-    return _attend(module, query, key, value, *rest, **given, max_length_q=given["max_seqlen_q"])
-
-
-def _keep_for_continuous_batching() -> None:
-    """The manager has a fixed list of implementations, and replaces or refuses any other."""
-    switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
-
-    @functools.wraps(switch)
-    def switch_unless_foveal(manager: Any, model: Any, *rest: Any, **named: Any) -> None:
-        if model.config._attn_implementation != _NAME:
-            switch(manager, model, *rest, **named)
-
-    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_unless_foveal
-
-
 AttentionInterface.register(_NAME, _attend)
 AttentionMaskInterface.register(_NAME, make_mask)
-if "paged|sdpa" in AttentionInterface():
-    AttentionInterface.register(f"paged|{_NAME}", _attend_and_cache)
-else:
-    _keep_for_continuous_batching()
+keep_for_batching(_NAME)

@@ -1,0 +1,47 @@
+"""What the continuous batching of transformers needs from an attention."""
+
+import functools
+import inspect
+from typing import Any
+
+from torch import Tensor
+from transformers.generation.continuous_batching import (
+    ContinuousBatchingManager,
+    PagedAttentionCache,
+)
+
+from foveal._operators import Options
+
+_CACHE_TAKES_INDICES = "read_index" in inspect.signature(PagedAttentionCache.update).parameters
+
+
+def keep_for_batching(name: str) -> None:
+    """The manager has a fixed list of implementations, and replaces or refuses any other."""
+    switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
+
+    @functools.wraps(switch)
+    def switch_others(manager: Any, model: Any, *rest: Any, **named: Any) -> None:
+        if model.config._attn_implementation != name:
+            switch(manager, model, *rest, **named)
+        elif not model._supports_flash_attn:
+            raise NotImplementedError(
+                f"{type(model).__name__} needs masks, which continuous batching does not make for "
+                'Foveal: load the model with attn_implementation="sdpa" or "eager"'
+            )
+
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_others
+
+
+def update_cache(key: Tensor, value: Tensor, layer: int, given: Options) -> tuple[Tensor, Tensor]:
+    """Stores a step's keys and values, and returns all of the layer's with their offsets in
+    `given`. From version 5.24 on the model does that, and keeps the cache to itself."""
+    cache = given["cache"]
+    if not _CACHE_TAKES_INDICES:
+        key, value = cache.update(key, value, layer, given)
+        return key, value
+    key, value = cache.update(key, value, layer, given["read_index"], given["write_index"])
+    if isinstance(offsets := given["cu_seq_lens_k"], dict):
+        kind = "sliding_attention" if given.get("sliding_window") else "full_attention"
+        given["cu_seq_lens_k"] = offsets[kind]
+    given["max_length_q"] = given["max_seqlen_q"]
+    return key.transpose(0, 1)[None], value.transpose(0, 1)[None]
