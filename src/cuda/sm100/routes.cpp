@@ -158,7 +158,7 @@ template <Family F>
 Route route(std::string_view name, std::string_view summary) {
   return {.name = name,
           .summary = summary,
-          .evidence = Evidence::compiled,
+          .evidence = Evidence::emulated,
           .unavailable = unavailable,
           .declines = declines<F>,
           .cost = [](const Problem& p, const Context&) { return bid<F>(p).seconds; },
