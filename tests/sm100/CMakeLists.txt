@@ -49,9 +49,10 @@ function(foveal_add_modelled_suite target)
   target_link_libraries(${target} PRIVATE ${ARGN} foveal_sm100_suite)
 endfunction()
 
-# The label `model` needs a Hopper GPU.
+# The label `model` needs a Hopper GPU, on which parallel tests take turns.
+set(on_hopper LABELS model ENVIRONMENT FOVEAL_TEST_PATIENCE=120)
 foveal_add_modelled_suite(foveal_sm100_tests)
 gtest_discover_tests(foveal_sm100_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
   TEST_FILTER "*/cuda_sm100_*:*BatchInvariantBits/cuda:*ServeEveryValidCall/cuda:Sm100*"
-  NO_PRETTY_VALUES PROPERTIES LABELS model ENVIRONMENT FOVEAL_TEST_PATIENCE=120)
+  NO_PRETTY_VALUES PROPERTIES ${on_hopper})
 include(faults.cmake)

@@ -1,5 +1,5 @@
 # Planted faults. Each builds the kernel from a copy of one header with one mistake in it, and the
-# conformance suite has to fail with the given words.
+# conformance suite has to fail with the given words. One shape in bf16 keeps the builds short.
 add_custom_target(foveal_sm100_faults)
 
 function(foveal_plant_fault name header right wrong symptom)
@@ -18,8 +18,9 @@ function(foveal_plant_fault name header right wrong symptom)
   foveal_add_modelled_kernel(${target}_kernel OBJECT 1 1 ${folder})
   foveal_add_modelled_suite(${target} ${target}_kernel)
   add_dependencies(foveal_sm100_faults ${target})
-  add_test(NAME Sm100Fault.${name} COMMAND ${target} --gtest_filter=Sm100Probe.*)
-  set_tests_properties(Sm100Fault.${name} PROPERTIES LABELS model PASS_REGULAR_EXPRESSION "${symptom}")
+  add_test(NAME Sm100Fault.${name}
+    COMMAND ${target} --gtest_filter=*.LongKeysWithRisingScores/cuda_sm100_decode)
+  set_tests_properties(Sm100Fault.${name} PROPERTIES ${on_hopper} PASS_REGULAR_EXPRESSION "${symptom}")
 endfunction()
 
 foveal_plant_fault(row_stride descriptors.hpp

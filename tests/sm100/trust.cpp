@@ -40,13 +40,11 @@ class Passes : public testing::Environment {
 };
 const auto* const kPasses = testing::AddGlobalTestEnvironment(new Passes);
 
-class OnHopper : public testing::Test {
+class Sm100Trust : public testing::Test {
   void SetUp() override {
     if (!has_hopper()) GTEST_SKIP() << "the model needs a Hopper GPU";
   }
 };
-using Sm100Trust = OnHopper;
-using Sm100Probe = OnHopper;
 
 TEST_F(Sm100Trust, ARouteServesOnlyAfterTheDoctorHasPassedIt) {
   record_all(false);
@@ -62,19 +60,6 @@ TEST_F(Sm100Trust, ARouteServesOnlyAfterTheDoctorHasPassedIt) {
     record_check(route, 0, false);
   }
   record_all(true);
-}
-
-/// One case of the suite's kind, on the one kernel that faults.cmake plants its faults in.
-TEST_F(Sm100Probe, RisingScoresOverManyBlocks) {
-  const Sample sample({.queries = 100,
-                       .keys = 3000,
-                       .d = 128,
-                       .dtype = DType::bf16,
-                       .causal = true,
-                       .rising = true});
-  const Outcome outcome = try_route(*find_route("cuda.sm100.decode").second, kGpu, sample);
-  EXPECT_EQ(outcome.refusal, std::nullopt);
-  EXPECT_EQ(outcome.failure, "");
 }
 
 }  // namespace
