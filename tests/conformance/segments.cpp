@@ -197,9 +197,10 @@ TEST_P(Routes, QuantizedOutput) {
     c.keys = std::min(c.keys, 150);
     for (int& length : c.k_lengths) length = std::min(length, c.keys);
     if (seed % 2 == 0) {
-      c.d = c.dv = seed % 3 == 0 ? 128 : 48;
+      c.d = c.dv = std::array{seed % 3 == 0 ? 128 : 48, 128, 256}.at(seed / 6 % 3);
       c.k_dtype = c.v_dtype = c.dtype;
       c.extra = c.indices = c.rotary = std::nullopt;
+      if (c.dv == 256) c.rotary = 32;
     }
     Sample sample(c);
     const bool is_swizzled = seed % 3 == 1;
