@@ -57,12 +57,14 @@ bool agree(const Sums& got, const Sums& expected, const GemmShape& shape) {
   });
 }
 
-/// Zeros would let a wrong candidate pass, and a NaN would fail a right one.
-bool can_judge_by(const Sums& sums) {
+float sum_of_squares(const Sums& sums) {
   float squares = 0;
   for (const Digest::Sums& each : sums) squares += each.squares;
-  return squares > 0 && std::isfinite(squares);
+  return squares;
 }
+
+/// Zeros would let a wrong candidate pass, and a NaN would fail a right one.
+bool can_judge_by(const Sums& sums) { return std::isnormal(sum_of_squares(sums)); }
 
 std::optional<uint64_t> load_winner(const std::string& key) {
   const std::optional<std::string> text = tuning::load_entry(tuning::Shelf::gemms, key);
@@ -123,7 +125,8 @@ size_t Multiplier::best_of(Candidates candidates, const Gemm& gemm) const {
   return found == candidates.end() ? 0 : found - candidates.begin();
 }
 
-/// Nothing if the first pick gives no result to judge the others by. A later call tries again.
+/// Nothing if the result is all zeros, so that a later call tries again. After any other result a
+/// later winner would change this call's bits, so the first pick stays if none can be judged.
 std::optional<uint64_t> Multiplier::tune(Candidates candidates, const Gemm& gemm,
                                          const std::string& key) const {
   Sums expected;
@@ -139,7 +142,8 @@ std::optional<uint64_t> Multiplier::tune(Candidates candidates, const Gemm& gemm
       platform_.backend().stopwatch(queue_.device, context_, Operands::cached);
   const auto time = [&](size_t index) { return stopwatch([&] { run(gemm, candidates[index]); }); };
   const tuning::Outcome outcome = tuning::race({candidates.size(), warm_up, time, kTimeLimit});
-  if (!outcome.laps.front().seconds) return std::nullopt;
+  if (sum_of_squares(expected) == 0) return std::nullopt;
+  if (!outcome.laps.front().seconds) return kFirstPick;
 
   tuning::log_outcome(describe(gemm.shape), outcome,
                       [](size_t index) { return fmt::format("#{}", index + 1); });

@@ -272,6 +272,17 @@ TEST_F(GemmTuning, WaitsForOperandsThatCanShowAWrongResult) {
   EXPECT_THAT(attend(), Each(3));
 }
 
+TEST_F(GemmTuning, ACallWithANanKeepsItsAlgorithmsAndStoresNone) {
+  const Sample spoilt(kSmall);
+  fill(slice(spoilt.call.q, 1, 0, 1), std::nan(""));
+  attend(spoilt);
+  attend();
+  EXPECT_EQ(attend(spoilt), kFirstPicks);
+  start_anew();
+  attend();
+  EXPECT_EQ(attend(), kWinners);
+}
+
 TEST_F(GemmTuning, TheRoutesSettingOverridesTheOverallOne) {
   set_settings({.tuning = false});
   EXPECT_EQ(attend(), kFirstPicks);
