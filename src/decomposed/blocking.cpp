@@ -18,8 +18,15 @@ constexpr int kMostUnits = 1 << 15;
 constexpr int kFewestQueries = 64;
 /// Five launches, and the time that each takes to fill and drain the device.
 constexpr double kSecondsPerSlab = 40e-6;
+/// An f32 value GEMM with few rows walks its keys on a few processors.
+constexpr double kF32SecondsPerKey = 40e-9;
 
 int score_bytes(const Settings& settings) { return settings.f16_scores ? 2 : 4; }
+
+bool multiplies_f32(const Problem& p, const Settings& settings) {
+  return !settings.f16_scores &&
+         (p.q.dtype == DType::f32 || p.k.dtype != p.q.dtype || p.v.dtype != p.q.dtype);
+}
 
 /// The keys that one query sees, on average.
 double mean_keys(const Problem& p) {
@@ -29,8 +36,7 @@ double mean_keys(const Problem& p) {
 
 /// A score is written and read, and then so is its weight.
 double seconds_per_score(const Rates& rates, const Problem& p, const Settings& settings) {
-  const bool is_f32 = !settings.f16_scores &&
-                      (p.q.dtype == DType::f32 || p.k.dtype != p.q.dtype || p.v.dtype != p.q.dtype);
+  const bool is_f32 = multiplies_f32(p, settings);
   const double flop = 1 / (is_f32 ? rates.flops_f32 : rates.flops_16_bit);
   const double score = score_bytes(settings) / rates.bytes;
   const double weight = (is_f32 ? 4 : 2) / rates.bytes;
@@ -120,8 +126,10 @@ double cost(const Platform& platform, const Problem& p) {
   // A copy reads each element, writes it in f32 and has it read again.
   const double element_bytes = p.k.dtype == p.q.dtype && !settings.f16_scores ? 2 : 10;
   const double cache_bytes = keys * p.batch * p.kv_heads * (p.d + p.dv) * element_bytes;
+  const double per_slab =
+      kSecondsPerSlab + (multiplies_f32(p, settings) ? keys * kF32SecondsPerKey : 0);
   return kCaution * (scores * seconds_per_score(rates, p, settings) + cache_bytes / rates.bytes +
-                     slabs * kSecondsPerSlab);
+                     slabs * per_slab);
 }
 
 std::vector<Variant> variants(const Platform& platform, const Problem& p) {

@@ -78,7 +78,7 @@ const Platform& platform() {
 Route decomposed_route() {
   return route_on<platform>("cuda.decomposed",
                             "cuBLASLt GEMMs around a softmax: dense inputs of any head size",
-                            Evidence::compiled);
+                            Evidence::hardware);
 }
 
 }  // namespace foveal::cuda
