@@ -67,7 +67,12 @@ def test_a_run_that_is_ended_keeps_what_it_measured(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [("lama-8k", "no group or row"), ("--backend cpu --peers cudnn", "not a peer on cpu")],
+    [
+        ("lama-8k", "no group or row"),
+        ("--backend cpu --peers cudnn", "not a peer on cpu"),
+        ("--backend cpu --decomposed", "needs a CUDA GPU"),
+        ("--decomposed --peers cudnn", "its own route and peer"),
+    ],
 )
 def test_a_mistyped_name_is_refused_before_anything_runs(cli, flags, cause):
     cli("bench", *flags.split()).assert_refused(cause)

@@ -67,9 +67,9 @@ def execute(options: argparse.Namespace) -> int:
         return 0
     backend = shared.apply_placement(options) or shared.default_backend()
     rows = _selected_rows(options, table, backend)
+    if options.decomposed:
+        _pin_to_decomposed(options, backend)
     rivals = peers.choose(backend, options.peers)
-    if options.decomposed and backend != "cuda":
-        raise ValueError(f"--decomposed needs a CUDA GPU, and the back end is {backend}")
     if backend == "webgpu" and (options.memory or options.call_cost):
         raise ValueError("--memory and --call-cost are not measured on webgpu")
     if backend not in _EDGE_BACKENDS and not importlib.util.find_spec("torch"):
@@ -143,6 +143,14 @@ def _conclude(results: Results, folder: Path, with_chart: bool, seconds: float) 
     saved = f"{'Done' if results.complete else 'Stopped early'} after {seconds:.0f} s. Wrote"
     files = "results.md, results.json" + (", results.png" if with_chart else "")
     console.print(f"\n{saved} {files} in {terminal.printable(str(folder))}", soft_wrap=True)
+
+
+def _pin_to_decomposed(options: argparse.Namespace, backend: str) -> None:
+    if options.route or options.peers:
+        raise ValueError("--decomposed has its own route and peer, expected no --route or --peers")
+    if backend != "cuda":
+        raise ValueError(f"--decomposed needs a CUDA GPU, and the back end is {backend}")
+    options.route, options.peers = "cuda.decomposed", ["gemms"]
 
 
 def _selected_rows(

@@ -15,7 +15,7 @@ def enter(w: Workload, sets: Sequence[Operands], most_scores: int = 1 << 30) -> 
     if w.b * w.h * w.sq * w.sk > most_scores:
         raise DeclinedError(f"would store more than {most_scores:,} scores")
     inputs = [head_major(w, call) for call in sets]
-    masks = additive_masks(w, inputs, w.h // w.hkv)
+    masks = additive_masks(w, inputs, group=1)
     calls = [
         partial(_attend, w, q.view(w.b * w.hkv, -1, w.d), k.flatten(0, 1), v.flatten(0, 1), mask)
         for (q, k, v, _), mask in zip(inputs, masks, strict=True)
@@ -28,5 +28,5 @@ def _attend(
 ) -> torch.Tensor:
     scores = q.new_empty((*q.shape[:2], w.sk)).baddbmm_(q, k.mT, beta=0, alpha=w.d**-0.5)
     if mask is not None:
-        scores.view(w.b, w.hkv, -1, w.sk).add_(mask)
+        scores.view(w.b, w.h, w.sq, w.sk).add_(mask)
     return scores.softmax(-1) @ v
