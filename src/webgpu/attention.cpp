@@ -35,6 +35,17 @@ Kernel with_formats(Kernel kernel, const Problem& p, bool hides_pages, bool unro
   return kernel;
 }
 
+/// A pass of a kernel's work, without the constants of the arrays that it leaves alone. Fewer
+/// kernels are compiled that way.
+Kernel pass_of(Kernel kernel, std::string_view name,
+               std::initializer_list<std::string_view> unused) {
+  kernel.name = name;
+  for (const std::string_view prefix : unused) {
+    std::erase_if(kernel.constants, [&](const Constant& c) { return c.name.starts_with(prefix); });
+  }
+  return kernel;
+}
+
 /// Materialized scores and their tops, as wgsl/stored.wgsl lays them out.
 struct Stored {
   Stored(std::byte* memory, const Pass& pass, Scores kind)
@@ -154,8 +165,8 @@ class Work {
   }
 
   [[nodiscard]] std::vector<Launch> materializing(Pass pass, const Stored& stored) const {
-    Kernel score_pass{"score_pass", kernel_.constants};
-    if (!has_fast_formats(p_)) score_pass.constants.push_back({"OUT_VECTORS", 1});
+    Kernel score_pass = pass_of(kernel_, "score_pass", {"V_", "OUT_"});
+    score_pass.constants.push_back({"OUT_VECTORS", 1});
     Pass scoring{p_, pass.box, pass.grid};
     scoring.problem.qkv_bias.v = {};
     scoring.problem.v.data = scoring.problem.out.data = scoring.problem.lse.data = nullptr;
@@ -177,7 +188,10 @@ class Work {
     }
     pass.problem.q.data = pass.problem.k.data = nullptr;
     pass.problem.qkv_bias.q = pass.problem.qkv_bias.k = {};
-    all.push_back(stored.in(pass.launch({"value_pass", kernel_.constants}), kQ, kK));
+    Kernel value_pass = pass_of(kernel_, "value_pass", {"Q_", "K_", "GENERAL"});
+    value_pass.constants.insert(value_pass.constants.end(),
+                                {{"Q_VECTORS", 1}, {"Q_FORMAT", static_cast<int>(DType::f32)}});
+    all.push_back(stored.in(pass.launch(value_pass), kQ, kK));
     return all;
   }
 

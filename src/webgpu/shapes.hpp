@@ -36,25 +36,16 @@ struct BlockShape {
   }
 };
 
-inline constexpr std::array<BlockShape, 18> kFlashShapes{{
-    {128, 8, 64, 64, 1, 4, 32},
+/// For each width, a tile for 48, 32 and 16 KiB of workgroup memory. The widest fits no 16.
+inline constexpr std::array<BlockShape, 8> kFlashShapes{{
     {128, 8, 64, 64, 1, 8, 64},
-    {128, 8, 128, 64, 1, 4, 16},
-    {64, 8, 64, 64, 1, 4, 16},
-    {128, 8, 128, 32, 1, 4, 32},
+    {128, 8, 64, 64, 1, 4, 32},
     {64, 8, 32, 32, 1, 4, 32},
-    {128, 8, 64, 64, 2, 4, 16},
     {128, 8, 64, 64, 2, 8, 32},
-    {128, 16, 64, 64, 1, 4, 16},
-    {128, 16, 64, 64, 1, 8, 32},
-    {128, 16, 64, 128, 1, 4, 16},
-    {256, 16, 64, 64, 1, 8, 32},
-    {64, 8, 32, 64, 2, 4, 16},
+    {128, 8, 64, 64, 2, 4, 16},
     {64, 8, 32, 32, 2, 4, 16},
-    {256, 16, 64, 64, 2, 4, 16},
     {256, 16, 64, 64, 2, 8, 16},
     {128, 16, 32, 64, 2, 4, 16},
-    {128, 32, 32, 128, 1, 4, 16},
 }};
 
 inline constexpr std::array<BlockShape, 5> kShortShapes{{
@@ -82,14 +73,11 @@ struct DecodeShape {
   }
 };
 
-inline constexpr std::array<DecodeShape, 8> kDecodeShapes{{
-    {4, 128, 4, 8},
-    {4, 128, 4, 4},
+/// A team of eight reads a whole cache line of a 16-bit key at once.
+inline constexpr std::array<DecodeShape, 4> kDecodeShapes{{
     {4, 64, 8, 4},
-    {4, 64, 8, 8},
-    {4, 128, 8, 8},
     {4, 64, 4, 4},
-    {8, 128, 4, 4},
+    {8, 64, 8, 4},
     {8, 64, 4, 4},
 }};
 
