@@ -16,6 +16,23 @@ constexpr uint64_t kMostDraws = 2000;
 constexpr size_t kMostFailures = 10;
 constexpr int64_t kEffort = Judge::kDefaultEffort / 2;
 
+/// What the draws reach seldom or never: a rescaled output, narrow and wide, and DeepSeek V4.
+std::vector<Case> rare_cases() {
+  return {{.queries = 40, .keys = 700, .heads = 2, .d = 128, .dtype = DType::bf16, .rising = true},
+          {.queries = 5, .keys = 300, .heads = 4, .d = 512, .rising = true},
+          {.keys = 300,
+           .heads = 16,
+           .d = 512,
+           .dtype = DType::bf16,
+           .k_dtype = DType::fp8_bf16,
+           .cache = Cache::paged,
+           .indices = 128,
+           .extra = 65,
+           .sinks = true,
+           .rotary = 32,
+           .sharing = Sharing::v_in_k}};
+}
+
 }  // namespace
 
 Checkup examine(const Route& route, Device device) {
@@ -28,6 +45,7 @@ Checkup examine(const Route& route, Device device) {
     return !outcome.device_failed && checkup.failures.size() < kMostFailures;
   };
   if (!std::ranges::all_of(typical_cases(), goes_on_after)) return checkup;
+  if (!std::ranges::all_of(rare_cases(), goes_on_after)) return checkup;
   for (uint64_t seed = 0; seed < kMostDraws && checkup.cases < kCasesWanted; ++seed) {
     if (!goes_on_after(draw_case(seed))) break;
   }

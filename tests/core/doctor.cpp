@@ -39,6 +39,18 @@ TEST_F(Doctor, FailsARouteThatIgnoresOneOption) {
   EXPECT_THAT(checkup.failures, testing::Each(HasSubstr(" sinks")));
 }
 
+TEST_F(Doctor, TriesWhatNoDrawHas) {
+  Route route = prefill();
+  route.reads_extra = route.reads_scale_bytes = true;
+  route.declines = [](const Problem& p) {
+    return p.extra ? Refusal{} : "it wants a second segment";
+  };
+  route.launch = [](const Problem&, Variant, std::byte*, const Context&) {
+    throw Error(ErrorKind::device, "the device is lost");
+  };
+  EXPECT_THAT(examine(route, {}).failures, testing::ElementsAre(HasSubstr("extra")));
+}
+
 TEST_F(Doctor, StopsAtADeviceFault) {
   Route route = prefill();
   route.launch = [](const Problem&, Variant, std::byte*, const Context&) {

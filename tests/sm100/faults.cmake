@@ -48,3 +48,9 @@ foveal_plant_fault(too_few_columns kernel.cuh
   "mailbox, kTensorColumns" "mailbox, kTensorColumns / 2" "use of unallocated columns")
 foveal_plant_fault(missing_release kernel.cuh
   "tensor_memory.release()" "{}" "without releasing its columns")
+
+# On a Blackwell, only the doctor stands between such a fault and the planner.
+add_test(NAME Sm100Fault.dropped_rescale_in_the_doctor
+  COMMAND foveal_sm100_fault_dropped_rescale --gtest_filter=Sm100Trust.*)
+set_tests_properties(Sm100Fault.dropped_rescale_in_the_doctor PROPERTIES ${on_hopper}
+  PASS_REGULAR_EXPRESSION "rising[^W]*WRONG")
