@@ -28,7 +28,7 @@ foveal_plant_fault(row_stride descriptors.hpp
 foveal_plant_fault(swizzle_mode descriptors.hpp
   "kSwizzle = 2U << 29" "kSwizzle = 4U << 29" "a matrix descriptor that is invalid")
 foveal_plant_fault(wrong_lane shapes.hpp
-  "scorer % 4 * 32 + scorer / 4 * 16" "scorer * 16" "a lane outside the warp's quarter")
+  "scorer % 4 * 32" "(scorer + 1) % 4 * 32" "a lane outside the warp's quarter")
 foveal_plant_fault(dropped_commit_wait scorer.cuh
   "await(shared_.summed[slab.index], summed_.next(slab.index))" ""
   "before its commit is awaited|nothing has written")
