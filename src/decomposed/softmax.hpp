@@ -10,7 +10,7 @@ namespace foveal::decomposed {
 template <bool General>
 struct Softmax {
   /// The runs that a thread keeps. Longer rows read the rest twice.
-  static constexpr int kHeld = General ? 1 : 4;
+  static constexpr int kHeld = 4;
 
   Problem p;
   Slab slab;
