@@ -14,6 +14,24 @@ bool has_adjacent(const View<4>& view, DType dtype) {
   return view && view.dtype == dtype && view.strides[3] == stride_bytes(dtype);
 }
 
+/// Whether `pad_row` serves: an f32 array and one kind of padding.
+bool is_padded_copy(const SumProblem& p) {
+  return has_adjacent(p.out, DType::f32) && has_adjacent(p.a, DType::f32) && !p.b &&
+         (p.lengths ? !p.keeps : has_adjacent(p.keeps, DType::i32));
+}
+
+void pad_row(const SumProblem& p, int i, int j, int k) {
+  const auto pad = [out = p.out.at(i, j, k, 0), a = p.a.at(i, j, k, 0), width = p.shape[3],
+                    term = p.padding_term](auto is_kept) {
+    for (int l = 0; l < width; ++l) {
+      const size_t at = l * sizeof(float);
+      store(out + at, load<float>(a + at) + (is_kept(l) ? 0 : term));
+    }
+  };
+  if (p.lengths) return pad([length = p.lengths.integer(i)](int l) { return l < length; });
+  pad([keeps = p.keeps.at(i, j, k, 0)](int l) { return load<int>(keeps + l * sizeof(int)) > 0; });
+}
+
 /// The rows from `first` to `end` of the third axis.
 void sum_rows(const SumProblem& p, int i, int j, int first, int end) {
   const int width = p.shape[3];
@@ -38,6 +56,8 @@ void sum_rows(const SumProblem& p, int i, int j, int first, int end) {
       for (int64_t at = 0; at < bytes; at += sizeof(float)) {
         store(out + at, load<float>(a + at) + load<float>(b + at));
       }
+    } else if (is_padded_copy(p)) {
+      pad_row(p, i, j, k);
     } else {
       for (int l = 0; l < width; ++l) p.compute(i, j, k, l);
     }

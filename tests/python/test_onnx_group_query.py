@@ -97,6 +97,7 @@ def test_float16():
 
 
 def test_padded_chunks():
+    pytest.importorskip("onnxruntime", "1.32", reason="needs ONNX Runtime's query_seqlens")
     inputs, attributes = step([12, 3, 7], 4, 16)
     angles = normal(16, 8)
     inputs |= {
