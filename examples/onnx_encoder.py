@@ -25,7 +25,9 @@ BATCHES = {
     "1 x 512": [512],
     "4 x 256, padded": [256, 190, 130, 60],
 }
-ROUNDS = 15
+LEAST_ROUNDS = 15
+# Attention is a small part of a short batch, so its effect only shows over many rounds.
+LEAST_SECONDS = 1.0
 
 
 def load_model() -> Any:
@@ -76,7 +78,7 @@ def main() -> None:
         batch = random_batch(lengths)
         theirs, ours = (session.run(None, batch)[0] for session in sessions)
         seconds: list[list[float]] = [[], []]
-        for _ in range(ROUNDS):
+        while len(seconds[0]) < LEAST_ROUNDS or sum(seconds[0]) < LEAST_SECONDS:
             for session, times in zip(sessions, seconds, strict=True):
                 start = clock()
                 session.run(None, batch)
@@ -84,7 +86,7 @@ def main() -> None:
         before, after = (1e3 * statistics.median(times) for times in seconds)
         difference = np.abs(ours - theirs).max()
         print(
-            f"{name:16} {before:9.1f} ms {after:9.1f} ms {before / after:9.2f} {difference:11.1e}"
+            f"{name:16} {before:9.2f} ms {after:9.2f} ms {before / after:9.2f} {difference:11.1e}"
         )
 
 
