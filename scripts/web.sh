@@ -1,5 +1,5 @@
 # Building, testing and linting the browser's module, for the scripts that source common.sh.
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2034,SC2154
 
 web_tools=$root/build/web-tools
 
@@ -34,16 +34,16 @@ test_web() {
   "$python" -m pytest -q tests/web
 }
 
-# Uses `check` of scripts/lint.
+# Uses `check` and `status` of scripts/lint.
 check_web() {
   if ! command -v micromamba >/dev/null; then
     echo "There is no micromamba to install Emscripten and Biome with, so web/ is left out."
     return 0
   fi
   configure_web
-  check '^web/.*\.js$' "$web_tools/bin/biome" ci --config-path web
+  (cd web && "$web_tools/bin/biome" ci --colors=off ./*.js) || status=1
   local sysroot=("$web_tools"/lib/emscripten-*/cache/sysroot)
   check '^web/.*\.cpp$' -P "$CMAKE_BUILD_PARALLEL_LEVEL" -I {} "$(need_tool clang-tidy 22)" --quiet {} \
     -- --target=wasm32-unknown-emscripten --sysroot="${sysroot[0]}" -std=c++20 -fwasm-exceptions \
-    -isystem build/web/include -Iinclude -Isrc
+    -isystem "${sysroot[0]}/include/compat" -isystem build/web/include -Iinclude -Isrc
 }

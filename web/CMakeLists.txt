@@ -38,7 +38,7 @@ target_precompile_headers(foveal_core PRIVATE <algorithm> <cmath> <functional> <
 set_target_properties(foveal_core PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${site})
 target_link_options(foveal_core PRIVATE -fwasm-exceptions -sSUPPORT_LONGJMP=0 -lembind -Wl,--strip-all
   -sEXPORT_ES6 -sENVIRONMENT=web,worker -sFILESYSTEM=0 -sDYNAMIC_EXECUTION=0 -sALLOW_MEMORY_GROWTH
-  -sSTACK_SIZE=1MB)
+  -sSTACK_SIZE=1MB -sEXPORTED_RUNTIME_METHODS=stackSave,stackRestore)
 
 foreach(file driver.js foveal.js index.html page.js)
   configure_file(${file} ${site}/${file} COPYONLY)

@@ -57,12 +57,12 @@ export class Foveal {
 
   /** Queues the call, and returns `out`, or `[out, lse]` with `return_lse`. */
   attention(q, k, v, options) {
-    return this.#driver.watch(() => this.#core.attention(q, k, v, options ?? {}));
+    return this.#enter(() => this.#core.attention(q, k, v, options ?? {}));
   }
 
   /** `{route, reasons}`: the chosen route, and why each other one declined or lost. */
   explain(q, k, v, options) {
-    return this.#driver.watch(() => this.#core.explain(q, k, v, options ?? {}));
+    return this.#enter(() => this.#core.explain(q, k, v, options ?? {}));
   }
 
   /** Copies a typed array into a new buffer. */
@@ -106,8 +106,8 @@ export class Foveal {
     for (let number = 0; number < MOST_CASES && checkup.cases < count; number++) {
       const trial = new this.#core.Trial(number);
       try {
-        if (!trial.suits(route)) continue;
-        const outputs = this.#driver.watch(() => trial.start(route));
+        if (!this.#guardStack(() => trial.suits(route))) continue;
+        const outputs = this.#enter(() => trial.start(route));
         const contents = await Promise.all(outputs.map((output) => this.#driver.read(output)));
         const { failure, error } = trial.judge(contents);
         checkup.cases++;
@@ -118,5 +118,19 @@ export class Foveal {
       }
     }
     return checkup;
+  }
+
+  #enter(call) {
+    return this.#driver.watch(() => this.#guardStack(call));
+  }
+
+  /** An error that leaves WebAssembly would keep its part of the stack for ever. */
+  #guardStack(call) {
+    const top = this.#core.stackSave();
+    try {
+      return call();
+    } finally {
+      this.#core.stackRestore(top);
+    }
   }
 }

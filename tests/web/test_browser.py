@@ -146,7 +146,8 @@ def test_the_manuals_example(run):
         ("await foveal.check('none', 1)", "RangeError: route is 'none'"),
         ("foveal.upload([1], [1])", "TypeError: expected a Float32Array"),
         (
-            "const buffer = foveal.device.createBuffer({ size: 4096, usage: GPUBufferUsage.STORAGE });"
+            "const usage = GPUBufferUsage.STORAGE;"
+            "const buffer = foveal.device.createBuffer({ size: 4096, usage });"
             "foveal.attention({ ...q, buffer }, k, v)",
             "RangeError: q's buffer .* COPY_SRC",
         ),
@@ -168,8 +169,14 @@ def test_errors_name_their_cause(run, body, message):
     run("await foveal.finish()")
 
 
-def test_refusals_leave_the_module_whole(run):
-    route = run("""
-        for (let i = 0; i < 3000; i++) try { foveal.explain(q, k, v, { out: q }); } catch {}
-        return foveal.explain(q, k, v).route;""")
-    assert route.startswith("webgpu.")
+def test_refusals_do_not_use_up_the_stack(run):
+    before, after = run("""
+        const driver = new (await import("./driver.js")).Driver(foveal.device);
+        const core = await (await import("./foveal_core.js")).default({ driver });
+        const own = new Foveal(core, driver);
+        const before = core.stackSave();
+        try { own.attention(q, k, v, { out: q }); } catch {}
+        try { own.explain(q, null, v); } catch {}
+        await own.check("none", 1).catch(() => {});
+        return [before, core.stackSave()];""")
+    assert after == before

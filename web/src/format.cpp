@@ -2,12 +2,10 @@
 // compiled for every file, which doubles the time of the build.
 #include <fmt/format-inl.h>
 
-namespace detail = fmt::detail;
-
-template auto detail::dragonbox::to_decimal(float) noexcept -> decimal_fp<float>;
-template auto detail::dragonbox::to_decimal(double) noexcept -> decimal_fp<double>;
-template auto detail::thousands_sep_impl(locale_ref) -> thousands_sep_result<char>;
-template auto detail::decimal_point_impl(locale_ref) -> char;
+template auto fmt::detail::dragonbox::to_decimal(float) noexcept -> decimal_fp<float>;
+template auto fmt::detail::dragonbox::to_decimal(double) noexcept -> decimal_fp<double>;
+template auto fmt::detail::thousands_sep_impl(locale_ref) -> thousands_sep_result<char>;
+template auto fmt::detail::decimal_point_impl(locale_ref) -> char;
 #if FMT_VERSION / 10000 == 10
-template void detail::vformat_to(buffer<char>&, string_view, format_args, locale_ref);
+template void fmt::detail::vformat_to(buffer<char>&, string_view, format_args, locale_ref);
 #endif
