@@ -54,7 +54,7 @@ run_on_lavapipe() {
 test_webgpu() {
   prepare_main
   build main foveal_tests foveal_python
-  need_python_packages dependency-groups.test
+  need_python_packages project.optional-dependencies.onnx dependency-groups.test
   FOVEAL_WEBGPU_LIBRARY=$(wgpu_folder)/libwgpu_native-release.so
   export FOVEAL_WEBGPU_LIBRARY
   if has_adapter; then
@@ -67,4 +67,5 @@ test_webgpu() {
     lavapipe_runs | xargs -d '\n' -n 1 -P "$CMAKE_BUILD_PARALLEL_LEVEL" bash -c 'run_on_lavapipe "$0"'
   fi
   "$python" -m pytest -q tests/python/test_webgpu.py
+  "$python" -m pytest -q tests/python/test_onnx_devices.py -k 'webgpu and (buffer or 24-24)'
 }
