@@ -7,6 +7,7 @@ alias Octet = mat2x4f;
 // those bits is raised to LEAST, which is the next number.
 const HIDDEN = -0x1.fffffep127f;
 const LEAST = -0x1.fffffcp127f;
+const HIDDEN_BITS = 0xFF7FFFFFu;
 const MINUS_INFINITY_BITS = 0xFF800000u;
 
 fn from_f16(bits: u32) -> f32 { return unpack2x16float(bits).x; }
@@ -32,7 +33,7 @@ fn from_logit(dtype: u32, bits: u32) -> f32 {
                       dtype == F16);
   if (select(bits << 16u, bits, dtype == F32) == hidden) { return HIDDEN; }
   let x = from_float(dtype, bits);
-  return select(x, LEAST, x < LEAST);
+  return select(x, LEAST, bitcast<u32>(x) == HIDDEN_BITS);
 }
 
 fn halves(a: u32, b: u32) -> vec4f { return vec4(unpack2x16float(a), unpack2x16float(b)); }

@@ -6,10 +6,13 @@ struct Part { top: f32, total: f32, sum: Octet }
 
 fn no_keys() -> Part { return Part(LEAST, 0.0, Octet()); }
 
-// exp(scores - top), which is 0 for a hidden score. Unlike `max`, `select` keeps a NaN.
+// exp(scores - top), which is 0 for a hidden score. The gaps are limited by their bits, since a
+// compiler may turn a comparison of floats into `max`, which drops a NaN.
 fn weights_of(scores: vec4f, top: vec4f) -> vec4f {
+  const MINUS_256_BITS = 0xC3800000u;
   let gaps = scores - top;
-  return exp2(select(gaps, vec4(-200.0), gaps < vec4(-200.0)) * 1.4426950408889634);
+  let is_far = bitcast<vec4u>(gaps) - MINUS_256_BITS <= vec4(MINUS_INFINITY_BITS - MINUS_256_BITS);
+  return exp2(select(gaps, vec4(-256.0), is_far) * 1.4426950408889634);
 }
 
 fn weight_of(score: f32, top: f32) -> f32 { return weights_of(vec4(score), vec4(top)).x; }
