@@ -28,10 +28,16 @@ Kernel with_formats(Kernel kernel, const Problem& p, bool hides_pages, bool unro
                                      {"Q_VECTORS", 1},
                                      {"OUT_VECTORS", 1},
                                      {is_blocked(p.k.dtype) ? "K_BLOCKS" : "K_VECTORS", 1},
-                                     {is_blocked(p.v.dtype) ? "V_BLOCKS" : "V_VECTORS", 1},
-                                     {"Q_FORMAT", static_cast<int>(p.q.dtype)},
-                                     {"K_FORMAT", static_cast<int>(p.k.dtype)},
-                                     {"V_FORMAT", static_cast<int>(p.v.dtype)}});
+                                     {is_blocked(p.v.dtype) ? "V_BLOCKS" : "V_VECTORS", 1}});
+  // Each mixture of constant formats is one more kernel to compile.
+  if (p.k.dtype != p.v.dtype) return kernel;
+  const auto cache = static_cast<int>(p.k.dtype);
+  constants.insert(constants.end(),
+                   {{"K_FIXED", 1}, {"K_FORMAT", cache}, {"V_FIXED", 1}, {"V_FORMAT", cache}});
+  // The other kernels read a query only once.
+  if (kernel.name == "flash" && !is_blocked(p.k.dtype)) {
+    constants.insert(constants.end(), {{"Q_FIXED", 1}, {"Q_FORMAT", static_cast<int>(p.q.dtype)}});
+  }
   return kernel;
 }
 
@@ -189,8 +195,7 @@ class Work {
     pass.problem.q.data = pass.problem.k.data = nullptr;
     pass.problem.qkv_bias.q = pass.problem.qkv_bias.k = {};
     Kernel value_pass = pass_of(kernel_, "value_pass", {"Q_", "K_", "GENERAL"});
-    value_pass.constants.insert(value_pass.constants.end(),
-                                {{"Q_VECTORS", 1}, {"Q_FORMAT", static_cast<int>(DType::f32)}});
+    value_pass.constants.push_back({"Q_VECTORS", 1});
     all.push_back(stored.in(pass.launch(value_pass), kQ, kK));
     return all;
   }

@@ -39,11 +39,9 @@ Launch import_launch(const Problem& merged, const MergePart& source, const Box& 
 Launch merge_launch(const Problem& p, const Box& box, const Parts& parts) {
   const Pass pass{
       .problem = output_of(p), .box = box, .grid = grid_for(p, parts.count), .from = &parts};
-  Launch launch = pass.launch({"merge",
-                               {{"THREADS", kThreads},
-                                {"Q_VECTORS", 1},
-                                {"Q_FORMAT", static_cast<int>(DType::f32)},
-                                {"OUT_VECTORS", has_vectors(p.out, p.dv)}}});
+  Launch launch = pass.launch(
+      {"merge",
+       {{"THREADS", kThreads}, {"Q_VECTORS", 1}, {"OUT_VECTORS", has_vectors(p.out, p.dv)}}});
   launch.set("parts", static_cast<uint32_t>(parts.count));
   return launch;
 }

@@ -1,6 +1,23 @@
 // Eight channels of q, k or v at a time. Whatever lies in no slot or past the row reads as 0.
 #include tiles
 
+// A format is a constant of the kernel where that pays, and else a parameter.
+#if Q_FIXED
+fn q_format() -> u32 { return Q_FORMAT; }
+#else
+fn q_format() -> u32 { return p.q.data.dtype; }
+#end
+#if K_FIXED
+fn k_format() -> u32 { return K_FORMAT; }
+#else
+fn k_format() -> u32 { return p.k.data.dtype; }
+#end
+#if V_FIXED
+fn v_format() -> u32 { return V_FORMAT; }
+#else
+fn v_format() -> u32 { return p.v.data.dtype; }
+#end
+
 fn has_octet(s: Store, slot: Slot, octet: u32) -> bool {
   return slot.x >= 0 && 8u * octet < s.channels;
 }
@@ -26,19 +43,22 @@ fn vector_index(s: Store, slot: Slot, head: i32, octet: u32, dtype: u32) -> u32 
   return select(0u, index, has_octet(s, slot, octet));
 }
 
+fn float_quad(dtype: u32, narrow: vec2u, wide: vec4u) -> vec4f {
+  let widened = select(brain_halves(narrow.x, narrow.y), halves(narrow.x, narrow.y), dtype == F16);
+  return select(widened, bitcast<vec4f>(wide), dtype == F32);
+}
+
 // `second` only counts for f32.
 fn float_octet(dtype: u32, first: vec4u, second: vec4u, is_present: bool) -> Octet {
   let a = select(vec4u(), first, is_present);
-  if (dtype == F16) { return Octet(halves(a.x, a.y), halves(a.z, a.w)); }
-  if (dtype == BF16) { return Octet(brain_halves(a.x, a.y), brain_halves(a.z, a.w)); }
-  return Octet(bitcast<vec4f>(a), bitcast<vec4f>(select(vec4u(), second, is_present)));
+  return Octet(float_quad(dtype, a.xy, a),
+               float_quad(dtype, a.zw, select(vec4u(), second, is_present)));
 }
 
 fn block_codes(dtype: u32, word: u32, octet: u32) -> vec4f {
-  if (dtype == Q8_0) {
-    return vec4f(bitcast<vec4i>(vec4(word) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u));
-  }
-  return vec4f((vec4(word >> (2u * (octet & 2u))) >> vec4(0u, 8u, 16u, 24u)) & vec4(15u)) - 8.0;
+  let bytes = bitcast<vec4i>(vec4(word) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u);
+  let nibbles = (vec4(word >> (2u * (octet & 2u))) >> vec4(0u, 8u, 16u, 24u)) & vec4(15u);
+  return vec4f(select(vec4i(nibbles) - 8, bytes, dtype == Q8_0));
 }
 
 // A block is aligned to two bytes only.
@@ -71,8 +91,8 @@ fn bias_octet(a: Array, head: i32, octet: u32, channels: u32) -> Octet {
 fn read_q(t: Tile, row: Row, octet: u32) -> Octet {
   let slot = query_slot(t, row);
 #if Q_VECTORS
-  let index = vector_index(p.q, slot, row.head, octet, Q_FORMAT);
-  var x = float_octet(Q_FORMAT, q_data[index], q_data[index + u32(Q_FORMAT == F32)],
+  let index = vector_index(p.q, slot, row.head, octet, q_format());
+  var x = float_octet(q_format(), q_data[index], q_data[index + u32(q_format() == F32)],
                       has_octet(p.q, slot, octet));
 #else
   var x = any_octet(IN_Q, p.q, slot, row.head, octet);
@@ -85,11 +105,11 @@ fn read_q(t: Tile, row: Row, octet: u32) -> Octet {
 
 fn read_k(t: Tile, slot: Slot, octet: u32) -> Octet {
 #if K_VECTORS
-  let index = vector_index(p.k, slot, t.kv_head, octet, K_FORMAT);
-  return float_octet(K_FORMAT, k_data[index], k_data[index + u32(K_FORMAT == F32)],
+  let index = vector_index(p.k, slot, t.kv_head, octet, k_format());
+  return float_octet(k_format(), k_data[index], k_data[index + u32(k_format() == F32)],
                      has_octet(p.k, slot, octet));
 #elif K_BLOCKS
-  return block_octet(IN_K, p.k, slot, t.kv_head, octet, K_FORMAT);
+  return block_octet(IN_K, p.k, slot, t.kv_head, octet, k_format());
 #else
   return any_octet(IN_K, p.k, slot, t.kv_head, octet);
 #end
@@ -97,11 +117,11 @@ fn read_k(t: Tile, slot: Slot, octet: u32) -> Octet {
 
 fn read_v(t: Tile, slot: Slot, octet: u32) -> Octet {
 #if V_VECTORS
-  let index = vector_index(p.v, slot, t.kv_head, octet, V_FORMAT);
-  return float_octet(V_FORMAT, v_data[index], v_data[index + u32(V_FORMAT == F32)],
+  let index = vector_index(p.v, slot, t.kv_head, octet, v_format());
+  return float_octet(v_format(), v_data[index], v_data[index + u32(v_format() == F32)],
                      has_octet(p.v, slot, octet));
 #elif V_BLOCKS
-  return block_octet(IN_V, p.v, slot, t.kv_head, octet, V_FORMAT);
+  return block_octet(IN_V, p.v, slot, t.kv_head, octet, v_format());
 #else
   return any_octet(IN_V, p.v, slot, t.kv_head, octet);
 #end
