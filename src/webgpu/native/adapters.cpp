@@ -1,5 +1,7 @@
 #include "webgpu/native/adapters.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cstdlib>
 
