@@ -36,7 +36,7 @@ def sharded_attention(
         options: Those of `foveal.torch.attention`, for this rank's keys. `q_start` counts from this
             rank's first key, and `causal`, `window` and `alibi` need it.
     """
-    _refuse_gradients(q, k, v)
+    _refuse_gradients(q=q, k=k, v=v, sinks=sinks, **options)
     by_position = options.get("window") is not None or options.get("alibi") is not None
     if (by_position or options.get("causal")) and options.get("q_start") is None:
         raise ValueError(
@@ -74,7 +74,7 @@ def ring_attention(
     """Prefill: each rank has the tokens `ring_positions(length)` of q, k and v [b, s, heads, d],
     and gets their rows of the result. The options are `foveal.attention`'s, for the whole prompt.
     """
-    _refuse_gradients(q, k, v)
+    _refuse_gradients(q=q, k=k, v=v, alibi=alibi, sinks=sinks)
     rank, size = _rank_in(group), dist.get_world_size(group)
     length = _agreed_length(q, k, v, group)
     options: dict[str, Any] = {
@@ -91,7 +91,7 @@ def ring_attention(
     totals = [attention(x, k[:, :0], v[:, :0], sinks=sinks, **options) for x in queries]
     dtype = totals[0][0].dtype
 
-    held = torch.cat([k, v], -1)
+    held = torch.cat([k, v], -1).contiguous()
     for step in range(size):
         source = (rank - step) % size
         # The next keys travel while these are worked on.
@@ -176,8 +176,10 @@ def _rank_in(group: dist.ProcessGroup | None) -> int:
     return rank
 
 
-def _refuse_gradients(*operands: Tensor) -> None:
-    if torch.is_grad_enabled() and any(x.requires_grad for x in operands):
-        raise NotImplementedError(
-            "q, k or v requires grad, but Foveal has no backward pass: call under torch.no_grad()"
-        )
+def _refuse_gradients(**inputs: Any) -> None:
+    """An exchange would cut them off from the result, and their gradients would read as zeros."""
+    for name, x in inputs.items():
+        if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
+            raise NotImplementedError(
+                f"{name} requires grad, but Foveal has no backward pass: call under torch.no_grad()"
+            )

@@ -137,6 +137,12 @@ def balanced_and_overlapped(rank, size):
     assert steps == ["started", own, "awaited", *["started", other, "awaited"] * (size - 2), other]
 
 
+def keys_stored_token_last(rank, size):
+    q, k, v = qkv(sq=8, sk=8)
+    stored = [x.contiguous(memory_format=torch.channels_last) for x in (k, v)]
+    assert_same(ring_attention(q, *stored), ring_attention(q, k, v))
+
+
 def manual(rank, size):
     run_examples("docs/distributed.md")
 
@@ -150,13 +156,20 @@ def refusals(rank, size):
     with pytest.raises(ValueError, match="head size or dtype on rank 1"):
         ring_attention(*qkv(sq=8, sk=8, d=16 + 8 * rank))
     with pytest.raises(NotImplementedError, match="no backward pass"):
-        ring_attention(q.requires_grad_(), k, v)
+        ring_attention(q.clone().requires_grad_(), k, v)
+    for attend in sharded_attention, ring_attention:
+        with pytest.raises(NotImplementedError, match="sinks requires grad"):
+            attend(q, k, v, sinks=randn(4).requires_grad_())
 
 
 @with_ranks
 @pytest.mark.parametrize("work", [decode, prefill, balanced_and_overlapped, manual, refusals])
 def test_every_rank(work, size, tmp_path):
     assert errors_of(work, size, tmp_path) == {}
+
+
+def test_the_ring_takes_any_strides(tmp_path):
+    assert errors_of(keys_stored_token_last, 2, tmp_path) == {}
 
 
 def test_groups_within_the_world(tmp_path):
