@@ -66,11 +66,11 @@ def flash_attn_varlen_func(
     [pages, page, hkv, d] with `block_table`. Its `lse` is [h, total_q]."""
     refuse_dropout("dropout_p", dropout_p)
     options = _score_options(softmax_scale, causal, window_size, softcap)
-    options.update(q_offsets=cu_seqlens_q, max_q=int(max_seqlen_q))
+    options.update({"q_offsets": cu_seqlens_q, "max_q": int(max_seqlen_q)})
     if block_table is None:
-        options.update(kv_offsets=cu_seqlens_k)
+        options.update({"kv_offsets": cu_seqlens_k})
     else:
-        options.update(page_table=block_table, kv_lengths=cu_seqlens_k.diff())
+        options.update({"page_table": block_table, "kv_lengths": cu_seqlens_k.diff()})
     out, lse = _attend_with_slopes(q, k, v, alibi_slopes, return_attn_probs, options)
     return (out, lse, q.new_empty(0)) if return_attn_probs else out
 
@@ -134,7 +134,7 @@ def flash_attn_with_kvcache(
             `cache_seqlens + i`. So does query i if it is causal or windowed, and otherwise every
             query stands at `cache_seqlens`.
         cache_seqlens: An int or [b]. The slots in use before the call, left padding included.
-        cache_batch_idx: [b]. The sequence of the cache that each of q's uses.
+        cache_batch_idx: [b]. The sequence of the cache that each of q's uses, or else the first b.
         cache_leftpad: [b]. The slot of each sequence's first key.
         block_table: [b, n]. Each sequence's pages, of any size.
     """
@@ -151,6 +151,8 @@ def flash_attn_with_kvcache(
 
     # A sequence of a dense cache is one large page.
     page_table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
+    if page_table is None and k_cache.shape[0] > q.shape[0]:
+        k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
     if cache_seqlens is None and page_table is not None:
         cache_seqlens = page_table.shape[-1] * k_cache.shape[1]
     lengths: Any = cache_seqlens
@@ -158,7 +160,10 @@ def flash_attn_with_kvcache(
         lengths = q.new_full((q.shape[0],), lengths, dtype=torch.int32)
 
     options = _score_options(softmax_scale, causal, window_size, softcap)
-    if k is not None:
+    if k is not None and v is not None:
+        if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
+            # The caches would hide them from a backward pass, which has to fail. This adds 0.
+            q = q + k[:0].sum() + v[:0].sum()
         append(
             k_cache, v_cache, k, v, lengths, page_table, rotary_cos, rotary_sin, rotary_interleaved
         )
@@ -167,10 +172,10 @@ def flash_attn_with_kvcache(
             positions = lengths[:, None] + torch.arange(steps, device=q.device)
             q = _rotated(q, rotary_cos, rotary_sin, positions, rotary_interleaved)
         lengths = lengths + k.shape[1]
-    options.update(kv_lengths=lengths, page_table=page_table)
+    options.update({"kv_lengths": lengths, "page_table": page_table})
     if cache_leftpad is not None:
         ranges = torch.nn.functional.pad(cache_leftpad[:, None, None], (0, 1), value=_UNBOUNDED)
-        options.update(key_ranges=ranges.expand(-1, q.shape[1], -1))
+        options.update({"key_ranges": ranges.expand(-1, q.shape[1], -1)})
     out, lse = _attend_with_slopes(q, k_cache, v_cache, alibi_slopes, return_softmax_lse, options)
     return (out, lse) if return_softmax_lse else out
 

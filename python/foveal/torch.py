@@ -91,6 +91,8 @@ def scaled_dot_product_attention(
     if attn_mask is not None and len(batch) > 1:
         attn_mask = _with_one_batch_axis(attn_mask, batch, -1)
     mask, bias = split_mask(attn_mask)
+    if isinstance(scale, Tensor):
+        scale = scale.item()
     options = {"scale": scale, "causal": is_causal, "q_start": q_start, "mask": mask, "bias": bias}
     # As with PyTorch's kernels, a contiguous query gives a contiguous result.
     heads_first = shape[-2] > 1 and query.is_contiguous()
@@ -109,7 +111,7 @@ def _broadcast_sizes(
     heads, k_heads, v_heads = [shape[-3] if len(shape) > 2 else 1 for shape in shapes]
     kv_heads = max(k_heads, v_heads)
     if enable_gqa:
-        if kv_heads % min(k_heads, v_heads) != 0:
+        if k_heads != v_heads:
             kv_heads = math.lcm(k_heads, v_heads)
         return batch, heads, kv_heads
     most = max(heads, kv_heads)

@@ -188,7 +188,25 @@ def test_kvcache_with_one_length_or_none():
     assert_same(attend(q, k, v, cache_batch_idx=ints([2, 1, 0])), plain(q, k.flip(0), v.flip(0)))
 
 
-def decoding_step(device):
+def test_a_small_batch_uses_the_first_sequences_of_the_cache():
+    q, k, v = qkv(2, 1, 1)
+    caches, copies = qkv(3)[1:], qkv(3)[1:]
+    attend = flash_attn.flash_attn_with_kvcache
+    expected = attend(q, *copies, k, v, cache_seqlens=4, cache_batch_idx=ints([0, 1]))
+    assert_same(attend(q, *caches, k, v, cache_seqlens=4), expected)
+    assert all(map(torch.equal, caches, copies))
+
+
+@pytest.mark.parametrize("wanted", [1, 2], ids=["k", "v"])
+def test_no_gradient_is_lost_in_the_cache(wanted):
+    new = qkv(sq=1, sk=1)
+    new[wanted].requires_grad_()
+    out = flash_attn.flash_attn_with_kvcache(new[0], *qkv()[1:], *new[1:], cache_seqlens=4)
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        out.sum().backward()
+
+
+def decoding_step(device, sequences=2):
     q, k, v = qkv(sq=1, sk=1, d=64, device=device, dtype=torch.bfloat16)
     angles = randn(300, 32, device=device)
     cos, sin = angles.cos(), angles.sin()
@@ -196,12 +214,13 @@ def decoding_step(device):
     def step(k_cache, v_cache, lengths):
         return flash_attn.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cos, sin, lengths)
 
-    return step, qkv(sk=300, d=64, device=device, dtype=torch.bfloat16)[1:]
+    return step, qkv(sequences, sk=300, d=64, device=device, dtype=torch.bfloat16)[1:]
 
 
 @on_each_device
-def test_a_compiled_step_writes_the_cache(device):
-    step, caches = decoding_step(device)
+@pytest.mark.parametrize("sequences", [2, 3])
+def test_a_compiled_step_writes_the_cache(device, sequences):
+    step, caches = decoding_step(device, sequences)
     copies, lengths = [x.clone() for x in caches], ints([5, 200], device)
     assert_same(compiled(step, device)(*caches, lengths), step(*copies, lengths))
     assert all(map(torch.equal, caches, copies))

@@ -96,6 +96,17 @@ def test_empty_inputs(sizes):
     assert torch.equal(ours(*operands(**sizes)), theirs(*operands(**sizes)))
 
 
+def test_no_heads_in_groups():
+    x = randn(0, 5, 16)
+    assert ours(x, x, x, enable_gqa=True).shape == x.shape
+
+
+def test_a_scale_may_be_a_tensor():
+    x = randn(2, 5, 16)
+    outs = [ours(x, x, x, scale=s) for s in (torch.tensor(0.5), 0.5)]
+    assert torch.equal(*outs)
+
+
 def test_refusals_name_their_cause():
     q, k, v = operands()
     with pytest.raises(NotImplementedError, match=r"dropout_p is 0\.1"):
