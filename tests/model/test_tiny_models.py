@@ -18,6 +18,9 @@ from model_support import (
 )
 from torch_support import on_each_device
 
+from foveal.transformers._rules import COMPILER_READS_CLOSURES
+
+IS_OLDEST = transformers.__version__.startswith("5.17.")
 TOKENS = 21
 COMMON = {
     "vocab_size": 64,
@@ -124,7 +127,7 @@ def test_padded_prompts(device, name, padding):
 @pytest.mark.parametrize("cache", [None, "static"])
 def test_generation(device, name, cache):
     model, inputs = tiny(name, device), batch("left", device)
-    if name == "deepseek_v4" and cache and not model._can_compile_fullgraph:
+    if cache and IS_OLDEST and name in ("deepseek_v4", "llama4_text"):
         pytest.skip("this version of the model has no static cache")
     options = {"cache_implementation": cache, "disable_compile": True}
     ours, eager, calls = both_ways(model, lambda: greedy(model, 8, **inputs, **options))
@@ -151,6 +154,8 @@ def test_a_prompt_in_pieces_with_padding_between_them(device):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens"])
 def test_packed_sequences_are_as_if_alone(device, name, marked_by):
+    if IS_OLDEST and (name, marked_by) == ("gpt_oss", "position_ids"):
+        pytest.skip("this version of the model keeps position_ids from its masks")
     model, lengths = tiny(name, device), [9, 1, 11]
     tokens = batch("none", device)["input_ids"][:1]
     positions = torch.cat([torch.arange(n, device=device) for n in lengths])[None]
@@ -235,7 +240,8 @@ def test_a_whole_model_compiles(device, use_cache):
     with recorded_calls() as calls:
         ours = traced(**inputs, use_cache=use_cache).logits
     assert_rows_match(ours[0], model(**inputs, use_cache=use_cache).logits[0])
-    assert_no_square(calls)
+    if COMPILER_READS_CLOSURES:
+        assert_no_square(calls)
 
 
 @on_each_device
@@ -262,6 +268,14 @@ def test_generation_compiles_its_step_once(device):
     assert_rows_match(ours, eager)
     assert_no_square(calls)
     assert uses_inductor or len(graphs) == 1
+
+
+def test_an_encoder_that_was_written_for_eager_attention_alone():
+    torch.manual_seed(0)
+    model = transformers.SplinterModel(transformers.SplinterConfig(**COMMON)).eval()
+    tokens = batch("none", "cpu")["input_ids"]
+    ours, eager, _ = both_ways(model, lambda: model(tokens).last_hidden_state)
+    assert_rows_match(ours, eager)
 
 
 def test_training_is_refused():

@@ -39,7 +39,8 @@ def _attend(
                 'load the model with attn_implementation="eager"'
             )
     if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
+        # A layer that does not say was written for eager attention, where only masks hide keys.
+        is_causal = getattr(module, "is_causal", False)
     if isinstance(given.get("cache"), PagedAttentionCache):
         key, value = update_cache(key, value, module.layer_idx, given)
         attention_mask = None  # It was made for this step's tokens alone.

@@ -72,7 +72,7 @@ class Mask(Tensor):  # type: ignore[misc]
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = func.__name__
+        name = str(func.__name__)  # Older compilers do not know that it is a string.
         if name.startswith(_METADATA):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)

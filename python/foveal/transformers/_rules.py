@@ -13,6 +13,7 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 UNBOUNDED = 2**30
+COMPILER_READS_CLOSURES = torch.__version__ >= "2.16"
 
 
 class Rule(NamedTuple):
@@ -39,6 +40,8 @@ def read_rule(function: Callable[..., Any], queries: Tensor) -> Rule | None:
         return Rule(after=0)
     if function is masking_utils.bidirectional_mask_function:
         return Rule()
+    if torch.compiler.is_dynamo_compiling() and not COMPILER_READS_CLOSURES:
+        return None
     if getattr(function, "__module__", None) != masking_utils.__name__:
         return None
     code = function.__code__
