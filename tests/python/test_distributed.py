@@ -37,7 +37,8 @@ def be_a_rank(work, rank, size, folder, backend):
 def errors_of(work, size, folder, backend="gloo"):
     """Runs `work(rank, size)` in a process for each rank. None of them may hang."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pytest", "foveal.distributed"])
+    # Otherwise each rank would spend most of its time on these imports.
+    context.set_forkserver_preload(["pytest", "foveal.distributed", "torch.distributed.tensor"])
     ranks = [
         context.Process(target=be_a_rank, args=(work, rank, size, folder, backend))
         for rank in range(size)
