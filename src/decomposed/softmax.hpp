@@ -89,7 +89,8 @@ struct Softmax {
       const float slope = p.alibi.number(row.place.head);
       const int64_t distance = row.position - keys.lo - first;
       FOVEAL_UNROLLED
-      for (int i = 0; i < kRun; ++i) run.x[i] -= slope * magnitude(static_cast<float>(distance - i));
+      for (int i = 0; i < kRun; ++i)
+        run.x[i] -= slope * magnitude(static_cast<float>(distance - i));
     }
     if (p.bias) {
       const Run bias = entries(p.bias, row, first);
