@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import create_causal_mask
 
 import foveal
@@ -18,11 +19,13 @@ CACHE = (
 
 @contextmanager
 def recorded_calls():
-    """The options of each call that reaches the library."""
+    """The options of each call that reaches the library. Tensors keep only their shapes, since
+    the compiler's CUDA graphs let nobody hold on to their memory."""
     calls, attention = [], foveal.attention
 
     def record(*operands, **options):
-        calls.append({name: value for name, value in options.items() if value is not None})
+        given = {name: value for name, value in options.items() if value is not None}
+        calls.append(tree_map_only(torch.Tensor, lambda x: x.to("meta"), given))
         return attention(*operands, **options)
 
     with mock.patch.object(foveal, "attention", record):
