@@ -13,7 +13,7 @@ set(FOVEAL_METAL_CPP "$ENV{FOVEAL_METAL_CPP}" CACHE PATH
     "The folder of Apple's metal-cpp. Empty leaves Metal out.")
 option(FOVEAL_PYTHON "Build the Python module" OFF)
 option(FOVEAL_TESTS "Build the C++ tests" OFF)
-option(FOVEAL_MODEL_TESTS "With the tests, build the Metal and HIP kernels for a software model" OFF)
+option(FOVEAL_MODEL_TESTS "With the tests and Python, build Metal and HIP for a software model" OFF)
 option(FOVEAL_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

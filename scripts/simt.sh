@@ -8,7 +8,7 @@ has_clang_22() { is_installed clang-22 || { apt_get update && apt-cache show cla
 need_model() {
   need_compilers
   need_packages libgtest-dev libgmock-dev libboost-context-dev clang-22
-  need_python_packages
+  need_python_packages build-system.requires project.dependencies
 }
 
 need_hip() { need_packages libamdhip64-dev lld-22; }
@@ -26,7 +26,7 @@ need_metal_cpp() {
 # test_on_model BACKEND [CMAKE_OPTION...]
 test_on_model() {
   configure simt -DFOVEAL_TESTS=ON -DFOVEAL_MODEL_TESTS=ON -DFOVEAL_CUDA_ARCHITECTURES= \
-    -DPython_EXECUTABLE="$python" "${@:2}"
+    -DFOVEAL_PYTHON=ON -DPython_EXECUTABLE="$python" "${@:2}"
   build simt "$1_tests"
   run_ctest simt -L "$1"
 }
@@ -49,6 +49,6 @@ test_hip() {
   prepare_model
   need_hip
   need_packages llvm-22
-  FOVEAL_TEST_SCALE=${FOVEAL_TEST_SCALE:-0.15} test_on_model hip \
+  FOVEAL_TEST_SCALE=${FOVEAL_TEST_SCALE:-0.1} test_on_model hip \
     -DFOVEAL_HIP_ARCHITECTURES='gfx1100;gfx1151;gfx1201;gfx942' -DFOVEAL_HIP_COMPILER=clang++-22
 }

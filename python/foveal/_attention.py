@@ -95,7 +95,7 @@ def attention(
         out: An array or a `Quantized` to write the result into.
         step: Shares the schedule with the other layers of this model step.
         batch_invariant: Make a query's bits independent of the rest of the call.
-        backend: "cpu" or "cuda". The default is where the arrays are.
+        backend: "cpu", "cuda", "hip", "metal" or "webgpu". The default is where the arrays are.
         route: Forces one of `routes()`.
 
     Returns:

@@ -27,8 +27,9 @@ foreach(architecture IN LISTS FOVEAL_HIP_ARCHITECTURES)
   endif()
   set(object ${CMAKE_CURRENT_BINARY_DIR}/${architecture}.hsaco)
   # No product is fused with a sum unless the source says so: bits must not depend on the inlining.
+  # The source says what to unroll, and at -O3 a kernel for gfx942 reserves scratch memory.
   add_custom_command(OUTPUT ${object} DEPENDS kernels.hip DEPFILE ${object}.d
-    COMMAND ${FOVEAL_HIP_COMPILER} -x hip -std=c++20 -O3 -Wall -Wextra
+    COMMAND ${FOVEAL_HIP_COMPILER} -x hip -std=c++20 -O2 -Wall -Wextra
       --offload-arch=${architecture} --cuda-device-only --no-gpu-bundle-output -nogpuinc -nogpulib
       -mcode-object-version=5 -ffp-contract=off -fno-strict-aliasing
       -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include

@@ -11,6 +11,7 @@
 
 namespace shader {
 
+inline constexpr int kMostSharedBytes = 64 << 10;
 inline constexpr int kSide = 16;
 inline constexpr int kPerLane = kSide * kSide / kLanes;
 inline constexpr bool kTransposesValues = true;

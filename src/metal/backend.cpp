@@ -1,52 +1,48 @@
-// The only code that needs Apple's frameworks.
 #include "metal/backend.hpp"
 
-#define METALCPP_SYMBOL_VISIBILITY_HIDDEN
-#define MTL_PRIVATE_IMPLEMENTATION
-#define NS_PRIVATE_IMPLEMENTATION
-#include <Metal/Metal.hpp>
 #include <algorithm>
 #include <bit>
-#include <map>
+#include <cstring>
 #include <mutex>
 
 #include "core/fail.hpp"
 #include "foveal/metal.h"
-#include "simt/backend.hpp"
+#include "metal/driver.hpp"
 
 namespace foveal::metal {
 namespace {
 
-/// kernels.metal with its includes written out.
-constexpr const char* kSource =
-#include "metal_source.inc"
-    ;
-
-/// Metal does not say how many cores a GPU has. Too many only splits a decode step's keys further.
-constexpr int kProcessors = 32;
-
-using Constants = std::array<uint32_t, sizeof(shader::Features) / 4>;
-
-NS::SharedPtr<NS::AutoreleasePool> autorelease_pool() {
-  return NS::TransferPtr(NS::AutoreleasePool::alloc()->init());
-}
-
-NS::String* text(const char* utf8) { return NS::String::string(utf8, NS::UTF8StringEncoding); }
-
-/// `action` completes "Metal could not ...".
-void check(bool succeeded, NS::Error* error, std::string_view action) {
-  if (succeeded) return;
-  fail(ErrorKind::device, "Metal could not {}: {}", action,
-       error != nullptr ? error->localizedDescription()->utf8String() : "it gave no reason");
-}
+using driver::Handle;
 
 const foveal_metal_stream* stream_of(const Context& context) {
   return static_cast<const foveal_metal_stream*>(context.stream);
 }
 
+void expect_complete(const foveal_metal_stream& stream) {
+  if (stream.command_buffer == nullptr) {
+    bad_value("the stream's command_buffer is null, expected an MTLCommandBuffer");
+  }
+  for (size_t i = 0; i < stream.buffer_count; ++i) {
+    if (stream.buffers == nullptr || stream.buffers[i] == nullptr) {
+      bad_value("the stream's buffers[{}] is null, expected an MTLBuffer", i);
+    }
+  }
+}
+
+/// The GPU has an address space of its own, so a buffer and a host array may have the same number.
+/// `copy` tells them apart by this bit, which neither space uses and `allocate` sets.
+constexpr uintptr_t kOwnMark = uintptr_t{1} << 54;
+
+uintptr_t unmarked(const void* address) { return reinterpret_cast<uintptr_t>(address) & ~kOwnMark; }
+
 /// Unsigned, so an address before the buffer is far past its end.
-uint64_t offset_in(MTL::Buffer* buffer, const void* address) {
-  return reinterpret_cast<uint64_t>(address) - buffer->gpuAddress();
+size_t offset_in(driver::Extent buffer, const void* address) {
+  return unmarked(address) - buffer.gpu_address;
+}
+
+bool holds(Handle buffer, const void* address) {
+  const driver::Extent extent = driver::extent(buffer);
+  return offset_in(extent, address) < extent.bytes;
 }
 
 class MetalBackend final : public simt::Backend {
@@ -55,30 +51,19 @@ class MetalBackend final : public simt::Backend {
   [[nodiscard]] std::span<const Route> routes() const override { return routes_; }
 
   [[nodiscard]] std::span<const simt::Gpu> gpus() const override {
-    std::call_once(is_open_, [this] {
-      const auto pool = autorelease_pool();
-      const auto all = NS::TransferPtr(MTL::CopyAllDevices());
-      if (all->count() == 0) return;
-      device_ = NS::RetainPtr(all->object<MTL::Device>(0));
-      queue_ = NS::TransferPtr(device_->newCommandQueue());
-      gpus_.push_back({device_->name()->utf8String(), simt::kApple, kProcessors, {}});
-      if (!device_->supportsFamily(MTL::GPUFamilyApple7)) {
-        gpus_[0].refusal = "it needs the GPU of an Apple M1 or later";
-      }
-    });
-    return gpus_;
+    static const std::vector<simt::Gpu> all = driver::find_gpus();
+    return all;
   }
 
   [[nodiscard]] std::byte* allocate(size_t bytes, Device device, const Context&) const override {
     std::ignore = gpu(device);
-    const auto buffer = NS::TransferPtr(
-        bytes > device_->maxBufferLength()
-            ? nullptr
-            : device_->newBuffer(std::max<size_t>(bytes, 1), MTL::ResourceStorageModeShared));
+    const driver::Object buffer = driver::new_buffer(std::max<size_t>(bytes, 1));
     if (!buffer) fail(ErrorKind::out_of_memory, "Metal could not allocate {} bytes", bytes);
-    auto* address = reinterpret_cast<std::byte*>(buffer->gpuAddress());
+    auto* address =
+        reinterpret_cast<std::byte*>(driver::extent(buffer.get()).gpu_address | kOwnMark);
     const std::scoped_lock lock(mutex_);
-    return buffers_.emplace(address, buffer).first->first;
+    buffers_[address] = buffer;
+    return address;
   }
 
   void release(std::byte* memory, Device, const Context& context) const noexcept override {
@@ -87,8 +72,7 @@ class MetalBackend final : public simt::Backend {
     const foveal_metal_stream* stream = stream_of(context);
     if (stream == nullptr || stream->command_buffer == nullptr) return;
     // A command buffer need not retain what it uses.
-    const MTL::HandlerFunction keep = [buffer = entry.mapped()](MTL::CommandBuffer*) {};
-    static_cast<MTL::CommandBuffer*>(stream->command_buffer)->addCompletedHandler(keep);
+    driver::keep_until_completed(entry.mapped(), stream->command_buffer);
   }
 
   void copy(void* to, const void* from, size_t bytes, Device,
@@ -96,12 +80,6 @@ class MetalBackend final : public simt::Backend {
     if (stream_of(context) != nullptr) {
       fail(ErrorKind::unsupported, "a call in the caller's command buffer cannot copy host arrays");
     }
-    const auto on_host = [this](const void* address) {
-      MTL::Buffer* buffer = buffer_at(address, nullptr);
-      if (buffer == nullptr) return const_cast<void*>(address);
-      return static_cast<void*>(static_cast<char*>(buffer->contents()) +
-                                offset_in(buffer, address));
-    };
     std::memcpy(on_host(to), on_host(from), bytes);
   }
 
@@ -110,97 +88,60 @@ class MetalBackend final : public simt::Backend {
     return stream_of(context) != nullptr;
   }
 
-  /// Without a stream, each dispatch is a command buffer of its own, and is awaited.
+  [[nodiscard]] shader::Address for_kernels(std::byte* address) const override {
+    return reinterpret_cast<shader::Address>(unmarked(address));
+  }
+
   void dispatch(const simt::Dispatch& d, Device device, const Context& context) const override {
     std::ignore = gpu(device);
-    const auto pool = autorelease_pool();
     const foveal_metal_stream* stream = stream_of(context);
-    if (stream != nullptr && stream->command_buffer == nullptr) {
-      bad_value("the stream's command_buffer is null, expected an MTLCommandBuffer");
-    }
-    // All that can throw comes before the encoder is open.
-    MTL::ComputePipelineState* state = pipeline(d.kernel, std::bit_cast<Constants>(d.features));
-    std::map<MTL::Buffer*, MTL::ResourceUsage> usages;
-    for (const simt::Use& use : d.uses) {
-      usages[tracked_buffer_at(use.address, stream)] |=
-          MTL::ResourceUsageRead | (use.writes ? MTL::ResourceUsageWrite : 0);
-    }
-
-    auto* commands = stream != nullptr ? static_cast<MTL::CommandBuffer*>(stream->command_buffer)
-                                       : queue_->commandBuffer();
-    MTL::ComputeCommandEncoder* encoder = commands->computeCommandEncoder();
-    encoder->setComputePipelineState(state);
-    for (const auto& [buffer, usage] : usages) encoder->useResource(buffer, usage);
-    encoder->setBytes(d.arguments.data(), d.arguments.size(), 0);
-    encoder->setThreadgroupMemoryLength(d.grid.shared_bytes, 0);
-    encoder->dispatchThreadgroups(MTL::Size(d.grid.groups, 1, 1), MTL::Size(d.grid.threads, 1, 1));
-    encoder->endEncoding();
-    if (stream != nullptr) return;
-    commands->commit();
-    commands->waitUntilCompleted();
-    check(commands->status() == MTL::CommandBufferStatusCompleted, commands->error(),
-          "run " + d.kernel);
+    if (stream != nullptr) expect_complete(*stream);
+    std::map<Handle, bool> used;
+    for (const simt::Use& use : d.uses) used[buffer_at(use.address, stream)] |= use.writes;
+    driver::encode({pipeline(d), d.arguments, d.grid, std::move(used)},
+                   stream != nullptr ? stream->command_buffer : nullptr);
   }
 
  private:
-  /// Null if neither the stream nor this back end has a buffer there.
-  MTL::Buffer* buffer_at(const void* address, const foveal_metal_stream* stream) const {
+  /// Null unless `allocate` gave the memory there.
+  Handle own_buffer_at(const void* address) const {
     const std::scoped_lock lock(mutex_);
-    std::vector<MTL::Buffer*> known;
+    auto found = buffers_.upper_bound(address);
+    if (found == buffers_.begin()) return nullptr;
+    Handle buffer = (--found)->second.get();
+    return holds(buffer, address) ? buffer : nullptr;
+  }
+
+  void* on_host(const void* address) const {
+    Handle buffer = own_buffer_at(address);
+    if (buffer == nullptr) return const_cast<void*>(address);
+    return driver::contents(buffer) + offset_in(driver::extent(buffer), address);
+  }
+
+  Handle buffer_at(const void* address, const foveal_metal_stream* stream) const {
     for (size_t i = 0; stream != nullptr && i < stream->buffer_count; ++i) {
-      known.push_back(static_cast<MTL::Buffer*>(stream->buffers[i]));
+      if (!holds(stream->buffers[i], address)) continue;
+      if (driver::tracks_hazards(stream->buffers[i])) return stream->buffers[i];
+      bad_value("the stream's buffers[{}] is untracked, expected one whose hazards Metal tracks",
+                i);
     }
-    for (const auto& [start, buffer] : buffers_) known.push_back(buffer.get());
-    const auto found = std::ranges::find_if(
-        known, [&](MTL::Buffer* buffer) { return offset_in(buffer, address) < buffer->length(); });
-    return found == known.end() ? nullptr : *found;
+    if (Handle buffer = own_buffer_at(address)) return buffer;
+    bad_value("a tensor's data is {}, expected a gpuAddress in one of the stream's buffers",
+              address);
   }
 
-  MTL::Buffer* tracked_buffer_at(const void* address, const foveal_metal_stream* stream) const {
-    MTL::Buffer* buffer = buffer_at(address, stream);
-    if (buffer == nullptr) {
-      bad_value("a tensor's data is {}, expected a gpuAddress in one of the stream's buffers",
-                address);
-    }
-    if (buffer->hazardTrackingMode() == MTL::HazardTrackingModeUntracked) {
-      bad_value("the buffer at {} is untracked, expected one whose hazards Metal tracks", address);
-    }
-    return buffer;
-  }
-
-  MTL::ComputePipelineState* pipeline(const std::string& kernel, const Constants& constants) const {
+  Handle pipeline(const simt::Dispatch& d) const {
+    const auto constants = std::bit_cast<driver::Constants>(d.features);
     const std::scoped_lock lock(mutex_);
-    auto& state = pipelines_[{kernel, constants}];
-    if (state) return state.get();
-    NS::Error* error = nullptr;
-    if (!library_) {
-      const auto options = NS::TransferPtr(MTL::CompileOptions::alloc()->init());
-      options->setLanguageVersion(MTL::LanguageVersion3_1);
-      options->setFastMathEnabled(false);
-      library_ = NS::TransferPtr(device_->newLibrary(text(kSource), options.get(), &error));
-      check(bool(library_), error, "compile the kernels, which need macOS 14");
-    }
-    const auto values = NS::TransferPtr(MTL::FunctionConstantValues::alloc()->init());
-    values->setConstantValues(constants.data(), MTL::DataTypeUInt, NS::Range(0, constants.size()));
-    const auto function =
-        NS::TransferPtr(library_->newFunction(text(kernel.c_str()), values.get(), &error));
-    check(bool(function), error, "specialize " + kernel);
-    state = NS::TransferPtr(device_->newComputePipelineState(function.get(), &error));
-    check(bool(state), error, "build " + kernel);
-    return state.get();
+    driver::Object& built = pipelines_[{d.kernel, constants}];
+    if (!built) built = driver::new_pipeline(d.kernel, constants);
+    return built.get();
   }
 
   std::vector<Route> routes_ = simt::fused_routes(DeviceKind::metal);
-  mutable std::once_flag is_open_;
-  mutable std::vector<simt::Gpu> gpus_;
-  mutable NS::SharedPtr<MTL::Device> device_;
-  mutable NS::SharedPtr<MTL::CommandQueue> queue_;
-
   mutable std::mutex mutex_;
-  mutable std::map<std::byte*, NS::SharedPtr<MTL::Buffer>> buffers_;
-  mutable NS::SharedPtr<MTL::Library> library_;
-  mutable std::map<std::pair<std::string, Constants>, NS::SharedPtr<MTL::ComputePipelineState>>
-      pipelines_;
+  mutable std::map<const void*, driver::Object> buffers_;
+  mutable std::map<std::pair<std::string, driver::Constants>, driver::Object> pipelines_;
 };
 
 }  // namespace

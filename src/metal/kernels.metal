@@ -3,6 +3,9 @@
 #include <metal_simdgroup_matrix>
 #include <metal_stdlib>
 
+// Even without fast math Metal fuses products with sums, which would change the bytes of a cache.
+#pragma METAL fp contract(off)
+
 #define FOVEAL_INLINE inline __attribute__((always_inline))
 #define FOVEAL_UNROLL _Pragma("clang loop unroll(full)")
 #define FOVEAL_ROLLED _Pragma("clang loop unroll(disable)")

@@ -6,6 +6,7 @@
 namespace shader {
 
 FOVEAL_CONSTANT int kLanes = 32;
+FOVEAL_CONSTANT int kMostSharedBytes = 32 << 10;
 /// A matrix is `kSide` by `kSide`. A lane holds `kPerLane` adjacent columns of one row.
 FOVEAL_CONSTANT int kSide = 8;
 FOVEAL_CONSTANT int kPerLane = 2;

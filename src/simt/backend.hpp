@@ -41,6 +41,10 @@ class Backend : public foveal::Backend {
   [[nodiscard]] virtual std::span<const Gpu> gpus() const = 0;
   /// Queues a kernel, and copies its arguments.
   virtual void dispatch(const Dispatch&, Device, const Context&) const = 0;
+  /// A tensor's address as a kernel follows it.
+  [[nodiscard]] virtual shader::Address for_kernels(std::byte* address) const {
+    return reinterpret_cast<shader::Address>(address);
+  }
 
   /// Why the kernels cannot run on a device, which need not exist.
   [[nodiscard]] Refusal unavailable(Device device) const;

@@ -15,6 +15,7 @@ using shader::Format;
 /// The multiply-adds of one dispatch. It takes well under a second on the slowest of these GPUs,
 /// which also draw the screen.
 constexpr int64_t kDispatchWork = int64_t{1} << 36;
+constexpr int kGroupsPerProcessor = 4;
 
 /// Values may be rounded once. Keys may not, so their codes must be exact in `narrow`, and their
 /// scales the same throughout a run of channels.
@@ -78,13 +79,14 @@ Rows as_rows(const View<2>& bias) {
 
 }  // namespace
 
-Job::Job(const Problem& p, const Family& family, Variant variant)
+Job::Job(const Problem& p, const Gpu& gpu, Variant variant)
     : p_(&p),
       variant_(variant),
-      precision_(precision_of(p, family)),
-      width_(width_of(p, precision_, family)),
-      tile_rows_(variant.tile / family.lanes * family.side),
-      layout_(shader::layout_of(family.side, family.transposes_values,
+      busy_groups_(kGroupsPerProcessor * gpu.processors),
+      precision_(precision_of(p, gpu.family)),
+      width_(width_of(p, precision_, gpu.family)),
+      tile_rows_(variant.tile / gpu.family.lanes * gpu.family.side),
+      layout_(shader::layout_of(gpu.family.side, gpu.family.transposes_values,
                                 stride_bytes(query_type(precision_)),
                                 precision_ == Precision::f32 ? 4 : 2, width_, tile_rows_)),
       rows_per_query_(p.lists_keys() ? round_up(p.group(), tile_rows_) : p.group()),
@@ -210,12 +212,10 @@ void Job::launch(Launcher& launcher, std::byte* workspace) const {
   const std::string kernel =
       fmt::format("attend_{}_{}", kPrecisions[static_cast<size_t>(precision_)],
                   width_ == shader::kAnyWidth ? "any" : std::to_string(width_));
-  // Fewer would leave the GPU idle.
-  constexpr int64_t kFewestGroups = 1024;
   const int64_t most_groups = kDispatchWork / (tile_work() / variant_.splits + 1);
   launcher.launch(kernel, a,
                   {static_cast<int>(groups() * variant_.splits), variant_.tile, layout_.bytes},
-                  static_cast<int>(clamp<int64_t>(most_groups, kFewestGroups, kMostGroups)));
+                  static_cast<int>(clamp<int64_t>(most_groups, busy_groups_, kMostGroups)));
   if (writes_parts()) launcher.launch("finish_rows", a, grid_for_rows(rows(), p.dv));
 }
 

@@ -12,12 +12,14 @@ enum class Precision { f16, bf16, f32, mixed };
 class Job {
  public:
   /// `variant.tile` is the threads of a threadgroup. The problem must outlive the job.
-  Job(const Problem& p, const Family& family, Variant variant);
+  Job(const Problem& p, const Gpu& gpu, Variant variant);
 
   [[nodiscard]] Precision precision() const { return precision_; }
   [[nodiscard]] int tile_rows() const { return tile_rows_; }
   /// The threadgroups of one split, idle ones included.
   [[nodiscard]] int64_t groups() const { return tiles_ * p_->kv_heads * slices_; }
+  /// The threadgroups that it takes to keep the GPU busy.
+  [[nodiscard]] int busy_groups() const { return busy_groups_; }
   /// The most keys that a tile walks through.
   [[nodiscard]] int64_t span() const;
   /// The most multiply-adds of a tile.
@@ -35,6 +37,7 @@ class Job {
 
   const Problem* p_;
   Variant variant_;
+  int busy_groups_;
   Precision precision_;
   int width_;
   int tile_rows_;

@@ -19,7 +19,7 @@ int part_row_bytes(int dv) { return round_up(dv, 8) * 4; }
 
 shader::Address Launcher::address(std::byte* at, Access access) {
   if (at != nullptr) uses_.push_back({at, access == Access::write});
-  return reinterpret_cast<shader::Address>(at);
+  return backend_->for_kernels(at);
 }
 
 shader::Rows Launcher::rows(const Rows& rows, Access access) {

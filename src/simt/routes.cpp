@@ -15,7 +15,6 @@ constexpr int kFewThreads = shader::kMostThreads / 2;
 constexpr int kFewKeys = 64;
 constexpr int kMostSplits = 64;
 constexpr int kFewestKeysInSplit = 256;
-constexpr int kGroupsPerProcessor = 4;
 
 const Backend& backend_of(Device device) {
   return static_cast<const Backend&>(backend_for(device.kind));
@@ -23,7 +22,7 @@ const Backend& backend_of(Device device) {
 
 const Gpu& gpu_of(const Problem& p) { return backend_of(p.device).gpu(p.device); }
 
-Job job_of(const Problem& p, Variant variant) { return {p, gpu_of(p).family, variant}; }
+Job job_of(const Problem& p, Variant variant) { return {p, gpu_of(p), variant}; }
 
 /// The rows that can share a tile.
 int64_t rows_of(const Problem& p) {
@@ -55,8 +54,7 @@ Refusal declines(const Problem& p) {
 /// Splits the keys until the processors have work. A row's bits depend on the splits alone.
 Variant choose(const Problem& p, const Context& /*context*/) {
   const Job job = job_of(p, {threads_for(p)});
-  const int64_t wanted =
-      int64_t{kGroupsPerProcessor} * gpu_of(p).processors / std::max<int64_t>(job.groups(), 1);
+  const int64_t wanted = job.busy_groups() / std::max<int64_t>(job.groups(), 1);
   const auto splits =
       clamp<int64_t>(std::min(wanted, job.span() / kFewestKeysInSplit), 1, kMostSplits);
   return {threads_for(p), p.batch_invariant ? 1 : static_cast<int>(splits)};

@@ -25,7 +25,5 @@ FOVEAL_MODULE_EXPORT const model::Module foveal_module{"gfx942", DeviceKind::hip
                                                        launch};
 #endif
 
-#ifdef __GFX11__
 #include "decomposed/hip.hip"
-#endif
 #include "hip/kernels.hip"

@@ -32,6 +32,7 @@ PATTERNS = {
 def faults_in(source):
     # The attribute has the name of a keyword, which is a macro here.
     source = source.replace("[[threadgroup(", "[[threadgroup_memory(")
+    source = source.replace("#pragma METAL fp ", "#pragma clang fp ")
     checked = subprocess.run(
         [*COMMAND, "-fsyntax-only", "-"], input=source, capture_output=True, text=True, check=False
     )

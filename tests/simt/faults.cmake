@@ -21,6 +21,7 @@ function(foveal_plant backend fault file pattern replacement)
     foveal_add_module(${module} metal apple_module.cpp)
   else()
     foveal_patch(${module} hip/kernels.hip "${others}" "")
+    file(CONFIGURE OUTPUT faults/${module}/decomposed/hip.hip CONTENT "")
     foveal_add_module(${module} hip amd_module.cpp __GFX11__)
   endif()
   target_include_directories(${module} BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/faults/${module})
@@ -32,11 +33,11 @@ function(foveal_plant backend fault file pattern replacement)
   set_tests_properties(Fault.${module} PROPERTIES PASS_REGULAR_EXPRESSION "\\)WRONG")
 endfunction()
 
-foreach(backend metal hip)
+# foveal_plant_faults(BACKEND FILE PATTERN REPLACEMENT), where the last three spoil the lane layout.
+function(foveal_plant_faults backend file pattern replacement)
+  foveal_plant(${backend} wrong_layout ${file} "${pattern}" "${replacement}")
   foveal_plant(${backend} dropped_barrier simt/kernels/attention.h
     "[^\n]*// The block is used up" "//")
   foveal_plant(${backend} unzeroed_tail simt/kernels/stage.h
     "(Piece fetched\\[4\\])" "if (!read_place(source.places, row).exists()) continue; \\1")
-endforeach()
-foveal_plant(metal wrong_layout metal/matrix.h "\\(lane >> 2 & 4\\) \\+ \\(lane >> 1 & 3\\)" "lane / 4")
-foveal_plant(hip wrong_layout hip/matrix.hpp "\\(row & 7\\) << 1 \\| \\(row >> 3 & 1\\)" "(row & 15)")
+endfunction()

@@ -6,6 +6,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "simt/kernels/layout.h"
+
 namespace foveal::model {
 namespace {
 
@@ -46,14 +48,9 @@ void Gpu::release(std::byte* memory) {
   ::operator delete(memory, kAlignment);
 }
 
-Region Gpu::region_of(const void* address, bool is_writable) {
-  const auto at = reinterpret_cast<std::uintptr_t>(address);
+void Gpu::expect_allocated(Region region) {
   const std::scoped_lock lock(mutex_);
-  auto found = allocations_.upper_bound(at);
-  if (found == allocations_.begin() || (--found, at > found->first + found->second)) {
-    throw std::runtime_error("an array is not in device memory");
-  }
-  return {found->first, found->first + found->second, is_writable};
+  if (!allocations_.contains(region.begin)) throw std::runtime_error("a buffer has been released");
 }
 
 std::vector<Region> Gpu::all_regions() {
@@ -67,6 +64,9 @@ void Gpu::launch(void* kernel, const void* arguments, shader::Features features,
   if (kernel == nullptr) throw std::runtime_error("there is no such kernel");
   if (launch.shared_bytes > module_->family.shared_bytes || launch.shared_bytes % 16 != 0) {
     throw std::runtime_error("the GPU has no threadgroup memory of that size");
+  }
+  if (launch.groups < 1 || launch.threads < 1 || launch.threads > shader::kMostThreads) {
+    throw std::runtime_error("the kernels are not built for that grid");
   }
   const std::scoped_lock lock(mutex_);
   launch.lanes = module_->family.lanes;

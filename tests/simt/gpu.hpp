@@ -8,6 +8,9 @@
 
 namespace foveal::model {
 
+/// So that small cases split their keys, and large ones do not.
+inline constexpr int kProcessors = 4;
+
 /// Its calls may come from any thread. They throw `std::runtime_error`.
 class Gpu {
  public:
@@ -20,8 +23,7 @@ class Gpu {
   /// Null if there is not that much.
   std::byte* allocate(std::size_t bytes);
   void release(std::byte* memory);
-  /// The allocation that holds an address or ends at it.
-  Region region_of(const void* address, bool is_writable);
+  void expect_allocated(Region region);
   std::vector<Region> all_regions();
 
   /// Sets the launch's lanes and seed. Each launch has another order of threads.

@@ -46,6 +46,11 @@ hipError_t answer(T* to, Value value) {
 
 }  // namespace
 
+/// For a test in Python.
+FOVEAL_MODULE_EXPORT int foveal_has_used_only(void* stream) {
+  return hip_log().streams == std::set{stream} ? 1 : 0;
+}
+
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 hipError_t hipGetDeviceCount(int* count) { return answer(count, foveal::model::kHipDevices); }
 hipError_t hipGetDevice(int* device) { return answer(device, hip_log().current_device); }
@@ -64,7 +69,7 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device) {
       device + 1 < foveal::model::kHipDevices ? Gpu::instance().module().gpu : "gfx803";
   std::snprintf(properties->name, sizeof(properties->name), "model of %s", gpu);
   std::snprintf(properties->gcnArchName, sizeof(properties->gcnArchName), "%s:xnack-", gpu);
-  return answer(&properties->multiProcessorCount, 4);
+  return answer(&properties->multiProcessorCount, foveal::model::kProcessors);
 }
 
 hipError_t hipMallocAsync(void** memory, size_t bytes, hipStream_t stream) {
@@ -86,11 +91,13 @@ hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKin
   return queued_on(stream);
 }
 
-/// Takes only a code object for gfx1100, by the number that LLVM gives that.
+/// Takes only a code object for the modelled GPU, by the number that LLVM gives that.
 hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
+  const std::map<std::string, unsigned> kMachines{
+      {"gfx1100", 0x41}, {"gfx1201", 0x4E}, {"gfx942", 0x4C}};
   const auto* header = static_cast<const Elf64_Ehdr*>(image);
   if (header->e_machine != EM_AMDGPU || header->e_type != ET_DYN ||
-      (header->e_flags & 0xFF) != 0x41) {
+      (header->e_flags & 0xFF) != kMachines.at(Gpu::instance().module().gpu)) {
     return failed(hipErrorNoBinaryForGpu);
   }
   ++hip_log().modules_loaded;

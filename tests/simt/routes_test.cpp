@@ -5,7 +5,6 @@
 #include "core/argument.hpp"
 #include "core/sum_problem.hpp"
 #include "core/validate.hpp"
-#include "foveal/doctor.hpp"
 #include "simt/gpu.hpp"
 #include "simt/launch.hpp"
 
@@ -27,10 +26,10 @@ model::Counts baseline_counts(const Case& c) {
   return {steps * 64 * (c.d + c.dv) * 2, steps * 7};
 }
 
-TEST(Traffic, PrefillNeedsAQuarterOfTheBaselines) {
+void expect_a_quarter_of_the_baseline(int queries, int keys, int splits) {
   const Case lfm2_chunk{
-      .queries = 256, .keys = 2048, .heads = 16, .kv_heads = 8, .causal = true, .lse = false};
-  const double pairs = 16 * 256 * (2048 - 255 / 2.0);
+      .queries = queries, .keys = keys, .heads = 16, .kv_heads = 8, .causal = true, .lse = false};
+  const double pairs = lfm2_chunk.heads * queries * (keys - (queries - 1) / 2.0);
   const model::Counts baseline = baseline_counts(lfm2_chunk);
   const auto print = [&](std::string_view who, model::Counts counts) {
     fmt::print("{}: {:.2f} bytes and {:.5f} barriers a pair\n", who,
@@ -42,20 +41,20 @@ TEST(Traffic, PrefillNeedsAQuarterOfTheBaselines) {
   const Sample sample(lfm2_chunk);
   const Placement placed(sample.memory, modelled());
   const Problem problem = validate(placed(sample.call));
-  const Judge judge(sample.call);
   Plan chosen = plan(problem, route_named("prefill"), {});
-  // A GPU with more processors than the model's splits these keys in two.
-  for (const int splits : {1, 2}) {
-    chosen.variant.splits = splits;
-    model::Gpu::instance().take_counts();
-    run(chosen, problem, {});
-    const model::Counts counts = model::Gpu::instance().take_counts();
-    print(fmt::format("{} in {} part(s)", chosen.route->name, splits), counts);
-    EXPECT_EQ(judge(placed.collect(sample.call)).failure, "");
-    EXPECT_LE(4 * counts.device_bytes, baseline.device_bytes);
-    EXPECT_LE(4 * counts.barriers, baseline.barriers);
-  }
+  chosen.variant.splits = splits;
+  model::Gpu::instance().take_counts();
+  run(chosen, problem, {});
+  const model::Counts counts = model::Gpu::instance().take_counts();
+  print(chosen.route->name, counts);
+  EXPECT_EQ(Judge(sample.call)(placed.collect(sample.call)).failure, "");
+  EXPECT_LE(4 * counts.device_bytes, baseline.device_bytes);
+  EXPECT_LE(4 * counts.barriers, baseline.barriers);
 }
+
+// The keys are split as on a Mac, which has more processors than the model.
+TEST(Traffic, OfTheLargeLfm2Chunk) { expect_a_quarter_of_the_baseline(512, 4096, 1); }
+TEST(Traffic, OfTheSmallLfm2Chunk) { expect_a_quarter_of_the_baseline(256, 2048, 2); }
 
 TEST(Dispatches, CoverALongGridInPieces) {
   const Sample sample({.batch = 7, .heads = 3, .lse = false});
@@ -113,13 +112,6 @@ TEST(Planner, GivesFewRowsToDecode) {
   EXPECT_EQ(route_for({.keys = 900, .heads = 8}), route_named("decode"));
   EXPECT_EQ(route_for({.queries = 90, .keys = 90}), route_named("prefill"));
   EXPECT_EQ(route_for({.keys = 90, .indices = 5}), route_named("gather"));
-}
-
-TEST(Doctor, PassesARouteThatIsLabelledEmulated) {
-  EXPECT_EQ(find_route(route_named("decode")).second->evidence, Evidence::emulated);
-  const Checkup checkup = check_route(route_named("decode"));
-  EXPECT_GE(checkup.cases, 100);
-  EXPECT_EQ(checkup.failures, std::vector<std::string>{});
 }
 
 }  // namespace

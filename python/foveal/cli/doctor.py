@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -45,6 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     shared.add_time_limit(parser, "one route's check")
+    if sys.platform == "darwin":
+        # Metal builds a pipeline for nearly every case.
+        parser.set_defaults(time_limit=600)
 
 
 def execute(options: argparse.Namespace) -> int:

@@ -38,7 +38,9 @@ def add_time_limit(parser: argparse.ArgumentParser, of: str) -> None:
 
 def add_placement_arguments(parser: argparse.ArgumentParser, default_backend: str) -> None:
     group = parser.add_argument_group("where to compute")
-    group.add_argument("--backend", help=f"cpu, cuda or webgpu (default: {default_backend})")
+    group.add_argument(
+        "--backend", help=f"cpu, cuda, hip, metal or webgpu (default: {default_backend})"
+    )
     group.add_argument("--route", help="force one of the routes that `foveal devices` lists")
     group.add_argument(
         "--threads",

@@ -19,8 +19,10 @@ struct Shape {
   FOVEAL_CONSTANT bool kStreams = Width == kAnyWidth;
 
   static constexpr Layout layout() {
-    return layout_of(kSide, kTransposesValues, Number<Q>::kBytes, kBytes, Width, 0);
+    return layout_of(kSide, kTransposesValues, Number<Q>::kBytes, kBytes, Width,
+                     kMostThreads / kLanes * kSide);
   }
+  static_assert(layout().bytes <= kMostSharedBytes, "the largest tile fits threadgroup memory");
   FOVEAL_CONSTANT int kKeys = layout().keys;
   FOVEAL_CONSTANT int kKeyChannels = layout().key_channels;
   FOVEAL_CONSTANT int kValueChannels = layout().value_channels;

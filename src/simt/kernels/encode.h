@@ -1,6 +1,5 @@
 // Into the cache formats, with the roundings of core/encode.hpp, which Metal cannot compile. The
-// conformance suite holds the two to the same bytes. A product that is added to stands in a
-// statement of its own, so that no compiler fuses the two.
+// conformance suite holds the two to the same bytes.
 #pragma once
 
 #include "simt/kernels/rows.h"
@@ -100,12 +99,12 @@ FOVEAL_INLINE void encode_q4(StagedRow x, Address block) {
   }
 }
 
-FOVEAL_INLINE void encode_nvfp4(StagedRow x, float global, Address codes, Address scale_byte) {
+FOVEAL_INLINE void encode_nvfp4(StagedRow x, float overall, Address codes, Address scale_byte) {
   const float largest = fabs(extreme_of(x, 16));
   const bool is_finite = magnitude_bits(largest) < kInfinityBits;
-  const uchar scale = is_finite ? to_fp8(global * (largest * (1 / kLargestFp4))) : uchar(0x7F);
+  const uchar scale = is_finite ? to_fp8(overall * (largest * (1 / kLargestFp4))) : uchar(0x7F);
   store(scale_byte, scale);
-  const float inverse = scale == 0 ? 0.0F : global / from_fp8(scale);
+  const float inverse = scale == 0 ? 0.0F : overall / from_fp8(scale);
   for (int c = 0; c < 16; c += 2) {
     store(codes + c / 2, uchar(to_fp4(x[c] * inverse) | to_fp4(x[c + 1] * inverse) << 4));
   }
