@@ -20,10 +20,15 @@ FOVEAL_DEVICE float reduce_row(const Fragment<Keys>& x, int row, Combine combine
   return combine(chains[0], chains[1]);
 }
 
+template <int Keys>
+FOVEAL_DEVICE float lane_max(const Fragment<Keys>& x, int row) {
+  return reduce_row(x, row, [](float a, float b) { return fmaxf(a, b); });
+}
+
 /// Over the whole row.
 template <int Keys>
 FOVEAL_DEVICE float row_max(const Fragment<Keys>& x, int row) {
-  return quad_max(reduce_row(x, row, [](float a, float b) { return fmaxf(a, b); }));
+  return quad_max(lane_max(x, row));
 }
 
 /// Over this lane's columns.

@@ -14,26 +14,25 @@ class BlockSoftmax {
       : to_log2_{units[0] * kLog2E, units[1] * kLog2E} {}
 
   /// Turns a block's scores into weights whose largest is 256.
-  template <int Keys, class Output>
-  FOVEAL_DEVICE void weigh(Fragment<Keys>& scores, Fp8Weights<Keys>& weights, Output& output) {
-    float tops[2] = {row_max(scores, 0), row_max(scores, 1)};
-    if (__any_sync(kWholeWarp, outgrows(tops, 0) | outgrows(tops, 1))) move_reference(tops, output);
-    FOVEAL_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const bool is_hidden = tops[row] == -kInfinity;
-      factors_[row] = is_hidden ? 0 : fast_exp2(rise(tops, row) - kLift);
-      tops[row] = is_hidden ? 0 : tops[row];
+  template <int Keys, int Channels>
+  FOVEAL_DEVICE void weigh(Fragment<Keys>& scores, Fp8Weights<Keys>& weights,
+                           Fragment<Channels>& output) {
+    const float lane_tops[2] = {lane_max(scores, 0), lane_max(scores, 1)};
+    const float tops[2] = {quad_max(lane_tops[0]), quad_max(lane_tops[1])};
+    float offsets[2] = {fmaf(-tops[0], to_log2_[0], kLift), fmaf(-tops[1], to_log2_[1], kLift)};
+    // The vote is on the lanes' own maxima, so that it need not wait for the shuffles.
+    if (__any_sync(kWholeWarp, is_unusual(lane_tops, 0) | is_unusual(lane_tops, 1))) {
+      move_reference(tops, output);
+      subtract_large(tops, scores, offsets);
     }
-    if (__any_sync(kWholeWarp, is_large(tops, 0) | is_large(tops, 1))) subtract_large(tops, scores);
-
-    const float offsets[2] = {fmaf(-tops[0], to_log2_[0], kLift),
-                              fmaf(-tops[1], to_log2_[1], kLift)};
     scores.for_each(
         [&](int row, int, float& x) { x = fast_exp2(fmaf(x, to_log2_[row], offsets[row])); });
     weights.assign(scores);
     FOVEAL_UNROLL
-    for (int row = 0; row < 2; ++row)
+    for (int row = 0; row < 2; ++row) {
+      factors_[row] = tops[row] == -kInfinity ? 0 : fast_exp2(rise(tops, row) - kLift);
       sum_[row] = fmaf(row_sum(scores, row), factors_[row], sum_[row]);
+    }
   }
 
   /// Adds the product of the last weights.
@@ -61,9 +60,12 @@ class BlockSoftmax {
   FOVEAL_DEVICE bool is_large(const float (&tops)[2], int row) const {
     return fabsf(tops[row] * to_log2_[row]) > kLargeOffset;
   }
+  FOVEAL_DEVICE bool is_unusual(const float (&tops)[2], int row) const {
+    return outgrows(tops, row) | is_large(tops, row);
+  }
 
-  template <class Output>
-  FOVEAL_DEVICE void move_reference(const float (&tops)[2], Output& output) {
+  template <int Channels>
+  FOVEAL_DEVICE void move_reference(const float (&tops)[2], Fragment<Channels>& output) {
     float corrections[2];
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
@@ -75,12 +77,18 @@ class BlockSoftmax {
     output.scale_rows(corrections);
   }
 
+  /// For maxima that are too large to subtract in the exponent's multiplication, or that are
+  /// missing since the whole block is hidden.
   template <int Keys>
-  FOVEAL_DEVICE void subtract_large(float (&tops)[2], Fragment<Keys>& scores) const {
-    const float excess[2] = {is_large(tops, 0) ? tops[0] : 0, is_large(tops, 1) ? tops[1] : 0};
+  FOVEAL_DEVICE void subtract_large(const float (&tops)[2], Fragment<Keys>& scores,
+                                    float (&offsets)[2]) const {
+    float excess[2];
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      excess[row] = is_large(tops, row) && tops[row] != -kInfinity ? tops[row] : 0;
+      if (is_large(tops, row)) offsets[row] = kLift;
+    }
     scores.for_each([&](int row, int, float& x) { x -= excess[row]; });
-    tops[0] -= excess[0];
-    tops[1] -= excess[1];
   }
 
   float to_log2_[2];
@@ -103,6 +111,7 @@ class Fp8Consumer : Consumer<C> {
       BlockSoftmax softmax(this->dot_scales_.units);
       this->output_.clear();
       for (; this->blocks_left_ > 0; this->first_key_ += C::kKeys) {
+        this->shared_.value_ring.await_full(this->value_at_);
         this->first_step();
         this->finish_scores();
         Fp8Weights<C::kKeys> weights;
@@ -115,13 +124,11 @@ class Fp8Consumer : Consumer<C> {
 
  private:
   FOVEAL_DEVICE Fragment<C::kDv> product_with_values(const Fp8Weights<C::kKeys>& weights) {
-    auto& ring = this->shared_.value_ring;
     const auto& by_channel = this->shared_.values[this->value_at_.stage].rows;
     Fragment<C::kDv> product;
-    ring.await_full(this->value_at_);
     start_fp8_product(product, weights.codes, by_channel);
     await_product<0>(product);
-    ring.release(this->value_at_);
+    this->shared_.value_ring.release(this->value_at_);
     return product;
   }
 };

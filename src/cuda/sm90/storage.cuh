@@ -24,7 +24,7 @@ struct Config {
   static constexpr int kKeys = kShapes[Index].block_keys;
   static constexpr int kKeyStages = kShapes[Index].key_stages;
   static constexpr int kQueryStages = kShapes[Index].query_stages;
-  static constexpr bool kTakesTurns = kSlabs > 1;
+  static constexpr bool kTakesTurns = kSlabs > 1 && kFp8 != Fp8::all;
   /// Whether the next tile's queries can be there before this tile ends.
   static constexpr bool kOverlapsTiles = kShapes[Index].has_spare_queries();
   /// Whether the output can leave through the queries' buffer without holding up the next ones.
