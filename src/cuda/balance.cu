@@ -11,8 +11,6 @@ constexpr int kThreads = 256;
 constexpr int kRanks = 2 * kWarpSize;
 /// Up to this many rows a key head, a job is bound by memory and its partial result is small.
 constexpr int kStreamingRows = 32;
-/// Streaming jobs are cut so that a worker gets about this many, which keeps the last round short.
-constexpr int kStreamingJobsPerWorker = 4;
 constexpr int kLeastBlocksPerJob = 2;
 
 using Count = unsigned long long;
@@ -46,7 +44,7 @@ struct Demand {
   FOVEAL_DEVICE int splits(const Problem& p, const Schedule& schedule, int share) const {
     if (schedule.splits != 0) return schedule.splits;
     // Splitting a dense job costs more than a little imbalance.
-    const int longest = streams ? share / kStreamingJobsPerWorker : share + share / 4;
+    const int longest = streams ? share / schedule.streaming_jobs : share + share / 4;
     const int limit = max(longest, kLeastBlocksPerJob);
     if (most_blocks <= limit) return 1;
     return p.batch_invariant ? chunks : ceil_div(most_blocks, limit);

@@ -9,6 +9,7 @@ namespace foveal::cuda {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kResidentBlocks = 8;
 constexpr int kChannelsPerThread = 4;
 /// Splits whose loads are in flight together.
 constexpr int kBurst = 4;
@@ -60,9 +61,28 @@ FOVEAL_DEVICE void write_quantized(const Rows& out, Slot slot, Piece piece,
   store(out.scale_at(slot, piece.head, piece.channel / Block::kChannels), block.scale);
 }
 
-FOVEAL_DEVICE void write(const Problem& p, Slot slot, Piece piece, float4 output, float lse) {
+template <class T>
+FOVEAL_DEVICE uint2 pack_four(float4 x) {
+  return {pack<T>(x.x, x.y), pack<T>(x.z, x.w)};
+}
+
+/// Where a piece goes, if one store of 16-bit numbers can write it.
+FOVEAL_DEVICE std::byte* packed_place(const Problem& p, Slot slot, Piece piece) {
+  std::byte* to = p.out.row(slot, piece.head) + piece.channel * 2;
+  const bool fits = (p.out.dtype == DType::f16 || p.out.dtype == DType::bf16) &&
+                    p.out.channel_stride == 2 && piece.channel + kChannelsPerThread <= p.dv &&
+                    reinterpret_cast<uintptr_t>(to) % sizeof(uint2) == 0;
+  return fits ? to : nullptr;
+}
+
+FOVEAL_DEVICE void write(const Problem& p, Slot slot, Piece piece, float4 output, float lse,
+                         std::byte* packed = nullptr) {
   const float values[] = {output.x, output.y, output.z, output.w};
   if (p.lse && piece.channel == 0) store(p.lse.at(slot.outer, slot.token, piece.head), lse);
+  if (packed != nullptr) {
+    const bool is_f16 = p.out.dtype == DType::f16;
+    return store(packed, is_f16 ? pack_four<Half>(output) : pack_four<BFloat>(output));
+  }
   if (p.out.dtype == DType::fp8) return write_quantized<Fp8Block>(p.out, slot, piece, values);
   if (p.out.dtype == DType::nvfp4) return write_quantized<Nvfp4Block>(p.out, slot, piece, values);
   std::byte* row = p.out.row(slot, piece.head);
@@ -95,22 +115,28 @@ FOVEAL_DEVICE void combine(const Arguments& args, const Split& split, Piece piec
   const Sequence& s = split.sequence;
   const Problem& p = args.problem;
   const Partials& partials = args.schedule.partials;
-  const int64_t first = split.first_partial + int64_t{piece.query} * p.heads + piece.head;
   const int lane = lane_index() & (args.lanes - 1);
-  Partial whole;
+  const int own_parts = (split.count - lane + args.lanes - 1) >> (__ffs(args.lanes) - 1);
+  const int rows = s.queries * p.heads;
+  const int64_t first =
+      split.first_partial + int64_t{lane} * rows + (piece.query * p.heads + piece.head);
+  const int64_t step = int64_t{args.lanes} * rows;
+  const Weight* weight = &partial_weight(partials, first);
+  const float* channels = partials.outputs + first * partials.stride + piece.channel;
+  const Slot slot = query_slot(p, s, piece.query);
+  std::byte* packed = packed_place(p, slot, piece);
+
+  // Nothing overlaps what follows, so its time is its count of instructions.
   await_previous_kernel();
-  for (int done = lane; done < split.count; done += kBurst * args.lanes) {
+  Partial whole;
+  for (int left = own_parts; left > 0; left -= kBurst) {
     Partial parts[kBurst];
     FOVEAL_UNROLL
-    for (int n = 0; n < kBurst; ++n) {
-      const int part = done + n * args.lanes;
-      const int64_t index = first + int64_t{part} * (s.queries * p.heads);
-      const float* channels = partials.outputs + index * partials.stride + piece.channel;
-      if (part < split.count) parts[n].weight = partial_weight(partials, index);
-      if (part < split.count) parts[n].sum = *reinterpret_cast<const float4*>(channels);
+    for (int n = 0; n < kBurst; ++n, weight += step, channels += step * partials.stride) {
+      if (n < left) parts[n] = {*weight, *reinterpret_cast<const float4*>(channels)};
     }
     FOVEAL_UNROLL
-    for (const Partial& part : parts) whole.join(part);
+    for (int n = 0; n < kBurst && n < left; ++n) whole.join(parts[n]);
   }
   const uint32_t team = ((1U << args.lanes) - 1) << (lane_index() - lane);
   for (int distance = 1; distance < args.lanes; distance *= 2)
@@ -120,17 +146,17 @@ FOVEAL_DEVICE void combine(const Arguments& args, const Split& split, Piece piec
   const Normalizer normalizer(p, piece.head, whole.weight);
   const float factor = normalizer.factor;
   const float4 sum = whole.sum;
-  const Slot slot = query_slot(p, s, piece.query);
   float4 output{sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
   if (p.out_rotation.pairs > 0) {
     const Angles angles(p, slot, piece.channel);
     angles.unrotate(0, output.x, output.y);
     angles.unrotate(1, output.z, output.w);
   }
-  write(p, slot, piece, output, normalizer.lse);
+  write(p, slot, piece, output, normalizer.lse, packed);
 }
 
-__global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Arguments args) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    combine_kernel(const __grid_constant__ Arguments args) {
   const Problem& p = args.problem;
   const int team = args.blocks_per_sequence;
   const int block = static_cast<int>(blockIdx.x);
@@ -138,7 +164,8 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
   // Without an agenda a thread finds its first piece while the attention kernel still runs.
   admit_next_kernel();
   if (args.schedule.agenda.splits != nullptr || p.q_offsets) await_previous_kernel();
-  for (int index = block / team; index < p.batch; index += blocks / team) {
+  const int first_split = args.schedule.whole_sequences;
+  for (int index = first_split + block / team; index < p.batch; index += blocks / team) {
     const Split split = split_of(p, args.schedule, index);
     if (split.count == 1) continue;
     for_each_piece(args, split.sequence.queries, block % team, team,
@@ -155,8 +182,8 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
 
 void finish_schedule(const Problem& p, const Schedule& schedule, const Context& context) {
   if (schedule.splits == 1 && !p.q_offsets) return;
-  const int most_blocks = 8 * gpu(p.device).multiprocessors;
-  const int sequences = clamp(p.batch, 1, most_blocks);
+  const int most_blocks = kResidentBlocks * gpu(p.device).multiprocessors;
+  const int sequences = clamp(p.batch - schedule.whole_sequences, 1, most_blocks);
   const int pieces_per_row = ceil_div(p.dv, kChannelsPerThread);
   const int64_t pieces = int64_t{p.max_queries} * p.heads * pieces_per_row;
   // More lanes shorten the chain of joins, as long as the device has threads to spare.

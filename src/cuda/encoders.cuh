@@ -120,8 +120,8 @@ class Angles {
   /// Turns back the `n`th of those pairs, if it is a rotated one.
   FOVEAL_DEVICE void unrotate(int n, float& even, float& odd) const {
     const bool is_rotated = static_cast<uint32_t>(first_ + n) < static_cast<uint32_t>(pairs_);
-    const float cos = is_rotated ? __ldg(cos_ + n) : 0;
-    const float sin = is_rotated ? __ldg(sin_ + n) : 0;
+    const float cos = is_rotated ? cos_[n] : 0;
+    const float sin = is_rotated ? sin_[n] : 0;
     const float first = even;
     even = is_rotated ? __fmaf_rn(first, cos, __fmul_rn(odd, sin)) : even;
     odd = is_rotated ? __fmaf_rn(odd, cos, -__fmul_rn(first, sin)) : odd;

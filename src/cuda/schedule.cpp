@@ -20,14 +20,15 @@ constexpr double kSecondsPerSplit = 0.03e-6;
 /// Partial results are written to L2 and read back.
 constexpr double kPartialRate = 2e12;
 
-int queries_per_slab(const TileShape& shape, int heads) {
-  return std::min(shape.slab_rows / heads, shape.most_queries);
+/// No more than there are: TMA is slow to fill in rows that are out of bounds.
+int queries_per_slab(const Problem& p, const TileShape& shape, int heads) {
+  return std::min({shape.slab_rows / heads, shape.most_queries, std::max(p.max_queries, 1)});
 }
 
 /// The heads of a group that share a slab: as many as possible without leaving rows idle.
 int heads_per_slab(const Problem& p, const TileShape& shape) {
   const auto slabs_with = [&](int heads) {
-    return int64_t{p.group() / heads} * ceil_div(p.max_queries, queries_per_slab(shape, heads));
+    return int64_t{p.group() / heads} * ceil_div(p.max_queries, queries_per_slab(p, shape, heads));
   };
   int best = 1;
   for (int heads = 2; heads <= std::min(p.group(), shape.slab_rows); ++heads) {
@@ -63,7 +64,7 @@ Tiling tiling_of(const Problem& p, const TileShape& shape) {
   return {.slab_rows = Divisor(shape.slab_rows),
           .slabs = shape.slabs,
           .slab_heads = Divisor(heads),
-          .slab_queries = queries_per_slab(shape, heads),
+          .slab_queries = queries_per_slab(p, shape, heads),
           .slabs_per_group = Divisor(p.group() / heads),
           .block_keys = Divisor(shape.block_keys),
           .key_alignment = Divisor(p.batch_invariant ? shape.block_keys : shape.key_alignment),
@@ -73,14 +74,23 @@ Tiling tiling_of(const Problem& p, const TileShape& shape) {
           .kv_heads = Divisor(p.kv_heads)};
 }
 
+/// Whether the device decides on splits and order, from lengths that only it may know.
+bool needs_agenda(const Problem& p, const TileShape& shape) {
+  return !shape.has_equal_tiles && (p.is_ragged() || p.batch_invariant);
+}
+
 /// The tiles of a problem before its keys are split.
 struct Census {
   int64_t tiles = 0;
   int most_blocks = 1;
   double mean_blocks = 0;
+  /// The first sequences, which fill rounds of the workers without being split, and their tiles.
+  int whole_sequences = 0;
+  int64_t whole_tiles = 0;
 
-  Census(const Problem& p, const Tiling& tiling) {
+  Census(const Problem& p, const TileShape& shape) {
     constexpr int kSamples = 8;
+    const Tiling tiling = tiling_of(p, shape);
     const Sequence s = typical_sequence(p);
     const int row_tiles = tiling.row_tiles(s.queries);
     tiles = std::max<int64_t>(int64_t{row_tiles} * p.kv_heads * p.batch, 1);
@@ -94,22 +104,27 @@ struct Census {
       most_blocks = std::max(most_blocks, blocks);
       mean_blocks += static_cast<double>(blocks) / samples;
     }
+
+    const int64_t each = int64_t{row_tiles} * p.kv_heads;
+    if (needs_agenda(p, shape) || !is_even() || 2 * each > shape.workers) return;
+    whole_sequences = static_cast<int>((tiles - 1) / shape.workers * shape.workers / each);
+    whole_tiles = whole_sequences * each;
   }
 
   [[nodiscard]] bool is_even() const { return mean_blocks > 0.9 * most_blocks; }
+  [[nodiscard]] int64_t jobs(int splits) const {
+    return whole_tiles + (tiles - whole_tiles) * splits;
+  }
 };
 
-/// Whether the device decides on splits and order, from lengths that only it may know.
-bool needs_agenda(const Problem& p, const TileShape& shape) {
-  return !shape.has_equal_tiles && (p.is_ragged() || p.batch_invariant);
-}
-
 double seconds_with(const Problem& p, const TileShape& shape, const Census& census, int splits) {
-  const double rounds = static_cast<double>(census.tiles) * splits / shape.workers;
+  const double rounds = static_cast<double>(census.jobs(splits)) / shape.workers;
+  const double whole_rounds = std::ceil(static_cast<double>(census.whole_tiles) / shape.workers);
   const double longest = ceil_div(census.most_blocks, splits) * shape.block_seconds;
   const double mean = std::max(census.mean_blocks / splits, 1.0) * shape.block_seconds;
+  const double unsplit = whole_rounds * (census.most_blocks * shape.block_seconds - longest);
   const double working = census.is_even() && (shape.has_equal_tiles || !p.is_ragged())
-                             ? std::ceil(rounds) * (longest + shape.tile_seconds)
+                             ? std::ceil(rounds) * (longest + shape.tile_seconds) + unsplit
                              : std::max(rounds * (mean + shape.tile_seconds), longest);
 
   const Sequence s = typical_sequence(p);
@@ -120,9 +135,10 @@ double seconds_with(const Problem& p, const TileShape& shape, const Census& cens
   // The sum of fourth powers is the larger of the two, and still prefers slack in the smaller.
   const double streaming = bytes / (gpu(p.device).memory_rate * shape.memory_share);
   const double bound = std::sqrt(std::hypot(working * working, streaming * streaming));
+  const double split_rows = rows - rows * census.whole_sequences / std::max(p.batch, 1);
   const double combining =
       kCombineSeconds +
-      splits * (kSecondsPerSplit + 2 * rows * p.dv * sizeof(float) / kPartialRate);
+      splits * (kSecondsPerSplit + 2 * split_rows * p.dv * sizeof(float) / kPartialRate);
   return kLaunchSeconds + bound + (splits > 1 ? combining : 0);
 }
 
@@ -153,7 +169,10 @@ void lay_out_plan(const Problem& p, Schedule& schedule, Carver& carver) {
 }
 
 Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& carver) {
-  Schedule schedule{.tiling = tiling_of(p, shape), .workers = shape.workers, .splits = splits};
+  Schedule schedule{.tiling = tiling_of(p, shape),
+                    .workers = shape.workers,
+                    .streaming_jobs = shape.streaming_jobs,
+                    .splits = splits};
   const int64_t rows = p.query_tokens() * p.heads;
   const int64_t resident_rows = int64_t{shape.workers} * schedule.tiling.tile_rows();
   Partials& partials = schedule.partials;
@@ -164,8 +183,10 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& c
     const int most_blocks = ceil_div(p.max_keys, shape.block_keys);
     if (splits == 0) partials.capacity = std::min(rows * most_blocks, 2 * resident_rows);
   } else {
-    const Census census(p, schedule.tiling);
-    schedule.jobs = static_cast<int>(census.tiles * splits);
+    const Census census(p, shape);
+    schedule.jobs = static_cast<int>(census.jobs(splits));
+    if (splits > 1) schedule.whole_sequences = census.whole_sequences;
+    partials.capacity -= int64_t{schedule.whole_sequences} * p.max_queries * p.heads * splits;
     schedule.row_tiles = schedule.tiling.row_tiles(p.max_queries);
     schedule.workers = std::min(schedule.workers, schedule.jobs);
     const bool is_even = census.is_even() && !p.key_ranges;
@@ -191,7 +212,8 @@ Step::State::Kind kind_of(const Problem& p, const Schedule& schedule, const Cont
   kind.insert(kind.end(), {p.before, p.after, p.has_q_start, p.q_start, p.batch_invariant});
   kind.insert(kind.end(), {tiling.slabs, tiling.slab_queries, tiling.slab_heads.value(),
                            tiling.block_keys.value(), tiling.key_alignment.value()});
-  kind.insert(kind.end(), {schedule.workers, schedule.splits, schedule.partials.capacity});
+  kind.insert(kind.end(), {schedule.workers, schedule.streaming_jobs, schedule.splits,
+                           schedule.partials.capacity});
   for (const View<1>& array : {p.q_offsets, p.kv_offsets, p.kv_lengths, p.q_starts}) {
     kind.insert(kind.end(), {address(array.data), array.strides[0]});
   }
@@ -235,7 +257,7 @@ Refusal too_many_rows(const Problem& p) {
 }
 
 Estimate estimate(const Problem& p, const TileShape& shape) {
-  const Census census(p, tiling_of(p, shape));
+  const Census census(p, shape);
   Estimate best{seconds_with(p, shape, census, 1), 1};
   if (p.batch_invariant && shape.has_equal_tiles) {
     // Keys can only be split at every chunk.
@@ -243,10 +265,11 @@ Estimate estimate(const Problem& p, const TileShape& shape) {
     const double seconds = seconds_with(p, shape, census, chunks);
     return chunks <= kMaxSplits && seconds < best.seconds ? Estimate{seconds, chunks} : best;
   }
-  // The most splits that fit in one, two, three or four rounds of the workers.
-  for (int64_t rounds = 1; rounds <= 4; ++rounds) {
-    const int most = static_cast<int>(clamp<int64_t>(rounds * shape.workers / census.tiles, 1,
-                                                     std::min(census.most_blocks, kMaxSplits)));
+  // The most splits that fit in so many rounds of the workers.
+  const auto split_tiles = static_cast<double>(census.tiles - census.whole_tiles);
+  for (const double rounds : {0.125, 0.25, 0.5, 1.0, 2.0, 3.0, 4.0}) {
+    const int most = clamp(static_cast<int>(rounds * shape.workers / split_tiles), 1,
+                           std::min(census.most_blocks, kMaxSplits));
     const int splits = ceil_div(census.most_blocks, ceil_div(census.most_blocks, most));
     if (splits == best.splits) continue;
     const double seconds = seconds_with(p, shape, census, splits);
@@ -258,10 +281,10 @@ Estimate estimate(const Problem& p, const TileShape& shape) {
 
 std::vector<int> split_choices(const Problem& p, const TileShape& shape) {
   std::vector<int> choices{estimate(p, shape).splits};
-  const Census census(p, tiling_of(p, shape));
+  const Census census(p, shape);
   for (const int splits : {1, 2, 8}) {
     const bool is_possible = !p.batch_invariant || splits == 1;
-    const bool is_useful = splits == 1 || census.tiles * splits <= int64_t{16} * shape.workers;
+    const bool is_useful = splits == 1 || census.jobs(splits) <= int64_t{16} * shape.workers;
     if (splits != choices.front() && is_possible && is_useful) choices.push_back(splits);
   }
   return choices;

@@ -48,6 +48,9 @@ struct TileShape {
   /// All tiles cost the same, so nothing is planned on the device. Packed queries then have to be
   /// one sequence, and the kernel skips the tiles past its end.
   bool has_equal_tiles = false;
+  /// A ragged batch's jobs that are bound by memory are cut so that a worker gets about this many.
+  /// More make the last round shorter, and each costs `tile_seconds`.
+  int streaming_jobs = 4;
 };
 
 struct Tiling {
@@ -66,6 +69,9 @@ struct Tiling {
   Divisor kv_heads;
 
   [[nodiscard]] FOVEAL_SHARED int tile_rows() const { return slabs * slab_rows.value(); }
+  [[nodiscard]] FOVEAL_SHARED int used_slab_rows() const {
+    return slab_queries * slab_heads.value();
+  }
   /// The tiles that cover the rows of one key head.
   [[nodiscard]] FOVEAL_SHARED int row_tiles(int queries) const {
     return ceil_div(ceil_div(queries, slab_queries) * slabs_per_group.value(), slabs);
@@ -139,10 +145,13 @@ struct Agenda {
 struct Schedule {
   Tiling tiling;
   int workers = 0;
+  int streaming_jobs = 0;
   /// For equal sequences. A ragged batch has an agenda instead, and nonzero `splits` overrules it.
   int jobs = 0;
   int row_tiles = 0;
   int splits = 1;
+  /// The first sequences are not split: they fill whole rounds of the workers as they are.
+  int whole_sequences = 0;
   Agenda agenda{};
   /// Deals jobs of unequal cost. It is back at zero when all are dealt. Null deals them in turn.
   uint32_t* counter = nullptr;

@@ -71,8 +71,9 @@ FOVEAL_DEVICE int64_t partial_index(const Problem& p, const Tile& tile, const Ro
 
 FOVEAL_DEVICE Split split_of(const Problem& p, const Schedule& schedule, int sequence) {
   if (schedule.agenda.splits != nullptr) return schedule.agenda.splits[sequence];
-  return {sequence_of(p, sequence), int64_t{sequence} * schedule.splits * p.max_queries * p.heads,
-          schedule.splits};
+  const int64_t split_before = sequence - schedule.whole_sequences;
+  return {sequence_of(p, sequence), split_before * schedule.splits * p.max_queries * p.heads,
+          split_before < 0 ? 1 : schedule.splits};
 }
 
 /// Walks the tiles of one thread block. All lanes of one warp call it together.
@@ -167,9 +168,13 @@ class TileWalk {
   FOVEAL_DEVICE void open_job(Tile& tile) {
     const Tiling& tiling = schedule_.tiling;
     int job = job_of_ticket();
-    int heads = p_.batch * p_.kv_heads;
-    Split split{.count = schedule_.splits};
     int row_tiles = schedule_.row_tiles;
+    const int whole_heads = schedule_.whole_sequences * p_.kv_heads;
+    const bool is_whole = job < whole_heads * row_tiles;
+    const int heads_before = is_whole ? 0 : whole_heads;
+    int heads = is_whole ? whole_heads : p_.batch * p_.kv_heads - whole_heads;
+    Split split{.count = is_whole ? 1 : schedule_.splits};
+    job -= heads_before * row_tiles;
     const bool has_agenda = schedule_.agenda.entries != nullptr;
     if (has_agenda) {
       const Agenda::Entry entry = entry_of(job);
@@ -187,7 +192,7 @@ class TileWalk {
     const auto [head_in_section, job_of_head] =
         take_digit(job - first_head * jobs_per_head, section_end - first_head);
     const auto [part, tiles_after] = take_digit(job_of_head, split.count);
-    const int head = first_head + head_in_section;
+    const int head = heads_before + first_head + head_in_section;
     const int row_tile = row_tiles - 1 - tiles_after;
 
     if (!has_agenda) split = split_of(p_, schedule_, tiling.kv_heads.quotient(head));

@@ -25,7 +25,7 @@ struct Arguments {
 
   template <int Channels>
   [[nodiscard]] FOVEAL_SHARED int slab_bytes() const {
-    const int rows = schedule.tiling.slab_queries * schedule.tiling.slab_heads.value();
+    const int rows = schedule.tiling.used_slab_rows();
     return rows * ceil_div(Channels, kPanelChannels) * kPanelRowBytes;
   }
 };

@@ -145,9 +145,11 @@ FOVEAL_DEVICE void copy_piece(uint32_t to, uint64_t from, bool exists) {
 
 FOVEAL_DEVICE int rank_in_cluster() { return static_cast<int>(__clusterRelativeBlockRank()); }
 
-FOVEAL_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+/// Every thread calls these two. After them, the barriers that any block had set up can be used.
+FOVEAL_DEVICE void arrive_in_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
 }
+FOVEAL_DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 template <int Threads>
 FOVEAL_DEVICE void sync_named(int barrier) {

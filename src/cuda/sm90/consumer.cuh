@@ -18,6 +18,8 @@ class Consumer {
         shared_(shared),
         slab_(warp / kWarpgroupWarps),
         first_row_(warp * 16) {
+    for (auto& slabs : shared.queries)
+      zero_idle_rows(slabs[slab_], first_row_ % kSlabRows, schedule_.tiling.used_slab_rows());
     if (slab_ == C::kSlabs - 1) pass_turn();
   }
 

@@ -53,6 +53,7 @@ inline constexpr std::array kShapes{
     Shape{128, 128, 2,    176, 2, 1,   0.83F},
     Shape{128, 128, 3,    64,  2, 2,   0.65F, Scores::biased},
     Shape{192, 128, 2,    128, 2, 1,   0.85F, Scores::both},
+    Shape{192, 192, 2,    96,  2, 1,   0.85F},
     Shape{256, 256, 2,    64,  2, 1,   0.89F, Scores::both},
     Shape{256, 256, 2,    48,  2, 2,   0.84F},
     Shape{64,  64,  1,    128, 6, 2,   0.35F, Scores::both},

@@ -86,6 +86,19 @@ FOVEAL_DEVICE void zero_rows(std::byte (&panel)[Tokens][kPanelRowBytes], int fir
   __syncwarp();
 }
 
+/// A warp zeroes those of its 16 rows of a slab that are never loaded. Their results are dropped,
+/// but large leftovers would keep the softmax on its slow path.
+template <int Channels>
+FOVEAL_DEVICE void zero_idle_rows(SharedTile<kSlabRows, Channels>& slab, int first_row,
+                                  int loaded_rows) {
+#pragma unroll 1
+  for (int row = max(first_row, loaded_rows) + lane_index() / 8; row < first_row + 16; row += 4) {
+    for (auto& panel : slab.panels) reinterpret_cast<uint4*>(panel[row])[lane_index() % 8] = {};
+  }
+  fence_async_proxy();
+  __syncwarp();
+}
+
 /// Writes a warp's rows, each times its factor, where TMA can read them.
 template <class T, class Target, int Channels>
 FOVEAL_DEVICE void write_rows(Target& to, int first_row, const Fragment<Channels>& from,

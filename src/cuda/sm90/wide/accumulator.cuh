@@ -30,9 +30,11 @@ class Accumulator {
         // Values that are keys too have passed the scorers' fence.
         if (Kind == Loads::rows && !args_.shares_values) fence_async_proxy();
         take_weights();
+        await_turn();
         if (!is_last) release_handoff();
         if (Kind == Loads::boxes && keys_left < kKeys) zero_values_from(keys_left);
         multiply_values();
+        pass_turn();
         if (kWidens && !is_last) widen_block(shared_, value_at_.next(), half_, warp_);
         await_output();
       }
@@ -46,7 +48,6 @@ class Accumulator {
   }
 
  private:
-  static constexpr int kFirstBarrier = 1;
   static constexpr bool kWidens = Kind == Loads::mixed_rows;
 
   FOVEAL_DEVICE Share share() const {
@@ -87,9 +88,21 @@ class Accumulator {
   /// What follows a sequence may be NaN, which even a weight of zero would let through.
   FOVEAL_DEVICE void zero_values_from(int first_row) {
     // Once all warps have their weights, nothing reads these rows as keys any more.
-    sync_named<kWarpgroupThreads>(kFirstBarrier + half_);
+    sync_named<kWarpgroupThreads>(kFirstHalfBarrier + half_);
     zero_rows(shared_.buffers[value_at_.stage].panels[half_ * kHalfPanels + warp_], first_row);
-    sync_named<kWarpgroupThreads>(kFirstBarrier + half_);
+    sync_named<kWarpgroupThreads>(kFirstHalfBarrier + half_);
+  }
+
+  /// Where the products are the limit, the first half's goes first. Its buffer is then free sooner,
+  /// and the next keys are multiplied from that half on.
+  FOVEAL_DEVICE bool takes_turns() const {
+    return Kind == Loads::rows || (Kind == Loads::boxes && args_.team > 1);
+  }
+  FOVEAL_DEVICE void await_turn() const {
+    if (takes_turns() && half_ == 1) sync_named<kHalves * kWarpgroupThreads>(kTurnBarrier);
+  }
+  FOVEAL_DEVICE void pass_turn() const {
+    if (takes_turns() && half_ == 0) arrive_named<kHalves * kWarpgroupThreads>(kTurnBarrier);
   }
 
   FOVEAL_DEVICE void multiply_values() {

@@ -21,9 +21,18 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = *reinterpret_cast<Storage*>(memory);
   admit_next_kernel();
   const int warp = warp_index();
-  if (warp == 0 && elected()) shared.init(args.team, Kind != Loads::boxes);
-  sync_cluster();
-  if (warp != 0) await_previous_kernel();
+  if (warp == 2 && elected()) shared.init(args.team, Kind != Loads::boxes);
+  if (warp == 1 && elected()) {
+    prefetch_map(args.q);
+    prefetch_map(args.k);
+    prefetch_map(args.v);
+  }
+  arrive_in_cluster();
+  // Warp 0 finds the first tile meanwhile.
+  if (warp != 0) {
+    await_cluster();
+    await_previous_kernel();
+  }
 
   if (warp < kWarpgroupWarps) {
     shrink_registers<kProducerRegisters>();
@@ -35,7 +44,7 @@ __global__ void __launch_bounds__(kThreads, 1)
           gather_mixed_rows(args, shared, load, warp - 1);
         } else if constexpr (Kind == Loads::rows) {
           gather_rows(args, shared, load, warp - 1);
-        } else if (load.at.stage == warp - 1) {
+        } else if (load.issuer() == warp - 1) {
           copy_block(args, shared, load);
         }
       });
@@ -51,8 +60,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     Accumulator<T, Kind, Transforms>(args, shared, warp - 2 * kWarpgroupWarps).run();
   }
-  // A block's barriers have to outlive its team's last arrivals.
-  sync_cluster();
 }
 
 template <class T, Loads Kind>

@@ -28,7 +28,8 @@ TileShape tile_shape(const Problem& p, int team) {
       .memory_share = 1,
       .most_queries = p.lists_keys() ? 1 : kMaxCount,
       .channel_parts = kHalves,
-      .has_equal_tiles = p.lists_keys()};
+      .has_equal_tiles = p.lists_keys(),
+      .streaming_jobs = 2};
 }
 
 Kernel kernel_for(const Problem& p) {

@@ -16,6 +16,7 @@ class Scorer {
       : args_(args), p_(args.problem), shared_(shared), warp_(warp) {}
 
   FOVEAL_DEVICE void run() {
+    zero_what_is_never_loaded();
     Cursor<kTileStages> tile_at;
     while (const int blocks = shared_.await_tile(tile_at)) {
       score_tile(shared_.tiles[tile_at.stage], blocks);
@@ -25,6 +26,19 @@ class Scorer {
 
  private:
   static constexpr bool kGathers = Kind != Loads::boxes;
+
+  /// The panels that a smaller head lacks are multiplied all the same.
+  FOVEAL_DEVICE void zero_what_is_never_loaded() {
+    zero_idle_rows(shared_.queries, warp_ * 16, args_.schedule.tiling.used_slab_rows());
+#pragma unroll 1
+    for (int panel = ceil_div(p_.d, kPanelChannels) + warp_; panel < kHalves * kHalfPanels;
+         panel += kWarpgroupWarps) {
+      zero_rows(shared_.queries.panels[panel], 0);
+      zero_rows(shared_.buffers[0].panels[panel], 0);
+      if (args_.shares_values) zero_rows(shared_.buffers[1].panels[panel], 0);
+    }
+    sync_named<kWarpgroupThreads>(kScorerBarrier);
+  }
 
   FOVEAL_DEVICE void score_tile(const Tile& tile, int blocks) {
     const int first_row = rank_in_cluster() * kSlabRows + warp_ * 16;

@@ -13,17 +13,22 @@ inline constexpr int kHalfPanels = kHalfChannels / kPanelChannels;
 inline constexpr int kBuffers = 2;
 inline constexpr int kLoadingWarps = kWarpgroupWarps - 1;
 
+// Named barriers.
+inline constexpr int kScorerBarrier = 1;
+inline constexpr int kTurnBarrier = 2;
+inline constexpr int kFirstHalfBarrier = 3;
+
 using Block = SharedTile<kKeys, kMaxD>;
 
-/// The panels of one half of a row. Channels that a head lacks are zeros, and the second half of a
-/// key can have a fifth panel.
+/// The panels of one half of a row that a head has. The second half of a key can have five.
 struct Panels {
   int first;
   int end;
 
   FOVEAL_DEVICE Panels(int half, int channels)
       : first(half * kHalfPanels),
-        end(first + kHalfPanels + (half == 1 && channels > kMaxDv ? 1 : 0)) {}
+        end(clamp(ceil_div(channels, kPanelChannels), first,
+                  half == 0 ? kHalfPanels : Block::kPanels)) {}
 };
 
 /// Blocks are loaded into the two buffers in turn: keys and values, or blocks that are both.
