@@ -1,6 +1,7 @@
 // A caller's own device and buffers, and what happens when they fail.
 #include "core/operands.hpp"
 #include "core/support.hpp"
+#include "webgpu/native/errors.hpp"
 #include "webgpu/support.hpp"
 
 namespace foveal::check {
@@ -104,6 +105,22 @@ TEST_F(WebGpu, RefusesMemoryThatIsNotTheDevices) {
   EXPECT_THAT(error_from([&] { attention(call); }), HasSubstr("expected at most 64"));
   call.v.data = sample.call.v.data;
   EXPECT_THAT(error_from([&] { attention(call); }), HasSubstr("in a buffer of this WebGPU device"));
+}
+
+/// Filling the device would fail its other users, so a label puts wgpu's words into an error.
+TEST_F(WebGpu, AFullDeviceIsOutOfMemory) {
+  const Device device = open();
+  const auto error_with = [&](std::string_view words, ErrorKind kind) {
+    const WGPUBufferDescriptor useless{nullptr, webgpu::view_of(words), 0, 4, 0};
+    const auto create = [&] {
+      webgpu::wgpu().BufferRelease(webgpu::wgpu().DeviceCreateBuffer(handle_.get(), &useless));
+    };
+    return error_from([&] { webgpu::checked(handle_.get(), "allocate", create); }, kind);
+  };
+  EXPECT_THAT(error_with("Not enough memory left.", ErrorKind::out_of_memory),
+              HasSubstr("could not allocate: out of memory"));
+  EXPECT_THAT(error_with("Another cause.", ErrorKind::device), HasSubstr("Another cause"));
+  EXPECT_EQ(fault_on(device, kPrompt), "");
 }
 
 TEST_F(WebGpu, ALostDeviceIsAnError) {

@@ -54,6 +54,8 @@ void checked(WGPUDevice device, std::string_view doing, const std::function<void
     const Scope validation(device, WGPUErrorFilter_Validation, invalid);
     work();
   }
+  // wgpu-native reports a full device to the validation scope.
+  if (invalid && invalid->find("Not enough memory") != std::string::npos) exhausted = invalid;
   if (exhausted) fail(ErrorKind::out_of_memory, "WebGPU could not {}: out of memory", doing);
   expect_alive(device);
   if (invalid) fail(ErrorKind::device, "WebGPU could not {}: {}", doing, *invalid);
