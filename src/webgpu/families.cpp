@@ -152,14 +152,14 @@ std::vector<Tiling> scalar_tilings(const Problem& p, const Facts& /*facts*/) {
 
 const Family kDecode{"webgpu.decode",
                      "A few rows over split keys, and every batch-invariant call that it can take",
-                     Evidence::emulated,
+                     Evidence::hardware,
                      lacks_nothing,
                      declines_lists,
                      decode_tilings};
 
 const Family kShort{"webgpu.short",
                     "A whole head in one workgroup, for up to 32 queries and keys",
-                    Evidence::emulated,
+                    Evidence::hardware,
                     lacks_nothing,
                     [](const Problem& p) -> Refusal {
                       if (std::max(p.max_queries, p.max_keys) > kShortLength) {
@@ -171,7 +171,7 @@ const Family kShort{"webgpu.short",
 
 const Family kNarrow{"webgpu.narrow",
                      "Threads that divide the keys, for head sizes up to 32",
-                     Evidence::emulated,
+                     Evidence::hardware,
                      lacks_nothing,
                      [](const Problem& p) -> Refusal {
                        if (widest(p) > kNarrowChannels) return "it takes head sizes up to 32";
@@ -181,7 +181,7 @@ const Family kNarrow{"webgpu.narrow",
 
 const Family kFlash{"webgpu.flash",
                     "Prompts, in register blocks fed from workgroup memory",
-                    Evidence::emulated,
+                    Evidence::hardware,
                     lacks_nothing,
                     declines_lists_and_invariance,
                     flash_tilings};
@@ -189,7 +189,7 @@ const Family kFlash{"webgpu.flash",
 const Family kBroadcast{
     "webgpu.broadcast",
     "Prompts, with keys shared by subgroup broadcast",
-    Evidence::emulated,
+    Evidence::hardware,
     [](const Facts& facts) { return facts.has_subgroups ? Refusal{} : "it needs subgroups"; },
     [](const Problem& p) -> Refusal {
       if (widest(p) > kBroadcastChannels) return "it takes head sizes up to 128";
@@ -200,12 +200,12 @@ const Family kBroadcast{
 
 const Family kMaterialized{
     "webgpu.materialized",  "Score product, softmax and value product, in three passes",
-    Evidence::emulated,     lacks_nothing,
+    Evidence::hardware,     lacks_nothing,
     declines_materializing, materialized_tilings<Scores::separate>};
 
 const Family kFolded{
     "webgpu.folded",        "Materialized scores, with the softmax folded into the value pass",
-    Evidence::emulated,     lacks_nothing,
+    Evidence::hardware,     lacks_nothing,
     declines_materializing, materialized_tilings<Scores::folded>};
 
 const Family kMatrix{"webgpu.matrix",
@@ -219,7 +219,7 @@ const Family kMatrix{"webgpu.matrix",
                      matrix_tilings};
 
 const Family kScalar{
-    "webgpu.scalar", "One row a workgroup, for every valid call",    Evidence::emulated,
+    "webgpu.scalar", "One row a workgroup, for every valid call",    Evidence::hardware,
     lacks_nothing,   [](const Problem& /*p*/) { return Refusal{}; }, scalar_tilings};
 
 }  // namespace foveal::webgpu
