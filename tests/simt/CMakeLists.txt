@@ -58,7 +58,6 @@ function(foveal_add_model_test name backend module filter)
     ENVIRONMENT "FOVEAL_MODEL=$<TARGET_FILE:${module}>;FOVEAL_TEST_PATIENCE=600;${ARGN}")
 endfunction()
 
-# The batches of 65,536 test a back end's grids, so it runs them on one of its GPUs.
 function(foveal_add_gpu name backend)
   foveal_add_module(${ARGV})
   foveal_add_model_test(${name}.prefill ${backend} ${name} "*/${backend}_prefill-*65536*")

@@ -6,6 +6,7 @@ foveal_add_metal(foveal_model_driver)
 target_sources(foveal_model_tests PRIVATE metal_host_test.cpp)
 
 foveal_add_gpu(apple metal apple_module.cpp)
+# These are slow, and test the grids, which all the GPUs share.
 foveal_add_model_test(apple.batches metal apple "*65536/metal*")
 foveal_add_model_test(apple.traffic metal apple "Traffic.*")
 foveal_add_model_test(Metal.Host metal apple "MetalHost.*")

@@ -56,6 +56,23 @@ void expect_a_quarter_of_the_baseline(int queries, int keys, int splits) {
 TEST(Traffic, OfTheLargeLfm2Chunk) { expect_a_quarter_of_the_baseline(512, 4096, 1); }
 TEST(Traffic, OfTheSmallLfm2Chunk) { expect_a_quarter_of_the_baseline(256, 2048, 2); }
 
+/// A share of the suite's cases can miss a kernel.
+TEST(Dispatches, ReachEveryAttentionKernel) {
+  using enum DType;
+  for (const auto& [kind, queries] : {std::pair{"decode", 1}, {"prefill", 35}}) {
+    const Route& route = *find_route(route_named(kind)).second;
+    for (const auto& [dtype, cache] : {std::pair{f16, f16}, {bf16, bf16}, {f32, f32}, {f32, f16}}) {
+      for (const int d : {64, 128, 256, 264, 512}) {
+        Case c{.queries = queries, .keys = 45, .heads = 2, .d = d, .dtype = dtype, .causal = true};
+        c.k_dtype = c.v_dtype = cache;
+        const Outcome outcome = try_route(route, modelled(), Sample(c), Judge::kDefaultEffort);
+        EXPECT_EQ(outcome.refusal, std::nullopt) << describe(c);
+        EXPECT_EQ(outcome.failure, "");
+      }
+    }
+  }
+}
+
 TEST(Dispatches, CoverALongGridInPieces) {
   const Sample sample({.batch = 7, .heads = 3, .lse = false});
   const Placement placed(sample.memory, modelled());
