@@ -19,7 +19,7 @@ need_metal_cpp() {
   need_packages unzip
   local folder=$root/build/metal-cpp
   "$python" -m pip download --quiet --disable-pip-version-check --no-deps --dest "$folder" \
-    --platform macosx_14_0_arm64 --only-binary :all: 'mlx-metal==0.22.*'
+    --platform macosx_14_0_arm64 --only-binary :all: 'mlx-metal==0.32.*'
   unzip -qo "$folder"/*.whl 'mlx/include/metal_cpp/*' -d "$folder"
 }
 
