@@ -57,6 +57,8 @@ endif()
 target_sources(foveal_objects PRIVATE
   src/cuda/backend.cpp
   src/cuda/runtime.cpp
+  src/cuda/census.cpp
+  src/cuda/estimate.cpp
   src/cuda/schedule.cpp
   src/decomposed/cublaslt.cpp)
 foveal_add_kernels(foveal_cuda SOURCES

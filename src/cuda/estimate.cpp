@@ -1,0 +1,105 @@
+// The cost model that picks a kernel's split of the keys.
+#include <algorithm>
+#include <cmath>
+
+#include "cuda/census.hpp"
+#include "cuda/runtime.hpp"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr int kMaxSplits = 128;
+constexpr double kLaunchSeconds = 2e-6;
+constexpr double kCombineSeconds = 1.5e-6;
+constexpr double kSecondsPerSplit = 0.03e-6;
+/// Partial results are written to L2 and read back.
+constexpr double kPartialRate = 2e12;
+
+/// A kernel's time on a problem, by how its keys are split.
+class Forecast {
+ public:
+  Forecast(const Problem& p, const TileShape& shape, const Census& census)
+      : shape_(shape),
+        census_(census),
+        runs_in_rounds_(census.is_even() && (shape.has_equal_tiles || !p.is_ragged())) {
+    const Sequence s = typical_sequence(p);
+    const KeyRange read{window_of(p, s, 0).lo, window_of(p, s, s.queries - 1).hi};
+    const double rows = static_cast<double>(p.query_tokens()) * p.heads;
+    const double bytes =
+        static_cast<double>(read.size() * bytes_per_key(p)) * p.kv_heads * p.batch +
+        rows * (p.d + p.dv) * stride_bytes(p.q.dtype);
+    streaming_ = bytes / (gpu(p.device).memory_rate * shape.memory_share);
+    const double split_rows = rows - rows * census.whole_sequences / std::max(p.batch, 1);
+    per_split_ = kSecondsPerSplit + 2 * split_rows * p.dv * sizeof(float) / kPartialRate;
+  }
+
+  [[nodiscard]] Estimate with(int splits) const {
+    // The sum of fourth powers is the larger of the two, and still prefers slack in the smaller.
+    const auto fourth = [](double x) { return x * x * (x * x); };
+    const double bound = std::sqrt(std::sqrt(fourth(working(splits)) + fourth(streaming_)));
+    const double combining = splits > 1 ? kCombineSeconds + splits * per_split_ : 0;
+    return {kLaunchSeconds + bound + combining, splits};
+  }
+
+ private:
+  [[nodiscard]] double working(int splits) const {
+    const double rounds = static_cast<double>(census_.jobs(splits)) / shape_.workers;
+    const double longest = ceil_div(census_.most_blocks, splits) * shape_.block_seconds;
+    if (!runs_in_rounds_) {
+      const double mean = std::max(census_.mean_blocks / splits, 1.0) * shape_.block_seconds;
+      return std::max(rounds * (mean + shape_.tile_seconds), longest);
+    }
+    const double whole_rounds =
+        std::ceil(static_cast<double>(census_.whole_tiles) / shape_.workers);
+    return std::ceil(rounds) * (longest + shape_.tile_seconds) +
+           whole_rounds * (census_.most_blocks * shape_.block_seconds - longest);
+  }
+
+  const TileShape& shape_;
+  const Census& census_;
+  bool runs_in_rounds_;
+  double streaming_;
+  double per_split_;
+};
+
+}  // namespace
+
+Estimate estimate(const Problem& p, const TileShape& shape) {
+  const Census census(p, shape);
+  const Forecast forecast(p, shape, census);
+  Estimate best = forecast.with(1);
+  const auto consider = [&](int splits) {
+    if (const Estimate other = forecast.with(splits); other.seconds < best.seconds) best = other;
+  };
+  if (p.batch_invariant && shape.has_equal_tiles) {
+    // Keys can only be split at every chunk.
+    const int chunks = tiling_of(p, shape).chunks({0, p.max_keys}).size();
+    if (chunks <= kMaxSplits) consider(chunks);
+    return best;
+  }
+  // The most splits that fit in so many rounds of the workers.
+  const auto split_tiles = static_cast<double>(census.tiles - census.whole_tiles);
+  const int limit = std::min(census.most_blocks, kMaxSplits);
+  int tried = 1;
+  for (const double rounds : {0.125, 0.25, 0.5, 1.0, 2.0, 3.0, 4.0}) {
+    if (tried == limit) break;
+    const int most = clamp(static_cast<int>(rounds * shape.workers / split_tiles), 1, limit);
+    if (most > tried) consider(ceil_div(census.most_blocks, ceil_div(census.most_blocks, most)));
+    tried = most;
+  }
+  if (needs_agenda(p, shape)) best.splits = 0;
+  return best;
+}
+
+std::vector<int> split_choices(const Problem& p, const TileShape& shape) {
+  std::vector<int> choices{estimate(p, shape).splits};
+  const Census census(p, shape);
+  for (const int splits : {1, 2, 8}) {
+    const bool is_possible = !p.batch_invariant || splits == 1;
+    const bool is_useful = splits == 1 || census.jobs(splits) <= int64_t{16} * shape.workers;
+    if (splits != choices.front() && is_possible && is_useful) choices.push_back(splits);
+  }
+  return choices;
+}
+
+}  // namespace foveal::cuda
