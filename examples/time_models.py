@@ -9,6 +9,7 @@ The weights are random, so nothing is downloaded. The two take turns, and median
 import argparse
 import statistics
 import time
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -16,7 +17,10 @@ import transformers
 
 import foveal.transformers  # noqa: F401  (registers attn_implementation="foveal")
 
+Seconds = dict[tuple[str, str], list[float]]
+
 IMPLEMENTATIONS = ["sdpa", "foveal"]
+COLUMNS = ["first token", "in attention", "next token"]
 CONFIGS: dict[str, dict[str, Any]] = {
     # SmolLM2-135M.
     "smollm2": {
@@ -55,44 +59,53 @@ def now(device: torch.device) -> float:
 
 
 class Stopwatch:
-    """A streamer for `generate`, which hands it the prompt and then each token. It also times the
-    attention `name` until the first token."""
+    """A streamer for `generate`, which hands it the prompt and then each token. `name` serves the
+    prompt. Then the attentions take turns by the token, since a machine's speed drifts."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
-        self.name, self.device = name, device
+    def __init__(self, model: Any, name: str, seconds: Seconds) -> None:
+        self.model, self.name, self.seconds = model, name, seconds
         self.attend = transformers.AttentionInterface()[name]
-        self.times: list[float] = []
-        self.in_attention = 0.0
+        self.steps = 0
+        self.start = self.in_attention = 0.0
 
     def timed_attend(self, *arguments: Any, **options: Any) -> Any:
-        start = now(self.device)
+        start = now(self.model.device)
         result = self.attend(*arguments, **options)
-        self.in_attention += now(self.device) - start
+        self.in_attention += now(self.model.device) - start
         return result
 
     def put(self, tokens: torch.Tensor) -> None:
-        attend = self.attend if self.times else self.timed_attend
-        transformers.AttentionInterface.register(self.name, attend)
-        self.times.append(now(self.device))
+        elapsed = now(self.model.device) - self.start
+        if self.steps == 0:
+            transformers.AttentionInterface.register(self.name, self.timed_attend)
+        elif self.steps == 1:
+            transformers.AttentionInterface.register(self.name, self.attend)
+            self.seconds[self.name, "first token"].append(elapsed)
+            self.seconds[self.name, "in attention"].append(self.in_attention)
+        else:
+            self.seconds[self.name, "next token"].append(elapsed)
+        if self.steps > 0:
+            self.name = "sdpa" if self.name == "foveal" else "foveal"
+        self.model.set_attn_implementation(self.name)
+        self.steps += 1
+        self.start = now(self.model.device)
 
     def end(self) -> None:
         pass
 
 
-def time_once(model: Any, name: str, prompt: torch.Tensor, tokens: int) -> list[float]:
-    """Seconds to the first token, in attention until then, and for each further token."""
-    model.set_attn_implementation(name)
-    watch = Stopwatch(name, prompt.device)
-    model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        max_new_tokens=1 + tokens,
-        min_new_tokens=1 + tokens,
-        do_sample=False,
-        streamer=watch,
-    )
-    start, first, *_, last = watch.times
-    return [first - start, watch.in_attention, (last - first) / tokens]
+def time_rounds(model: Any, prompt: torch.Tensor, tokens: int, rounds: int) -> Seconds:
+    seconds: Seconds = defaultdict(list)
+    for name in IMPLEMENTATIONS * rounds:
+        model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=1 + tokens,
+            min_new_tokens=1 + tokens,
+            do_sample=False,
+            streamer=Stopwatch(model, name, seconds),
+        )
+    return seconds
 
 
 def main() -> None:
@@ -112,14 +125,12 @@ def main() -> None:
     with torch.device(args.device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=args.dtype).eval()
         prompt = torch.randint(config.vocab_size, (1, args.prompt))
-    _warm_up, *rounds = (
-        {name: time_once(model, name, prompt, args.tokens) for name in IMPLEMENTATIONS}
-        for _ in range(1 + args.repeats)
-    )
-    print(f"{'ms':8}{'first token':>14}{'in attention':>14}{'next token':>14}")
+    time_rounds(model, prompt, args.tokens, rounds=1)  # A warm-up.
+    seconds = time_rounds(model, prompt, args.tokens, args.repeats)
+    print(f"{'ms':8}" + "".join(f"{column:>14}" for column in COLUMNS))
     for name in IMPLEMENTATIONS:
-        columns = zip(*(times[name] for times in rounds), strict=True)
-        print(f"{name:8}" + "".join(f"{statistics.median(c) * 1e3:14.1f}" for c in columns))
+        medians = (statistics.median(seconds[name, column]) for column in COLUMNS)
+        print(f"{name:8}" + "".join(f"{median * 1e3:14.1f}" for median in medians))
 
 
 if __name__ == "__main__":
