@@ -20,21 +20,33 @@ def library_path(model: Any = None) -> str:
             Give it unless it imports the domain com.microsoft. ONNX Runtime cannot optimize other
             models once that domain has custom operators, so they get a library without those.
     """
-    suffix = "" if model is None or _imports_microsoft_domain(model) else "_standard"
+    suffix = "" if model is None or _imports_microsoft_domain(_load(model)) else "_standard"
     (library,) = Path(_core.__file__).parent.glob(f"*foveal_onnxruntime{suffix}.*")
     return str(library)
 
 
-def _imports_microsoft_domain(model: Any) -> bool:
+def _load(model: Any) -> Any:
     import onnx
+    from google.protobuf.message import DecodeError
 
-    if isinstance(model, bytes):
-        model = onnx.load_from_string(model)
-    elif not isinstance(model, onnx.ModelProto):
-        model = onnx.load(os.fspath(model), load_external_data=False)
+    if isinstance(model, onnx.ModelProto):
+        return model
+    try:
+        if isinstance(model, bytes):
+            return onnx.load_from_string(model)
+        return onnx.load(os.fspath(model), load_external_data=False)
+    except DecodeError as error:
+        raise ValueError(
+            "model is not in ONNX's format, expected a .onnx model (for a .ort file, the one that "
+            "it is converted from)"
+        ) from error
+
+
+def _imports_microsoft_domain(model: Any) -> bool:
     if any(opset.domain == _DOMAIN for opset in model.opset_import):
         return True
-    for node in model.graph.node:
+    # A function's own import does not count for the optimizer.
+    for node in (node for part in (model.graph, *model.functions) for node in part.node):
         if node.domain == _DOMAIN and node.op_type in ("MultiHeadAttention", "GroupQueryAttention"):
             raise ValueError(
                 f"the model has {node.op_type} but does not import its domain, expected "

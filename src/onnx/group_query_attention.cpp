@@ -144,7 +144,10 @@ class Translation {
     const bool is_first_prompt =
         !node_.query_seqlens && operands_.queries() == node_.total_sequence_length;
     const int64_t row = std::ssize(ids) / operands_.batch();
-    if (ids.empty() || (!is_first_prompt && row < operands_.queries())) {
+    // Longer rows are ambiguous: ONNX Runtime steps through them by `s`.
+    const bool fits =
+        operands_.batch() == 1 ? row >= operands_.queries() : row == operands_.queries();
+    if (ids.empty() || (!is_first_prompt && !fits)) {
       bad_value("position_ids has {} entries, expected [b, s]", ids.size());
     }
     return is_first_prompt ? std::min<int64_t>(ids[0], kMaxCount) + token

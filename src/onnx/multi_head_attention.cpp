@@ -62,7 +62,7 @@ class Translation {
       call.qkv_bias = {.q = bias_.q};
     }
     if (mask_) add_mask(*mask_, outputs.qk.has_value(), bench, call);
-    if (node_.cache_indirection) follow_beams(*node_.cache_indirection, call);
+    if (has_beams()) follow_beams(*node_.cache_indirection, call);
 
     // Planning refuses a bad call before the present is written.
     if (present_key || present_value) workspace_bytes(call, context);
@@ -104,6 +104,9 @@ class Translation {
   }
 
   [[nodiscard]] bool has_projected_keys() const { return node_.value && node_.value->rank == 4; }
+
+  /// Exporters give cross-attention the table too, which has no past to look up.
+  [[nodiscard]] bool has_beams() const { return node_.cache_indirection && node_.past_key; }
 
   void read_operands() {
     const auto& [query, key, value] = std::tie(node_.query, node_.key, node_.value);
@@ -191,8 +194,8 @@ class Translation {
   /// The operator adds `mask_filter_value` to padded scores. Where that only hides them, they are
   /// not computed.
   void add_mask(const Tensor& mask, bool shows_scores, Workbench& bench, Call& call) {
-    if (!call.bias && !shows_scores && !node_.cache_indirection &&
-        node_.mask_filter_value <= kVanishingScore && find_lengths(mask)) {
+    if (!call.bias && !shows_scores && !has_beams() && node_.mask_filter_value <= kVanishingScore &&
+        find_lengths(mask)) {
       call.kv_lengths = Tensor::contiguous(lengths_.data(), i32, {operands_.batch()});
       return;
     }
@@ -211,8 +214,8 @@ class Translation {
       fail(ErrorKind::unsupported, "cache_indirection is on {}, expected host arrays",
            name(device_));
     }
-    if (!operands_.past_key || !node_.past_sequence_length) {
-      bad_value("cache_indirection is given, expected a past and past_sequence_length with it");
+    if (!node_.past_sequence_length) {
+      bad_value("cache_indirection is given with a past, expected past_sequence_length too");
     }
     const Argument beams = input("cache_indirection", table);
     beams.expect_dtype({i32}).expect_shape({kAny, kAny, operands_.past_capacity()},

@@ -1,6 +1,7 @@
 // The operators' diagnostic output, which no fused kernel ever holds.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "core/validate.hpp"
@@ -13,9 +14,12 @@ namespace {
 constexpr double kSecondsPerProduct = 0.5e-9;
 
 void read_row(const Rows& rows, const View<2>& bias, Slot slot, int head, std::span<float> to) {
-  for (int c = 0; c < std::ssize(to); ++c) {
-    to[c] = rows.number(slot, head, c) + (bias ? bias.number(head, c) : 0);
+  if (rows.dtype == DType::f32 && rows.has_adjacent_channels() && !rows.scales) {
+    std::memcpy(to.data(), rows.row(slot, head), to.size_bytes());
+  } else {
+    for (int c = 0; c < std::ssize(to); ++c) to[c] = rows.number(slot, head, c);
   }
+  for (int c = 0; bias && c < std::ssize(to); ++c) to[c] += bias.number(head, c);
 }
 
 void normalize(std::span<float> scores, float sink) {

@@ -108,6 +108,15 @@ def test_padded_chunks():
     assert_matches(run_in_place, inputs, do_rotary=1, **attributes)
 
 
+@pytest.mark.parametrize("width", [1, 3])
+def test_positions_have_a_column_for_each_query(width):
+    inputs, attributes = step([4, 6], 2, 8)
+    inputs |= {"cos_cache": normal(8, 8), "sin_cache": normal(8, 8)}
+    inputs["position_ids"] = np.ones((2, width), np.int64)
+    with pytest.raises(Exception, match=f"position_ids has {2 * width} entries"):
+        run_node(OPERATOR, inputs, OUTPUTS[:3], do_rotary=1, **attributes)
+
+
 def test_a_layer_that_reads_another_ones_cache():
     inputs, attributes = step([9], 3, 9)
     inputs["key"] = inputs["value"] = normal(1, 0, 32)

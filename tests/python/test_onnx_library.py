@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx_support import assert_all_close, model_of, onnx, open_session, run_node
+from onnx_support import assert_all_close, model_of, onnx, onnxruntime, open_session, run_node
 from support import BF16, normal
 
 import foveal
@@ -84,6 +84,33 @@ def test_a_domain_that_is_used_has_to_be_imported():
     del model.opset_import[1]
     with pytest.raises(ValueError, match="has MultiHeadAttention but does not import its domain"):
         foveal.onnx.library_path(model)
+
+
+def test_an_import_in_a_function_is_not_enough():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 17, "local" : 1]>
+        layer (float[1, 7, 16] x) => (float[1, 7, 16] y) {
+            attended = local.attend(x)
+            gate = Sigmoid(attended)
+            gated = Mul(attended, gate)
+            y = Neg(gated)
+        }
+        <domain: "local", opset_import: ["" : 17, "com.microsoft" : 1]>
+        attend (x) => (y) { y = com.microsoft.MultiHeadAttention <num_heads = 2> (x, x, x) }""")
+    with pytest.raises(ValueError, match="has MultiHeadAttention but does not import its domain"):
+        foveal.onnx.library_path(model)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    library, inputs = foveal.onnx.library_path(model), {"x": normal(1, 7, 16)}
+    expected = open_session(model, with_foveal=False).run(None, inputs)
+    assert_all_close(open_session(model, library=library).run(None, inputs), expected)
+
+
+def test_a_file_in_another_format_is_named(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "model.ort")
+    onnxruntime.InferenceSession(model_of("Attention", HEAD_MAJOR).SerializeToString(), options)
+    with pytest.raises(ValueError, match=r"not in ONNX's format, .* \.ort file"):
+        foveal.onnx.library_path(tmp_path / "model.ort")
 
 
 def test_an_output_may_be_skipped():

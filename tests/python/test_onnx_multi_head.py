@@ -183,6 +183,17 @@ def test_beams():
     assert_all_close(run_in_place(OPERATOR, inputs, **attributes), expected)
 
 
+def test_cross_attention_ignores_the_beams():
+    inputs = {
+        "query": normal(2, 1, HEADS * D),
+        "key": normal(2, HEADS, 5, D, seed=1),
+        "value": normal(2, HEADS, 5, D, seed=2),
+    }
+    expected = run_node(OPERATOR, inputs, with_foveal=False, num_heads=HEADS)
+    inputs |= {"past_sequence_length": int32([3]), "cache_indirection": int32(np.ones((1, 2, 9)))}
+    assert_all_close(run_node(OPERATOR, inputs, num_heads=HEADS), expected)
+
+
 @pytest.mark.parametrize(("b", "s", "keys"), [(0, 2, 2), (2, 0, 2), (2, 2, 0)])
 def test_empty(b, s, keys):
     inputs = plain_inputs(b, s, keys) | {"key_padding_mask": int32(np.ones((b, keys)))}
