@@ -245,5 +245,6 @@ def _attend_with_own_slopes(
     for own_slopes, own_lengths in zip(slopes, lengths.diag(), strict=True):
         own = {"alibi": own_slopes, "kv_lengths": own_lengths, "return_lse": True}
         part = attend(q, k, v, {**options, **own})
-        out, lse = out + part[0], lse.maximum(part[1])
+        out = out.to(part[0].dtype) + part[0]  # Autocast may have chosen another type.
+        lse = lse.maximum(part[1])
     return out, lse

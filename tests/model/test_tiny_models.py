@@ -82,13 +82,15 @@ MODELS = {
         "index_topk": 3,
     },
 }
+# PhiMoE's window and StableLM's `is_causal` reach only their masks.
+OTHERS = {"phimoe": {"sliding_window": 6, "num_local_experts": 2}, "stablelm": {"is_causal": False}}
 with_each_model = pytest.mark.parametrize("name", MODELS)
 
 
 @functools.cache
 def tiny(name, device):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **{**COMMON, **MODELS[name]})
+    config = transformers.AutoConfig.for_model(name, **{**COMMON, **(MODELS | OTHERS)[name]})
     model = transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation="foveal", experts_implementation="eager"
     )
@@ -150,20 +152,26 @@ def test_a_prompt_in_pieces_with_padding_between_them(device):
     assert_no_square(calls)
 
 
+def packed(lengths, device):
+    """A row's position_ids, and its other marks."""
+    positions = torch.cat([torch.arange(n, device=device) for n in lengths])[None]
+    starts = torch.tensor([0, *lengths], device=device).cumsum(0).int()
+    marks = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": max(lengths)}
+    return positions, marks
+
+
 @on_each_device
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
-@pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens"])
-def test_packed_sequences_are_as_if_alone(device, name, marked_by):
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gemma4_text", "gpt_oss"])
+@pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens", "both"])
+@pytest.mark.parametrize("kept", [TOKENS, 13])
+def test_packed_sequences_are_as_if_alone(device, name, marked_by, kept):
     if IS_OLDEST and (name, marked_by) == ("gpt_oss", "position_ids"):
         pytest.skip("this version of the model keeps position_ids from its masks")
     model, lengths = tiny(name, device), [9, 1, 11]
     tokens = batch("none", device)["input_ids"][:1]
-    positions = torch.cat([torch.arange(n, device=device) for n in lengths])[None]
-    starts = torch.tensor([0, 9, 10, 21], dtype=torch.int32, device=device)
-    marks = {
-        "position_ids": {"use_cache": False},
-        "cu_seq_lens": {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": 11},
-    }[marked_by]
+    positions, marks = packed(lengths, device)
+    marks = {} if marked_by == "position_ids" else marks
+    marks |= {"use_cache": marked_by == "cu_seq_lens", "logits_to_keep": kept}
 
     def run():
         if model.config._attn_implementation == "eager":
@@ -171,8 +179,51 @@ def test_packed_sequences_are_as_if_alone(device, name, marked_by):
         return model(tokens, position_ids=positions, **marks).logits
 
     ours, eager, calls = both_ways(model, run)
+    assert_rows_match(ours, eager[:, -kept:])
+    assert_no_square(calls)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@torch.no_grad()
+def test_packed_sequences_before_padding(compiled):
+    model, tokens = tiny("llama", "cpu"), batch("none", "cpu")["input_ids"][:1]
+    model.set_attn_implementation("eager")
+    alone = torch.cat([model(part).logits for part in tokens[:, :18].split([7, 11], 1)], 1)
+    model.set_attn_implementation("foveal")
+    torch.compiler.reset()
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    positions, marks = packed([7, 11, 3], "cpu")[0], packed([7, 11], "cpu")[1]
+    is_real = (torch.arange(TOKENS) < 18).long()[None]
+    ours = run(tokens, attention_mask=is_real, position_ids=positions, **marks).logits
+    assert_rows_match(ours[:, :18], alone)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("llama4_text", "chunks"), ("deepseek_v32", "an indexer"), ("deepseek_v4", "a mask of 1 x")],
+)
+def test_sequences_that_cannot_be_kept_apart_are_refused(name, cause):
+    model, (positions, marks) = tiny(name, "cpu"), packed([9, 12], "cpu")
+    model.set_attn_implementation("foveal")
+    with pytest.raises(NotImplementedError, match=f"packs sequences, but .* has {cause}"):
+        model(batch("none", "cpu")["input_ids"][:1], position_ids=positions, **marks)
+
+
+def test_a_decoder_made_bidirectional():
+    model, tokens = tiny("stablelm", "cpu"), batch("none", "cpu")["input_ids"]
+    ours, eager, calls = both_ways(model, lambda: model(tokens).logits)
     assert_rows_match(ours, eager)
     assert_no_square(calls)
+
+
+@torch.no_grad()
+def test_a_model_is_exported():
+    model, inputs = tiny("llama", "cpu"), batch("left", "cpu") | {"use_cache": False}
+    model.set_attn_implementation("foveal")
+    program = torch.export.export(model, (), inputs | batch("right", "cpu"), strict=False)
+    assert "foveal.attention" in program.graph_module.code
+    is_real = inputs["attention_mask"].bool()
+    assert_rows_match(program.module()(**inputs).logits[is_real], model(**inputs).logits[is_real])
 
 
 @on_each_device
@@ -195,7 +246,7 @@ def test_image_spans(device):
 
 
 @on_each_device
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "phimoe"])
 @torch.no_grad()
 def test_continuous_batching(device, name):
     model = tiny(name, device)
@@ -209,8 +260,9 @@ def test_continuous_batching(device, name):
     ]
     model.set_attn_implementation("foveal")
     # Fewer tokens a step than a prompt has, so that prompts and single tokens share steps.
+    has_experts = name in ("gpt_oss", "phimoe")
     batching = transformers.ContinuousBatchingConfig(
-        num_blocks=16, max_batch_tokens=16, use_cuda_graph=device == "cuda" and name != "gpt_oss"
+        num_blocks=16, max_batch_tokens=16, use_cuda_graph=device == "cuda" and not has_experts
     )
     with recorded_calls() as calls:
         results = model.generate_batch(prompts, settings, batching, progress_bar=False)

@@ -238,6 +238,14 @@ def test_a_captured_step_replays_at_other_lengths():
     assert all(map(torch.equal, caches, copies))
 
 
+@pytest.mark.parametrize("shape", [(4,), (3, 4)])
+def test_autocast_decides_the_type_with_any_slopes(shape):
+    x = torch.ones(3, 5, 4, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = flash_attn.flash_attn_func(x, x, x, alibi_slopes=torch.ones(shape))
+    assert out.dtype == torch.bfloat16
+
+
 def test_refusals_name_their_cause():
     q, k, v = qkv()
     new, table = (k[:, :2].clone(), v[:, :2].clone()), ints([[0], [1]])

@@ -11,8 +11,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.generation.continuous_batching import PagedAttentionCache
 
 from foveal._operators import Options, attend, refuse_dropout, split_mask
-from foveal.transformers._batching import keep_for_batching, update_cache
-from foveal.transformers._mask import Mask, make_mask
+from foveal.transformers._batching import keep_for_batching, update_cache, window_of
+from foveal.transformers._mask import Mask, Origin, make_mask
+from foveal.transformers._packing import attend_packed, refuse_unless_separable, within_sequences
 
 _NAME = "foveal"
 # Keywords of single models that change the result and that Foveal has no option for.
@@ -42,45 +43,38 @@ def _attend(
         # A layer that does not say was written for eager attention, where only masks hide keys.
         is_causal = getattr(module, "is_causal", False)
     if isinstance(given.get("cache"), PagedAttentionCache):
-        key, value = update_cache(key, value, module.layer_idx, given)
+        key, value = update_cache(key, value, module, given)
         attention_mask = None  # It was made for this step's tokens alone.
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if q.shape[0] != k.shape[0]:
         q = q.expand(k.shape[0], -1, -1, -1)  # Learned queries serve the whole batch.
-    batch, queries = q.shape[:2]
+    batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
+    starts, origin = given.get("cu_seq_lens_q"), Origin(queries)
 
     if isinstance(attention_mask, Mask):
-        options = dict(attention_mask.options_for((batch, queries, k.shape[1])))
+        options = dict(attention_mask.options_for((batch, queries, keys)))
+        origin = attention_mask.origin
     elif attention_mask is not None:
         options = dict(zip(("mask", "bias"), split_mask(attention_mask), strict=True))
-    elif given.get("cu_seq_lens_q") is not None:
-        options = {"causal": is_causal, "window": given.get("sliding_window")}
+    elif starts is not None:
+        options = {"causal": is_causal, "window": window_of(module, given)}
     else:
         # As in sdpa: a prompt starts at the first key, and a single token sees all.
         options = {"causal": True, "q_start": 0} if is_causal and queries > 1 else {}
 
     if (indices := given.get("indices")) is not None:
-        listed, mask = _listed_keys(indices, k.shape[1]), options.get("mask")
+        listed, mask = _listed_keys(indices, keys), options.get("mask")
         options["mask"] = listed if mask is None else listed & mask
 
-    # Any other mask already keeps the sequences apart.
-    is_packed = given.get("cu_seq_lens_q") is not None and all(
-        name in ("causal", "window", "q_start") for name in options
-    )
+    is_band = all(name in ("causal", "window", "q_start") for name in options)
     options.update(scale=scaling, softcap=given.get("softcap"))
     _add_logits(options, given, q.dtype)
-    if not is_packed:
-        return attend(q, k, v, options), None
-    if options["bias"] is not None:
-        raise NotImplementedError("position_bias is given with cu_seq_lens_q, expected only one")
-    options.update(
-        q_start=None,
-        q_offsets=given["cu_seq_lens_q"].int(),
-        kv_offsets=given["cu_seq_lens_k"].int(),
-        max_q=int(given.get("max_length_q") or batch * queries),
-    )
-    out = attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options)
-    return out.unflatten(0, (batch, queries)), None
+    if starts is not None and not origin.has_documents:
+        if is_band:
+            return attend_packed(q, k, v, options, given), None
+        refuse_unless_separable(module, given, batch, origin.tokens, keys)
+        options["key_ranges"] = within_sequences(options.get("key_ranges"), starts, queries, keys)
+    return attend(q, k, v, options), None
 
 
 def _listed_keys(indices: Tensor, keys: int) -> Tensor:

@@ -32,16 +32,27 @@ def keep_for_batching(name: str) -> None:
     ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_others
 
 
-def update_cache(key: Tensor, value: Tensor, layer: int, given: Options) -> tuple[Tensor, Tensor]:
+def window_of(module: Any, given: Options) -> Any:
+    """A layer's window where there is no mask. Some models, such as PhiMoE, do not pass theirs,
+    and it is then found as the paged cache finds it."""
+    if "sliding_window" in given or not getattr(module, "is_causal", False):
+        return given.get("sliding_window")
+    config = getattr(module, "config", None)
+    kinds = getattr(config, "layer_types", None)
+    slides = kinds is None or kinds[module.layer_idx] == "sliding_attention"
+    return getattr(config, "sliding_window", None) if slides else None
+
+
+def update_cache(key: Tensor, value: Tensor, module: Any, given: Options) -> tuple[Tensor, Tensor]:
     """Stores a step's keys and values, and returns all of the layer's with their offsets in
     `given`. From version 5.24 on the model does that, and keeps the cache to itself."""
-    cache = given["cache"]
+    cache, layer = given["cache"], module.layer_idx
     if not _CACHE_TAKES_INDICES:
         key, value = cache.update(key, value, layer, given)
         return key, value
     key, value = cache.update(key, value, layer, given["read_index"], given["write_index"])
     if isinstance(offsets := given["cu_seq_lens_k"], dict):
-        kind = "sliding_attention" if given.get("sliding_window") else "full_attention"
+        kind = "sliding_attention" if window_of(module, given) else "full_attention"
         given["cu_seq_lens_k"] = offsets[kind]
     given["max_length_q"] = given["max_seqlen_q"]
     return key.transpose(0, 1)[None], value.transpose(0, 1)[None]

@@ -1,7 +1,7 @@
 """A mask of transformers that is kept as Foveal's options, in linear memory."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,20 +16,29 @@ from foveal.transformers._rules import UNBOUNDED, Rule, read_rule
 _METADATA = ("__get__", "is_", "_is_", "size", "dim", "numel", "stride", "storage", "untyped_")
 
 
+class Origin(NamedTuple):
+    """What a mask was made for, whichever of its rows are left."""
+
+    tokens: int
+    has_documents: bool = False
+
+
 class Mask(Tensor):  # type: ignore[misc]
     """To a model this is eager attention's additive [b, 1, sq, sk] mask. The values are written out
     only if the model computes with them, as DeepSeek V4 does to append its compressed keys."""
 
     sizes: tuple[int, int, int]
     options: Options
+    origin: Origin
     zero: Tensor
     written_out: Tensor | None
 
     @staticmethod
-    def of(options: Options, sizes: tuple[int, int, int], zero: Tensor) -> "Mask":
+    def of(options: Options, sizes: tuple[int, int, int], zero: Tensor, origin: Origin) -> "Mask":
         """`sizes` are b, sq and sk. `zero` is a scalar of the mask's dtype and device."""
         mask: Mask = zero.expand(sizes[0], 1, sizes[1], sizes[2]).as_subclass(Mask)
         mask.options, mask.sizes, mask.zero, mask.written_out = options, sizes, zero, None
+        mask.origin = origin
         return mask
 
     def options_for(self, sizes: tuple[int, int, int]) -> Options:
@@ -47,7 +56,7 @@ class Mask(Tensor):  # type: ignore[misc]
             options["kv_lengths"] = hi[:, 0].int()  # Keys are split among threads by the length.
         if "mask" in self.options:
             options["mask"] = self.options["mask"]
-        return Mask.of(options, sizes, self.zero)
+        return Mask.of(options, sizes, self.zero, self.origin)
 
     def square(self) -> Tensor:
         lo, hi = _ranges(self.options, self.sizes, self.zero.device)
@@ -81,7 +90,7 @@ class Mask(Tensor):  # type: ignore[misc]
                 return mask
             if name == "to" and (zero := mask.zero.to(*args[1:], **kwargs)).is_floating_point():
                 moved = tree_map_only(Tensor, lambda x: x.to(zero.device), mask.options)
-                return mask if zero is mask.zero else Mask.of(moved, mask.sizes, zero)
+                return mask if zero is mask.zero else Mask.of(moved, mask.sizes, zero, mask.origin)
             if name == "__getitem__" and _picks_last_rows(args[1]):
                 return mask.rows(args[1][2])
         args, kwargs = tree_map_only(Mask, Mask.write_out, (args, kwargs))
@@ -147,7 +156,8 @@ def make_mask(**request: Any) -> Tensor | None:
     device = request.get("device", "cpu")
     queries = torch.arange(sizes[1], device=device)[None] + q_offset
     rule = read_rule(request.get("mask_function", masking_utils.causal_mask_function), queries)
-    if rule is None or 0 in sizes:
+    # The fake tensors of torch.export cannot be made a `Mask`.
+    if rule is None or 0 in sizes or type(queries) is not Tensor:
         return masking_utils.eager_mask(**request)
 
     first = None
@@ -164,10 +174,12 @@ def make_mask(**request: Any) -> Tensor | None:
         )
     options.update(_band(rule, q_offset - kv_offset, sizes))
 
-    if not options and request.get("allow_is_bidirectional_skip"):
+    # The layers of a decoder that is made bidirectional still call themselves causal.
+    is_overridden = getattr(request.get("config"), "is_causal", None) is False
+    if not options and request.get("allow_is_bidirectional_skip") and not is_overridden:
         return None
     zero = torch.zeros((), dtype=request.get("dtype", torch.float32), device=device)
-    mask = Mask.of(options, sizes, zero)
+    mask = Mask.of(options, sizes, zero, Origin(sizes[1], rule.has_documents))
     # That is how a step of a static cache comes, which is compiled once for all lengths.
     is_static_step = (
         sizes[1] == 1 and rule.after == 0 and not request.get("allow_is_causal_skip", True)

@@ -26,6 +26,8 @@ class Rule(NamedTuple):
     before: int = UNBOUNDED
     after: int = UNBOUNDED
     bounds: tuple[Tensor, Tensor] | None = None
+    #: Whether `bounds` keep packed sequences apart.
+    has_documents: bool = False
 
     def ranges(self, queries: Tensor) -> tuple[Tensor, Tensor]:
         lo, hi = queries - self.before, queries + self.after + 1
@@ -60,7 +62,8 @@ def _intersection(queries: Tensor, mask_functions: tuple[Any, ...]) -> Rule | No
         bounds = rule.bounds if total.bounds is None else total.bounds
         if rule.bounds is not None and bounds is not None:
             bounds = bounds[0].maximum(rule.bounds[0]), bounds[1].minimum(rule.bounds[1])
-        total = Rule(min(total.before, rule.before), min(total.after, rule.after), bounds)
+        before, after = min(total.before, rule.before), min(total.after, rule.after)
+        total = Rule(before, after, bounds, total.has_documents or rule.has_documents)
     return total
 
 
@@ -103,7 +106,7 @@ def _documents(queries: Tensor, packed_sequence_mask: Tensor) -> Rule | None:
         torch._assert_async(~has_gaps.any(), "a packed sequence is not contiguous")
     elif has_gaps.any():
         return None
-    return Rule(bounds=(lo, hi))
+    return Rule(bounds=(lo, hi), has_documents=True)
 
 
 def _blocks(queries: Tensor, block_sequence_ids: Tensor) -> Rule | None:
