@@ -259,8 +259,8 @@ def test_continuous_batching(device, name):
         for prompt in prompts
     ]
     model.set_attn_implementation("foveal")
-    # Fewer tokens a step than a prompt has, so that prompts and single tokens share steps.
     has_experts = name in ("gpt_oss", "phimoe")
+    # Fewer tokens a step than a prompt has, so that prompts and single tokens share steps.
     batching = transformers.ContinuousBatchingConfig(
         num_blocks=16, max_batch_tokens=16, use_cuda_graph=device == "cuda" and not has_experts
     )
