@@ -1,22 +1,12 @@
-// A caller's own device and buffers, and what happens when they fail.
+// A caller's own device and buffers.
 #include "core/operands.hpp"
 #include "core/support.hpp"
-#include "webgpu/native/errors.hpp"
 #include "webgpu/support.hpp"
 
 namespace foveal::check {
 namespace {
 
 const Case kPrompt{.batch = 2, .queries = 40, .keys = 70, .heads = 4, .kv_heads = 2};
-
-std::string fault_on(Device device, const Case& c, const std::string& route = "") {
-  const Sample sample(c);
-  const Placement placed(sample.memory, device);
-  Call call = placed(sample.call);
-  call.route = route;
-  attention(call);
-  return Judge(sample.call)(placed.collect(sample.call)).failure;
-}
 
 TEST_F(WebGpu, RoutesFollowTheDevicesFeatures) {
   for (const bool with_f16 : {false, true}) {
@@ -105,35 +95,6 @@ TEST_F(WebGpu, RefusesMemoryThatIsNotTheDevices) {
   EXPECT_THAT(error_from([&] { attention(call); }), HasSubstr("expected at most 64"));
   call.v.data = sample.call.v.data;
   EXPECT_THAT(error_from([&] { attention(call); }), HasSubstr("in a buffer of this WebGPU device"));
-}
-
-/// Filling the device would fail its other users, so a label puts wgpu's words into an error.
-TEST_F(WebGpu, AFullDeviceIsOutOfMemory) {
-  const Device device = open();
-  const auto error_with = [&](std::string_view words, ErrorKind kind) {
-    const WGPUBufferDescriptor useless{nullptr, webgpu::view_of(words), 0, 4, 0};
-    const auto create = [&] {
-      webgpu::wgpu().BufferRelease(webgpu::wgpu().DeviceCreateBuffer(handle_.get(), &useless));
-    };
-    return error_from([&] { webgpu::checked(handle_.get(), "allocate", create); }, kind);
-  };
-  EXPECT_THAT(error_with("Not enough memory left.", ErrorKind::out_of_memory),
-              HasSubstr("could not allocate: out of memory"));
-  EXPECT_THAT(error_with("Another cause.", ErrorKind::device), HasSubstr("Another cause"));
-  EXPECT_EQ(fault_on(device, kPrompt), "");
-}
-
-TEST_F(WebGpu, ALostDeviceIsAnError) {
-  const Device device = open();
-  const Sample sample(kPrompt);
-  const Placement placed(sample.memory, device);
-  attention(placed(sample.call));
-  webgpu::wgpu().DeviceDestroy(handle_.get());
-  EXPECT_THAT(error_from([&] { attention(placed(sample.call)); }, ErrorKind::device),
-              HasSubstr("device is lost"));
-  EXPECT_THAT(error_from([&] { std::ignore = placed.collect(sample.call); }, ErrorKind::device),
-              HasSubstr("device is lost"));
-  EXPECT_EQ(fault_on(open(), kPrompt), "");
 }
 
 TEST_F(WebGpu, TimesKernelsAndNothingElse) {

@@ -6,6 +6,19 @@
 
 namespace foveal::check {
 
+inline constexpr WGPUBufferUsage kArrayUsage =
+    WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc | WGPUBufferUsage_CopyDst;
+
+/// What is wrong with the results of a case, if anything.
+inline std::string fault_on(Device device, const Case& c, const std::string& route = "") {
+  const Sample sample(c);
+  const Placement placed(sample.memory, device);
+  Call call = placed(sample.call);
+  call.route = route;
+  attention(call);
+  return Judge(sample.call)(placed.collect(sample.call)).failure;
+}
+
 /// Tests on devices of their own, made as a caller would make them.
 class WebGpu : public testing::Test {
  protected:
@@ -20,10 +33,10 @@ class WebGpu : public testing::Test {
     return webgpu::adopt(handle_.get());
   }
 
-  [[nodiscard]] std::shared_ptr<WGPUBufferImpl> create_buffer(
-      uint64_t bytes, WGPUBufferUsage usage = WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc |
-                                              WGPUBufferUsage_CopyDst) const {
-    const WGPUBufferDescriptor descriptor{nullptr, {}, usage, bytes, 0};
+  [[nodiscard]] std::shared_ptr<WGPUBufferImpl> create_buffer(uint64_t bytes,
+                                                              WGPUBufferUsage usage = kArrayUsage,
+                                                              bool is_mapped = false) const {
+    const WGPUBufferDescriptor descriptor{nullptr, {}, usage, bytes, is_mapped};
     return webgpu::own(webgpu::wgpu().DeviceCreateBuffer(handle_.get(), &descriptor),
                        webgpu::wgpu().BufferRelease);
   }

@@ -7,6 +7,8 @@
 
 #include "core/fail.hpp"
 #include "webgpu/native/device.hpp"
+#include "webgpu/native/driver_thread.hpp"
+#include "webgpu/native/errors.hpp"
 
 namespace foveal::webgpu {
 namespace {
@@ -29,6 +31,11 @@ bool is_asked(std::string_view wanted) {
     found = found || word == wanted;
   }
   return found;
+}
+
+/// The last release waits for the device, which may be lost.
+void release(WGPUDevice device) {
+  std::ignore = DriverThread().run([&] { wgpu().DeviceRelease(device); });
 }
 
 Facts identity_of(WGPUAdapter adapter) {
@@ -73,15 +80,21 @@ Adapter described(const std::shared_ptr<WGPUAdapterImpl>& adapter) {
 
 }  // namespace
 
-std::vector<std::shared_ptr<WGPUAdapterImpl>> usable_adapters() {
-  static auto* const instance = [] {
-    WGPUInstanceExtras extras{};
-    extras.chain.sType = static_cast<WGPUSType>(WGPUSType_InstanceExtras);
-    extras.backends = WGPUInstanceBackend_Primary;
-    WGPUInstanceDescriptor descriptor{};
-    descriptor.nextInChain = &extras.chain;
-    return wgpu().CreateInstance(&descriptor);
-  }();
+WGPUInstance create_instance() {
+  WGPUInstanceExtras extras{};
+  extras.chain.sType = static_cast<WGPUSType>(WGPUSType_InstanceExtras);
+  extras.backends = WGPUInstanceBackend_Primary;
+  WGPUInstanceDescriptor descriptor{};
+  descriptor.nextInChain = &extras.chain;
+  return wgpu().CreateInstance(&descriptor);
+}
+
+WGPUInstance own_instance() {
+  static auto* const instance = create_instance();
+  return instance;
+}
+
+std::vector<std::shared_ptr<WGPUAdapterImpl>> usable_adapters(WGPUInstance instance) {
   std::vector<WGPUAdapter> listed(wgpu().InstanceEnumerateAdapters(instance, nullptr, nullptr));
   if (!listed.empty()) wgpu().InstanceEnumerateAdapters(instance, nullptr, listed.data());
   std::vector<std::shared_ptr<WGPUAdapterImpl>> adapters;
@@ -109,17 +122,18 @@ std::shared_ptr<WGPUDeviceImpl> request_device(WGPUAdapter adapter,
   descriptor.uncapturedErrorCallbackInfo.callback = [](auto... /*unused*/) {};
 
   using Answer = std::pair<WGPUDevice, std::string>;
-  Answer answer;
+  // This stays if wgpu-native aborts.
+  Answer answer{nullptr, "the device is lost or out of memory"};
   const auto note = [](WGPURequestDeviceStatus /*status*/, WGPUDevice device,
                        WGPUStringView message, void* to, void* /*unused*/) {
     *static_cast<Answer*>(to) = {device, text_of(message)};
   };
-  wgpu().AdapterRequestDevice(adapter, &descriptor,
-                              {nullptr, WGPUCallbackMode_AllowSpontaneous, note, &answer, nullptr});
-  if (answer.first == nullptr) {
-    fail(ErrorKind::device, "WebGPU could not create a device: {}", answer.second);
-  }
-  return own(answer.first, wgpu().DeviceRelease);
+  std::ignore = DriverThread().run([&] {
+    wgpu().AdapterRequestDevice(
+        adapter, &descriptor, {nullptr, WGPUCallbackMode_AllowSpontaneous, note, &answer, nullptr});
+  });
+  if (answer.first == nullptr) fail_with(answer.second, "create a device");
+  return own(answer.first, release);
 }
 
 Adapter adapter_of(WGPUDevice device) {
@@ -139,7 +153,7 @@ Adapter adapter_of(WGPUDevice device) {
     facts.matrices = Matrices::native;
   }
   wgpu().DeviceAddRef(device);
-  return {facts, [kept = own(device, wgpu().DeviceRelease)] { return driver_for(kept); }};
+  return {facts, [kept = own(device, release)] { return driver_for(kept); }};
 }
 
 Adapters find_adapters() {

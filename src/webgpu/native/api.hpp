@@ -12,8 +12,8 @@
 #define FOVEAL_WEBGPU_FUNCTIONS(X)                                                               \
   X(AdapterGetInfo) X(AdapterGetLimits) X(AdapterHasFeature) X(AdapterInfoFreeMembers)           \
   X(AdapterRelease) X(AdapterRequestDevice) X(BindGroupLayoutRelease) X(BindGroupRelease)        \
-  X(BufferAddRef) X(BufferGetConstMappedRange) X(BufferGetSize) X(BufferGetUsage)                \
-  X(BufferMapAsync) X(BufferRelease) X(BufferUnmap) X(CommandBufferRelease)                      \
+  X(BufferAddRef) X(BufferDestroy) X(BufferGetConstMappedRange) X(BufferGetSize)                 \
+  X(BufferGetUsage) X(BufferMapAsync) X(BufferRelease) X(BufferUnmap) X(CommandBufferRelease)    \
   X(CommandEncoderBeginComputePass) X(CommandEncoderCopyBufferToBuffer) X(CommandEncoderFinish)  \
   X(CommandEncoderRelease) X(CommandEncoderResolveQuerySet)                                      \
   X(ComputePassEncoderDispatchWorkgroups) X(ComputePassEncoderEnd) X(ComputePassEncoderRelease)  \

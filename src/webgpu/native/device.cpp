@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <set>
 #include <utility>
 
 #include "core/fail.hpp"
+#include "webgpu/native/driver_thread.hpp"
 #include "webgpu/native/errors.hpp"
 
 namespace foveal::webgpu {
@@ -22,6 +24,11 @@ constexpr uint64_t kTransferBytes = uint64_t{32} << 20;
 constexpr uint32_t kTimedSubmissions = 256;
 
 WGPUBuffer buffer_of(const Handle& handle) { return static_cast<WGPUBuffer>(handle.get()); }
+
+/// The deleter that marks a buffer as the caller's.
+struct GiveBack {
+  void operator()(WGPUBuffer buffer) const { wgpu().BufferRelease(buffer); }
+};
 
 class NativeDriver final : public Driver {
  public:
@@ -59,12 +66,12 @@ class NativeDriver final : public Driver {
     for (uint64_t done = 0; done < to.bytes; done += kTransferBytes) {
       const uint64_t bytes = std::min(to.bytes - done, kTransferBytes);
       attempt("write a buffer", [&] {
-        wgpu().QueueWriteBuffer(queue_.get(), buffer_of(to.buffer), to.offset + done,
+        wgpu().QueueWriteBuffer(queue_.get(), usable(to.buffer), to.offset + done,
                                 static_cast<const std::byte*>(from) + done, bytes);
       });
       if ((staged_ += bytes) < kTransferBytes) continue;
       run("write a buffer", [](WGPUCommandEncoder /*encoder*/) {});
-      wait();
+      attempt("write a buffer", [&] { wait(); });
     }
   }
 
@@ -138,14 +145,30 @@ class NativeDriver final : public Driver {
   }
 
  private:
-  void attempt(std::string_view doing, const std::function<void()>& work) const {
+  void on_thread(const std::function<void()>& work) {
     if (getpid() != process_) {
       fail(ErrorKind::device, "the WebGPU device was opened before a fork, and cannot follow it");
     }
-    checked(device_, doing, work);
+    found_usable_.clear();
+    if (thread_.run(work)) return;
+    // It is kept for good: after a failed submission, its release may free a semaphore twice.
+    wgpu().DeviceAddRef(device_);
+    fail(ErrorKind::device, "the WebGPU device is lost");
   }
 
-  [[nodiscard]] Handle create(uint64_t bytes, WGPUBufferUsage usage) const {
+  void attempt(std::string_view doing, const std::function<void()>& work) {
+    on_thread([&] { checked(device_, doing, work); });
+  }
+
+  WGPUBuffer usable(const Handle& handle) {
+    WGPUBuffer buffer = buffer_of(handle);
+    if (std::get_deleter<GiveBack>(handle) != nullptr && found_usable_.insert(buffer).second) {
+      expect_usable(device_, queue_.get(), buffer);
+    }
+    return buffer;
+  }
+
+  [[nodiscard]] Handle create(uint64_t bytes, WGPUBufferUsage usage) {
     Handle buffer;
     attempt(fmt::format("allocate {} bytes", bytes), [&] {
       const WGPUBufferDescriptor descriptor{nullptr, {}, usage, bytes, 0};
@@ -155,21 +178,23 @@ class NativeDriver final : public Driver {
   }
 
   void run(std::string_view doing, const std::function<void(WGPUCommandEncoder)>& commands) {
-    std::shared_ptr<WGPUCommandBufferImpl> recorded;
-    attempt(doing, [&] {
-      const auto encoder =
-          own(wgpu().DeviceCreateCommandEncoder(device_, nullptr), wgpu().CommandEncoderRelease);
-      commands(encoder.get());
-      recorded =
-          own(wgpu().CommandEncoderFinish(encoder.get(), nullptr), wgpu().CommandBufferRelease);
+    on_thread([&] {
+      std::shared_ptr<WGPUCommandBufferImpl> recorded;
+      checked(device_, doing, [&] {
+        const auto encoder =
+            own(wgpu().DeviceCreateCommandEncoder(device_, nullptr), wgpu().CommandEncoderRelease);
+        commands(encoder.get());
+        recorded =
+            own(wgpu().CommandEncoderFinish(encoder.get(), nullptr), wgpu().CommandBufferRelease);
+      });
+      WGPUCommandBuffer only = recorded.get();
+      wgpu().QueueSubmit(queue_.get(), 1, &only);
     });
-    WGPUCommandBuffer only = recorded.get();
-    wgpu().QueueSubmit(queue_.get(), 1, &only);
   }
 
-  static void record(WGPUCommandEncoder encoder, const Copy& copy) {
-    wgpu().CommandEncoderCopyBufferToBuffer(encoder, buffer_of(copy.from.buffer), copy.from.offset,
-                                            buffer_of(copy.to.buffer), copy.to.offset,
+  void record(WGPUCommandEncoder encoder, const Copy& copy) {
+    wgpu().CommandEncoderCopyBufferToBuffer(encoder, usable(copy.from.buffer), copy.from.offset,
+                                            usable(copy.to.buffer), copy.to.offset,
                                             copy.from.bytes);
   }
 
@@ -178,7 +203,7 @@ class NativeDriver final : public Driver {
     const Stretch parameters{parameters_, index * kMostParameterBytes, kMostParameterBytes};
     for (uint32_t n = 0; n <= kBindings; ++n) {
       const Stretch& bound = n == 0 ? parameters : dispatch.bindings[n - 1];
-      entries[n] = {nullptr, n, buffer_of(bound.buffer), bound.offset, bound.bytes, {}, {}};
+      entries[n] = {nullptr, n, usable(bound.buffer), bound.offset, bound.bytes, {}, {}};
     }
     const WGPUBindGroupDescriptor bindings{
         nullptr, {}, group_layout_.get(), entries.size(), entries.data()};
@@ -210,20 +235,23 @@ class NativeDriver final : public Driver {
   }
 
   void read_back(void* to, uint64_t bytes) {
-    std::atomic<WGPUMapAsyncStatus> status{};
     const auto note = [](WGPUMapAsyncStatus result, WGPUStringView /*message*/, void* noted,
                          void* /*unused*/) {
       *static_cast<std::atomic<WGPUMapAsyncStatus>*>(noted) = result;
     };
     WGPUBuffer buffer = buffer_of(readable_.buffer);
-    attempt("read a buffer", [&] {
-      wgpu().BufferMapAsync(buffer, WGPUMapMode_Read, 0, bytes,
-                            {nullptr, WGPUCallbackMode_AllowSpontaneous, note, &status, {}});
-      while (status == WGPUMapAsyncStatus{}) wait();
+    on_thread([&] {
+      // On the stack that outlives a lost device, as the callback may.
+      std::atomic<WGPUMapAsyncStatus> status{};
+      checked(device_, "read a buffer", [&] {
+        wgpu().BufferMapAsync(buffer, WGPUMapMode_Read, 0, bytes,
+                              {nullptr, WGPUCallbackMode_AllowSpontaneous, note, &status, {}});
+        while (status == WGPUMapAsyncStatus{}) wait();
+      });
+      if (status != WGPUMapAsyncStatus_Success) fail(ErrorKind::device, "WebGPU mapped no buffer");
+      std::memcpy(to, wgpu().BufferGetConstMappedRange(buffer, 0, bytes), bytes);
+      wgpu().BufferUnmap(buffer);
     });
-    if (status != WGPUMapAsyncStatus_Success) fail(ErrorKind::device, "WebGPU mapped no buffer");
-    std::memcpy(to, wgpu().BufferGetConstMappedRange(buffer, 0, bytes), bytes);
-    wgpu().BufferUnmap(buffer);
   }
 
   void create_timestamps() {
@@ -253,6 +281,9 @@ class NativeDriver final : public Driver {
   }
 
   const pid_t process_ = getpid();
+  DriverThread thread_;
+  /// The caller's buffers that the thread's present work has checked.
+  std::set<WGPUBuffer> found_usable_;
   std::shared_ptr<WGPUDeviceImpl> owner_;
   WGPUDevice device_;
   std::shared_ptr<WGPUQueueImpl> queue_;
@@ -274,6 +305,11 @@ class NativeDriver final : public Driver {
 
 std::unique_ptr<Driver> driver_for(std::shared_ptr<WGPUDeviceImpl> device) {
   return std::make_unique<NativeDriver>(std::move(device));
+}
+
+Handle borrowed(WGPUBuffer buffer) {
+  wgpu().BufferAddRef(buffer);
+  return {buffer, GiveBack{}};
 }
 
 }  // namespace foveal::webgpu

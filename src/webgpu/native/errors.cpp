@@ -7,6 +7,13 @@
 namespace foveal::webgpu {
 namespace {
 
+/// wgpu-native reports a full device as a validation error, with these words.
+constexpr std::string_view kNoMemory = "Not enough memory";
+
+bool mentions(std::optional<std::string_view> complaint, std::string_view words) {
+  return complaint && complaint->find(words) != std::string_view::npos;
+}
+
 /// Takes the first error of a kind that arises during its life.
 class Scope {
  public:
@@ -32,8 +39,6 @@ class Scope {
   std::optional<std::string>* error_;
 };
 
-}  // namespace
-
 void expect_alive(WGPUDevice device) {
   // The lost callback belongs to the device's creator. But a lost device reports no errors, not
   // even that of a buffer without a usage.
@@ -46,6 +51,32 @@ void expect_alive(WGPUDevice device) {
   if (!complaint) fail(ErrorKind::device, "the WebGPU device is lost");
 }
 
+}  // namespace
+
+void fail_with(std::string_view complaint, std::string_view doing) {
+  if (mentions(complaint, kNoMemory)) {
+    fail(ErrorKind::out_of_memory, "WebGPU could not {}: out of memory", doing);
+  }
+  fail(ErrorKind::device, "WebGPU could not {}: {}", doing, complaint);
+}
+
+void expect_usable(WGPUDevice device, WGPUQueue queue, WGPUBuffer buffer) {
+  // wgpuBufferGetMapState is not implemented. But a write beyond the end is refused for the
+  // buffer's state before it is refused for its place.
+  std::optional<std::string> complaint;
+  {
+    const Scope scope(device, WGPUErrorFilter_Validation, complaint);
+    const std::uint32_t word = 0;
+    wgpu().QueueWriteBuffer(queue, buffer, wgpu().BufferGetSize(buffer), &word, sizeof word);
+  }
+  const bool is_mapped = mentions(complaint, "unmapped");
+  if (!is_mapped && !mentions(complaint, "destroyed")) return;
+  // A lost device has destroyed its buffers.
+  expect_alive(device);
+  bad_value("an array's WebGPU buffer is {}, expected one that the queue may use",
+            is_mapped ? "mapped" : "destroyed");
+}
+
 void checked(WGPUDevice device, std::string_view doing, const std::function<void()>& work) {
   std::optional<std::string> exhausted;
   std::optional<std::string> invalid;
@@ -54,11 +85,9 @@ void checked(WGPUDevice device, std::string_view doing, const std::function<void
     const Scope validation(device, WGPUErrorFilter_Validation, invalid);
     work();
   }
-  // wgpu-native reports a full device to the validation scope.
-  if (invalid && invalid->find("Not enough memory") != std::string::npos) exhausted = invalid;
-  if (exhausted) fail(ErrorKind::out_of_memory, "WebGPU could not {}: out of memory", doing);
-  expect_alive(device);
-  if (invalid) fail(ErrorKind::device, "WebGPU could not {}: {}", doing, *invalid);
+  if (exhausted) fail_with(kNoMemory, doing);
+  if (!mentions(invalid, kNoMemory)) expect_alive(device);
+  if (invalid) fail_with(*invalid, doing);
 }
 
 }  // namespace foveal::webgpu

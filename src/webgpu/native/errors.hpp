@@ -1,5 +1,5 @@
-// WebGPU's errors as exceptions. wgpu-native aborts on a submission that is invalid or that goes
-// to a lost device, so both are looked for first.
+// WebGPU's errors as exceptions. An invalid submission would cost the device (see
+// driver_thread.hpp), so its faults are looked for first.
 #pragma once
 
 #include <functional>
@@ -8,9 +8,13 @@
 
 namespace foveal::webgpu {
 
-/// Runs `work`, and throws if WebGPU found fault with it. `doing` completes "could not".
+/// Throws what WebGPU has said. `doing` completes "could not".
+[[noreturn]] void fail_with(std::string_view complaint, std::string_view doing);
+
+/// Runs `work`, and throws if WebGPU found fault with it.
 void checked(WGPUDevice device, std::string_view doing, const std::function<void()>& work);
 
-void expect_alive(WGPUDevice device);
+/// Throws if the buffer is mapped or destroyed.
+void expect_usable(WGPUDevice device, WGPUQueue queue, WGPUBuffer buffer);
 
 }  // namespace foveal::webgpu

@@ -3,6 +3,7 @@
 #include "foveal/webgpu.hpp"
 #include "webgpu/gpu.hpp"
 #include "webgpu/native/adapters.hpp"
+#include "webgpu/native/device.hpp"
 
 namespace foveal::webgpu {
 namespace {
@@ -41,9 +42,7 @@ Buffer::Buffer(WGPUBuffer buffer, Device device) : device_(device) {
   }
   size_ = wgpu().BufferGetSize(buffer);
   if (size_ % 4 != 0) bad_value("buffer has {} bytes, expected a multiple of 4", size_);
-  wgpu().BufferAddRef(buffer);
-  const Handle kept = own(buffer, wgpu().BufferRelease);
-  std::byte* memory = Session(device)->memory.borrow(kept, size_);
+  std::byte* memory = Session(device)->memory.borrow(borrowed(buffer), size_);
   memory_ = until_released(memory, device);
 }
 

@@ -1,0 +1,11 @@
+// Replaces a function of the C library for wgpu-native's shared object, and for no other.
+#pragma once
+
+#include <string_view>
+
+namespace foveal::webgpu {
+
+/// Returns whether it could, which takes 64-bit Linux.
+bool redirect_import(std::string_view name, void* replacement);
+
+}  // namespace foveal::webgpu
