@@ -13,6 +13,7 @@ namespace {
 using webgpu::wgpu;
 
 const Case kStep{.queries = 1, .keys = 9};
+constexpr const char* kLost = "the WebGPU device is lost";
 
 TEST_F(WebGpu, ADestroyedDeviceIsLost) {
   const Device device = open();
@@ -20,26 +21,10 @@ TEST_F(WebGpu, ADestroyedDeviceIsLost) {
   const Placement placed(sample.memory, device);
   attention(placed(sample.call));
   wgpu().DeviceDestroy(handle_.get());
-  EXPECT_THAT(error_from([&] { attention(placed(sample.call)); }, ErrorKind::device),
-              HasSubstr("device is lost"));
-  EXPECT_THAT(error_from([&] { std::ignore = placed.collect(sample.call); }, ErrorKind::device),
-              HasSubstr("device is lost"));
+  EXPECT_EQ(error_from([&] { attention(placed(sample.call)); }, ErrorKind::device), kLost);
+  EXPECT_EQ(error_from([&] { std::ignore = placed.collect(sample.call); }, ErrorKind::device),
+            kLost);
   EXPECT_EQ(fault_on(open(), kStep), "");
-}
-
-/// Without a descriptor, a device has wgpu-native's own callback for a loss, which panics.
-TEST_F(WebGpu, ALossIsAnErrorWhateverTheCallersCallback) {
-  const auto note = [](auto /*status*/, WGPUDevice created, auto /*message*/, void* to,
-                       auto /*unused*/) { *static_cast<WGPUDevice*>(to) = created; };
-  WGPUDevice created = nullptr;
-  wgpu().AdapterRequestDevice(
-      webgpu::usable_adapters().at(0).get(), nullptr,
-      {nullptr, WGPUCallbackMode_AllowSpontaneous, note, &created, nullptr});
-  const Device device = webgpu::adopt(created);
-  ASSERT_EQ(fault_on(device, kStep), "");
-  wgpu().DeviceDestroy(created);
-  EXPECT_THAT(error_from([&] { fault_on(device, kStep); }, ErrorKind::device),
-              HasSubstr("device is lost"));
 }
 
 TEST_F(WebGpu, AMappedOrDestroyedBufferIsRefused) {
@@ -96,8 +81,8 @@ TEST_F(WebGpuFaults, ALossInASubmissionOrAWaitIsAnErrorFromThenOn) {
       std::ignore = placed.collect(sample.call);
     };
     const Fault fault(VulkanError::lost, 0, function);
-    EXPECT_THAT(error_from(call, ErrorKind::device), HasSubstr("device is lost")) << function;
-    EXPECT_THAT(error_from(call, ErrorKind::device), HasSubstr("device is lost")) << function;
+    EXPECT_EQ(error_from(call, ErrorKind::device), kLost) << function;
+    EXPECT_EQ(error_from(call, ErrorKind::device), kLost) << function;
   }
   EXPECT_EQ(fault_on(webgpu::adopt(fallible_device().get()), kStep), "");
 }

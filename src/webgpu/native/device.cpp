@@ -153,7 +153,7 @@ class NativeDriver final : public Driver {
     if (thread_.run(work)) return;
     // It is kept for good: after a failed submission, its release may free a semaphore twice.
     wgpu().DeviceAddRef(device_);
-    fail(ErrorKind::device, "the WebGPU device is lost");
+    fail_as_lost();
   }
 
   void attempt(std::string_view doing, const std::function<void()>& work) {

@@ -40,18 +40,20 @@ class Scope {
 };
 
 void expect_alive(WGPUDevice device) {
-  // The lost callback belongs to the device's creator. But a lost device reports no errors, not
-  // even that of a buffer without a usage.
+  // The lost callback belongs to the device's creator. But asked for a buffer without a usage, a
+  // lost device names its loss, or else is silent.
   std::optional<std::string> complaint;
   {
     const Scope scope(device, WGPUErrorFilter_Validation, complaint);
     const WGPUBufferDescriptor useless{};
     wgpu().BufferRelease(wgpu().DeviceCreateBuffer(device, &useless));
   }
-  if (!complaint) fail(ErrorKind::device, "the WebGPU device is lost");
+  if (!complaint || mentions(complaint, "device is lost")) fail_as_lost();
 }
 
 }  // namespace
+
+void fail_as_lost() { fail(ErrorKind::device, "the WebGPU device is lost"); }
 
 void fail_with(std::string_view complaint, std::string_view doing) {
   if (mentions(complaint, kNoMemory)) {
@@ -71,8 +73,6 @@ void expect_usable(WGPUDevice device, WGPUQueue queue, WGPUBuffer buffer) {
   }
   const bool is_mapped = mentions(complaint, "unmapped");
   if (!is_mapped && !mentions(complaint, "destroyed")) return;
-  // A lost device has destroyed its buffers.
-  expect_alive(device);
   bad_value("an array's WebGPU buffer is {}, expected one that the queue may use",
             is_mapped ? "mapped" : "destroyed");
 }

@@ -8,6 +8,8 @@
 
 namespace foveal::webgpu {
 
+[[noreturn]] void fail_as_lost();
+
 /// Throws what WebGPU has said. `doing` completes "could not".
 [[noreturn]] void fail_with(std::string_view complaint, std::string_view doing);
 
