@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <tuple>
 
 #include "core/fail.hpp"
 #include "webgpu/native/device.hpp"
