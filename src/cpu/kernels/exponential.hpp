@@ -8,8 +8,8 @@ namespace foveal::cpu::HWY_NAMESPACE {
 /// An exponential is a long chain of dependent steps. This many side by side keep the core busy.
 inline constexpr int kInterleave = 4;
 
-/// exp(unit * x) to a relative 2e-7, for arguments below 88. From -88 down it is exactly 0, and NaN
-/// stays NaN.
+/// exp(unit * x) to a relative 2e-7, for arguments below 88. From -88 down it is exactly 0 under
+/// `FlushToZero`, and NaN stays NaN.
 class Exponential {
  public:
   HWY_INLINE explicit Exponential(float unit)
@@ -34,26 +34,45 @@ class Exponential {
       power[i] = from_bits(hn::ShiftLeft<23>(bits_of(power[i])));
       slope[i] = splat(0.0013264727F);
     }
-    constexpr float kCoefficients[] = {0.009671513F, 0.055507336F, 0.24022242F, 0.693147F};
-    FOVEAL_UNROLL
-    for (const float coefficient : kCoefficients) {
-      FOVEAL_UNROLL
-      for (int i = 0; i < Count; ++i)
-        slope[i] = hn::MulAdd(fraction[i], slope[i], splat(coefficient));
-    }
+    continue_polynomial({0.009671513F, 0.055507336F, 0.24022242F, 0.693147F}, fraction, slope);
   }
 
   template <int Count>
   HWY_INLINE void apply(Vec (&x)[Count]) const {
-    Vec power[Count];
     Vec fraction[Count];
+    Vec power[Count];
+#if HWY_TARGET == HWY_AVX3
+    // These two instructions split at the floor, and need no guard against -inf.
+    FOVEAL_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      x[i] *= to_base_2_;
+      fraction[i].raw = _mm512_reduce_ps(x[i].raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+      power[i] = splat(0.0018671302F);
+    }
+    continue_polynomial({0.00901703F, 0.055799913F, 0.24016444F, 0.6931513F, 1}, fraction, power);
+    FOVEAL_UNROLL
+    for (int i = 0; i < Count; ++i)
+      x[i].raw = _mm512_maskz_scalef_ps(0xFFFF, power[i].raw, x[i].raw);
+#else
     Vec slope[Count];
     split(x, power, fraction, slope);
     FOVEAL_UNROLL
     for (int i = 0; i < Count; ++i) x[i] = power[i] * hn::MulAdd(fraction[i], slope[i], splat(1));
+#endif
   }
 
  private:
+  /// Horner's rule, from `sum` as the highest coefficient.
+  template <int Terms, int Count>
+  HWY_INLINE static void continue_polynomial(const float (&coefficients)[Terms],
+                                             const Vec (&x)[Count], Vec (&sum)[Count]) {
+    FOVEAL_UNROLL
+    for (const float coefficient : coefficients) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < Count; ++i) sum[i] = hn::MulAdd(x[i], sum[i], splat(coefficient));
+    }
+  }
+
   Vec to_base_2_;
   Vec floor_;
 };
