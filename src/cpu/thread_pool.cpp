@@ -26,6 +26,8 @@ namespace {
 constexpr double kSecondsWorthAThread = 12e-6;
 /// A thread stays awake this long, which carries it from one layer's call to the next.
 constexpr std::chrono::microseconds kSpinTime{100};
+/// It waits this long for the rest of its call. A virtual CPU can take as long to wake.
+constexpr std::chrono::microseconds kWaitTime{3000};
 
 int usable_cpus() {
 #ifdef __linux__
@@ -73,8 +75,8 @@ int default_size() {
 }
 
 template <class Ready>
-void spin_until(const Ready& ready) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+void spin_until(const Ready& ready, std::chrono::microseconds patience) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
   while (!ready() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
 }
 
@@ -118,12 +120,13 @@ class BuiltInPool final : public ThreadPool {
     start_helpers(helpers);
     jobs_.push_back(&job);
     has_jobs_ = true;
+    ++jobs_running_;
     for (int woken = 0; woken < helpers; ++woken) posted_.notify_one();
     while (job.claimed < job.workers) take_turn(job, /*is_helper=*/false, lock);
 
     const auto finished = [&] { return job.unfinished == 0; };
     lock.unlock();
-    spin_until(finished);
+    spin_until(finished, kWaitTime);
     if (finished()) return;
     lock.lock();
     finished_.wait(lock, finished);
@@ -158,7 +161,9 @@ class BuiltInPool final : public ThreadPool {
     if (is_helper) move_away_from(job.callers_cpu);
     (*job.work)(worker);
     lock.lock();
-    if (--job.unfinished == 0) finished_.notify_all();
+    if (--job.unfinished > 0) return;
+    --jobs_running_;
+    finished_.notify_all();
   }
 
   void help() {
@@ -170,7 +175,8 @@ class BuiltInPool final : public ThreadPool {
         continue;
       }
       lock.unlock();
-      spin_until([&] { return has_jobs_.load(); });
+      spin_until([&] { return has_jobs_ || jobs_running_ == 0; }, kWaitTime);
+      spin_until([&] { return has_jobs_.load(); }, kSpinTime);
       lock.lock();
       posted_.wait(lock, [&] { return has_jobs_ || surplus(); });
     }
@@ -185,6 +191,7 @@ class BuiltInPool final : public ThreadPool {
   std::condition_variable finished_;
   std::vector<Job*> jobs_;  ///< Those with a worker left to claim.
   std::atomic<bool> has_jobs_ = false;
+  std::atomic<int> jobs_running_ = 0;
   int helpers_ = 0;
   int helpers_wanted_ = 0;
 };
