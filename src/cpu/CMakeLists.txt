@@ -9,6 +9,7 @@ target_sources(foveal_objects PRIVATE
   routes.cpp
   schedule.cpp
   sum.cpp
+  task_feed.cpp
   thread_pool.cpp
   workspace.cpp)
 target_link_libraries(foveal_objects PUBLIC hwy::hwy Threads::Threads)

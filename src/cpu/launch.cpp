@@ -9,8 +9,10 @@
 namespace foveal::cpu {
 namespace {
 
-/// Tasks shorter than this are claimed several at a time.
-constexpr double kSecondsPerClaim = 8e-6;
+/// Short tasks are claimed several at a time, which also lets a worker read memory in order.
+double seconds_per_claim(double seconds_per_worker) {
+  return std::clamp(seconds_per_worker / 24, 8e-6, 64e-6);
+}
 
 void clear_padding(const Problem& p) {
   for (int token = first_padding_token(p); token < p.q.token_count; ++token) {
@@ -33,10 +35,20 @@ void launch(AttentionKernel kernel, const Problem& p, const Schedule& schedule, 
   }
   const auto count = static_cast<double>(tasks.size());
   const int workers = threads_worth(seconds, static_cast<int>(std::min<double>(threads, count)));
-  const auto grain = static_cast<int64_t>(1 + count * kSecondsPerClaim / (seconds + 1e-9));
-  parallel_for(pool_of(context), workers, tasks.size(), grain, [&](int worker, int64_t index) {
-    kernel(workspace.job, tasks[index], workspace.scratch(worker));
-  });
+  const auto grain =
+      static_cast<int64_t>(1 + count * seconds_per_claim(seconds / workers) / (seconds + 1e-9));
+  std::atomic<int64_t> claimed = 0;
+  const auto work = [&](int worker) {
+    TaskFeed feed(tasks, claimed, grain, workers);
+    Scratch scratch = workspace.scratch(worker);
+    scratch.feed = &feed;
+    while (const std::optional<Task> task = feed.take()) kernel(workspace.job, *task, scratch);
+  };
+  if (workers > 1) {
+    run_workers(pool_of(context), workers, work);
+  } else {
+    work(0);
+  }
   clear_padding(p);
 }
 

@@ -23,6 +23,8 @@ constexpr Evidence kEvidence = Evidence::compiled;
 
 /// A split of fewer keys does not pay for its merge.
 constexpr int kKeysWorthASplit = 256;
+/// Nor does a task of fewer rows pay for reading its keys once for each piece.
+constexpr int kRowsWorthCutting = 256;
 /// The partial rows that a choice of splits may keep in the workspace.
 constexpr int64_t kMostSplitRows = 1 << 15;
 
@@ -42,6 +44,13 @@ struct RouteOf {
     Schedule schedule = Rules::schedule(p, variant.tile);
     schedule.splits = Rules::kSplitsKeys && !p.extra ? std::max(variant.splits, 1) : 1;
     if (p.batch_invariant && schedule.splits > 1) schedule.splits = invariant_splits(p);
+    if (variant.threads <= 1) return schedule;
+    const int64_t units = schedule.most_units(p);
+    schedule.tapers = units == 1 && schedule.splits >= 4 * variant.threads && !p.batch_invariant;
+    if (Rules::kCutsTail && schedule.splits == 1 && units >= int64_t{2} * variant.threads &&
+        schedule.queries * schedule.members >= kRowsWorthCutting) {
+      schedule.tail_units = variant.threads;
+    }
     return schedule;
   }
 
@@ -61,7 +70,8 @@ struct RouteOf {
                         keys * (fetch + cut.rows() * (channels * prices.product + prices.score));
     const int64_t rounds = ceil_div<int64_t>(cut.most_units(p) * cut.splits, threads);
     // Tasks and cores differ in speed, so the threads never end together.
-    return (static_cast<double>(rounds) + 0.5) * task;
+    const double last = cut.tapers || cut.tail_units > 0 ? 1.0 / kTailPieces : 1;
+    return (static_cast<double>(rounds) + 0.5 * last) * task;
   }
 
   static Variant choose(const Problem& p, const Context& context) {
@@ -74,7 +84,7 @@ struct RouteOf {
       for (const int64_t tasks_per_thread : {0, 1, 4, 8}) {
         const int64_t splits =
             clamp<int64_t>(tasks_per_thread * best.threads / units, 1, most_splits);
-        const Schedule cut = schedule(p, {tile, static_cast<int>(splits)});
+        const Schedule cut = schedule(p, {tile, static_cast<int>(splits), best.threads});
         if (cut.splits > 1 && units * cut.rows() * cut.splits > kMostSplitRows) continue;
         const double seconds = seconds_with(p, cut, best.threads);
         if (seconds < least) best = {tile, cut.splits, best.threads};

@@ -39,10 +39,21 @@ inline double seconds_per_product() {
   return std::max(0.18e-9 / current_isa().lanes, 0.016e-9);
 }
 
+/// Long tiles restart their sums less often. That pays with many rows, and cores with the widest
+/// vectors have the level 2 cache for it. Batch invariance needs one length for any number of rows.
+inline int prefill_tile_keys(const Problem& p) {
+  const bool has_many_rows = int64_t{p.max_queries} * p.group() >= 128 && !p.lists_keys();
+  const bool is_long = has_many_rows && current_isa().lanes == 16 && !p.batch_invariant;
+  const int keys = is_long ? kMaxTileKeys : kTileKeys;
+  return p.d + p.dv <= 256 ? keys : keys / 2;
+}
+
 struct EveryCpu {
   static constexpr Units kUnits = Units::none;
   static constexpr bool kSplitsKeys = true;
   static constexpr int kTiles = 5;
+  /// Whether keys are so cheap to lay out that the last tasks may be cut into pieces.
+  static constexpr bool kCutsTail = false;
   /// Whether it takes an extra segment and the formats with scale bytes.
   static constexpr bool kReadsAnyCache = false;
 };
@@ -54,6 +65,7 @@ inline Refusal decline_invariance(const Problem& p) {
 
 struct Prefill : EveryCpu {
   static constexpr bool kReadsAnyCache = true;
+  static constexpr bool kCutsTail = true;
 
   static AttentionKernel kernel(const Problem& /*p*/) { return current_isa().kernels->prefill; }
   static Refusal declines(const Problem& /*p*/) { return {}; }
@@ -71,11 +83,11 @@ struct Prefill : EveryCpu {
   static Schedule schedule(const Problem& p, int tile) {
     // A task's queries and outputs share the level 2 cache with a tile of keys and values.
     const int channels = p.d + p.dv;
-    Schedule schedule = rows_of_one_head(p, (channels <= 128 ? 576 : 288) >> tile);
+    Schedule schedule = rows_of_one_head(p, (channels <= 512 ? 576 : 288) >> tile);
     if (int64_t{p.max_queries} * p.group() <= kFewRows) {
       schedule = rows_of_many_heads(p, 4 * kFewRows >> tile);
     }
-    schedule.tile_keys = channels <= 256 ? kMaxTileKeys : kMaxTileKeys / 2;
+    schedule.tile_keys = prefill_tile_keys(p);
     return schedule;
   }
 
@@ -112,7 +124,7 @@ struct Short : EveryCpu {
 
   static AttentionKernel kernel(const Problem& /*p*/) { return current_isa().kernels->short_keys; }
   static Refusal declines(const Problem& p) {
-    if (p.max_keys > kMaxTileKeys) return "it takes at most 128 keys";
+    if (p.max_keys > kTileKeys) return "it takes at most 128 keys";
     if (p.indices) return "it does not take indices";
     return decline_invariance(p);
   }
@@ -125,7 +137,15 @@ struct Short : EveryCpu {
   }
 
   static Schedule schedule(const Problem& p, int tile) {
-    return rows_of_many_heads(p, 384 >> tile);
+    // The level 2 cache holds a task's operands and the next one's.
+    constexpr int64_t kBytes = 192 << 10;
+    Schedule schedule = rows_of_one_head(p, 384 >> tile);
+    const int64_t head_bytes =
+        int64_t{schedule.rows()} * (p.d + p.dv) * stride_bytes(p.out.dtype) +
+        p.max_keys * (row_bytes(p.k.dtype, p.d) + row_bytes(p.v.dtype, p.dv));
+    const int64_t heads = std::min<int64_t>((384 >> tile) / schedule.rows(), kBytes / head_bytes);
+    schedule.kv_heads = even_block(p.kv_heads, static_cast<int>(heads));
+    return schedule;
   }
 };
 
@@ -136,6 +156,7 @@ inline bool is_all_bf16(const Problem& p) {
 
 struct Avx512Bf16 : EveryCpu {
   static constexpr Units kUnits = Units::avx512bf16;
+  static constexpr bool kCutsTail = true;
 
   static AttentionKernel kernel(const Problem& /*p*/) { return kUnitKernels.dot; }
   static Refusal declines(const Problem& p) {
@@ -151,7 +172,11 @@ struct Avx512Bf16 : EveryCpu {
     return prices;
   }
 
-  static Schedule schedule(const Problem& p, int tile) { return rows_of_one_head(p, 384 >> tile); }
+  static Schedule schedule(const Problem& p, int tile) {
+    Schedule schedule = rows_of_one_head(p, 576 >> tile);
+    schedule.tile_keys = prefill_tile_keys(p);
+    return schedule;
+  }
 };
 
 struct Amx : EveryCpu {

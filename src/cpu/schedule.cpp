@@ -38,6 +38,16 @@ TaskList::TaskList(const Problem& p, const Schedule& schedule, int* first_blocks
 }
 
 Task TaskList::operator[](int64_t index) const {
+  const int64_t whole = units_ * schedule_.splits - tail_units();
+  if (index < whole) return whole_task(index);
+  Task task = whole_task(whole + (index - whole) / kTailPieces);
+  const int size = ceil_div(task.queries.count, kTailPieces);
+  const Span piece = block_of((index - whole) % kTailPieces, size, task.queries.count);
+  task.queries = {task.queries.first + piece.first, std::max(piece.count, 0)};
+  return task;
+}
+
+Task TaskList::whole_task(int64_t index) const {
   const Problem& p = *p_;
   Task task;
   task.unit = index / schedule_.splits;

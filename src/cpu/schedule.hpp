@@ -1,19 +1,25 @@
 // How a problem is cut into tasks. A row is one query in one head.
 #pragma once
 
+#include <algorithm>
+
 #include "core/sequence.hpp"
 
 namespace foveal::cpu {
 
 /// Keys are taken a tile at a time, and tiles start at multiples of their size.
-inline constexpr int kMaxTileKeys = 128;
+inline constexpr int kTileKeys = 128;
+inline constexpr int kMaxTileKeys = 2 * kTileKeys;
 /// Sums restart at multiples of this many keys and are then folded together, which keeps long
 /// sequences accurate. Batch-invariant splits fall on the same boundaries.
 inline constexpr int kSegmentKeys = 2048;
+inline constexpr int kTailPieces = 4;
 
 struct Span {
   int first = 0;
   int count = 0;
+
+  [[nodiscard]] int end() const { return first + count; }
 };
 
 /// Some rows of one sequence, over one split of their keys.
@@ -37,7 +43,11 @@ struct Schedule {
   int kv_heads = 1;
   int members = 1;
   int splits = 1;
-  int tile_keys = kMaxTileKeys;
+  /// Whether the splits shrink from the first to the last, so that the threads end together.
+  bool tapers = false;
+  /// To the same end, this many last units are each cut into `kTailPieces` by their queries.
+  int tail_units = 0;
+  int tile_keys = kTileKeys;
   /// The 16-bit parts that the scratch has room for in each query, key, weight and value.
   /// Any task may be run in f32, so there are at least 2.
   int halves = 2;
@@ -55,10 +65,17 @@ class TaskList {
   TaskList(const Problem& p, const Schedule& schedule, int* first_blocks);
 
   [[nodiscard]] int64_t units() const { return units_; }
-  [[nodiscard]] int64_t size() const { return units_ * schedule_.splits; }
+  [[nodiscard]] int64_t size() const {
+    return units_ * schedule_.splits + tail_units() * (kTailPieces - 1);
+  }
   Task operator[](int64_t index) const;
 
  private:
+  [[nodiscard]] int64_t tail_units() const {
+    return std::min<int64_t>(schedule_.tail_units, units_);
+  }
+  [[nodiscard]] Task whole_task(int64_t index) const;
+
   const Problem* p_;
   Schedule schedule_;
   const int* first_blocks_;

@@ -3,7 +3,7 @@
 
 #include <atomic>
 
-#include "cpu/schedule.hpp"
+#include "cpu/task_feed.hpp"
 
 namespace foveal::cpu {
 
@@ -54,6 +54,8 @@ struct Row {
 
 /// One worker's memory.
 struct Scratch {
+  TaskFeed* feed = nullptr;
+
   // For each row of the task.
   Row* rows = nullptr;
   Matrix queries;

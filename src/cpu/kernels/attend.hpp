@@ -91,7 +91,13 @@ class Attention {
   [[nodiscard]] KeyRange own_split(KeyRange keys, int splits) const {
     const Span blocks = blocks_touched(keys, split_block());
     const auto start = [&](int64_t split) {
-      return static_cast<int>(blocks.first + blocks.count * split / splits) * split_block();
+      int64_t before = blocks.count * split / splits;
+      if (job_.schedule.tapers) {
+        // Beyond one block each, the sizes fall in equal steps.
+        before = split +
+                 (blocks.count - splits) * split * (2 * int64_t{splits} - split) / splits / splits;
+      }
+      return static_cast<int>(blocks.first + before) * split_block();
     };
     return overlap(keys, {start(task_.split), start(task_.split + 1)});
   }

@@ -37,8 +37,18 @@ HWY_INLINE void put_words(float* to, int64_t term, Vec first, Vec second) {
   }
 }
 
-/// The words of one term of a tile's weights or values.
-inline constexpr int kTileWords = kMaxTileKeys / 2;
+/// Writes two rows of bf16 as words.
+HWY_INLINE void pair_stored(const std::byte* first, const std::byte* second, int channels,
+                            float* to) {
+  for (int c = 0; c < channels; c += kLanes) {
+    const int64_t at = offset_of<DType::bf16>(c);
+    put(to + c, from_bits(hn::PromoteTo(Ints(), get_as<uint16_t>(first + at))) |
+                    widen<DType::bf16>(second + at));
+  }
+}
+
+/// The words of one term of a tile's weights or values. Only a single term may be longer.
+inline constexpr int kTileWords = kTileKeys / 2;
 
 template <int Terms>
 struct WeightsAsWords {
@@ -58,27 +68,26 @@ class Bf16Products {
   using Weights = WeightsAsWords<Terms>;
 
   Bf16Products(const Problem& p, const Task& task, const Scratch& scratch)
-      : p_(p), scratch_(scratch), depth_(round_up(p.d, kPairChannels) / 2) {
-    for_each_query(p, task, scratch.rows, [&](int r, Slot slot, int head) {
+      : p_(p),
+        task_(task),
+        scratch_(scratch),
+        depth_(round_up(p.d, kPairChannels) / 2),
+        has_stored_words_(is_stored_as_term(p.q, p.d) && is_stored_as_term(p.k, p.d) &&
+                          !p.qkv_bias.q) {}
+
+  void load_queries(Span rows) const {
+    for_each_query(p_, task_, scratch_.rows, rows, [&](int r, Slot slot, int head) {
+      if (has_stored_words_) return copy_words(p_.q.row(slot, head), scratch_.queries[r]);
       RowOfFloats query;
-      read_query(p, slot, head, query);
-      write_words(query, scratch.queries[r]);
+      read_query(p_, slot, head, query);
+      write_words(query, scratch_.queries[r]);
     });
   }
 
   void load(const Columns& keys, const Columns& values) const {
-    const KeyRange filled = keys.tile.filled;
-    const KeyRange blocks = whole_blocks(filled, kColumns);
+    const KeyRange blocks = whole_blocks(keys.tile.filled, kColumns);
     for (int first = blocks.lo; first < blocks.hi; first += kLanes) {
-      for (int i = 0; i < kLanes; ++i) {
-        if (filled.contains(first + i)) {
-          RowOfFloats key;
-          read_row(p_.k, keys.tile.slots[first + i], keys.head, p_.d, key);
-          write_words(key, scratch_.staged[i]);
-        } else {
-          clear_vectors(scratch_.staged[i], Terms * depth_);
-        }
-      }
+      for (int i = 0; i < kLanes; ++i) load_key_words(keys, first + i, scratch_.staged[i]);
       transpose(scratch_.staged, Terms * depth_, scratch_.transposed_keys.from(0, first));
     }
     for (int first = blocks.lo; first < blocks.hi; first += kColumns) {
@@ -113,6 +122,25 @@ class Bf16Products {
  private:
   [[nodiscard]] int64_t value_term() const { return kTileWords * scratch_.values.stride; }
 
+  static bool is_stored_as_term(const Rows& rows, int channels) {
+    return Terms == 1 && rows.dtype == DType::bf16 && is_plain(rows, channels);
+  }
+
+  HWY_INLINE void copy_words(const std::byte* from, float* to) const {
+    for (int c = 0, depth = depth_; c < depth; c += kLanes) {
+      put(to + c, get_as<float>(from + c * sizeof(float)));
+    }
+  }
+
+  /// A missing key is 0.
+  HWY_INLINE void load_key_words(const Columns& keys, int column, float* to) const {
+    if (!keys.tile.filled.contains(column)) return clear_vectors(to, Terms * depth_);
+    if (has_stored_words_) return copy_words(keys.row(column), to);
+    RowOfFloats key;
+    read_row(p_.k, keys.tile.slots[column], keys.head, p_.d, key);
+    write_words(key, to);
+  }
+
   /// A query or a key.
   void write_words(const float* x, float* to) const {
     for (int c = 0; c < depth_; c += kLanes) {
@@ -123,15 +151,20 @@ class Bf16Products {
   /// Pairs the value in `column` with the one a vector later. A missing one is 0.
   void load_value_words(const Columns& values, int column, int row) const {
     const int channels = round_up(p_.dv, kPairChannels);
+    float* to = scratch_.values[row];
+    const KeyRange filled = values.tile.filled;
+    if (is_stored_as_term(p_.v, p_.dv) && filled.contains(column) &&
+        filled.contains(column + kLanes)) {
+      return pair_stored(values.row(column), values.row(column + kLanes), channels, to);
+    }
     const Matrix pair = scratch_.staged;
     for (int i = 0; i < 2; ++i, column += kLanes) {
-      if (values.tile.filled.contains(column)) {
+      if (filled.contains(column)) {
         values.read({column, column + 1}, pair.from(i));
       } else {
         clear_vectors(pair[i], channels);
       }
     }
-    float* to = scratch_.values[row];
     const int64_t term = value_term();
     for (int c = 0; c < channels; c += kLanes) {
       put_words<Terms>(to + c, term, get(pair[0] + c), get(pair[1] + c));
@@ -139,9 +172,12 @@ class Bf16Products {
   }
 
   const Problem& p_;
+  const Task& task_;
   const Scratch& scratch_;
   /// The words in one term of a query.
   int depth_;
+  /// Whether queries and keys are words as they are stored, which pair adjacent channels instead.
+  bool has_stored_words_;
   Unit unit_;
 };
 

@@ -28,7 +28,7 @@ class StreamReader {
     const int count = round_up(tile.filled.size(), kStreamKeys);
     list_tokens(tile, count, tokens_);
     const bool has_long_tokens = std::abs(cache_.token_stride) >= kPageBytes / 4;
-    const int foreseen = has_long_tokens ? kStreamKeys : kMaxTileKeys;
+    const int foreseen = has_long_tokens ? kStreamKeys : std::max(count, kTileKeys);
     const std::byte* later[kMaxTileKeys];
     if (next.filled.empty()) {
       std::fill_n(later, foreseen, tokens_[0]);
@@ -42,7 +42,7 @@ class StreamReader {
     } else {
       for (int stream = 0; stream < count / kStreamKeys; ++stream) {
         for (int j = 0; j < kStreamKeys; ++j) {
-          ahead_[stream * kStreamKeys + j] = later[j * (kMaxTileKeys / kStreamKeys) + stream];
+          ahead_[stream * kStreamKeys + j] = later[j * (foreseen / kStreamKeys) + stream];
         }
       }
     }
@@ -127,7 +127,7 @@ class DecodeEngine {
         scratch_(scratch),
         keys_(job.problem->k, job.problem->d, scratch.staged),
         values_(job.problem->v, job.problem->dv, scratch.staged) {
-    read_queries(*job.problem, task, scratch);
+    read_queries(*job.problem, task, scratch, {0, task.rows()});
   }
 
   void attend(const KeyTile& tile, const KeyTile& next, const Scorer& scorer,

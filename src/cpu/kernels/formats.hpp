@@ -140,6 +140,33 @@ inline void read_numbers(const std::byte* from, DType dtype, int64_t stride, int
   }
 }
 
+/// Whether rows are whole pairs of adjacent floating-point numbers, without scales.
+HWY_INLINE bool is_plain(const Rows& rows, int channels) {
+  return is_float(rows.dtype) && rows.has_adjacent_channels() && !rows.scales &&
+         channels % kPairChannels == 0;
+}
+
+template <DType T, class RowAt>
+HWY_INLINE void read_plain_rows_as(RowAt row_at, int count, int channels, Matrix to) {
+  for (int r = 0; r < count; ++r) {
+    const std::byte* from = row_at(r);
+    for (int c = 0; c < channels; c += kPairChannels) {
+      const auto [low, high] = get_pair<T>(from, c);
+      put(to[r] + c, low);
+      put(to[r] + c + kLanes, high);
+    }
+  }
+}
+
+/// Converts `count` plain rows, each at `row_at(r)`. One tight loop keeps many loads in flight.
+template <class RowAt>
+void read_plain_rows(DType dtype, RowAt row_at, int count, int channels, Matrix to) {
+  using enum DType;
+  if (dtype == f32) return read_plain_rows_as<f32>(row_at, count, channels, to);
+  if (dtype == f16) return read_plain_rows_as<f16>(row_at, count, channels, to);
+  read_plain_rows_as<bf16>(row_at, count, channels, to);
+}
+
 using RowOfFloats = float[padded(kMaxHeadSize)];
 
 HWY_NOINLINE inline void read_with_scale_bytes(const Rows& rows, Slot slot, int head, int channels,

@@ -1,6 +1,8 @@
 // Rows of one head lie too far apart for the hardware to fetch ahead, so the kernels do.
 #pragma once
 
+#include <utility>
+
 #include "cpu/kernels/simd.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -10,6 +12,13 @@ namespace foveal::cpu::HWY_NAMESPACE {
 HWY_INLINE void prefetch_line([[maybe_unused]] const std::byte* at) {
 #ifdef __GNUC__
   __builtin_prefetch(at, 0, 2);
+#endif
+}
+
+/// Into the level 1 cache.
+HWY_INLINE void prefetch_line_near([[maybe_unused]] const std::byte* at) {
+#ifdef __GNUC__
+  __builtin_prefetch(at, 0, 3);
 #endif
 }
 
@@ -23,41 +32,49 @@ HWY_INLINE void prefetch(const std::byte* from, int64_t bytes) {
 /// all at once they would fill the core's queue of misses, and stall it.
 class Lookahead {
  public:
-  void clear() { count_ = next_ = 0; }
+  void clear() { runs_ = next_ = rows_ = 0; }
 
-  /// Rows beyond the capacity are left to the hardware.
-  void add(const std::byte* row, int64_t bytes) {
-    if (count_ < kCapacity) rows_[count_++] = {row, bytes};
+  /// `count` rows, `stride` bytes apart. Those beyond the capacity are left to the hardware.
+  void add(const std::byte* first, int bytes, int count = 1, int64_t stride = 0) {
+    if (runs_ == kCapacity || count <= 0) return;
+    queue_[runs_++] = {first, stride, count, bytes};
+    rows_ += count;
   }
 
   /// The rows are due when `advance` has been told of this much work.
   void spread_over(int64_t work) {
-    price_ = work / (count_ + 1);
+    price_ = work / (rows_ + 1);
     credit_ = price_;
   }
 
   HWY_INLINE void advance(int64_t work) {
     int64_t credit = credit_ + work;
-    int next = next_;
-    for (; next < count_ && credit >= price_; ++next, credit -= price_) {
-      prefetch(rows_[next].data, rows_[next].bytes);
+    while (next_ < runs_ && credit >= price_) {
+      Run run = queue_[next_];
+      for (; run.count > 0 && credit >= price_; --run.count, credit -= price_) {
+        prefetch(std::exchange(run.first, run.first + run.stride), run.bytes);
+      }
+      queue_[next_] = run;
+      next_ += run.count == 0 ? 1 : 0;
     }
     credit_ = credit;
-    next_ = next;
   }
 
  private:
   static constexpr int kCapacity = 1024;
-  struct Bytes {
-    const std::byte* data;
-    int64_t bytes;
+  struct Run {
+    const std::byte* first;
+    int64_t stride;
+    int count;
+    int bytes;
   };
 
-  int count_ = 0;
+  int runs_ = 0;
   int next_ = 0;
+  int rows_ = 0;
   int64_t price_ = 0;
   int64_t credit_ = 0;
-  Bytes rows_[kCapacity];
+  Run queue_[kCapacity];
 };
 
 }  // namespace foveal::cpu::HWY_NAMESPACE

@@ -12,6 +12,12 @@ namespace foveal::cpu::HWY_NAMESPACE {
 /// A block of the result stays in registers, beside a row of B and an element of A.
 inline constexpr int kBlockRows = 6;
 inline constexpr int kBlockVectors = kRegisters / 8;
+/// Blocks of half the width have room for more rows.
+inline constexpr int kNarrowBlockRows = 8;
+
+constexpr int most_block_rows(int vectors) {
+  return 2 * vectors <= kBlockVectors ? kNarrowBlockRows : kBlockRows;
+}
 
 /// C = A B, or C += A B.
 struct Product {
@@ -51,13 +57,14 @@ void multiply_block(const Product& product, int row, int column) {
     }
   }
 
-  const Matrix c = product.c.from(row, column);
+  Matrix c = product.c.from(row, column);
   const bool accumulate = product.accumulate;
   FOVEAL_UNROLL
   for (int r = 0; r < Rows; ++r) {
+    float* sums_of_row = next_row(c);
     FOVEAL_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      float* to = c[r] + v * kLanes;
+      float* to = sums_of_row + v * kLanes;
       put(to, accumulate ? sums[r * Vectors + v] + get(to) : sums[r * Vectors + v]);
     }
   }
@@ -65,7 +72,9 @@ void multiply_block(const Product& product, int row, int column) {
 
 template <class Step, int... Shape>
 constexpr auto block_table(std::integer_sequence<int, Shape...> /*shapes*/) {
-  return std::array{&multiply_block<Step, Shape / kBlockVectors + 1, Shape % kBlockVectors + 1>...};
+  return std::array{&multiply_block<
+      Step, std::min(Shape / kBlockVectors + 1, most_block_rows(Shape % kBlockVectors + 1)),
+      Shape % kBlockVectors + 1>...};
 }
 
 /// `columns` is rounded up to whole vectors. A strip of B stays in the level 1 cache for all rows.
@@ -73,13 +82,14 @@ constexpr auto block_table(std::integer_sequence<int, Shape...> /*shapes*/) {
 template <class Step = FloatStep, class Callback>
 HWY_INLINE void multiply(const Product& product, int rows, int columns, Callback between_blocks) {
   static constexpr auto kBlocks =
-      block_table<Step>(std::make_integer_sequence<int, kBlockRows * kBlockVectors>());
+      block_table<Step>(std::make_integer_sequence<int, kNarrowBlockRows * kBlockVectors>());
   for (int column = 0; column < columns; column += kBlockVectors * kLanes) {
     const int vectors = std::min(kBlockVectors, ceil_div(columns - column, kLanes));
+    const int most = most_block_rows(vectors);
     for (int row = 0, count = 0; row < rows; row += count) {
       // Two middling blocks hide the latency of their sums better than a full and a small one.
       const int left = rows - row;
-      count = left <= kBlockRows ? left : std::min(kBlockRows, (left + 1) / 2);
+      count = left <= most ? left : std::min(most, (left + 1) / 2);
       between_blocks(count * vectors * kLanes * product.depth);
       kBlocks[(count - 1) * kBlockVectors + vectors - 1](product, row, column);
     }

@@ -12,7 +12,9 @@ template <class Products>
 class PipelinedEngine {
  public:
   PipelinedEngine(const Job& job, const Task& task, const Scratch& scratch)
-      : p_(*job.problem), task_(task), scratch_(scratch), products_(p_, task, scratch) {}
+      : p_(*job.problem), task_(task), scratch_(scratch), products_(p_, task, scratch) {
+    products_.load_queries({0, task.rows()});
+  }
 
   void attend(const KeyTile& tile, const KeyTile& next, const Scorer& scorer,
               const OnlineSoftmax& softmax) {
@@ -21,7 +23,7 @@ class PipelinedEngine {
     softmax_ = &softmax;
     const int head = task_.kv_heads.first;
     products_.load(keys_of(p_, tile, head), values_of(p_, tile, head));
-    foresee_after(p_, task_, scratch_, tile, 0, next, upcoming_);
+    upcoming_.spread_over(foresee_after(p_, task_, scratch_, tile, 0, next, upcoming_));
 
     Stage weighed;
     weighing_ = {};

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/attend.hpp"
+#include "cpu/kernels/foresight.hpp"
 #include "cpu/kernels/matmul.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -17,9 +18,9 @@ class FloatProducts {
   using Weights = WeightsInPlace;
 
   FloatProducts(const Problem& p, const Task& task, const Scratch& scratch)
-      : p_(p), scratch_(scratch) {
-    read_queries(p, task, scratch);
-  }
+      : p_(p), task_(task), scratch_(scratch) {}
+
+  void load_queries(Span rows) const { read_queries(p_, task_, scratch_, rows); }
 
   void load(const Columns& keys, const Columns& values) const {
     keys.read_transposed(scratch_.staged, scratch_.transposed_keys);
@@ -49,12 +50,14 @@ class FloatProducts {
 
  private:
   const Problem& p_;
+  const Task& task_;
   const Scratch& scratch_;
 };
 
 /// After the task's key head `h` of `tile` comes its next head, the next tile or the output.
-inline void foresee_after(const Problem& p, const Task& task, const Scratch& scratch,
-                          const KeyTile& tile, int h, const KeyTile& next, Lookahead& upcoming) {
+/// Returns the work over which to spread them.
+inline int64_t foresee_after(const Problem& p, const Task& task, const Scratch& scratch,
+                             const KeyTile& tile, int h, const KeyTile& next, Lookahead& upcoming) {
   const bool is_last = h + 1 == task.kv_heads.count;
   const KeyTile& later = is_last ? next : tile;
   const int head = task.kv_heads.first + (is_last ? 0 : h + 1);
@@ -71,14 +74,18 @@ inline void foresee_after(const Problem& p, const Task& task, const Scratch& scr
     scores += tile.columns_within(scratch.rows[r].visible).size() *
               std::min(kSampled, task.rows_per_head() - r);
   }
-  upcoming.spread_over(scores * (p.d + p.dv) * 7 / 8);
+  return scores * (p.d + p.dv) * 7 / 8;
 }
 
 template <class Products>
 class PrefillEngine {
  public:
   PrefillEngine(const Job& job, const Task& task, const Scratch& scratch)
-      : p_(*job.problem), task_(task), scratch_(scratch), products_(p_, task, scratch) {}
+      : p_(*job.problem),
+        schedule_(job.schedule),
+        task_(task),
+        scratch_(scratch),
+        products_(p_, task, scratch) {}
 
   void attend(const KeyTile& tile, const KeyTile& next, const Scorer& scorer,
               const OnlineSoftmax& softmax) {
@@ -86,7 +93,9 @@ class PrefillEngine {
     for (int h = 0; h < task_.kv_heads.count; ++h) {
       const int head = task_.kv_heads.first + h;
       products_.load(keys_of(p_, tile, head), values_of(p_, tile, head));
-      foresee_after(p_, task_, scratch_, tile, h, next, upcoming_);
+      const int64_t work = foresee_after(p_, task_, scratch_, tile, h, next, upcoming_);
+      if (ends_task(next)) foresee_next_task();
+      upcoming_.spread_over(work);
       for (int r = 0; r < per_head; r += Products::kPanelRows) {
         const Span rows{h * per_head + r, std::min(Products::kPanelRows, per_head - r)};
         const Panel panel = scorer.panel(tile, rows);
@@ -96,16 +105,31 @@ class PrefillEngine {
   }
 
  private:
+  /// A guess, which `key_ranges` can mislead.
+  [[nodiscard]] bool ends_task(const KeyTile& next) const {
+    return next.first >= scratch_.rows[task_.rows() - 1].visible.hi;
+  }
+
+  void foresee_next_task() {
+    if (schedule_.splits > 1 || schedule_.kv_heads > 1 || p_.lists_keys()) return;
+    const Task* next = scratch_.feed->peek();
+    if (next == nullptr) return;
+    foresee_first_tile(p_, *next, schedule_.tile_keys, upcoming_);
+    foresee_queries(p_.q, p_.d, p_, *next, ceil_div(Products::kPanelRows, next->members.count),
+                    upcoming_);
+  }
+
   void attend_to_panel(const KeyTile& tile, const Panel& panel, const Scorer& scorer,
                        const OnlineSoftmax& softmax) {
     const KeyRange scored = whole_blocks(panel.columns, Products::kColumns);
-    terms_.clear();
-    scorer.foresee(tile, panel, terms_);
-    terms_.spread_over(int64_t{panel.rows.count} * scored.size() * p_.d * 3 / 4);
+    soon_.clear();
+    scorer.foresee(tile, panel, soon_);
+    load_queries_through(panel.rows);
+    soon_.spread_over(int64_t{panel.rows.count} * scored.size() * p_.d * 3 / 4);
 
     products_.score(panel.rows, scored, scratch_.scores, [&](int work) {
       upcoming_.advance(work);
-      terms_.advance(work);
+      soon_.advance(work);
     });
     scorer.finish(tile, panel, scored, scratch_.scores);
     softmax.weigh<typename Products::Weights>(panel.rows, scored, scratch_.scores,
@@ -114,13 +138,26 @@ class PrefillEngine {
                          [&](int work) { upcoming_.advance(work); });
   }
 
+  /// Queries are read when a panel first needs them, so that memory delivers the next panel's
+  /// during its products.
+  void load_queries_through(Span rows) {
+    const int end = rows.end();
+    if (end <= queries_loaded_) return;
+    products_.load_queries({queries_loaded_, end - queries_loaded_});
+    queries_loaded_ = end;
+    const int next = std::min(Products::kPanelRows, task_.rows() - end);
+    foresee_rows(p_.q, p_.d, p_, task_, std::span(scratch_.rows + end, next), soon_);
+  }
+
   const Problem& p_;
+  const Schedule& schedule_;
   const Task& task_;
   const Scratch& scratch_;
   Products products_;
+  int queries_loaded_ = 0;
   Lookahead upcoming_;
-  /// The bias and mask of the current panel.
-  Lookahead terms_;
+  /// The bias and mask of the current panel, and the queries of the next.
+  Lookahead soon_;
 };
 
 }  // namespace foveal::cpu::HWY_NAMESPACE

@@ -76,21 +76,33 @@ HWY_INLINE std::byte* row_of(const Rows& array, const Problem& p, const Task& ta
   return array.row(query_slot(p, task.sequence, row.query), row.head);
 }
 
-/// Calls `read(r, slot, head)` for the query of each of the task's rows.
+/// The bytes from each of a key head's rows of q or out to the next, if they are all the same.
+HWY_INLINE std::optional<int64_t> row_stride(const Rows& array, const Task& task) {
+  if (task.members.count == 1) return array.token_stride;
+  if (task.queries.count == 1) return array.head_stride;
+  return {};
+}
+
+/// Calls `read(r, slot, head)` for the query of each row in `span`.
 template <class Read>
-HWY_INLINE void for_each_query(const Problem& p, const Task& task, const Row* rows, Read read) {
+HWY_INLINE void for_each_query(const Problem& p, const Task& task, const Row* rows, Span span,
+                               Read read) {
   const int64_t bytes = int64_t{p.d} * stride_bytes(p.q.dtype);
-  const int count = task.rows();
-  for (int r = -kRowsAhead; r < count; ++r) {
-    if (r + kRowsAhead < count && p.q.has_adjacent_channels()) {
+  const int end = span.end();
+  for (int r = span.first - kRowsAhead; r < end; ++r) {
+    if (r + kRowsAhead < end && p.q.has_adjacent_channels()) {
       prefetch(row_of(p.q, p, task, rows[r + kRowsAhead]), bytes);
     }
-    if (r >= 0) read(r, query_slot(p, task.sequence, rows[r].query), rows[r].head);
+    if (r >= span.first) read(r, query_slot(p, task.sequence, rows[r].query), rows[r].head);
   }
 }
 
-inline void read_queries(const Problem& p, const Task& task, const Scratch& scratch) {
-  for_each_query(p, task, scratch.rows, [&](int r, Slot slot, int head) {
+inline void read_queries(const Problem& p, const Task& task, const Scratch& scratch, Span span) {
+  if (is_plain(p.q, p.d) && !p.qkv_bias.q) {
+    const auto row_at = [&](int r) { return row_of(p.q, p, task, scratch.rows[span.first + r]); };
+    return read_plain_rows(p.q.dtype, row_at, span.count, p.d, scratch.queries.from(span.first));
+  }
+  for_each_query(p, task, scratch.rows, span, [&](int r, Slot slot, int head) {
     read_query(p, slot, head, scratch.queries[r]);
   });
 }
@@ -123,6 +135,12 @@ struct Columns {
 
   /// Dequantizes the columns in `range` into consecutive rows of `to`.
   void read(KeyRange range, Matrix to) const {
+    if (is_plain(cache, channels)) {
+      const auto row_at = [cache = cache, slots = tile.slots + range.lo, head = head](int r) {
+        return cache.row(slots[r], head);
+      };
+      return read_plain_rows(cache.dtype, row_at, range.size(), channels, to);
+    }
     for (int j = range.lo; j < range.hi; ++j) {
       read_row(cache, tile.slots[j], head, channels, to[j - range.lo]);
     }
@@ -144,7 +162,10 @@ struct Columns {
 
   void foresee(Lookahead& lookahead) const {
     if (!cache.has_adjacent_channels()) return;
-    const int64_t bytes = row_bytes(cache.dtype, channels);
+    const auto bytes = static_cast<int>(row_bytes(cache.dtype, channels));
+    if (tile.is_evenly_spaced && !tile.filled.empty()) {
+      return lookahead.add(row(tile.filled.lo), bytes, tile.filled.size(), cache.token_stride);
+    }
     for (int j = tile.filled.lo; j < tile.filled.hi; ++j) lookahead.add(row(j), bytes);
   }
 };
@@ -160,7 +181,12 @@ HWY_INLINE Columns values_of(const Problem& p, const KeyTile& tile, int head) {
 inline void foresee_rows(const Rows& array, int channels, const Problem& p, const Task& task,
                          std::span<const Row> rows, Lookahead& lookahead) {
   if (!array.has_adjacent_channels()) return;
-  const int64_t bytes = int64_t{channels} * stride_bytes(array.dtype);
+  const int bytes = channels * stride_bytes(array.dtype);
+  const auto count = static_cast<int>(rows.size());
+  const std::optional<int64_t> stride = row_stride(array, task);
+  if (stride && count > 0 && rows.back().head / p.group() == rows[0].head / p.group()) {
+    return lookahead.add(row_of(array, p, task, rows[0]), bytes, count, *stride);
+  }
   for (const Row& row : rows) lookahead.add(row_of(array, p, task, row), bytes);
 }
 

@@ -178,7 +178,7 @@ class Scorer {
         const Row& row = rows_[panel.rows.first + i];
         lookahead.add(
             term->at(task_.sequence.index, row.head, row.query, tile.keys[panel.columns.lo]),
-            panel.columns.size() * stride);
+            panel.columns.size() * stride_bytes(term->dtype));
       }
     }
   }

@@ -2,6 +2,7 @@
 // outputs are used where they lie, and a task takes many heads.
 #pragma once
 
+#include "cpu/kernels/foresight.hpp"
 #include "cpu/kernels/matmul.hpp"
 #include "cpu/kernels/rows.hpp"
 #include "cpu/kernels/softmax.hpp"
@@ -13,14 +14,15 @@ class ShortAttention {
  public:
   ShortAttention(const Problem& p, const Task& task, const Scratch& scratch, KeyRange keys)
       : p_(p), task_(task), scratch_(scratch), scorer_(p, task, scratch.rows) {
-    tile_.locate(p, task, keys, 0, kMaxTileKeys);
+    tile_.locate(p, task, keys, 0, kTileKeys);
   }
 
   void run() {
     const int per_head = task_.rows_per_head();
+    if (const Task* next = scratch_.feed->peek()) foresee(*next);
     for (int h = 0; h < task_.kv_heads.count; ++h) {
+      upcoming_.advance(per_head * tile_.filled.size() * kPassWork);
       const Matrix values = load(task_.kv_heads.first + h);
-      foresee_after(h);
       for (int r = 0; r < per_head; r += kPanelRows) {
         const Span rows{h * per_head + r, std::min(kPanelRows, per_head - r)};
         attend_to_panel(scorer_.panel(tile_, rows), values);
@@ -30,6 +32,15 @@ class ShortAttention {
 
  private:
   static constexpr int kPanelRows = 4 * kBlockRows;
+  /// A pass over the scores takes about as long as this many multiplications for each.
+  static constexpr int kPassWork = 8;
+
+  /// For each row of a panel: its largest score, the sum of its weights and what normalizes them.
+  struct RowStates {
+    float tops[kMaxPanelRows];
+    float sums[kMaxPanelRows];
+    float factors[kMaxPanelRows];
+  };
 
   /// Transposes the keys. Returns the values, from the tile's first filled column.
   [[nodiscard]] Matrix load(int head) const {
@@ -49,35 +60,40 @@ class ShortAttention {
     const int count = panel.rows.count;
     const std::optional<Matrix> direct = view(p_.out, p_.dv, rows);
     const Matrix outs = direct.value_or(scratch_.segment.outs);
-    Mass masses[kPanelRows];
-    float shares[kPanelRows];
+    RowStates states;
+    clear_vectors(states.sums, count);
     if (panel.columns.empty()) {
       for (int i = 0; i < count; ++i) close_row(p_, task_.sequence, rows[i], {});
     } else {
       const auto between_blocks = [&](int work) { upcoming_.advance(work); };
       const KeyRange scored = whole_vectors(panel.columns);
-      // Without gaps between the rows, one loop takes all their exponentials.
-      const Matrix weights{scratch_.scores[1], scored.size()};
-      const Matrix by_column = weights.from(0, -scored.lo);
+      const Matrix weights = scratch_.scores.from(0, scored.lo);
       multiply({.a = queries(rows, count),
                 .b = scratch_.transposed_keys.from(0, scored.lo),
                 .c = weights,
                 .depth = p_.d},
                count, scored.size(), between_blocks);
-      scorer_.finish(tile_, panel, scored, by_column);
-      softmax(rows, count, weights, masses, shares);
-      multiply({.a = by_column.from(0, panel.columns.lo),
+      scorer_.finish(tile_, panel, scored, scratch_.scores);
+      if (scored.size() == kLanes) {
+        // With a constant width there are no loops within a row.
+        softmax(rows, count, weights, kLanes, states);
+      } else {
+        softmax(rows, count, weights, scored.size(), states);
+      }
+      multiply({.a = scratch_.scores.from(0, panel.columns.lo),
                 .b = values.from(panel.columns.lo - tile_.filled.lo),
                 .c = outs,
                 .depth = panel.columns.size()},
                count, p_.dv, between_blocks);
     }
+    const bool has_empty_rows = std::count(states.sums, states.sums + count, 0.0F) > 0;
+    if (direct && !has_empty_rows && !p_.qkv_bias.v) return;
     for (int i = 0; i < count; ++i) {
       // Even a weight of 0 lets in a NaN from a key that only other rows see.
-      if (masses[i].sum == 0) {
+      if (states.sums[i] == 0) {
         clear_vectors(outs[i], p_.dv);
       } else {
-        add_value_bias(p_, rows[i], shares[i], outs[i]);
+        add_value_bias(p_, rows[i], states.factors[i] * states.sums[i], outs[i]);
       }
       if (direct) continue;
       write_numbers(outs[i], 1, p_.dv, row_of(p_.out, p_, task_, rows[i]), p_.out.dtype,
@@ -85,42 +101,86 @@ class ShortAttention {
     }
   }
 
-  /// Replaces scores by normalized weights, which add up to `shares`.
-  void softmax(const Row* rows, int count, Matrix x, Mass* masses, float* shares) const {
-    const auto width = static_cast<int>(x.stride);
-    for (int i = 0; i < count; ++i) {
-      const float top = max_of(largest_of(x[i], {0, width}));
-      masses[i].reference = top * scorer_.unit();
-      const Vec reference = splat(finite_reference(top));
-      for (int j = 0; j < width; j += kLanes) put(x[i] + j, get(x[i] + j) - reference);
-    }
+  /// Replaces scores by normalized weights. Four rows at a time share the steps across lanes.
+  HWY_INLINE void softmax(const Row* rows, int count, Matrix x, int width, RowStates& states) {
     const Exponential exponential(scorer_.unit());
-    clear_vectors(x[count], (kInterleave - 1) * kLanes);
-    for (float* at = x[0]; at < x[count]; at += kInterleave * kLanes) {
-      Vec vectors[kInterleave];
-      FOVEAL_UNROLL
-      for (int v = 0; v < kInterleave; ++v) vectors[v] = get(at + v * kLanes);
-      exponential.apply(vectors);
-      FOVEAL_UNROLL
-      for (int v = 0; v < kInterleave; ++v) put(at + v * kLanes, vectors[v]);
+    const int fours = count & -4;
+    for (int i = 0; i < fours; i += 4) find_tops<4>(x.from(i), width, states.tops + i);
+    for (int i = fours; i < count; ++i) find_tops<1>(x.from(i), width, states.tops + i);
+    upcoming_.advance(count * width * kPassWork);
+    for (int i = 0; i < fours; i += 4) {
+      weigh<4>(exponential, x.from(i), width, states.tops + i, states.sums + i);
     }
-    for (int i = 0; i < count; ++i) {
-      Vec sum = get(x[i]);
-      for (int j = kLanes; j < width; j += kLanes) sum += get(x[i] + j);
-      masses[i].sum = sum_of(sum);
+    for (int i = fours; i < count; ++i) {
+      weigh<1>(exponential, x.from(i), width, states.tops + i, states.sums + i);
     }
+    upcoming_.advance(count * width * kPassWork);
+    find_factors(rows, count, states);
     for (int i = 0; i < count; ++i) {
-      const float factor = close_row(p_, task_.sequence, rows[i], masses[i]);
-      shares[i] = factor * masses[i].sum;
-      for (int j = 0; j < width; j += kLanes) put(x[i] + j, get(x[i] + j) * splat(factor));
+      const Vec factor = splat(states.factors[i]);
+      for (int j = 0; j < width; j += kLanes) put(x[i] + j, get(x[i] + j) * factor);
+    }
+  }
+
+  HWY_INLINE void find_factors(const Row* rows, int count, RowStates& states) const {
+    if (p_.lse || p_.sinks) {
+      for (int i = 0; i < count; ++i) {
+        const Mass mass{states.tops[i] * scorer_.unit(), states.sums[i]};
+        states.factors[i] = write_lse(p_, task_.sequence, rows[i], mass);
+      }
+      return;
+    }
+    for (int i = 0; i < count; i += kLanes) {
+      const Vec sums = get(states.sums + i);
+      put(states.factors + i, hn::IfThenZeroElse(sums == zero(), splat(1) / sums));
+    }
+  }
+
+  template <int Count>
+  HWY_INLINE static void find_tops(Matrix x, int width, float* tops) {
+    Vec lanes[Count];
+    FOVEAL_UNROLL
+    for (int i = 0; i < Count; ++i) lanes[i] = largest_of(x[i], {0, width});
+    if constexpr (Count == 4) {
+      put_reduced<Largest>(tops, lanes);
+    } else {
+      *tops = max_of(*lanes);
+    }
+  }
+
+  template <int Count>
+  HWY_INLINE static void weigh(const Exponential& exponential, Matrix x, int width,
+                               const float* tops, float* sums) {
+    Vec references[Count];
+    Vec lanes[Count];
+    FOVEAL_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      references[i] = splat(finite_reference(tops[i]));
+      lanes[i] = zero();
+    }
+    for (int j = 0; j < width; j += kLanes) {
+      Vec weights[Count];
+      FOVEAL_UNROLL
+      for (int i = 0; i < Count; ++i) weights[i] = get(x[i] + j) - references[i];
+      exponential.apply(weights);
+      FOVEAL_UNROLL
+      for (int i = 0; i < Count; ++i) {
+        put(x[i] + j, weights[i]);
+        lanes[i] += weights[i];
+      }
+    }
+    if constexpr (Count == 4) {
+      put_reduced<Sum>(sums, lanes);
+    } else {
+      *sums = sum_of(*lanes);
     }
   }
 
   /// A panel's rows of q or out where they lie, if they can be used so.
   [[nodiscard]] std::optional<Matrix> view(const Rows& array, int channels, const Row* rows) const {
-    if (task_.members.count > 1 && task_.queries.count > 1) return {};
-    const int64_t stride = task_.members.count > 1 ? array.head_stride : array.token_stride;
-    return in_place(array, channels, row_of(array, p_, task_, *rows), stride);
+    const std::optional<int64_t> stride = row_stride(array, task_);
+    if (!stride) return {};
+    return in_place(array, channels, row_of(array, p_, task_, *rows), *stride);
   }
 
   [[nodiscard]] Matrix queries(const Row* rows, int count) const {
@@ -133,20 +193,12 @@ class ShortAttention {
     return scratch_.queries;
   }
 
-  /// After the task's key head `h` comes the next one. This head's output comes before that.
-  void foresee_after(int h) {
-    const int per_head = task_.rows_per_head();
-    const std::span<const Row> rows(scratch_.rows + int64_t{h} * per_head, per_head);
-    upcoming_.clear();
-    if (h + 1 < task_.kv_heads.count) {
-      const int head = task_.kv_heads.first + h + 1;
-      const std::span<const Row> later(rows.data() + per_head, per_head);
-      keys_of(p_, tile_, head).foresee(upcoming_);
-      foresee_rows(p_.q, p_.d, p_, task_, later, upcoming_);
-      values_of(p_, tile_, head).foresee(upcoming_);
-      foresee_rows(p_.out, p_.dv, p_, task_, later, upcoming_);
-    }
-    upcoming_.spread_over(int64_t{per_head} * tile_.filled.size() * (p_.d + p_.dv));
+  void foresee(const Task& next) {
+    foresee_first_tile(p_, next, kTileKeys, upcoming_);
+    foresee_queries(p_.q, p_.d, p_, next, next.queries.count, upcoming_);
+    foresee_queries(p_.out, p_.dv, p_, next, next.queries.count, upcoming_);
+    upcoming_.spread_over(int64_t{task_.rows()} * tile_.filled.size() *
+                          (p_.d + p_.dv + 3 * kPassWork));
   }
 
   const Problem& p_;

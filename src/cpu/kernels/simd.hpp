@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "cpu/workspace.hpp"
 
@@ -36,6 +37,25 @@ HWY_INLINE IntVec bits_of(Vec x) { return hn::BitCast(Ints(), x); }
 HWY_INLINE Vec from_bits(IntVec bits) { return hn::BitCast(Floats(), bits); }
 HWY_INLINE float sum_of(Vec x) { return hn::GetLane(hn::SumOfLanes(Floats(), x)); }
 HWY_INLINE float max_of(Vec x) { return hn::GetLane(hn::MaxOfLanes(Floats(), x)); }
+
+/// Keeps a vector in a register, and its value from the compiler. As an operand in memory it would
+/// be loaded for each use.
+HWY_INLINE Vec held(Vec x) {
+#if HWY_ARCH_X86 && defined(__GNUC__)
+  asm("" : "+v"(x.raw));
+#endif
+  return x;
+}
+
+/// Returns the first row, and moves on to the next. Left to itself, the compiler would keep an
+/// address for each row of an unrolled loop, more than there are registers.
+HWY_INLINE float* next_row(Matrix& rows) {
+  float* row = std::exchange(rows.data, rows.data + rows.stride);
+#ifdef __GNUC__
+  asm("" : "+r"(rows.data));
+#endif
+  return row;
+}
 
 /// `first`, `first + 1` and so on.
 HWY_INLINE IntVec counting_from(int first) {
@@ -69,10 +89,11 @@ HWY_INLINE void scale_floats(float* x, int count, float factor) {
   for (; c < count; ++c) x[c] *= factor;
 }
 
-HWY_INLINE void fill_vectors(float* x, int count, Vec value) {
-  for (int c = 0; c < count; c += kLanes) put(x + c, value);
+HWY_INLINE void clear_vectors(float* x, int count) {
+  // The compiler would make a `memset` of this, which takes longer to start than a row to write.
+  const Vec zeros = held(zero());
+  for (int c = 0; c < count; c += kLanes) put(x + c, zeros);
 }
-HWY_INLINE void clear_vectors(float* x, int count) { fill_vectors(x, count, zero()); }
 
 /// While it lives, results too small for a normal f32 are 0. Intel's cores take a hundred times as
 /// long to produce a subnormal, and the weights of distant keys would make many.
@@ -101,6 +122,47 @@ HWY_INLINE void transpose_quads(Vec (&x)[4]) {
   x[3] = hn::InterleaveUpper(d, high02, high13);
 }
 
+#if HWY_TARGET == HWY_AVX3
+/// Transposes the 128-bit parts of four vectors.
+HWY_INLINE void transpose_parts(Vec (&x)[4]) {
+  const auto even = [](Vec a, Vec b) HWY_ATTR {
+    return Vec{_mm512_maskz_shuffle_f32x4(0xFFFF, a.raw, b.raw, 0x88)};
+  };
+  const auto odd = [](Vec a, Vec b) HWY_ATTR {
+    return Vec{_mm512_maskz_shuffle_f32x4(0xFFFF, a.raw, b.raw, 0xDD)};
+  };
+  const Vec evens[] = {even(x[0], x[1]), even(x[2], x[3])};
+  const Vec odds[] = {odd(x[0], x[1]), odd(x[2], x[3])};
+  x[0] = even(evens[0], evens[1]);
+  x[1] = even(odds[0], odds[1]);
+  x[2] = odd(evens[0], evens[1]);
+  x[3] = odd(odds[0], odds[1]);
+}
+
+/// Transposes `kLanes` rows. `columns` is rounded up to whole vectors. Each is loaded once, as 16
+/// rows of a cache often share one set of the level 1 cache.
+HWY_INLINE void transpose(Matrix from, int columns, Matrix to) {
+  for (int c = 0; c < columns; c += kLanes) {
+    Matrix source = from.from(0, c);
+    Vec x[4][4];
+    FOVEAL_UNROLL
+    for (int group = 0; group < 4; ++group) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < 4; ++i) x[group][i] = get(next_row(source));
+      transpose_quads(x[group]);
+    }
+    FOVEAL_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      Vec parts[] = {x[0][i], x[1][i], x[2][i], x[3][i]};
+      transpose_parts(parts);
+      FOVEAL_UNROLL
+      for (int part = 0; part < 4; ++part) x[part][i] = parts[part];
+    }
+    FOVEAL_UNROLL
+    for (int i = 0; i < kLanes; ++i) put(next_row(to), x[i / 4][i % 4]);
+  }
+}
+#else
 /// Four floats from every fourth row, side by side.
 template <int Lanes = kLanes>
 HWY_INLINE auto get_quads(const float* from, int64_t stride) {
@@ -124,25 +186,44 @@ HWY_INLINE void transpose(Matrix from, int columns, Matrix to) {
     for (int i = 0; i < 4; ++i) put(to[c + i], x[i]);
   }
 }
+#endif
 
-/// Adds up the 128-bit parts of a vector.
-template <int Lanes = kLanes, class V>
-HWY_INLINE auto sum_of_quads(V x) {
+struct Sum {
+  template <class V>
+  HWY_INLINE static V of(V a, V b) {
+    return a + b;
+  }
+};
+struct Largest {
+  template <class V>
+  HWY_INLINE static V of(V a, V b) {
+    return hn::Max(a, b);
+  }
+};
+
+/// Combines the 128-bit parts of a vector.
+template <class Operation, int Lanes = kLanes, class V>
+HWY_INLINE auto reduce_quads(V x) {
   if constexpr (Lanes == 4) {
     return x;
   } else {
     const hn::FixedTag<float, Lanes / 2> half;
-    return sum_of_quads<Lanes / 2>(hn::LowerHalf(half, x) + hn::UpperHalf(half, x));
+    return reduce_quads<Operation, Lanes / 2>(
+        Operation::of(hn::LowerHalf(half, x), hn::UpperHalf(half, x)));
   }
 }
 
-/// Stores the sums of four vectors.
-HWY_INLINE void put_sums(float* to, Vec a, Vec b, Vec c, Vec e) {
+/// Combines the lanes of each of four vectors, and stores the four results.
+template <class Operation>
+HWY_INLINE void put_reduced(float* to, const Vec* x) {
   const Floats d;
-  const Vec ac = hn::InterleaveLower(d, a, c) + hn::InterleaveUpper(d, a, c);
-  const Vec be = hn::InterleaveLower(d, b, e) + hn::InterleaveUpper(d, b, e);
-  const Vec all = hn::InterleaveLower(d, ac, be) + hn::InterleaveUpper(d, ac, be);
-  hn::StoreU(sum_of_quads(all), hn::FixedTag<float, 4>(), to);
+  const Vec even =
+      Operation::of(hn::InterleaveLower(d, x[0], x[2]), hn::InterleaveUpper(d, x[0], x[2]));
+  const Vec odd =
+      Operation::of(hn::InterleaveLower(d, x[1], x[3]), hn::InterleaveUpper(d, x[1], x[3]));
+  const Vec all =
+      Operation::of(hn::InterleaveLower(d, even, odd), hn::InterleaveUpper(d, even, odd));
+  hn::StoreU(reduce_quads<Operation>(all), hn::FixedTag<float, 4>(), to);
 }
 
 }  // namespace foveal::cpu::HWY_NAMESPACE

@@ -86,9 +86,14 @@ class OnlineSoftmax {
   /// `scores` and `weights` are [row of the panel][column].
   template <class Format>
   void weigh(Span rows, KeyRange scored, Matrix scores, Matrix weights) const {
-    for (int i = 0; i < rows.count; ++i) admit(rows.first + i, scored, scores[i]);
-    for (int i = 0; i < rows.count; ++i)
-      weigh_row<Format>(rows.first + i, scored, scores[i], weights[i]);
+    // With a constant width the loops over a row unroll.
+    if (scored.lo == 0 && scored.hi == kMaxTileKeys) {
+      return weigh_rows<Format>(rows, {0, kMaxTileKeys}, scores, weights);
+    }
+    if (scored.lo == 0 && scored.hi == kTileKeys) {
+      return weigh_rows<Format>(rows, {0, kTileKeys}, scores, weights);
+    }
+    weigh_rows<Format>(rows, scored, scores, weights);
   }
 
   void end_segment() const {
@@ -99,6 +104,17 @@ class OnlineSoftmax {
   }
 
  private:
+  template <class Format>
+  HWY_INLINE void weigh_rows(Span rows, KeyRange scored, Matrix scores, Matrix weights) const {
+    // A copy, which no store of a vector can alias.
+    const OnlineSoftmax self = *this;
+    self.admit(rows.first, scored, scores[0]);
+    for (int i = 0; i < rows.count; ++i) {
+      if (i + 1 < rows.count) self.admit(rows.first + i + 1, scored, scores[i + 1]);
+      self.weigh_row<Format>(rows.first + i, scored, scores[i], weights[i]);
+    }
+  }
+
   template <class Format, int Count>
   HWY_INLINE static void weigh_vectors(const Exponential& exponential, const float* scores,
                                        int column, Vec reference, Vec& sum, float* weights) {

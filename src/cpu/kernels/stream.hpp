@@ -44,12 +44,20 @@ HWY_INLINE Pair unscaled_pair(const std::byte* block, int within) {
   return {block_codes<T>(block, within), block_codes<T>(block, within + kLanes)};
 }
 
-/// Keeps a loaded vector in a register. As an operand in memory it would be loaded for each use.
-HWY_INLINE Vec held(Vec x) {
-#if HWY_ARCH_X86 && defined(__GNUC__)
-  asm("" : "+v"(x.raw));
-#endif
-  return x;
+/// Fetches one of `shares` equal parts of a step in `Keys` rows. Spread among the products, the
+/// requests do not stall the core. f32 is too wide to wait even for the level 2 cache, so what
+/// follows each row, usually the next head, is also brought near.
+template <DType T, int Keys>
+HWY_INLINE void fetch_share(const std::byte* const* ahead, const std::byte* const* rows, int64_t at,
+                            int64_t row_bytes, int share, int shares) {
+  constexpr int kLines = ceil_div<int>(kStepBytes<T>, kCacheLine);
+  FOVEAL_UNROLL
+  for (int i = 0; i < Keys * kLines; ++i) {
+    if (i * shares / (Keys * kLines) != share) continue;
+    const int64_t line = at + int64_t{i % kLines} * kCacheLine;
+    prefetch_line(ahead[i / kLines] + line);
+    if (T == DType::f32) prefetch_line_near(rows[i / kLines] + row_bytes + line);
+  }
 }
 
 /// Writes `scores[row][key]`.
@@ -73,11 +81,6 @@ void dot_keys(const Stream& keys, Matrix queries, float* scores) {
     const float* factors = keys.factors + first;
     for (int64_t at = 0; at < bytes; at += kStepBytes<T>, factors += kStreamKeys) {
       FOVEAL_UNROLL
-      for (int j = 0; j < kKeys; ++j) {
-        for (int line = 0; line < kStepBytes<T>; line += kCacheLine)
-          prefetch_line(ahead[j] + at + line);
-      }
-      FOVEAL_UNROLL
       for (int within = 0; within < kStepChannels<T>; within += kPairChannels) {
         Vec key[2][kKeys];
         FOVEAL_UNROLL
@@ -90,6 +93,8 @@ void dot_keys(const Stream& keys, Matrix queries, float* scores) {
         for (int half = 0; half < 2; ++half, query.data += kLanes) {
           FOVEAL_UNROLL
           for (int r = 0; r < Rows; ++r) {
+            fetch_share<T, kKeys>(ahead, rows, at, bytes, (within / kLanes + half) * Rows + r,
+                                  kStepChannels<T> / kLanes * Rows);
             const Vec x = held(get(query[r]));
             FOVEAL_UNROLL
             for (int j = 0; j < kKeys; ++j) {
@@ -102,9 +107,7 @@ void dot_keys(const Stream& keys, Matrix queries, float* scores) {
     }
     float dots[kStreamRows * kKeys];
     FOVEAL_UNROLL
-    for (int i = 0; i < Rows * kKeys; i += 4) {
-      put_sums(dots + i, sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
-    }
+    for (int i = 0; i < Rows * kKeys; i += 4) put_reduced<Sum>(dots + i, sums + i);
     FOVEAL_UNROLL
     for (int r = 0; r < Rows; ++r) {
       memcpy(scores + r * kScoreStride + first, dots + r * kKeys, kKeys * sizeof(float));
@@ -147,19 +150,17 @@ struct ScaledWeights {
 /// `weights` is [row][key] with rows `Stride` apart, and moves on by `Advance` with each step.
 template <DType T, int Rows, int Stride, int Advance>
 HWY_INLINE void add_weighted(const Stream values, Matrix outs, const float* weights) {
-  const int64_t end = values.offset + offset_of<T>(values.channels);
+  constexpr bool kStepsAreLines = kStepBytes<T> >= kCacheLine;
+  const int64_t bytes = offset_of<T>(values.channels);
+  const int64_t end = values.offset + bytes;
   const float* factors = values.factors;
   const std::byte* tokens[kStreamKeys];
   int64_t fetched = values.offset;
   std::copy_n(values.tokens, kStreamKeys, tokens);
   for (int64_t at = values.offset; at < end;
        at += kStepBytes<T>, factors += kStreamKeys, weights += Advance) {
-    if (at >= fetched) {
-      FOVEAL_UNROLL
-      for (int j = 0; j < kStreamKeys; ++j) {
-        for (int line = 0; line < kStepBytes<T>; line += kCacheLine)
-          prefetch_line(values.ahead[j] + at + line);
-      }
+    if (!kStepsAreLines && at >= fetched) {
+      fetch_share<T, kStreamKeys>(values.ahead, tokens, at, bytes, 0, 1);
       fetched = at + kCacheLine - kStepBytes<T> + 1;
     }
     FOVEAL_UNROLL
@@ -174,6 +175,7 @@ HWY_INLINE void add_weighted(const Stream values, Matrix outs, const float* weig
                                                : stream_pair<T>(step, within, factors + j);
         FOVEAL_UNROLL
         for (int r = 0; r < Rows; ++r) {
+          if (kStepsAreLines) fetch_share<T, 1>(values.ahead + j, tokens + j, at, bytes, r, Rows);
           const Vec weight = splat(weights[r * Stride + j]);
           sums[2 * r] = hn::MulAdd(weight, low, sums[2 * r]);
           sums[2 * r + 1] = hn::MulAdd(weight, high, sums[2 * r + 1]);

@@ -1,0 +1,29 @@
+#include "cpu/task_feed.hpp"
+
+#include <utility>
+
+namespace foveal::cpu {
+
+std::optional<Task> TaskFeed::take() { return peeked_ ? std::exchange(peeked_, {}) : draw(); }
+
+const Task* TaskFeed::peek() {
+  const auto leaves_enough = [&] {
+    return tasks_.size() - claimed_.load(std::memory_order_relaxed) > 2 * grain_ * (workers_ - 1);
+  };
+  if (!peeked_ && (next_ < end_ || leaves_enough())) peeked_ = draw();
+  return peeked_ ? &*peeked_ : nullptr;
+}
+
+std::optional<Task> TaskFeed::draw() {
+  while (true) {
+    if (next_ == end_) {
+      next_ = claimed_.fetch_add(grain_, std::memory_order_relaxed);
+      end_ = next_ + grain_;
+    }
+    if (next_ >= tasks_.size()) return {};
+    // A unit of few queries leaves some of its pieces empty.
+    if (const Task task = tasks_[next_++]; task.queries.count > 0) return task;
+  }
+}
+
+}  // namespace foveal::cpu
