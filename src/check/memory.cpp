@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/encode.hpp"
 #include "core/footprint.hpp"
 #include "core/planner.hpp"
 
@@ -103,6 +104,8 @@ void fill(const Tensor& t, const std::function<double(const Index&)>& value) {
       store(to, static_cast<int32_t>(value(index)));
     } else if (t.dtype == DType::boolean) {
       store(to, static_cast<uint8_t>(value(index)));
+    } else if (t.dtype == DType::fp8) {
+      store(to, to_fp8(static_cast<float>(value(index))));
     } else {
       store_number(to, t.dtype, static_cast<float>(value(index)));
     }

@@ -52,7 +52,7 @@ class Memory {
 std::byte* address_of(const Tensor& t, const Index& index);
 void for_each_index(const Tensor& t, const std::function<void(const Index&)>& visit);
 
-/// Sets each element of a host tensor of floats, int32 or booleans.
+/// Sets each element of a host tensor of floats, fp8, int32 or booleans.
 void fill(const Tensor& t, const std::function<double(const Index&)>& value);
 void fill(const Tensor& t, double value);
 

@@ -101,6 +101,7 @@ Cases invariance_cases(int longest) {
   add([](Case& c) { c.window = Window{333, 0}, c.sinks = true; });
   add([](Case& c) { c.cache = Cache::partial, c.softcap = 30, c.alibi = true; });
   add([](Case& c) { c.k_dtype = c.v_dtype = fp8, c.scales = Scales::head; });
+  add([](Case& c) { c.dtype = c.k_dtype = c.v_dtype = fp8; });
   add([](Case& c) { c.k_dtype = c.v_dtype = q8_0, c.d = c.dv = 64; });
   cases.push_back({.batch = 5, .queries = 12, .keys = 12, .heads = 3, .kv_heads = 3});
   for (Case& c : cases) c.causal = c.batch_invariant = true;
@@ -136,7 +137,7 @@ TEST_P(Backends, BatchInvariantBits) {
         const Call call = alone(batch, p, s, first, count, staging);
         attention(call);
         const Results apart = placed.collect(sample.call);
-        if (agrees(apart.out, together.out, stride_bytes(c.dtype)) &&
+        if (agrees(apart.out, together.out, stride_bytes(p.out.dtype)) &&
             agrees(apart.lse, together.lse, 4))
           continue;
         if (differing.size() > 300) continue;

@@ -74,6 +74,50 @@ TEST_P(Routes, Fp8QueriesWithAnyScalesAndCache) {
   check(sweep.cases);
 }
 
+const Case kSeveralBlocks{.queries = 20, .keys = 400, .heads = 2, .d = 128, .dtype = fp8};
+
+/// Whole numbers keep the dot products exact on tensor cores that sum in few bits.
+TEST_P(Routes, Fp8ScoresOfAnySize) {
+  Cases cases;
+  for (const double scale : {1e-8, 0.05, 0.9, 3.0, 1e4, 1e9, 1e20}) {
+    cases.emplace_back(kSeveralBlocks).scale = scale;
+  }
+  for (const float size : {1.0F, 256.0F}) {
+    check(cases, [&](Sample& s) {
+      fill(s.call.q, size);
+      // The largest dot product is negative, and several keys of several blocks have it.
+      fill(s.call.k, [&](const Index& at) { return at[3] <= (at[1] + 20) % 77 ? -size : 0; });
+    });
+  }
+}
+
+TEST_P(Routes, Fp8WithExtremeBiases) {
+  Case c = kSeveralBlocks;
+  c.bias = "qk";
+  constexpr float kLowest = std::numeric_limits<float>::lowest();
+  // By query, for the first keys and for the rest.
+  static constexpr std::array<std::array<float, 2>, 7> kBiases{{{kLowest, kLowest},
+                                                                {kLowest, 0},
+                                                                {0, kLowest},
+                                                                {-kInfinity, kLowest},
+                                                                {-kInfinity, -kInfinity},
+                                                                {0, -200},
+                                                                {-200, 0}}};
+  check_all({c}, [](Sample& s) {
+    fill(*s.call.bias, [](const Index& at) { return kBiases[at[0] % 7][at[1] < 150 ? 0 : 1]; });
+  });
+}
+
+/// Beside the first key each of the others is too small for e4m3, but together they count.
+TEST_P(Routes, Fp8KeepsManySmallWeights) {
+  const int keys = is_fast() ? 65'536 : 1024;
+  check_all({{.queries = 8, .keys = keys, .dtype = fp8, .scale = 13.0 / 64}}, [](Sample& s) {
+    fill(s.call.q, 1);
+    fill(s.call.k, [](const Index& at) { return at[1] == 0 ? 1 : 0; });
+    fill(s.call.v, [](const Index& at) { return at[1] == 0 ? 1 : -1; });
+  });
+}
+
 /// Values of one sign make the sums grow, so that an accumulator of few bits drops the late keys.
 TEST_P(Routes, Fp8IsAsAccurateOverALongContext) {
   const auto error_over = [&](int keys) {

@@ -103,7 +103,7 @@ class Consumer {
       for (; blocks_left_ > 0; --blocks_left_) {
         await_turn();
         pass_turn();
-        shared_.key_ring.skip(key_at_);
+        if constexpr (!C::kHasOneRing) shared_.key_ring.skip(key_at_);
         shared_.value_ring.skip(value_at_);
       }
       shared_.release_tile(tile_at_);
@@ -138,7 +138,8 @@ class Consumer {
     if constexpr (C::kFp8 == Fp8::cache && std::is_same_v<T, BFloat>) {
       recast_queries(shared_.queries[query_at_.stage][slab_], first_row_ % kSlabRows, factors);
     }
-    dot_scales_ = DotScales(factors, C::kScores == Scores::plain);
+    dot_scales_ =
+        DotScales(factors, C::kScores == Scores::plain, C::kFp8 == Fp8::all ? 1 : 0x1p30F);
   }
 
   FOVEAL_DEVICE void close_tile(const Weight (&totals)[2]) {
@@ -177,9 +178,8 @@ class Consumer {
   }
 
   FOVEAL_DEVICE void multiply_keys() {
-    using Factor = std::conditional_t<C::kFp8 == Fp8::all, E4m3, typename C::Factor>;
-    const auto& queries = shared_.queries[query_at_.stage][slab_].template part<C::kQueryWidth>(0);
-    start_scores<Factor>(scores_, queries, shared_.keys[key_at_.stage]);
+    start_scores<typename C::Factor>(scores_, shared_.queries[query_at_.stage][slab_],
+                                     shared_.keys[key_at_.stage]);
   }
 
   template <int LaterProducts>

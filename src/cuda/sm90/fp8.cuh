@@ -65,10 +65,11 @@ struct Fp8Weights {
   }
 };
 
-/// One warp turns 128 keys of 128 channels into channels of keys, in squares of 16 by 16.
-FOVEAL_DEVICE void transpose_values(SharedTile<kFp8Channels, kPanelChannels>& block) {
+/// Two warps turn 128 keys of 128 channels into channels of keys, in squares of 16 by 16. Each
+/// takes one colour of a chessboard, whose squares trade places among themselves.
+FOVEAL_DEVICE void transpose_values(SharedTile<kFp8Channels, kPanelChannels>& block,
+                                    uint32_t colour) {
   const uint32_t lane = lane_index();
-  const uint32_t start = shared_address(&block);
   const auto offset = [](uint32_t square_row, uint32_t square_column, uint32_t row) {
     return (square_row * 16 + row) * kPanelRowBytes + (square_column ^ row % 8) * 16;
   };
@@ -76,23 +77,28 @@ FOVEAL_DEVICE void transpose_values(SharedTile<kFp8Channels, kPanelChannels>& bl
   // matrix's rows over all banks.
   const uint32_t first_bytes = lane < 16 ? 0x6420 : 0x7531;
   const uint32_t channel = lane % 8 * 2 + (lane / 4 ^ lane / 8) % 2;
-  const uint32_t from = offset(lane / 16, lane / 16, lane % 16);
-  const uint32_t to = offset(lane / 16, lane / 16, channel);
-  // The squares (i, i ^ turn) trade places among themselves.
-#pragma unroll 1
-  for (uint32_t turn = 0; turn < 8; ++turn) {
-    uint32_t words[4][4];
+  // An instruction moves two squares that touch at a corner.
+  const uint32_t from = shared_address(&block) + offset(lane / 16, lane / 16 ^ colour, lane % 16);
+  const uint32_t to = shared_address(&block) + offset(lane / 16 ^ colour, lane / 16, channel);
+  const auto moved = [&](uint32_t address, uint32_t rows, uint32_t columns) {
+    return (address ^ offset(0, columns, 0)) + offset(rows, 0, 0);
+  };
+  const auto put = [&](const uint32_t(&w)[4], uint32_t rows, uint32_t columns) {
+    store_matrices(
+        moved(to, rows, columns),
+        {__byte_perm(w[0], w[1], first_bytes), __byte_perm(w[0], w[1], first_bytes ^ 0x1111),
+         __byte_perm(w[2], w[3], first_bytes), __byte_perm(w[2], w[3], first_bytes ^ 0x1111)});
+  };
+  FOVEAL_UNROLL
+  for (uint32_t i = 0; i < 8; i += 2) {
     FOVEAL_UNROLL
-    for (uint32_t i = 0; i < 8; i += 2) {
-      load_transposed(words[i / 2], start + (from ^ offset(i, i ^ turn, 0)));
-    }
-    FOVEAL_UNROLL
-    for (uint32_t i = 0; i < 8; i += 2) {
-      const uint32_t(&w)[4] = words[i / 2];
-      store_matrices(
-          start + (to ^ offset(i ^ turn, i, 0)),
-          {__byte_perm(w[0], w[1], first_bytes), __byte_perm(w[0], w[1], first_bytes ^ 0x1111),
-           __byte_perm(w[2], w[3], first_bytes), __byte_perm(w[2], w[3], first_bytes ^ 0x1111)});
+    for (uint32_t j = 0; j <= i; j += 2) {
+      uint32_t below[4];
+      uint32_t above[4];
+      load_transposed(below, moved(from, i, j));
+      if (i != j) load_transposed(above, moved(from, j, i));
+      put(below, j, i);
+      if (i != j) put(above, i, j);
     }
   }
   fence_async_proxy();
@@ -147,20 +153,24 @@ FOVEAL_DEVICE float cache_scale(const Problem& p, const Rows& rows, const Tile& 
 }
 
 /// Splits the factor that turns a row's dot products into scores between the softmax, which takes a
-/// moderate, positive one at no cost, and a multiplication.
+/// positive one up to `largest` at no cost, and a multiplication, which leaves powers of two.
 class DotScales {
  public:
   DotScales() = default;
-  FOVEAL_DEVICE DotScales(const float (&factors)[2], bool softmax_takes_them) {
+  FOVEAL_DEVICE DotScales(const float (&factors)[2], bool softmax_takes_them, float largest) {
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
-      const bool is_taken =
-          softmax_takes_them && factors[row] >= 0x1p-60F && factors[row] <= 0x1p30F;
-      units[row] = is_taken ? factors[row] : 1;
-      rest_[row] = is_taken ? 1 : factors[row];
+      const bool is_taken = factors[row] >= 0x1p-60F && factors[row] <= largest;
+      units[row] = is_taken ? factors[row] : kLn2;
+      rest_[row] = is_taken ? 1 : factors[row] * kLog2E;
+      if (softmax_takes_them) continue;
+      units[row] = 1;
+      rest_[row] = factors[row];
     }
     has_rest_ = __any_sync(kWholeWarp, rest_[0] != 1 || rest_[1] != 1);
   }
+
+  FOVEAL_DEVICE bool has_rest() const { return has_rest_; }
 
   template <int Keys>
   FOVEAL_DEVICE void apply_rest(Fragment<Keys>& scores) const {

@@ -3,10 +3,16 @@
 // and the blocks are added up in f32: a long context is as accurate as a short one.
 #pragma once
 
+#include <cfloat>
+
 #include "cuda/sm90/consumer.cuh"
 
 namespace foveal::cuda::sm90 {
 
+/// A row's sums are kept at a level, which each block moves to its own maximum. With `IsBounded`,
+/// scores are dot products of e4m3 times at most 1, or are in powers of two already. The level is
+/// then an exponent, and subtracting it is part of a multiplication.
+template <bool IsBounded>
 class BlockSoftmax {
  public:
   /// A row's scores are its unit, which is positive, times the numbers that `weigh` gets.
@@ -14,88 +20,62 @@ class BlockSoftmax {
       : to_log2_{units[0] * kLog2E, units[1] * kLog2E} {}
 
   /// Turns a block's scores into weights whose largest is 256.
-  template <int Keys, int Channels>
-  FOVEAL_DEVICE void weigh(Fragment<Keys>& scores, Fp8Weights<Keys>& weights,
-                           Fragment<Channels>& output) {
-    const float lane_tops[2] = {lane_max(scores, 0), lane_max(scores, 1)};
-    const float tops[2] = {quad_max(lane_tops[0]), quad_max(lane_tops[1])};
-    float offsets[2] = {fmaf(-tops[0], to_log2_[0], kLift), fmaf(-tops[1], to_log2_[1], kLift)};
-    // The vote is on the lanes' own maxima, so that it need not wait for the shuffles.
-    if (__any_sync(kWholeWarp, is_unusual(lane_tops, 0) | is_unusual(lane_tops, 1))) {
-      move_reference(tops, output);
-      subtract_large(tops, scores, offsets);
-    }
-    scores.for_each(
-        [&](int row, int, float& x) { x = fast_exp2(fmaf(x, to_log2_[row], offsets[row])); });
-    weights.assign(scores);
+  template <int Keys>
+  FOVEAL_DEVICE void weigh(Fragment<Keys>& scores, Fp8Weights<Keys>& weights) {
+    const float to_log2[2] = {to_log2_[0], to_log2_[1]};
+    const float tops[2] = {row_max(scores, 0), row_max(scores, 1)};
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
-      factors_[row] = tops[row] == -kInfinity ? 0 : fast_exp2(rise(tops, row) - kLift);
-      sum_[row] = fmaf(row_sum(scores, row), factors_[row], sum_[row]);
+      const float top = tops[row];
+      // Rounded up, so that no weight overflows.
+      const float wanted = IsBounded ? __fmaf_ru(top, to_log2[row], -kLift) : top;
+      // A hidden block changes no bit, which batch invariance needs.
+      const float level = top == -kInfinity ? levels_[row] : fmaxf(wanted, lowest_level(row));
+      corrections_[row] = fast_exp2((levels_[row] - level) * kOctavesPerLevel);
+      levels_[row] = level;
     }
+    scores.for_each([&](int row, int, float& x) {
+      x = fast_exp2(IsBounded ? fmaf(x, to_log2[row], -levels_[row])
+                              : fmaf(x - levels_[row], kLog2E, kLift));
+    });
+    weights.assign(scores);
   }
 
-  /// Adds the product of the last weights.
+  /// Adds the product of the last weights. Its further columns are the weights' sums.
   template <int Channels>
-  FOVEAL_DEVICE void add(const Fragment<Channels>& block, Fragment<Channels>& output) const {
-    output.for_each([&](int row, int n, float& x) { x = fmaf(block(row, n), factors_[row], x); });
+  FOVEAL_DEVICE void add(const Fragment<Channels + 8>& block, Fragment<Channels>& output) {
+    output.for_each(
+        [&](int row, int n, float& x) { x = fmaf(x, corrections_[row], block(row, n)); });
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row)
+      sums_[row] = fmaf(sums_[row], corrections_[row], block(row, output.kPerRow));
   }
 
   FOVEAL_DEVICE Weight weight(int row) const {
-    return {reference_[row] * (to_log2_[row] * kLn2), quad_sum(sum_[row])};
+    if (sums_[row] == 0) return {};
+    return {IsBounded ? __fmul_rn(levels_[row], kLn2) : levels_[row] - kLift * kLn2, sums_[row]};
   }
 
  private:
-  /// These two are in powers of two: a block's largest weight, and how far it may be above the
-  /// reference that the sums are kept at.
+  /// These two are in powers of two: a block's largest weight, and the largest sum.
   static constexpr float kLift = 8;
-  static constexpr float kHeadroom = 16;
+  static constexpr float kCeiling = 40;
+  static constexpr float kOctavesPerLevel = IsBounded ? 1 : kLog2E;
+  static_assert(kLn2 * kLog2E == 1, "scores in powers of two have to stay exact");
 
-  FOVEAL_DEVICE float rise(const float (&tops)[2], int row) const {
-    return __fmul_rn(tops[row] - reference_[row], to_log2_[row]);
-  }
-  FOVEAL_DEVICE bool outgrows(const float (&tops)[2], int row) const {
-    return rise(tops, row) > kHeadroom;
-  }
-  FOVEAL_DEVICE bool is_large(const float (&tops)[2], int row) const {
-    return fabsf(tops[row] * to_log2_[row]) > kLargeOffset;
-  }
-  FOVEAL_DEVICE bool is_unusual(const float (&tops)[2], int row) const {
-    return outgrows(tops, row) | is_large(tops, row);
+  /// Where the sum would reach the ceiling. Smaller weights no longer count.
+  FOVEAL_DEVICE float lowest_level(int row) const {
+    // The sum's exponent field, as the last bits of 2^23.
+    const float field = __uint_as_float(0x4B000000 + (__float_as_uint(sums_[row]) >> 23));
+    return __fmaf_ru(field - (0x1p23F + 127 + kCeiling), 1 / kOctavesPerLevel, levels_[row]);
   }
 
-  template <int Channels>
-  FOVEAL_DEVICE void move_reference(const float (&tops)[2], Fragment<Channels>& output) {
-    float corrections[2];
-    FOVEAL_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const bool moves = outgrows(tops, row);
-      corrections[row] = moves ? fast_exp2(-rise(tops, row)) : 1;
-      reference_[row] = moves ? tops[row] : reference_[row];
-      sum_[row] = __fmul_rn(sum_[row], corrections[row]);
-    }
-    output.scale_rows(corrections);
-  }
-
-  /// For maxima that are too large to subtract in the exponent's multiplication, or that are
-  /// missing since the whole block is hidden.
-  template <int Keys>
-  FOVEAL_DEVICE void subtract_large(const float (&tops)[2], Fragment<Keys>& scores,
-                                    float (&offsets)[2]) const {
-    float excess[2];
-    FOVEAL_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      excess[row] = is_large(tops, row) && tops[row] != -kInfinity ? tops[row] : 0;
-      if (is_large(tops, row)) offsets[row] = kLift;
-    }
-    scores.for_each([&](int row, int, float& x) { x -= excess[row]; });
-  }
-
-  float to_log2_[2];
-  float reference_[2] = {-kInfinity, -kInfinity};
-  float sum_[2] = {};  ///< Of this lane's columns.
-  /// What brings the last block to the reference.
-  float factors_[2];
+  /// In memory, since the product leaves no register for it.
+  volatile float to_log2_[2];
+  float levels_[2] = {-FLT_MAX, -FLT_MAX};
+  float sums_[2] = {};
+  /// What brings the earlier blocks to the last one's level.
+  float corrections_[2];
 };
 
 template <class C>
@@ -106,29 +86,49 @@ class Fp8Consumer : Consumer<C> {
   /// A block's product takes the registers of its scores, so a warpgroup does one thing at a time
   /// and the others fill the gaps.
   FOVEAL_DEVICE void run() {
+    auto& ring = this->shared_.value_ring;
     while (this->find_tile()) {
       this->open_tile(this->tile_at_);
-      BlockSoftmax softmax(this->dot_scales_.units);
+      BlockSoftmax<kIsPlain> softmax(this->dot_scales_.units);
+      const KeyRange bare = bare_blocks();
+      const int end = this->first_key_ + this->blocks_left_ * C::kKeys;
       this->output_.clear();
-      for (; this->blocks_left_ > 0; this->first_key_ += C::kKeys) {
-        this->shared_.value_ring.await_full(this->value_at_);
-        this->first_step();
-        this->finish_scores();
+      do {
+        ring.await_full(this->value_at_);
+        multiply_keys();
+        if (!bare.contains(this->first_key_)) this->finish_scores();
         Fp8Weights<C::kKeys> weights;
-        softmax.weigh(this->scores_, weights, this->output_);
+        softmax.weigh(this->scores_, weights);
         softmax.add(product_with_values(weights), this->output_);
-      }
+        ring.release(this->value_at_);
+      } while ((this->first_key_ += C::kKeys) != end);
       this->close_tile({softmax.weight(0), softmax.weight(1)});
     }
   }
 
  private:
-  FOVEAL_DEVICE Fragment<C::kDv> product_with_values(const Fp8Weights<C::kKeys>& weights) {
-    const auto& by_channel = this->shared_.values[this->value_at_.stage].rows;
-    Fragment<C::kDv> product;
-    start_fp8_product(product, weights.codes, by_channel);
+  static constexpr bool kIsPlain = C::kScores == Scores::plain;
+
+  /// The first keys of the blocks whose dot products go to the softmax as they are.
+  FOVEAL_DEVICE KeyRange bare_blocks() const {
+    if (!kIsPlain) return {};
+    const KeyRange(&visible)[2] = this->visible_;
+    const int end = this->dot_scales_.has_rest() ? 0 : min(visible[0].hi, visible[1].hi);
+    return {__reduce_max_sync(kWholeWarp, max(visible[0].lo, visible[1].lo)),
+            __reduce_min_sync(kWholeWarp, end) - C::kKeys + 1};
+  }
+
+  FOVEAL_DEVICE void multiply_keys() {
+    auto& slab = this->shared_.queries[this->query_at_.stage][this->slab_];
+    start_scores<E4m3>(this->scores_, slab.template part<C::kQueryWidth>(0),
+                       this->shared_.keys[this->value_at_.stage]);
+    await_product<0>(this->scores_);
+  }
+
+  FOVEAL_DEVICE Fragment<C::kDv + 8> product_with_values(const Fp8Weights<C::kKeys>& weights) {
+    Fragment<C::kDv + 8> product;
+    start_fp8_product(product, weights.codes, this->shared_.values[this->value_at_.stage].rows);
     await_product<0>(product);
-    this->shared_.value_ring.release(this->value_at_);
     return product;
   }
 };

@@ -13,9 +13,10 @@ FOVEAL_DEVICE void load_fp8_block(const Arguments& args, Storage<C>& shared, con
   constexpr bool kWidens = C::kFp8 == Fp8::cache;
   auto& keys = shared.keys[at.stage].template part<kPanelChannels>(kWidens ? 1 : 0);
   auto& values = shared.values[at.stage].rows.template part<kPanelChannels>(kWidens ? 1 : 0);
-  Barrier& keys_landed = kWidens ? shared.keys_landed[at.stage] : shared.key_ring.full[at.stage];
+  auto& key_ring = C::kHasOneRing ? shared.value_ring : shared.key_ring;
+  Barrier& keys_landed = (C::kHasOneRing ? shared.values_landed : shared.keys_landed)[at.stage];
   const Slot slot = first_box_slot<C::kKeys>(args, tile, first_key);
-  load_block(keys, shared.key_ring, at, keys_landed, args.k, args, tile, first_key, slot);
+  load_block(keys, key_ring, at, keys_landed, args.k, args, tile, first_key, slot);
   load_block(values, shared.value_ring, at, shared.values_landed[at.stage], args.v, args, tile,
              first_key, slot);
 }
@@ -52,16 +53,24 @@ requires(C::kFp8 == Fp8::cache) FOVEAL_DEVICE void prepare_blocks(Storage<C>& sh
   });
 }
 
-/// Two warps transpose the values, every other slot each.
+/// Two warps transpose the values.
 template <class C>
 requires(C::kFp8 == Fp8::all) FOVEAL_DEVICE void prepare_blocks(Storage<C>& shared, int warp) {
+  constexpr int kPreparersBarrier = 1;
+  constexpr uint32_t kOnes = 0x38383838;
+  for (auto& slot : shared.values) {
+    reinterpret_cast<uint4*>(&slot.ones)[warp * kWarpSize + lane_index()] = {kOnes, kOnes, kOnes,
+                                                                             kOnes};
+  }
   for_each_block<C, false>(shared, [&](const Tile& tile, int first_key, Cursor<C::kKeyStages> at) {
-    if (at.stage % 2 != warp) return;
     const int valid_rows = uniform(tile.sequence.keys - first_key);
     shared.values_landed[at.stage].wait(at.parity);
     auto& block = shared.values[at.stage].rows;
-    if (valid_rows < C::kKeys) zero_rows(block.panels[0], valid_rows);
-    transpose_values(block);
+    if (valid_rows < C::kKeys) {
+      zero_rows(block.panels[0], valid_rows);
+      sync_named<2 * kWarpSize>(kPreparersBarrier);
+    }
+    transpose_values(block, warp);
     if (elected()) shared.value_ring.full[at.stage].arrive();
   });
 }

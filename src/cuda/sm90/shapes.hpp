@@ -60,7 +60,7 @@ inline constexpr std::array kShapes{
     Shape{128, 128, 1,    128, 3, 2,   0.50F, Scores::both},
     Shape{256, 256, 1,    64,  3, 1,   0.55F, Scores::both},
     Shape{128, 128, 3,    64,  4, 2,   0.76F, Scores::both, Fp8::cache},
-    Shape{128, 128, 3,    128, 4, 2,   1.20F, Scores::plain, Fp8::all},
+    Shape{128, 128, 3,    128, 3, 2,   1.35F, Scores::plain, Fp8::all},
     Shape{128, 128, 2,    128, 4, 2,   1.00F, Scores::both, Fp8::all},
 };
 // clang-format on

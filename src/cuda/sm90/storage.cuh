@@ -25,6 +25,8 @@ struct Config {
   static constexpr int kKeyStages = kShapes[Index].key_stages;
   static constexpr int kQueryStages = kShapes[Index].query_stages;
   static constexpr bool kTakesTurns = kSlabs > 1 && kFp8 != Fp8::all;
+  /// Whether a block's keys share their values' slot of `value_ring`.
+  static constexpr bool kHasOneRing = kFp8 == Fp8::all;
   /// Whether the next tile's queries can be there before this tile ends.
   static constexpr bool kOverlapsTiles = kShapes[Index].has_spare_queries();
   /// Whether the output can leave through the queries' buffer without holding up the next ones.
@@ -49,6 +51,13 @@ struct ValueSlot<C, Scores::biased> {
   SharedTile<kSlabRows, C::kKeys> bias[C::kSlabs];
 };
 
+template <class C, Scores Kind>
+requires(C::kFp8 == Fp8::all) struct ValueSlot<C, Kind> {
+  SharedTile<C::kKeys, C::kValueWidth> rows;
+  /// As further channels, they make the product sum the weights too.
+  SharedTile<8, kPanelChannels> ones;
+};
+
 template <class C>
 struct Storage : TileQueue {
   SharedTile<kSlabRows, C::kD> queries[C::kQueryStages][C::kSlabs];
@@ -70,13 +79,13 @@ struct Storage : TileQueue {
     constexpr int kConsumerWarps = C::kSlabs * kWarpgroupWarps;
     for (auto& ring : query_rings) ring.init(kWarpgroupWarps);
     key_ring.init(kConsumerWarps);
-    value_ring.init(kConsumerWarps);
+    value_ring.init(kConsumerWarps, C::kHasOneRing ? 2 : 1);
     tile_ring.init(kConsumerWarps + 3);
     tile_wanted.init(1);
     tail_landed.init(1);
     for (int stage = 0; C::kFp8 != Fp8::none && stage < C::kKeyStages; ++stage) {
       keys_landed[stage].init(1);
-      values_landed[stage].init(1);
+      values_landed[stage].init(C::kHasOneRing ? 2 : 1);
     }
     fence_async_proxy();
   }

@@ -67,14 +67,15 @@ FOVEAL_DEVICE void start_output(Fragment<Channels>& output, const Operand<T, Key
   end_product();
 }
 
-/// Starts `product = codes * transpose(values)` in fp8. A row of `values` is a channel's 128 keys.
-FOVEAL_DEVICE void start_fp8_product(Fragment<128>& product, const uint32_t (&codes)[16],
+/// Starts `product = codes * transpose(values)` in fp8. A row of `values` is a channel's 128 keys,
+/// and eight more rows follow them.
+FOVEAL_DEVICE void start_fp8_product(Fragment<136>& product, const uint32_t (&codes)[16],
                                      const SharedTile<128, kPanelChannels>& values) {
   begin_product(product);
-  Wgmma<E4m3, 128>::issue<false, false>(product, &codes[0], values.channel_slice(0));
+  Wgmma<E4m3, 136>::issue<false, false>(product, &codes[0], values.channel_slice(0));
   FOVEAL_UNROLL
   for (int step = 1; step < 4; ++step) {
-    Wgmma<E4m3, 128>::issue<false, true>(product, &codes[step * 4],
+    Wgmma<E4m3, 136>::issue<false, true>(product, &codes[step * 4],
                                          values.channel_slice(step * 16));
   }
   end_product();

@@ -95,11 +95,16 @@ struct Wgmma<E4m3, 128> {
                  : FOVEAL_SUMS_128
                  : "l"(a), "l"(b), "n"(int{Adds}));
   }
+};
+
+template <>
+struct Wgmma<E4m3, 136> {
   template <bool BIsRowMajor, bool Adds> requires(!BIsRowMajor)
-  FOVEAL_DEVICE static void issue(Fragment<128>& sum, const uint32_t* a, uint64_t b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
-                 " {" FOVEAL_SLOTS_128 "}, {%64, %65, %66, %67}, %68, %69, 1, 1;"
-                 : FOVEAL_SUMS_128
+  FOVEAL_DEVICE static void issue(Fragment<136>& sum, const uint32_t* a, uint64_t b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" FOVEAL_SLOTS_128
+                 ", %64, %65, %66, %67}, {%68, %69, %70, %71}, %72, %73, 1, 1;"
+                 : FOVEAL_SUMS_128, "+f"(sum.values[64]), "+f"(sum.values[65]),
+                   "+f"(sum.values[66]), "+f"(sum.values[67])
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{Adds}));
   }
 };
