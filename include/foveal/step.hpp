@@ -9,10 +9,11 @@
 
 namespace foveal {
 
-/// Lets the layers of one model step share their schedule. On a GPU a call first balances its work
-/// from the lengths. Among the calls that name the same step in their `Context`, only the first of
-/// each kind does: the same lengths and offsets arrays, shapes, window and stream. The results are
-/// the same bits either way. Use a step from one thread at a time.
+/// Lets the layers of one model step share their schedule. On a GPU a call on many or long
+/// sequences first balances its work from the lengths. Among the calls that name the same step in
+/// their `Context`, only the first of each kind does: the same lengths and offsets arrays, shapes,
+/// window and stream. The results are the same bits either way. Use a step from one thread at a
+/// time.
 class FOVEAL_API Step {
  public:
   /// The memory that one kind of call takes with `batch` sequences.
@@ -25,7 +26,8 @@ class FOVEAL_API Step {
   Step(Step&&) noexcept;
   Step& operator=(Step&&) noexcept;
 
-  /// Starts the next step. Call it when the lengths change: until then calls keep the old ones.
+  /// Starts the next step. Call it when the lengths change: until then calls may keep the old
+  /// ones.
   /// The memory is reused, so on another stream the next step must wait for this one's work.
   void reset();
 

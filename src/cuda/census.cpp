@@ -65,8 +65,18 @@ Tiling tiling_of(const Problem& p, const TileShape& shape) {
           .kv_heads = Divisor(p.kv_heads)};
 }
 
-bool needs_agenda(const Problem& p, const TileShape& shape) {
+bool has_use_for_agenda(const Problem& p, const TileShape& shape) {
   return !shape.has_equal_tiles && (p.is_ragged() || p.batch_invariant);
+}
+
+bool can_split_blindly(const Problem& p, const TileShape& shape) {
+  return has_use_for_agenda(p, shape) && !p.batch_invariant &&
+         tiling_of(p, shape).row_tiles(p.max_queries) == 1;
+}
+
+int blind_workers(const Problem& p, const TileShape& shape, int splits) {
+  const int64_t jobs = int64_t{p.kv_heads} * splits;
+  return jobs > shape.workers ? shape.workers : static_cast<int>(shape.workers / jobs * jobs);
 }
 
 Census::Census(const Problem& p, const TileShape& shape) {
@@ -85,7 +95,7 @@ Census::Census(const Problem& p, const TileShape& shape) {
   }
 
   const int64_t each = int64_t{row_tiles} * p.kv_heads;
-  if (needs_agenda(p, shape) || !is_even() || 2 * each > shape.workers) return;
+  if (has_use_for_agenda(p, shape) || !is_even() || 2 * each > shape.workers) return;
   whole_sequences = static_cast<int>((tiles - 1) / shape.workers * shape.workers / each);
   whole_tiles = whole_sequences * each;
 }

@@ -12,8 +12,15 @@ Sequence typical_sequence(const Problem& p);
 
 Tiling tiling_of(const Problem& p, const TileShape& shape);
 
-/// Whether the device decides on splits and order, from lengths that only it may know.
-bool needs_agenda(const Problem& p, const TileShape& shape);
+/// Whether the device can decide on splits and order, from lengths that only it may know.
+bool has_use_for_agenda(const Problem& p, const TileShape& shape);
+
+/// Whether it can do without that by splitting each sequence alike, whatever its length.
+bool can_split_blindly(const Problem& p, const TileShape& shape);
+
+/// The workers of a blind split: a multiple of a sequence's jobs, so that each round shares out
+/// whole sequences.
+int blind_workers(const Problem& p, const TileShape& shape, int splits);
 
 /// The tiles of a problem before its keys are split.
 struct Census {

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kMaxSplits = 128;
 constexpr double kLaunchSeconds = 2e-6;
+constexpr double kPlannerSeconds = 9e-6;
 constexpr double kCombineSeconds = 1.5e-6;
 constexpr double kSecondsPerSplit = 0.03e-6;
 /// Partial results are written to L2 and read back.
@@ -34,14 +35,29 @@ class Forecast {
   }
 
   [[nodiscard]] Estimate with(int splits) const {
-    // The sum of fourth powers is the larger of the two, and still prefers slack in the smaller.
-    const auto fourth = [](double x) { return x * x * (x * x); };
-    const double bound = std::sqrt(std::sqrt(fourth(working(splits)) + fourth(streaming_)));
-    const double combining = splits > 1 ? kCombineSeconds + splits * per_split_ : 0;
-    return {kLaunchSeconds + bound + combining, splits};
+    return {in_all(working(splits), splits), splits};
+  }
+
+  /// Splitting each of `batch` sequences alike, whatever its length. The others may wait for a long
+  /// one's jobs, and short ones have no keys to hide each round's own time behind.
+  [[nodiscard]] Estimate blindly(int splits, int workers, int batch) const {
+    const auto rounds = static_cast<double>(ceil_div<int64_t>(census_.jobs(splits), workers));
+    const double longest = ceil_div(census_.most_blocks, splits) * shape_.block_seconds;
+    const double busy = rounds * longest;
+    const double waiting = std::max(longest - std::max(busy, streaming_) / batch, 0.0);
+    return {in_all(busy + shape_.tile_seconds, splits) + std::sqrt(rounds) * waiting +
+                (rounds - 1) * shape_.tile_seconds,
+            splits};
   }
 
  private:
+  [[nodiscard]] double in_all(double working, int splits) const {
+    // The sum of fourth powers is the larger of the two, and still prefers slack in the smaller.
+    const auto fourth = [](double x) { return x * x * (x * x); };
+    const double bound = std::sqrt(std::sqrt(fourth(working) + fourth(streaming_)));
+    return kLaunchSeconds + bound + (splits > 1 ? kCombineSeconds + splits * per_split_ : 0);
+  }
+
   [[nodiscard]] double working(int splits) const {
     const double rounds = static_cast<double>(census_.jobs(splits)) / shape_.workers;
     const double longest = ceil_div(census_.most_blocks, splits) * shape_.block_seconds;
@@ -87,13 +103,21 @@ Estimate estimate(const Problem& p, const TileShape& shape) {
     if (most > tried) consider(ceil_div(census.most_blocks, ceil_div(census.most_blocks, most)));
     tried = most;
   }
-  if (needs_agenda(p, shape)) best.splits = 0;
+  if (!has_use_for_agenda(p, shape)) return best;
+
+  best = {best.seconds + kPlannerSeconds, 0};
+  if (p.batch == 0 || !can_split_blindly(p, shape)) return best;
+  for (int splits = clamp(shape.workers / p.kv_heads, 1, limit); splits > 0; splits /= 2) {
+    const Estimate blind = forecast.blindly(splits, blind_workers(p, shape, splits), p.batch);
+    if (blind.seconds < best.seconds) best = blind;
+  }
   return best;
 }
 
 std::vector<int> split_choices(const Problem& p, const TileShape& shape) {
   std::vector<int> choices{estimate(p, shape).splits};
   const Census census(p, shape);
+  if (choices.front() != 0 && has_use_for_agenda(p, shape)) choices.push_back(0);
   for (const int splits : {1, 2, 8}) {
     const bool is_possible = !p.batch_invariant || splits == 1;
     const bool is_useful = splits == 1 || census.jobs(splits) <= int64_t{16} * shape.workers;

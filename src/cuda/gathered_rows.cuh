@@ -6,14 +6,6 @@
 
 namespace foveal::cuda {
 
-/// The block's next tile that has a query. Listed keys are dealt out for padding tokens too.
-FOVEAL_DEVICE bool next_with_queries(TileWalk& walk, const Tiling& tiling, Tile& tile) {
-  while (walk.next(tile)) {
-    if (tiling.first_query(tile.first_slab) < tile.sequence.queries) return true;
-  }
-  return false;
-}
-
 /// The last sequence that starts at or before a packed token, by a 32-way search.
 FOVEAL_DEVICE int sequence_at(const Problem& p, int token) {
   int first = 0;

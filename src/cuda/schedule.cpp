@@ -45,18 +45,23 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& c
   const int64_t rows = p.query_tokens() * p.heads;
   const int64_t resident_rows = int64_t{shape.workers} * schedule.tiling.tile_rows();
   Partials& partials = schedule.partials;
-  partials.capacity = splits > 1 ? rows * splits : 0;
+  const bool is_blind = splits != 0 && can_split_blindly(p, shape);
 
-  if (needs_agenda(p, shape)) {
+  if (has_use_for_agenda(p, shape) && !is_blind) {
     lay_out_plan(p, schedule, carver);
     const int most_blocks = ceil_div(p.max_keys, shape.block_keys);
+    if (splits > 1) partials.capacity = rows * splits;
     if (splits == 0) partials.capacity = std::min(rows * most_blocks, 2 * resident_rows);
   } else {
     const Census census(p, shape);
     schedule.jobs = static_cast<int>(census.jobs(splits));
-    if (splits > 1) schedule.whole_sequences = census.whole_sequences;
-    partials.capacity -= int64_t{schedule.whole_sequences} * p.max_queries * p.heads * splits;
+    if (splits > 1) {
+      schedule.whole_sequences = census.whole_sequences;
+      partials.capacity =
+          int64_t{p.batch - census.whole_sequences} * p.max_queries * p.heads * splits;
+    }
     schedule.row_tiles = schedule.tiling.row_tiles(p.max_queries);
+    if (is_blind) schedule.workers = blind_workers(p, shape, splits);
     schedule.workers = std::min(schedule.workers, schedule.jobs);
     const bool is_even = census.is_even() && !p.key_ranges;
     if (is_even) schedule.tiling.section_heads = Divisor(1);

@@ -100,6 +100,9 @@ struct Tiling {
   [[nodiscard]] FOVEAL_SHARED int blocks(KeyRange keys) const {
     return keys.empty() ? 1 : block_keys.quotient(keys.hi - first_block_key(keys) - 1) + 1;
   }
+  [[nodiscard]] FOVEAL_SHARED int chunk_start(int chunk) const {
+    return chunk * chunk_keys.value();
+  }
   /// The chunks of a batch-invariant sum that `keys` touches, as a range of chunk numbers.
   [[nodiscard]] FOVEAL_SHARED KeyRange chunks(KeyRange keys) const {
     const int first = chunk_keys.quotient(keys.lo);
@@ -146,7 +149,8 @@ struct Schedule {
   Tiling tiling;
   int workers = 0;
   int streaming_jobs = 0;
-  /// For equal sequences. A ragged batch has an agenda instead, and nonzero `splits` overrules it.
+  /// For sequences that are split alike. Others have an agenda instead, and there nonzero `splits`
+  /// overrules it.
   int jobs = 0;
   int row_tiles = 0;
   int splits = 1;

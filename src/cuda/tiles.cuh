@@ -76,6 +76,28 @@ FOVEAL_DEVICE Split split_of(const Problem& p, const Schedule& schedule, int seq
           split_before < 0 ? 1 : schedule.splits};
 }
 
+struct Digit {
+  int digit;
+  int rest;
+};
+
+FOVEAL_DEVICE Digit take_digit(uint32_t number, uint32_t base) {
+  if (base == 1) return {0, static_cast<int>(number)};
+  return {static_cast<int>(number % base), static_cast<int>(number / base)};
+}
+
+/// One split's keys: whole blocks, or under `batch_invariant` one chunk.
+FOVEAL_DEVICE KeyRange share_of(const Problem& p, const Tiling& tiling, KeyRange keys, int split,
+                                int splits) {
+  const Digit blocks = take_digit(tiling.blocks(keys), splits);
+  const auto boundary = [&](int part) {
+    if (p.batch_invariant) return tiling.chunk_start(tiling.chunks(keys).lo + part);
+    const int block = blocks.rest * part + min(part, blocks.digit);
+    return tiling.first_block_key(keys) + block * tiling.block_keys.value();
+  };
+  return {max(keys.lo, boundary(split)), min(keys.hi, boundary(split + 1))};
+}
+
 /// Walks the tiles of one thread block. All lanes of one warp call it together.
 class TileWalk {
  public:
@@ -89,22 +111,21 @@ class TileWalk {
         in_turn_(in_turn || schedule.counter == nullptr),
         totals_{schedule.jobs, 0} {
     // Equal sequences let the first tile be found while the previous kernel still runs.
-    if (schedule.agenda.totals != nullptr || p.key_ranges || p.q_offsets) await_previous_kernel();
+    if (schedule.agenda.totals != nullptr || p.key_ranges || p.is_ragged()) await_previous_kernel();
     if (schedule.agenda.totals != nullptr) totals_ = *schedule.agenda.totals;
   }
 
   /// Moves `tile` on to the block's next one, if there is one. Keep `tile` between calls.
   FOVEAL_DEVICE bool next(Tile& tile) {
     const bool continues = ticket_ >= 0 && tile.pauses;
-    if (!continues) {
+    for (bool is_open = continues; !is_open; is_open = open_job(tile)) {
       ticket_ = next_ticket();
       if (ticket_ >= totals_.jobs) return false;
-      open_job(tile);
     }
     const Tiling& tiling = schedule_.tiling;
     tile.keys = remaining_;
     if (p_.batch_invariant)
-      tile.keys.hi = min(remaining_.hi, chunk_start(tiling.chunks(remaining_).lo + 1));
+      tile.keys.hi = min(remaining_.hi, tiling.chunk_start(tiling.chunks(remaining_).lo + 1));
     remaining_.lo = tile.keys.hi;
     tile.continues = continues;
     tile.pauses = !remaining_.empty();
@@ -114,15 +135,6 @@ class TileWalk {
   }
 
  private:
-  struct Digit {
-    int digit;
-    int rest;
-  };
-  FOVEAL_DEVICE static Digit take_digit(uint32_t number, uint32_t base) {
-    if (base == 1) return {0, static_cast<int>(number)};
-    return {static_cast<int>(number % base), static_cast<int>(number / base)};
-  }
-
   FOVEAL_DEVICE int next_ticket() {
     if (ticket_ < 0) return worker_;
     if (in_turn_) {
@@ -165,7 +177,8 @@ class TileWalk {
     }
   }
 
-  FOVEAL_DEVICE void open_job(Tile& tile) {
+  /// Returns whether it has rows. Without an agenda, packed queries may end before a job.
+  FOVEAL_DEVICE bool open_job(Tile& tile) {
     const Tiling& tiling = schedule_.tiling;
     int job = job_of_ticket();
     int row_tiles = schedule_.row_tiles;
@@ -196,6 +209,7 @@ class TileWalk {
     const int row_tile = row_tiles - 1 - tiles_after;
 
     if (!has_agenda) split = split_of(p_, schedule_, tiling.kv_heads.quotient(head));
+    if (tiling.first_query(row_tile * tiling.slabs) >= split.sequence.queries) return false;
     tile.sequence = split.sequence;
     tile.worker = worker_;
     tile.is_only_reader = row_tiles == 1 && !p_.indices;
@@ -215,9 +229,10 @@ class TileWalk {
     remaining_ = keys_of(tile.sequence, row_tile);
     if (split.count > 1) {
       tile.first_partial = split.first_partial + int64_t{part} * tile.sequence.queries * p_.heads;
-      remaining_ = share_of(remaining_, part, split.count);
+      remaining_ = share_of(p_, tiling, remaining_, part, split.count);
     }
     if (remaining_.empty()) remaining_ = {};
+    return true;
   }
 
   /// The smallest range that holds all that a row tile sees.
@@ -225,28 +240,13 @@ class TileWalk {
     const Tiling& tiling = schedule_.tiling;
     if (!p_.key_ranges) return tiling.window(p_, s, row_tile);
     KeyRange hull{s.keys, 0};
+#pragma unroll 1
     for (int query = tiling.first_query(row_tile * tiling.slabs) + lane_index();
          query <= tiling.last_query(s, row_tile); query += kWarpSize) {
       const KeyRange keys = visible_keys(p_, s, query);
       if (!keys.empty()) hull = {min(hull.lo, keys.lo), max(hull.hi, keys.hi)};
     }
     return {__reduce_min_sync(kWholeWarp, hull.lo), __reduce_max_sync(kWholeWarp, hull.hi)};
-  }
-
-  FOVEAL_DEVICE int chunk_start(int chunk) const {
-    return chunk * schedule_.tiling.chunk_keys.value();
-  }
-
-  /// One split's keys: whole blocks, or under `batch_invariant` one chunk.
-  FOVEAL_DEVICE KeyRange share_of(KeyRange keys, int split, int splits) const {
-    const Tiling& tiling = schedule_.tiling;
-    const auto boundary = [&](int part) {
-      if (p_.batch_invariant) return chunk_start(tiling.chunks(keys).lo + part);
-      const auto [extra, each] = take_digit(tiling.blocks(keys), splits);
-      const int block = each * part + min(part, extra);
-      return tiling.first_block_key(keys) + block * tiling.block_keys.value();
-    };
-    return {max(keys.lo, boundary(split)), min(keys.hi, boundary(split + 1))};
   }
 
   const Problem& p_;

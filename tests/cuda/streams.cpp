@@ -5,6 +5,8 @@
 
 #include "conformance/suite.hpp"
 #include "core/operands.hpp"
+#include "core/planner.hpp"
+#include "core/validate.hpp"
 #include "foveal/error.hpp"
 
 namespace foveal::check {
@@ -193,7 +195,10 @@ TEST_P(CudaRoutes, LayersShareTheirStepsSchedule) {
     step.reset();
     attention(call, shared);
     const Graph graph(call, shared, kLayers);
-    EXPECT_EQ(graph.count(cudaGraphNodeTypeKernel) + kLayers - 1,
+    // Few short queries do without a planner.
+    const bool plans = route().choose(as_launched(route(), validate(call)), alone).splits == 0;
+    EXPECT_TRUE(plans || queries < 200) << describe(c);
+    EXPECT_EQ(graph.count(cudaGraphNodeTypeKernel) + (plans ? kLayers - 1 : 0),
               Graph(call, alone, kLayers).count(cudaGraphNodeTypeKernel));
     attention(windowed, alone);
     graph.replay();
@@ -203,6 +208,31 @@ TEST_P(CudaRoutes, LayersShareTheirStepsSchedule) {
     attention(windowed, alone);
     attention(call, {.stream = stream.handle, .step = &full});
     EXPECT_TRUE(placed.collect(sample.call) == results) << describe(c);
+  }
+}
+
+TEST_P(CudaRoutes, ASmallRaggedBatchTakesAtMostTwoKernels) {
+  for (const bool is_packed : {false, true}) {
+    Case c{.batch = 3,
+           .queries = 1,
+           .keys = 2000,
+           .heads = 8,
+           .kv_heads = 2,
+           .d = 128,
+           .packed_q = is_packed,
+           .max_q = true,
+           .cache = Cache::paged,
+           .k_lengths = {2000, 700, 0}};
+    if (is_packed) c.q_lengths = {1, 0, 1};
+    const Sample sample(c);
+    if (!accepts(sample)) continue;
+    const Stream stream;
+    const Context context{.stream = stream.handle};
+    const Placement placed(sample.memory, device(), context);
+    const Graph graph(forced(placed, sample), context);
+    EXPECT_LE(graph.count(cudaGraphNodeTypeKernel), 2) << describe(c);
+    graph.replay();
+    expect_right(sample, placed.collect(sample.call));
   }
 }
 

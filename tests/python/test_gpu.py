@@ -94,7 +94,7 @@ class TestPyTorch:
             assert_close(out.cpu(), foveal.reference(*host, kv_lengths=replayed), "float16")
 
     def test_layers_share_a_step_until_it_is_reset(self, torch):
-        host = [torch.tensor(x).bfloat16() for x in operands(b=2, sq=1, sk=4096, d=128)]
+        host = [torch.tensor(x).bfloat16() for x in operands(b=2, sq=300, sk=4096, d=128)]
         tensors = [x.cuda() for x in host]
         lengths = torch.tensor(int32([4096, 77]), device="cuda")
         step = foveal.Step()

@@ -35,7 +35,7 @@ FOVEAL_DEVICE void draw_tiles(const Arguments& args, Storage<C>& shared) {
   Parities queries;
   Parities wanted;
   for (Cursor<kTileStages> at;; at.advance()) {
-    if (!next_with_queries(walk, args.schedule.tiling, tile)) tile.blocks = 0;
+    if (!walk.next(tile)) tile.blocks = 0;
     shared.publish_tile(at, tile);
     if (tile.blocks == 0) return;
     await_previous_kernel();

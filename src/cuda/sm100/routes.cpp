@@ -125,7 +125,7 @@ size_t workspace_bytes(const Problem& p, Variant variant, const Context& /*conte
 Arguments describe(const Problem& source, const Problem& p, const Schedule& schedule, int shape) {
   const bool by_rows = gathers(source, shape);
   const sm90::Arguments described =
-      by_rows ? wide::describe_for(p, schedule, true)
+      by_rows ? wide::describe_for_gathering(p, schedule)
               : sm90::describe(p, schedule, sm90::box_keys(p, kShapes.at(shape).rows));
   Arguments args{described, {},    {}, wide::shares_all_values(p), !sm90::has_plain_scores(p),
                  by_rows,   source};

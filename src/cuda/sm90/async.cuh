@@ -132,6 +132,13 @@ FOVEAL_DEVICE void prefetch_box(const CUtensorMap& map, Corner at) {
                "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.outer));
 }
 
+FOVEAL_DEVICE void prefetch_box_to_read_once(const CUtensorMap& map, Corner at) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(
+          &map),
+      "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.outer), "l"(evict_first()));
+}
+
 FOVEAL_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

@@ -28,4 +28,23 @@ FOVEAL_DEVICE Slot box_slot(const Arguments& args, const Tile& tile, int key) {
           args.page_size.remainder(key)};
 }
 
+/// Finding a tile takes microseconds, for which memory would idle. Where each key head is one tile
+/// of known length, a warp can tell its first block sooner, and asks for it in L2. That is harmless
+/// even while the previous kernel writes it.
+FOVEAL_DEVICE void prefetch_first_keys(const Arguments& args, int block_keys, bool with_values) {
+  const Problem& p = args.problem;
+  const Schedule& schedule = args.schedule;
+  const Tiling& tiling = schedule.tiling;
+  if (schedule.row_tiles != 1 || p.is_ragged() || p.page_table || p.key_ranges) return;
+  const int splits = schedule.whole_sequences > 0 ? 1 : schedule.splits;
+  const auto [part, head] = take_digit(blockIdx.x, splits);
+  const KeyRange keys = share_of(p, tiling, tiling.window(p, sequence_of(p, 0), 0), part, splits);
+  Corner corner{tiling.kv_heads.quotient(head), keys.lo, tiling.kv_heads.remainder(head),
+                lane_index() * kPanelChannels};
+  for (; corner.token < min(keys.hi, keys.lo + block_keys); corner.token += args.box_keys) {
+    if (corner.channel < p.d) prefetch_box_to_read_once(args.k, corner);
+    if (with_values && corner.channel < p.dv) prefetch_box_to_read_once(args.v, corner);
+  }
+}
+
 }  // namespace foveal::cuda::sm90

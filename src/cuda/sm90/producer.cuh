@@ -26,7 +26,7 @@ FOVEAL_DEVICE void draw_tiles(const Arguments& args, Storage<C>& shared) {
     if (!walk.next(tile)) tile.blocks = 0;
     shared.publish_tile(at, tile);
     if (tile.blocks == 0) return;
-    if (is_first && !args.problem.is_ragged()) prefetch_tile<C>(args, tile);
+    if (C::kSlabs > 1 && is_first && !args.problem.is_ragged()) prefetch_tile<C>(args, tile);
     is_first = false;
     if (args.schedule.counter != nullptr) shared.tile_wanted.wait(wanted_at.parity);
   }

@@ -28,6 +28,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     prefetch_map(args.v);
   }
   arrive_in_cluster();
+  if (Kind == Loads::boxes && warp == kWarpgroupWarps && args.team == 1)
+    prefetch_first_keys(args, kKeys, !args.shares_values);
   // Warp 0 finds the first tile meanwhile.
   if (warp != 0) {
     await_cluster();
@@ -45,7 +47,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         } else if constexpr (Kind == Loads::rows) {
           gather_rows(args, shared, load, warp - 1);
         } else if (load.issuer() == warp - 1) {
-          copy_block(args, shared, load);
+          Boxes(args, shared, load).copy();
         }
       });
     }

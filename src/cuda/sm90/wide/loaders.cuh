@@ -16,7 +16,7 @@ FOVEAL_DEVICE void draw_tiles(const WideArguments& args, Storage& shared) {
   Cursor<1> query_at;
   Cursor<kTileStages> at;
   for (bool is_first = true;; is_first = false, at.advance(), query_at.advance()) {
-    if (!(Gathers ? next_with_queries(walk, tiling, tile) : walk.next(tile))) tile.blocks = 0;
+    if (!walk.next(tile)) tile.blocks = 0;
     if (is_first) await_cluster();
     if (Gathers && tile.blocks > 0) {
       const Listing listing = listing_of(args.source, tiling, tile);
@@ -54,43 +54,91 @@ struct Load {
   FOVEAL_DEVICE int issuer() const { return is_early ? 0 : at.stage; }
 };
 
-/// Copies a block with TMA, a box a lane.
-FOVEAL_DEVICE void copy_block(const WideArguments& args, Storage& shared, const Load& load) {
-  const CUtensorMap& map = load.is_values ? args.v : args.k;
-  const int channels = load.is_values ? args.problem.dv : args.problem.d;
-  const int row = lane_index() * args.box_keys;
-  const Slot slot = row < kKeys ? box_slot(args, load.tile, load.first_key + row) : Slot{};
-  const bool is_read_once = load.tile.is_only_reader;
-  if (load.is_early) {
+/// A block of keys or values as TMA sees it. A lane knows where one box of its rows starts.
+class Boxes {
+ public:
+  FOVEAL_DEVICE Boxes(const WideArguments& args, Storage& shared, const Load& load)
+      : args_(args),
+        shared_(shared),
+        load_(load),
+        map_(load.is_values ? args.v : args.k),
+        channels_(load.is_values ? args.problem.dv : args.problem.d),
+        row_(lane_index() * args.box_keys),
+        slot_(row_ < kKeys ? box_slot(args, load.tile, load.first_key + row_) : Slot{}) {}
+
+  FOVEAL_DEVICE void copy() const {
     // Nothing can start before the first block is there, so the second must not hold it up.
-    if (load.at.stage == 1) shared.halves[0].await_full({});
-  } else if (args.team > 1 && is_read_once) {
-    // A team computes for long enough that its next block can reach L2 before the buffer is free.
-    shared.halves[1].await_full({load.at.stage, load.at.parity ^ 1});
-    for (int channel = rank_in_cluster() * kPanelChannels; row < kKeys && channel < channels;
-         channel += args.team * kPanelChannels) {
-      prefetch_box(map, {slot.outer, slot.token, load.tile.kv_head, channel});
-    }
+    if (load_.is_early && load_.at.stage == 1) shared_.halves[0].await_full({});
+    if (args_.team == 1) return stream();
+    if (!load_.is_early && load_.tile.is_only_reader) prefetch();
+    for (int half = 0; half < kHalves; ++half) multicast(half);
   }
-  for (int half = 0; half < kHalves; ++half) {
-    const Panels panels(half, channels);
-    Barrier& landed = shared.halves[half].full[load.at.stage];
-    shared.halves[half].await_empty(load.at);
+
+ private:
+  /// Waits until a half is free, and announces its bytes.
+  FOVEAL_DEVICE Panels open(int half) const {
+    const Panels panels(half, channels_);
+    shared_.halves[half].await_empty(load_.at);
     if (lane_index() == 0)
-      landed.arrive_expecting((panels.end - panels.first) * Block::kPanelBytes);
-    for (int panel = panels.first + rank_in_cluster(); row < kKeys && panel < panels.end;
-         panel += args.team) {
-      std::byte* to = shared.buffers[load.at.stage].panels[panel][row];
-      const Corner corner{slot.outer, slot.token, load.tile.kv_head, panel * kPanelChannels};
-      if (args.team == 1) {
-        copy_box(to, map, corner, landed, is_read_once);
-      } else {
-        multicast_box(to, map, corner, landed, args.team);
+      landed(half).arrive_expecting((panels.end - panels.first) * Block::kPanelBytes);
+    return panels;
+  }
+
+  /// Copies the boxes in the order of their addresses.
+  FOVEAL_DEVICE void stream() const {
+    open(0);
+    open(1);
+    const int kv_head = uniform(load_.tile.kv_head);
+    const bool is_read_once = uniform(load_.tile.is_only_reader);
+    for (int row = 0, lane = 0; row < kKeys; row += args_.box_keys, ++lane) {
+      const Slot slot{__shfl_sync(kWholeWarp, slot_.outer, lane),
+                      __shfl_sync(kWholeWarp, slot_.token, lane)};
+      if (!elected()) continue;
+      FOVEAL_UNROLL
+      for (int panel = 0; panel < Block::kPanels; ++panel) {
+        if (panel * kPanelChannels >= channels_) break;
+        copy_box(shared_.buffers[load_.at.stage].panels[panel][row], map_,
+                 {slot.outer, slot.token, kv_head, panel * kPanelChannels},
+                 landed(panel < kHalfPanels ? 0 : 1), is_read_once);
       }
     }
     __syncwarp();
   }
-}
+
+  /// A team computes for long enough that its next block can reach L2 before the buffer is free.
+  FOVEAL_DEVICE void prefetch() const {
+    shared_.halves[1].await_full({load_.at.stage, load_.at.parity ^ 1});
+    for (int panel = rank_in_cluster(); row_ < kKeys && panel * kPanelChannels < channels_;
+         panel += args_.team) {
+      prefetch_box(map_, corner(panel));
+    }
+  }
+
+  FOVEAL_DEVICE void multicast(int half) const {
+    const Panels panels = open(half);
+    for (int panel = panels.first + rank_in_cluster(); row_ < kKeys && panel < panels.end;
+         panel += args_.team) {
+      multicast_box(shared_.buffers[load_.at.stage].panels[panel][row_], map_, corner(panel),
+                    landed(half), args_.team);
+    }
+    __syncwarp();
+  }
+
+  FOVEAL_DEVICE Barrier& landed(int half) const {
+    return shared_.halves[half].full[load_.at.stage];
+  }
+  FOVEAL_DEVICE Corner corner(int panel) const {
+    return {slot_.outer, slot_.token, load_.tile.kv_head, panel * kPanelChannels};
+  }
+
+  const WideArguments& args_;
+  Storage& shared_;
+  const Load& load_;
+  const CUtensorMap& map_;
+  const int channels_;
+  const int row_;
+  const Slot slot_;
+};
 
 /// Calls `fill(load)` on every load, in order.
 template <class Fill>

@@ -11,6 +11,8 @@ namespace {
 
 /// The share of the tensor cores' peak, by team.
 constexpr std::array kEfficiency{0.0, 0.62, 0.7};
+/// A block by itself is bound by memory, which prefers to be read a few whole rows at a time.
+constexpr int kStreamedBoxKeys = 32;
 
 /// `Variant::tile` is the team.
 TileShape tile_shape(const Problem& p, int team) {
@@ -67,8 +69,11 @@ void launch_variant(const Problem& source, Variant variant, std::byte* workspace
   const int team = variant.tile;
   const Schedule schedule =
       begin_schedule(p, tile_shape(source, team), variant.splits, workspace, context);
-  const WideArguments arguments{describe_for(p, schedule, gathers(source)), team,
-                                shares_all_values(p), !has_plain_scores(p), source};
+  const Arguments described =
+      gathers(source) ? describe_for_gathering(p, schedule)
+                      : describe(p, schedule, box_keys(p, team == 1 ? kStreamedBoxKeys : kKeys));
+  const WideArguments arguments{described, team, shares_all_values(p), !has_plain_scores(p),
+                                source};
   const Kernel kernel = kernel_for(source);
   launch(kernel.function, &arguments,
          {schedule.workers * team, kernel.threads, kernel.shared_bytes, team}, p.device, context);

@@ -95,9 +95,9 @@ bool transforms_output(const Problem& p) {
          (!is_quantized(p.out.dtype) || p.dv % kFp8OutputChannels == 0) && !misfit("out", p.out);
 }
 
-Arguments describe_for(const Problem& p, const Schedule& schedule, bool gathers) {
+Arguments describe_for_gathering(const Problem& p, const Schedule& schedule) {
   Problem described = p;
-  if (gathers) described.k.outer_count = described.v.outer_count = 0;
+  described.k.outer_count = described.v.outer_count = 0;
   Arguments arguments = describe(described, schedule, box_keys(p, kKeys));
   arguments.problem = p;
   return arguments;

@@ -21,6 +21,6 @@ Problem as_scheduled(Problem p);
 bool transforms_output(const Problem& p);
 
 /// A gathering kernel needs no maps of the keys, whose format TMA may not know.
-Arguments describe_for(const Problem& p, const Schedule& schedule, bool gathers);
+Arguments describe_for_gathering(const Problem& p, const Schedule& schedule);
 
 }  // namespace foveal::cuda::sm90::wide
