@@ -108,6 +108,27 @@ TEST_P(Routes, Fp8WithExtremeBiases) {
   });
 }
 
+/// Among small whole numbers, some keys outweigh the others by more than e4m3 or f32 can hold.
+TEST_P(Routes, Fp8WithSuddenLargeScores) {
+  Case c = kSeveralBlocks;
+  c.keys = 1000;
+  // Rows of one warp, of several warps and of several warpgroups meet different leaps.
+  for (const int period : {1, 8, 32}) {
+    c.queries = 5 * period - period / 2;
+    check_all({c}, [&](Sample& s) {
+      static constexpr std::array<float, 5> kQueries{0, 1, 4, -16, 16};
+      Random random(period);
+      for (const Tensor& t : {s.call.q, s.call.k})
+        fill(t, [&](const Index& /*at*/) { return random.between(-1, 1); });
+      fill(slice(s.call.q, 3, 0, 1), [&](const Index& at) { return kQueries[at[1] / period]; });
+      fill(slice(s.call.k, 3, 0, 1), [](const Index& at) {
+        if (at[1] == 400 || at[1] == 520) return 20;
+        return at[1] == 700 || at[1] == 800 ? 128 : 0;
+      });
+    });
+  }
+}
+
 /// Beside the first key each of the others is too small for e4m3, but together they count.
 TEST_P(Routes, Fp8KeepsManySmallWeights) {
   const int keys = is_fast() ? 65'536 : 1024;

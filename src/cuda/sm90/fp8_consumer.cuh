@@ -22,17 +22,15 @@ class BlockSoftmax {
   /// Turns a block's scores into weights whose largest is 256.
   template <int Keys>
   FOVEAL_DEVICE void weigh(Fragment<Keys>& scores, Fp8Weights<Keys>& weights) {
+    // In this order the compiler runs one row's exponentials under the other's maximum.
+    float next[2];
+    next[1] = next_level(scores, 1);
+    next[0] = next_level(scores, 0);
     const float to_log2[2] = {to_log2_[0], to_log2_[1]};
-    const float tops[2] = {row_max(scores, 0), row_max(scores, 1)};
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
-      const float top = tops[row];
-      // Rounded up, so that no weight overflows.
-      const float wanted = IsBounded ? __fmaf_ru(top, to_log2[row], -kLift) : top;
-      // A hidden block changes no bit, which batch invariance needs.
-      const float level = top == -kInfinity ? levels_[row] : fmaxf(wanted, lowest_level(row));
-      corrections_[row] = fast_exp2((levels_[row] - level) * kOctavesPerLevel);
-      levels_[row] = level;
+      corrections_[row] = fast_exp2((levels_[row] - next[row]) * kOctavesPerLevel);
+      levels_[row] = next[row];
     }
     scores.for_each([&](int row, int, float& x) {
       x = fast_exp2(IsBounded ? fmaf(x, to_log2[row], -levels_[row])
@@ -62,6 +60,15 @@ class BlockSoftmax {
   static constexpr float kCeiling = 40;
   static constexpr float kOctavesPerLevel = IsBounded ? 1 : kLog2E;
   static_assert(kLn2 * kLog2E == 1, "scores in powers of two have to stay exact");
+
+  template <int Keys>
+  FOVEAL_DEVICE float next_level(const Fragment<Keys>& scores, int row) const {
+    const float top = row_max(scores, row);
+    // Rounded up, so that no weight overflows.
+    const float wanted = IsBounded ? __fmaf_ru(top, to_log2_[row], -kLift) : top;
+    // A hidden block changes no bit, which batch invariance needs.
+    return top == -kInfinity ? levels_[row] : fmaxf(wanted, lowest_level(row));
+  }
 
   /// Where the sum would reach the ceiling. Smaller weights no longer count.
   FOVEAL_DEVICE float lowest_level(int row) const {

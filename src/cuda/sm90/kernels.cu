@@ -21,8 +21,8 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     prefetch_map(args.v);
     if (C::kStagesOutput) prefetch_map(args.out);
   }
-  if (C::kSlabs == 1 && warp == 2) prefetch_first_keys(args, C::kKeys, true);
   __syncthreads();
+  if (C::kSlabs == 1 && warp == kWarpgroupWarps + 1) prefetch_first_keys(args, C::kKeys, true);
   if (warp != 0) await_previous_kernel();
 
   if (warp < kWarpgroupWarps) {
