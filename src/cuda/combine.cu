@@ -161,7 +161,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const int team = args.blocks_per_sequence;
   const int block = static_cast<int>(blockIdx.x);
   const int blocks = static_cast<int>(gridDim.x);
-  // Without an agenda a thread finds its first piece while the attention kernel still runs.
+  // Without an agenda a thread finds its first piece while the attention kernel still runs. It
+  // uses nothing of a sequence but where its queries are.
   admit_next_kernel();
   if (args.schedule.agenda.splits != nullptr || p.q_offsets) await_previous_kernel();
   const int first_split = args.schedule.whole_sequences;

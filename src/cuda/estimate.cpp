@@ -106,7 +106,8 @@ Estimate estimate(const Problem& p, const TileShape& shape) {
   if (!has_use_for_agenda(p, shape)) return best;
 
   best = {best.seconds + kPlannerSeconds, 0};
-  if (p.batch == 0 || !can_split_blindly(p, shape)) return best;
+  // Of packed keys the census has the mean length, and the longest may be far above it.
+  if (p.batch == 0 || p.kv_offsets || !can_split_blindly(p, shape)) return best;
   for (int splits = clamp(shape.workers / p.kv_heads, 1, limit); splits > 0; splits /= 2) {
     const Estimate blind = forecast.blindly(splits, blind_workers(p, shape, splits), p.batch);
     if (blind.seconds < best.seconds) best = blind;

@@ -1,7 +1,7 @@
 // One task of attention: its split of the keys, segment by segment and tile by tile. `Engine` does
 // the work on a tile:
 //
-//   Engine(job, task, scratch)               reads the task's queries
+//   Engine(job, task, scratch)               is made for one task
 //   attend(tile, next, scorer, softmax)      adds the tile's weighted values to scratch.segment
 #pragma once
 
