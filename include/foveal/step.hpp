@@ -27,8 +27,7 @@ class FOVEAL_API Step {
   Step& operator=(Step&&) noexcept;
 
   /// Starts the next step. Call it when the lengths change: until then calls may keep the old
-  /// ones.
-  /// The memory is reused, so on another stream the next step must wait for this one's work.
+  /// ones. The memory is reused, so on another stream the next step must wait for this one's work.
   void reset();
 
   struct State;

@@ -63,7 +63,20 @@ class Graph {
   cudaGraphExec_t executable_ = nullptr;
 };
 
-class CudaRoutes : public Routes {};
+class CudaRoutes : public Routes {
+ protected:
+  void expect_at_most_two_kernels(const Case& c) {
+    const Sample sample(c);
+    if (!accepts(sample)) return;
+    const Stream stream;
+    const Context context{.stream = stream.handle};
+    const Placement placed(sample.memory, device(), context);
+    const Graph graph(forced(placed, sample), context);
+    EXPECT_LE(graph.count(cudaGraphNodeTypeKernel), 2) << describe(c);
+    graph.replay();
+    expect_right(sample, placed.collect(sample.call));
+  }
+};
 
 TEST_P(CudaRoutes, SideStreamsAtOnce) {
   for (const Case& c : typical_cases()) {
@@ -224,15 +237,7 @@ TEST_P(CudaRoutes, ASmallRaggedBatchTakesAtMostTwoKernels) {
            .cache = Cache::paged,
            .k_lengths = {2000, 700, 0}};
     if (is_packed) c.q_lengths = {1, 0, 1};
-    const Sample sample(c);
-    if (!accepts(sample)) continue;
-    const Stream stream;
-    const Context context{.stream = stream.handle};
-    const Placement placed(sample.memory, device(), context);
-    const Graph graph(forced(placed, sample), context);
-    EXPECT_LE(graph.count(cudaGraphNodeTypeKernel), 2) << describe(c);
-    graph.replay();
-    expect_right(sample, placed.collect(sample.call));
+    expect_at_most_two_kernels(c);
   }
 }
 
@@ -251,15 +256,7 @@ TEST_P(CudaRoutes, ListedKeysTakeAtMostTwoKernels) {
                  .indices = 512,
                  .extra = 128,
                  .sinks = true};
-    const Sample sample(c);
-    if (!accepts(sample)) continue;
-    const Stream stream;
-    const Context context{.stream = stream.handle};
-    const Placement placed(sample.memory, device(), context);
-    const Graph graph(forced(placed, sample), context);
-    EXPECT_LE(graph.count(cudaGraphNodeTypeKernel), 2) << describe(c);
-    graph.replay();
-    expect_right(sample, placed.collect(sample.call));
+    expect_at_most_two_kernels(c);
   }
 }
 

@@ -28,14 +28,13 @@ inline void foresee_queries(const Rows& array, int channels, const Problem& p, c
                 std::min(queries, task.queries.count), heads, lookahead);
 }
 
-/// Lists the keys and values of the first tile of a task that is not split.
+/// Lists the keys and values of the first tile of a task that is not split and lists no keys.
 inline void foresee_first_tile(const Problem& p, const Task& task, int tile_keys,
                                Lookahead& lookahead) {
   const Sequence& s = task.sequence;
-  const KeyRange all = hull(visible_keys(p, s, task.queries.first),
-                            visible_keys(p, s, task.queries.first + task.queries.count - 1));
+  const KeyRange all =
+      hull(visible_keys(p, s, task.queries.first), visible_keys(p, s, task.queries.end() - 1));
   const KeyRange keys = overlap(all, {0, (all.lo & -tile_keys) + tile_keys});
-  if (p.indices) return;
   for (int key = keys.lo, count = 0; key < keys.hi; key += count) {
     const Slot slot = key_slot(p, s, key);
     count = std::min(keys.hi - key, p.k.token_count - slot.token);
