@@ -13,6 +13,8 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kMagic = "foveal tuning ";
 constexpr std::string_view kFormatLine = "foveal tuning 1\n";
+/// The release that numbered the variants. Later ones only add to them, and so read its entries.
+constexpr std::string_view kVariantsVersion = "0.1.0";
 constexpr size_t kLongestEntry = 4096;
 
 fs::path folder_of(Shelf shelf) {
@@ -36,7 +38,7 @@ std::string sealed(const std::string& body) {
 std::string device_key(const Backend& backend, Device device) {
   const std::string driver = backend.driver_version();
   return fmt::format("{} {}; Foveal {}{}{}", name(device.kind),
-                     backend.device_names().at(device.index), version(),
+                     backend.device_names().at(device.index), kVariantsVersion,
                      driver.empty() ? "" : "; driver ", driver);
 }
 

@@ -8,7 +8,7 @@ namespace foveal::tuning {
 
 enum class Shelf { routes, gemms };
 
-/// How every key starts: the device's model, and the versions of Foveal and of the driver.
+/// How every key starts: the device's model, and the versions of the variants and of the driver.
 std::string device_key(const Backend& backend, Device device);
 
 /// The winner stored under `key`. An entry that is damaged, of another format or of another key

@@ -47,9 +47,9 @@ TEST_F(TuningFormat, VersionOneIsReadAndWrittenByteForByte) {
 
 TEST_F(TuningFormat, ACallFindsItsVersionOneEntry) {
   const std::string key = fmt::format(
-      "cpu {}; Foveal {}; any route; q=f16 k=f16 v=f16 out=f16 batch=1 queries=64 keys=512 heads=4 "
-      "kv_heads=2 d=64 dv=64 after=1 threads={}",
-      backend_for(DeviceKind::cpu).device_names().at(0), version(), num_threads());
+      "cpu {}; Foveal 0.1.0; any route; q=f16 k=f16 v=f16 out=f16 batch=1 queries=64 keys=512 "
+      "heads=4 kv_heads=2 d=64 dv=64 after=1 threads={}",
+      backend_for(DeviceKind::cpu).device_names().at(0), num_threads());
   tuning::save_entry(Shelf::routes, key, "cpu.decode 0 3");
   ++tuning::generation;
   const Sample sample({.queries = 40, .keys = 300, .heads = 4, .kv_heads = 2, .causal = true});
