@@ -13,13 +13,13 @@ namespace {
 
 struct Runs {
   Results first;
-  Results second;
+  std::optional<Results> second;
   bool overran_workspace = false;
 };
 
 /// First in a workspace of poison, then in whatever that run left there.
-Runs run_twice(const Plan& plan, const Problem& p, const Placement& placed, const Call& host,
-               const std::function<void(Variant)>& on_turn) {
+Runs runs_of(const Plan& plan, const Problem& p, const Placement& placed, const Call& host,
+             const std::function<void(Variant)>& on_turn, Depth depth) {
   // The room for aligning it is not needed here, and is guarded too.
   const size_t bytes =
       std::max(workspace_bytes(plan, p, {}), kWorkspaceAlignment) - kWorkspaceAlignment;
@@ -33,11 +33,13 @@ Runs run_twice(const Plan& plan, const Problem& p, const Placement& placed, cons
   const Buffer workspace = allocate_exactly(poison.size(), p.device, context);
   plan.backend->copy(workspace.get(), poison.data(), poison.size(), p.device, context);
   context.workspace = {workspace.get(), poison.size()};
-  Runs runs;
-  for (Results* results : {&runs.first, &runs.second}) {
+  const auto results = [&] {
     run(plan, p, context);
-    *results = placed.collect(host);
-  }
+    return placed.collect(host);
+  };
+  Runs runs;
+  runs.first = results();
+  if (depth == Depth::full) runs.second = results();
   plan.backend->copy(guard.data(), workspace.get() + bytes, guard.size(), p.device, context);
   runs.overran_workspace = std::ranges::count(guard, kPoison) != kGuardBytes;
   return runs;
@@ -52,18 +54,20 @@ Refusal refusal_of(const Route& route, Device device, const Sample& sample) {
   return refusal(route, problem);
 }
 
-std::vector<Variant> variants_of(const Route& route, const Problem& problem) {
+std::vector<Variant> variants_of(const Route& route, const Problem& problem, Depth depth) {
   const Problem launched = as_launched(route, problem);
   std::vector all{route.choose(launched, {})};
   if (problem.batch_invariant || problem.query_tokens() == 0) return all;
   for (const Variant variant : route.variants(launched, {})) {
     if (variant != all.front()) all.push_back(variant);
   }
-  return all;
+  if (depth == Depth::full) return all;
+  Random random(int64_t{problem.max_queries} * problem.heads + problem.max_keys + problem.d);
+  return {random.pick(all)};
 }
 
 Outcome try_route(const Route& route, Device device, const Sample& sample, int64_t effort,
-                  const std::function<void(Variant)>& on_turn) {
+                  const std::function<void(Variant)>& on_turn, Depth depth) {
   Outcome outcome;
   outcome.refusal = refusal_of(route, device, sample);
   if (outcome.refusal) return outcome;
@@ -73,12 +77,13 @@ Outcome try_route(const Route& route, Device device, const Sample& sample, int64
   try {
     const Placement placed(sample.memory, device);
     const Problem problem = validate(placed(sample.call));
-    for (const Variant variant : variants_of(route, problem)) {
+    for (const Variant variant : variants_of(route, problem, depth)) {
       verdicts += fmt::format(" ({},{})", variant.tile, variant.splits);
       const Plan plan{&backend_for(device.kind), &route, variant};
-      const Runs runs = run_twice(plan, problem, placed, sample.call, on_turn);
+      const Runs runs = runs_of(plan, problem, placed, sample.call, on_turn, depth);
       Finding finding = judge(runs.first);
-      if (runs.first != runs.second) finding.failure += "\n  a second run gave other bits";
+      if (runs.second && runs.second != runs.first)
+        finding.failure += "\n  a second run gave other bits";
       if (runs.overran_workspace) finding.failure += "\n  memory after the workspace was written";
       verdicts += finding.failure.empty() ? "ok" : "WRONG";
       if (details.empty()) details = finding.failure;

@@ -17,16 +17,23 @@ struct Outcome {
   bool device_failed = false;
 };
 
+enum class Depth {
+  /// Every variant, twice.
+  full,
+  /// One variant, once, for devices that are very slow. Calls of other sizes meet other variants.
+  brief,
+};
+
 /// Why the route would decline the sample on that device.
 Refusal refusal_of(const Route& route, Device device, const Sample& sample);
 
 /// The route's own choice, then its other variants.
-std::vector<Variant> variants_of(const Route& route, const Problem& problem);
+std::vector<Variant> variants_of(const Route& route, const Problem& problem, Depth depth);
 
-/// Runs a sample on every variant of a route, twice: the results must be right and have the same
-/// bits. Threads may share a device; they take turns, and `on_turn` hears whose it is.
+/// Runs a sample on a route: the results must be right, and those of a second run must have the
+/// same bits. Threads may share a device; they take turns, and `on_turn` hears whose it is.
 Outcome try_route(const Route& route, Device device, const Sample& sample,
                   int64_t effort = Judge::kDefaultEffort,
-                  const std::function<void(Variant)>& on_turn = {});
+                  const std::function<void(Variant)>& on_turn = {}, Depth depth = Depth::full);
 
 }  // namespace foveal::check

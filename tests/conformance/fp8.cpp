@@ -146,7 +146,8 @@ TEST_P(Routes, Fp8IsAsAccurateOverALongContext) {
     if (!accepts(sample)) return 0.0;
     const std::span values(static_cast<uint8_t*>(sample.call.v.data), sample.call.v.elements());
     for (uint8_t& code : values) code &= 0x7F;
-    const Outcome outcome = try_route(route(), device(), sample);
+    const Outcome outcome =
+        try_route(route(), device(), sample, Judge::kDefaultEffort, {}, depth());
     EXPECT_EQ(outcome.failure, "");
     return outcome.error;
   };

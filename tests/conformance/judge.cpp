@@ -33,7 +33,7 @@ void launch_exactly(const Problem& p) {
 using Kernel = void (*)(Problem, std::byte* workspace);
 
 /// What the suite says of a route whose second variant is `kernel`.
-std::string verdict_on(const Case& c, Kernel kernel) {
+std::string verdict_on(const Case& c, Kernel kernel, Depth depth = Depth::full) {
   static Kernel current;
   current = kernel;
   const Route route{"test",
@@ -50,7 +50,7 @@ std::string verdict_on(const Case& c, Kernel kernel) {
                     [](const Problem& p, Variant variant, std::byte* workspace, const Context&) {
                       variant.tile == 0 ? launch_exactly(p) : current(p, workspace);
                     }};
-  return try_route(route, {}, Sample(c)).failure;
+  return try_route(route, {}, Sample(c), Judge::kDefaultEffort, {}, depth).failure;
 }
 
 void change(const Problem& p, Slot slot, int head, int channel, float factor) {
@@ -77,6 +77,17 @@ TEST(Judge, FailsWrongMathematics) {
   EXPECT_THAT(
       verdict_on(kPlain, [](Problem p, std::byte*) { p.scale *= 1.01F, launch_exactly(p); }),
       HasSubstr("WRONG"));
+}
+
+TEST(Judge, ABriefTrialMeetsEachVariantOverSeveralSizes) {
+  std::vector<std::string> verdicts;
+  for (Case c = kPlain; c.keys < kPlain.keys + 8; ++c.keys) {
+    verdicts.push_back(verdict_on(
+        c, [](Problem p, std::byte*) { ++p.after, launch_exactly(p); }, Depth::brief));
+  }
+  EXPECT_THAT(verdicts, testing::Contains(""));
+  EXPECT_THAT(verdicts, testing::Contains(HasSubstr("(1,1)WRONG")));
+  EXPECT_THAT(verdicts, testing::Each(testing::Not(HasSubstr("(0,1)"))));
 }
 
 TEST(Judge, FailsOneWrongElement) {

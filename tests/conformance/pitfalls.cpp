@@ -283,7 +283,7 @@ TEST_P(Routes, GarbageInIndexArraysStaysInBounds) {
       placed.refresh(input);
     });
     const Problem problem = validate(placed(sample.call));
-    for (const Variant variant : variants_of(route(), problem)) {
+    for (const Variant variant : variants_of(route(), problem, depth())) {
       Results results;
       ASSERT_NO_THROW(run({&backend(), &route(), variant}, problem, {});
                       results = placed.collect(sample.call))

@@ -210,7 +210,7 @@ TEST_P(Routes, QuantizedOutput) {
     const Call& host = sample.call;
     const Placement placed(sample.memory, device());
     const Problem problem = validate(placed(host));
-    for (const Variant variant : variants_of(route(), problem)) {
+    for (const Variant variant : variants_of(route(), problem, depth())) {
       SCOPED_TRACE(fmt::format("{}, {} splits", describe(c), variant.splits));
       run({&backend(), &route(), variant}, problem, {});
       const Output codes = placed.collect(*host.out);

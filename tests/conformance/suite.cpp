@@ -55,6 +55,8 @@ int scaled(int count) {
   return std::max(1, static_cast<int>(count * (scale.empty() ? 1 : std::stod(scale))));
 }
 
+Depth depth() { return setting("FOVEAL_TEST_BRIEF").empty() ? Depth::full : Depth::brief; }
+
 Cases in_each_dtype(const Case& c) {
   Cases cases;
   for (const DType dtype : kFloats) {
@@ -148,9 +150,10 @@ void Routes::check_all(const Cases& cases, const Edit& edit) {
       try {
         Sample sample(cases[i]);
         if (edit) edit(sample);
-        outcome = try_route(route(), device(), sample, effort, [&](Variant variant) {
+        const auto on_turn = [&](Variant variant) {
           announce(fmt::format("{}, variant ({},{})", line, variant.tile, variant.splits));
-        });
+        };
+        outcome = try_route(route(), device(), sample, effort, on_turn, depth());
       } catch (const std::exception& error) {
         outcome.failure = fmt::format("{}\n  is not a valid case: {}", line, error.what());
       }

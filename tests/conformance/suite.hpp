@@ -1,6 +1,7 @@
 // The fixtures of the conformance suite. They walk the lists of back ends and routes.
 //
 //   FOVEAL_TEST_SCALE=0.1         runs that share of the cases, for sanitizers and emulators
+//   FOVEAL_TEST_BRIEF=1           runs a case once on one variant, and not twice on every one
 //   FOVEAL_TEST_CASE='seed=17 '   runs only the cases whose line contains the text
 //   FOVEAL_TEST_TRACE=1           runs one case at a time and prints it first, to find a crash
 //   FOVEAL_TEST_PATIENCE=60       seconds that a GPU may take over one case, 10 by default
@@ -36,6 +37,9 @@ std::string target_name(const testing::TestParamInfo<Target>& info);
 
 /// `count` times FOVEAL_TEST_SCALE, and at least 1.
 int scaled(int count);
+
+/// By FOVEAL_TEST_BRIEF.
+Depth depth();
 
 /// The case in each of f16, bf16 and f32.
 Cases in_each_dtype(const Case& c);
