@@ -1,10 +1,11 @@
 """ONNX's MultiHeadAttention, and the library that gives ONNX Runtime Foveal's attention."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from foveal import _core
+from foveal import _core, webgpu
 from foveal._frameworks import Array
 
 __all__ = ["library_path", "multi_head_attention"]
@@ -121,4 +122,14 @@ def _join_parts(name: str, packed: Array, parts: int) -> Array:
             f"{name} has shape {list(shape)} and no {'key' if parts == 3 else 'value'} is given, "
             f"expected it packed as [b, tokens, heads, {parts}, head size]"
         )
-    return packed.reshape(*shape[:3], parts * shape[4])
+    joined = (*shape[:3], parts * shape[4])
+    if not isinstance(packed, webgpu.Array):
+        return packed.reshape(*joined)
+    *outer, part_stride, channel_stride = packed.strides
+    step = part_stride if shape[4] == 1 else channel_stride
+    if part_stride != shape[4] * step:
+        raise ValueError(
+            f"{name} has strides {list(packed.strides)}, expected the {parts} parts of a head to "
+            "follow one another on a WebGPU device"
+        )
+    return replace(packed, shape=joined, strides=(*outer, step))

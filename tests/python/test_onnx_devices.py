@@ -74,6 +74,25 @@ def test_narrow_dtypes(backend, dtype, s, keys, d, lengths):
 
 
 @on("cuda", "webgpu")
+@pytest.mark.parametrize("parts", [["query", "key", "value"], ["key", "value"]])
+@pytest.mark.parametrize("d", [1, 8])
+def test_packed_inputs(backend, parts, d):
+    inputs = plain_inputs(b=2, s=5, heads=3, d=d, dv=d) | {"bias": normal(9 * d)}
+    expected = expected_of(inputs, num_heads=3)[:1]
+    packed = np.stack([inputs.pop(name).reshape(2, 5, 3, d) for name in parts], axis=3)
+    inputs = upload(inputs | {parts[0]: np.concatenate([packed * 2, packed], axis=1)}, backend)
+    inputs[parts[0]] = inputs[parts[0]][:, 5:]
+    assert_all_close(download([multi_head_attention(**inputs, num_heads=3)]), expected)
+
+
+@needs("webgpu")
+def test_packed_parts_that_lie_apart_are_refused_on_webgpu():
+    packed = webgpu.array(normal(2, 5, 3, 3, 16))[..., :8]
+    with pytest.raises(ValueError, match=r"query has strides .* follow one another"):
+        multi_head_attention(packed, num_heads=3)
+
+
+@on("cuda", "webgpu")
 def test_a_buffer_is_extended_in_place(backend):
     bias = normal(2, 3, 2, 6)
     bias[..., 1] = -np.inf
