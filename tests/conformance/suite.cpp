@@ -24,6 +24,22 @@ std::string setting(const char* name) {
 /// A faulted GPU fails every later call, which would bury the case that did it.
 std::atomic<bool> device_failed = false;
 
+bool takes_only_narrow_heads(const Route& route, Device device) {
+  const auto declines = [&](int d) {
+    return refusal_of(route, device, Sample({.queries = 8, .keys = 8, .d = d})).has_value();
+  };
+  return declines(64) && !declines(16);
+}
+
+/// Most cases have a head size of 64 or 128 only because those are common.
+Case with_narrow_heads(Case c) {
+  const bool must_be_wide = c.k_dtype == DType::fp8_bf16 || c.v_dtype == DType::fp8_bf16;
+  if (must_be_wide || c.d != c.dv || (c.d != 64 && c.d != 128)) return c;
+  c.d = c.dv = is_quantized(c.k_dtype) || is_quantized(c.v_dtype) ? 32 : c.d / 4;
+  if (c.rotary) c.rotary = std::min(*c.rotary, c.d / 2);
+  return c;
+}
+
 }  // namespace
 
 std::vector<Target> every_route() {
@@ -139,16 +155,18 @@ void Routes::check_all(const Cases& cases, const Edit& edit) {
   const std::string wanted = setting("FOVEAL_TEST_CASE");
   // A GPU's host has nothing to do but the reference.
   const int64_t effort = is_fast() ? 4 * Judge::kDefaultEffort : Judge::kDefaultEffort / 2;
+  const bool narrow = takes_only_narrow_heads(route(), device());
   std::atomic<size_t> next = 0;
   std::mutex tally;
   const auto work = [&] {
     for (size_t i = next++; i < cases.size() && !(on_gpu() && device_failed); i = next++) {
-      const std::string line = describe(cases[i]);
+      const Case c = narrow ? with_narrow_heads(cases[i]) : cases[i];
+      const std::string line = describe(c);
       if (line.find(wanted) == std::string::npos) continue;
       if (trace) fmt::print(stderr, "{}\n", line);
       Outcome outcome;
       try {
-        Sample sample(cases[i]);
+        Sample sample(c);
         if (edit) edit(sample);
         const auto on_turn = [&](Variant variant) {
           announce(fmt::format("{}, variant ({},{})", line, variant.tile, variant.splits));
