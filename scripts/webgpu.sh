@@ -29,14 +29,18 @@ has_adapter() { "$python" -c 'import foveal; exit("webgpu:0" not in str(foveal.d
 # A line has the tests, the subgroup size, FOVEAL_WEBGPU's words and the share of the cases.
 # Runs that share kernels are far apart, so that the second finds them in Mesa's cache.
 lavapipe_runs() {
-  local features route words
+  local features route routes words
+  routes=$(build/main/tests/foveal_tests --gtest_list_tests --gtest_filter='*.HeadSizes/webgpu_*' |
+    grep -o 'webgpu_[a-z]*' | tac)
   for features in no-subgroups f16; do
     words=default-limits,matrix-model,$features
-    for route in materialized matrix scalar decode flash short folded narrow; do
-      echo "*/webgpu_$route:-*BatchOf65536* 8 $words 1"
+    for route in $routes; do
+      case $route in
+        # It needs subgroups.
+        webgpu_broadcast) echo "*/$route:-*BatchOf65536* 8 ${words%,no-subgroups} 1" ;;
+        *) echo "*/$route:-*BatchOf65536* 8 $words 1" ;;
+      esac
     done
-    # This route needs subgroups.
-    echo "*/webgpu_broadcast:-*BatchOf65536* 8 ${words%,no-subgroups} 1"
     # One of its three cases, which take minutes.
     echo "*BatchOf65536/webgpu_* 8 $words 0.34"
     echo "*Backends.*/webgpu:*Caches.*/webgpu 8 $words 1"
@@ -56,6 +60,10 @@ run_on_lavapipe() {
     FOVEAL_TEST_SCALE=$share build/main/tests/foveal_tests --gtest_brief=1 \
     --gtest_filter="$tests" 2>&1) || status=1
   printf '%s\n' "${tests%%:-*} ($words; subgroups of $lanes)" "$output" | sed '/: Skipped$/,+1d'
+  if [[ $output != *"[  PASSED  ] "[1-9]* ]]; then
+    echo "No test of this run passed."
+    status=1
+  fi
   return "$status"
 }
 
@@ -71,7 +79,7 @@ test_lavapipe() {
   export FOVEAL_TEST_BRIEF=1 FOVEAL_TEST_PATIENCE=2400
   export -f run_on_lavapipe
   # shellcheck disable=SC2016
-  lavapipe_runs | nice -n 19 env --default-signal=INT \
+  lavapipe_runs | nice -n 19 \
     xargs -d '\n' -n 1 -P "$CMAKE_BUILD_PARALLEL_LEVEL" bash -c 'run_on_lavapipe "$0"'
 }
 
@@ -81,7 +89,8 @@ test_webgpu() {
   need_python_packages project.optional-dependencies.onnx dependency-groups.test
   use_wgpu
   if has_adapter; then
-    FOVEAL_WEBGPU=matrix-model FOVEAL_TEST_PATIENCE=60 run_ctest main -R 'webgpu|WebGpu'
+    FOVEAL_WEBGPU=${FOVEAL_WEBGPU-},matrix-model FOVEAL_TEST_PATIENCE=60 \
+      run_ctest main -R 'webgpu|WebGpu'
   else
     need_lavapipe
     use_lavapipe
@@ -90,5 +99,5 @@ test_webgpu() {
     export GALLIVM_PERF=nopt
   fi
   "$python" -m pytest -q tests/python/test_webgpu.py
-  "$python" -m pytest -q tests/python/test_onnx_devices.py -k 'webgpu and (buffer or 24-24)'
+  "$python" -m pytest -q tests/python/test_onnx_devices.py -k webgpu
 }
