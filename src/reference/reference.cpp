@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <span>
 
 #include "core/fail.hpp"
 #include "core/validate.hpp"
@@ -26,17 +28,14 @@ std::vector<int> keys_seen(const Problem& p, const Sequence& s, int query, int h
   return keys;
 }
 
-/// One element of q, k or v, with its part of `qkv_bias`.
-double biased(const Rows& rows, const View<2>& bias, Slot slot, int head, int channel) {
-  const double x = rows.number(slot, head, channel);
-  return bias ? x + bias.number(head, channel) : x;
+/// Reads one row of q, k or v, with its part of `qkv_bias`.
+void read_biased(const Rows& rows, const View<2>& bias, Slot slot, int head, std::span<double> x) {
+  for (int c = 0; c < std::ssize(x); ++c) x[c] = rows.number(slot, head, c);
+  for (int c = 0; bias && c < std::ssize(x); ++c) x[c] += bias.number(head, c);
 }
 
-double capped_score(const Problem& p, const std::vector<double>& q, const Rows& k, Slot slot,
-                    int kv_head) {
-  double dot = 0;
-  for (int c = 0; c < p.d; ++c) dot += q[c] * biased(k, p.qkv_bias.k, slot, kv_head, c);
-  const double score = p.scale * dot;
+double capped_score(const Problem& p, std::span<const double> q, std::span<const double> k) {
+  const double score = p.scale * std::inner_product(q.begin(), q.end(), k.begin(), 0.0);
   return p.softcap == 0 ? score : p.softcap * std::tanh(score / p.softcap);
 }
 
@@ -73,20 +72,24 @@ void write(const Problem& p, Slot slot, int head, const ExactRow& row) {
 ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head) {
   const int kv_head = head / p.group();
   std::vector<double> q(p.d);
-  for (int c = 0; c < p.d; ++c) q[c] = biased(p.q, p.qkv_bias.q, query_slot(p, s, query), head, c);
+  std::vector<double> k(p.d);
+  std::vector<double> v(p.dv);
+  read_biased(p.q, p.qkv_bias.q, query_slot(p, s, query), head, q);
 
   std::vector<double> scores;
   std::vector<std::pair<const Rows*, Slot>> values;
   for (const int key : keys_seen(p, s, query, head)) {
     const Slot slot = key_slot(p, s, key);
-    scores.push_back(with_biases(capped_score(p, q, p.k, slot, kv_head), p, s, query, head, key));
+    read_biased(p.k, p.qkv_bias.k, slot, kv_head, k);
+    scores.push_back(with_biases(capped_score(p, q, k), p, s, query, head, key));
     values.emplace_back(&p.v, slot);
   }
   for (int entry = 0; entry < p.extra.index_count; ++entry) {
     const int key = extra_key(p.extra, query_slot(p, s, query), entry);
     if (key < 0) continue;
     const Slot slot = extra_slot(p.extra, s, key);
-    scores.push_back(capped_score(p, q, p.extra.k, slot, kv_head));
+    read_biased(p.extra.k, p.qkv_bias.k, slot, kv_head, k);
+    scores.push_back(capped_score(p, q, k));
     values.emplace_back(&p.extra.v, slot);
   }
   scores.push_back(p.sinks ? p.sinks.number(head) : kHidden);
@@ -100,10 +103,10 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
 
   double keys_weight = 0;
   for (size_t n = 0; n < values.size(); ++n) {
-    const auto [v, slot] = values[n];
+    const auto [rows, slot] = values[n];
+    read_biased(*rows, p.qkv_bias.v, slot, kv_head, v);
     const double weight = std::exp(scores[n] - top) / total;
-    for (int c = 0; c < p.dv; ++c)
-      row.out[c] += weight * biased(*v, p.qkv_bias.v, slot, kv_head, c);
+    for (int c = 0; c < p.dv; ++c) row.out[c] += weight * v[c];
     row.squared_weights += weight * weight;
     if (weight > 0) row.score_size += weight * std::abs(scores[n]);
     keys_weight += weight;
