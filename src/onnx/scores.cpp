@@ -1,9 +1,9 @@
 // The operators' diagnostic output, which no fused kernel ever holds.
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
+#include "core/read_biased.hpp"
 #include "core/validate.hpp"
 #include "cpu/thread_pool.hpp"
 #include "onnx/operands.hpp"
@@ -12,15 +12,6 @@ namespace foveal::onnx {
 namespace {
 
 constexpr double kSecondsPerProduct = 0.5e-9;
-
-void read_row(const Rows& rows, const View<2>& bias, Slot slot, int head, std::span<float> to) {
-  if (rows.dtype == DType::f32 && rows.has_adjacent_channels() && !rows.scales) {
-    std::memcpy(to.data(), rows.row(slot, head), to.size_bytes());
-  } else {
-    for (int c = 0; c < std::ssize(to); ++c) to[c] = rows.number(slot, head, c);
-  }
-  for (int c = 0; bias && c < std::ssize(to); ++c) to[c] += bias.number(head, c);
-}
 
 void normalize(std::span<float> scores, float sink) {
   const float top = std::accumulate(scores.begin(), scores.end(), sink,
@@ -42,10 +33,10 @@ void write_head(const Problem& p, const Sequence& s, int head, ScoreOutput what,
                 Room& room) {
   const auto key_row = [&](size_t key) { return std::span(room.keys).subspan(key * p.d, p.d); };
   for (int key = 0; key < s.keys; ++key) {
-    read_row(p.k, p.qkv_bias.k, key_slot(p, s, key), head / p.group(), key_row(key));
+    read_biased<float>(p.k, p.qkv_bias.k, key_slot(p, s, key), head / p.group(), key_row(key));
   }
   for (int query = 0; query < s.queries; ++query) {
-    read_row(p.q, p.qkv_bias.q, query_slot(p, s, query), head, room.query);
+    read_biased<float>(p.q, p.qkv_bias.q, query_slot(p, s, query), head, room.query);
     std::ranges::fill(room.scores, what.is_normalized ? -kInfinity : what.hidden);
     const KeyRange visible = visible_keys(p, s, query);
     for (int key = visible.lo; key < visible.hi; ++key) {

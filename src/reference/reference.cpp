@@ -7,6 +7,7 @@
 #include <span>
 
 #include "core/fail.hpp"
+#include "core/read_biased.hpp"
 #include "core/validate.hpp"
 
 namespace foveal {
@@ -26,12 +27,6 @@ std::vector<int> keys_seen(const Problem& p, const Sequence& s, int query, int h
     }
   }
   return keys;
-}
-
-/// Reads one row of q, k or v, with its part of `qkv_bias`.
-void read_biased(const Rows& rows, const View<2>& bias, Slot slot, int head, std::span<double> x) {
-  for (int c = 0; c < std::ssize(x); ++c) x[c] = rows.number(slot, head, c);
-  for (int c = 0; bias && c < std::ssize(x); ++c) x[c] += bias.number(head, c);
 }
 
 double capped_score(const Problem& p, std::span<const double> q, std::span<const double> k) {
@@ -74,13 +69,13 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
   std::vector<double> q(p.d);
   std::vector<double> k(p.d);
   std::vector<double> v(p.dv);
-  read_biased(p.q, p.qkv_bias.q, query_slot(p, s, query), head, q);
+  read_biased<double>(p.q, p.qkv_bias.q, query_slot(p, s, query), head, q);
 
   std::vector<double> scores;
   std::vector<std::pair<const Rows*, Slot>> values;
   for (const int key : keys_seen(p, s, query, head)) {
     const Slot slot = key_slot(p, s, key);
-    read_biased(p.k, p.qkv_bias.k, slot, kv_head, k);
+    read_biased<double>(p.k, p.qkv_bias.k, slot, kv_head, k);
     scores.push_back(with_biases(capped_score(p, q, k), p, s, query, head, key));
     values.emplace_back(&p.v, slot);
   }
@@ -88,7 +83,7 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
     const int key = extra_key(p.extra, query_slot(p, s, query), entry);
     if (key < 0) continue;
     const Slot slot = extra_slot(p.extra, s, key);
-    read_biased(p.extra.k, p.qkv_bias.k, slot, kv_head, k);
+    read_biased<double>(p.extra.k, p.qkv_bias.k, slot, kv_head, k);
     scores.push_back(capped_score(p, q, k));
     values.emplace_back(&p.extra.v, slot);
   }
@@ -104,7 +99,7 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
   double keys_weight = 0;
   for (size_t n = 0; n < values.size(); ++n) {
     const auto [rows, slot] = values[n];
-    read_biased(*rows, p.qkv_bias.v, slot, kv_head, v);
+    read_biased<double>(*rows, p.qkv_bias.v, slot, kv_head, v);
     const double weight = std::exp(scores[n] - top) / total;
     for (int c = 0; c < p.dv; ++c) row.out[c] += weight * v[c];
     row.squared_weights += weight * weight;
