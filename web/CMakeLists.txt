@@ -24,9 +24,9 @@ add_custom_command(OUTPUT webgpu_pieces.cpp DEPENDS ${wgsl}
     -P ${root}/src/webgpu/embed.cmake)
 
 # src/platform.cpp stands in for the parts that use files or wait for the device.
-file(GLOB sources CONFIGURE_DEPENDS src/*.cpp ${root}/src/check/*.cpp ${root}/src/core/*.cpp
+file(GLOB sources CONFIGURE_DEPENDS src/*.cpp ${root}/src/verify/*.cpp ${root}/src/core/*.cpp
   ${root}/src/reference/*.cpp ${root}/src/webgpu/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/(check/(doctor|trial)|core/(files|merge|passes|settings|step))\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "/(verify/(doctor|trial)|core/(files|merge|passes|settings|step))\\.cpp$")
 
 add_executable(foveal_core ${sources} webgpu_pieces.cpp)
 target_include_directories(foveal_core PRIVATE ${root}/include ${root}/src)

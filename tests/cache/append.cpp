@@ -3,7 +3,7 @@
 
 #include "cache/support.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using enum DType;
@@ -227,4 +227,4 @@ TEST(Append, RefusesBadInputBeforeWriting) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -2,7 +2,7 @@
 
 #include "cache/support.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using enum DType;
@@ -182,4 +182,4 @@ TEST(Quantize, RefusesBadInput) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -2,7 +2,7 @@
 
 #include "core/argument.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 Tensor Caches::random_input(DType dtype, const Shape& shape, Layout layout, double spread) {
   const Tensor t = memory_.input(dtype, shape, layout);
@@ -46,4 +46,4 @@ std::vector<uint8_t> row_at(const Tensor& t, Index index) {
 
 INSTANTIATE_TEST_SUITE_P(Conformance, Caches, testing::ValuesIn(every_backend()), target_name);
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

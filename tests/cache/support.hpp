@@ -3,7 +3,7 @@
 #include "conformance/suite.hpp"
 #include "core/support.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 /// Runs on every back end that has a device.
 class Caches : public OnDevice {
@@ -27,4 +27,4 @@ float number_at(const foveal::Cache& cache, const Index& index);
 /// The stored bytes of the row that holds `index`, whose channels are adjacent.
 std::vector<uint8_t> row_at(const Tensor& t, Index index);
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -9,7 +9,7 @@
 #include "core/validate.hpp"
 #include "foveal/error.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 void Backends::check_public_calls(Device home, int count) {
   std::string unserved;
@@ -238,4 +238,4 @@ TEST_P(Backends, SurviveRunningOutOfMemory) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -5,7 +5,7 @@
 #include "conformance/suite.hpp"
 #include "foveal/cache.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using enum DType;
@@ -193,4 +193,4 @@ TEST_P(Backends, Append) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

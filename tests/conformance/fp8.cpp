@@ -1,7 +1,7 @@
 // Calls whose queries are fp8.
 #include "conformance/sweep.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using enum DType;
@@ -157,4 +157,4 @@ TEST_P(Routes, Fp8IsAsAccurateOverALongContext) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

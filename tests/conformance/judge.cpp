@@ -4,7 +4,7 @@
 #include "conformance/suite.hpp"
 #include "core/validate.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using testing::HasSubstr;
@@ -197,4 +197,4 @@ TEST(Judge, FailsBitsThatDependOnTheWorkspace) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

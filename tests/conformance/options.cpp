@@ -1,7 +1,7 @@
 // Each option and each kind of cache, for decoding and for prompts.
 #include "conformance/sweep.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using enum DType;
@@ -195,4 +195,4 @@ TEST_P(Routes, QuantizedCaches) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -7,7 +7,7 @@
 #include "core/validate.hpp"
 #include "foveal/error.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using enum DType;
@@ -295,4 +295,4 @@ TEST_P(Routes, GarbageInIndexArraysStaysInBounds) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -9,7 +9,7 @@
 #include "core/footprint.hpp"
 #include "core/validate.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using enum DType;
@@ -231,4 +231,4 @@ TEST_P(Routes, QuantizedOutput) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

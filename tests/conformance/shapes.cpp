@@ -3,7 +3,7 @@
 
 #include "conformance/sweep.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 TEST_P(Routes, TypicalCalls) { check_all(typical_cases()); }
@@ -263,4 +263,4 @@ TEST_P(Routes, NothingToDo) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

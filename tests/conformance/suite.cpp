@@ -11,7 +11,7 @@
 #include "conformance/watchdog.hpp"
 #include "foveal/error.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 constexpr size_t kFailuresShown = 4;
@@ -218,4 +218,4 @@ void Routes::TearDown() {
 INSTANTIATE_TEST_SUITE_P(Conformance, Backends, testing::ValuesIn(every_backend()), target_name);
 INSTANTIATE_TEST_SUITE_P(Conformance, Routes, testing::ValuesIn(every_route()), target_name);
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -12,9 +12,9 @@
 #include <functional>
 #include <map>
 
-#include "check/trial.hpp"
+#include "verify/trial.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 using Cases = std::vector<Case>;
 /// Changes the values in a sample before it runs.
@@ -96,4 +96,4 @@ class Backends : public OnDevice {
   static void check_public_calls(Device home, int count);
 };
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

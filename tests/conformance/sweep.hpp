@@ -3,7 +3,7 @@
 
 #include "conformance/suite.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 inline constexpr std::array kRowTiles{4, 8, 16, 32, 48, 64, 128, 192, 256, 384};
 inline constexpr std::array kKeyTiles{8, 16, 32, 48, 64, 80, 96, 112, 128, 176, 192, 256, 512};
@@ -43,4 +43,4 @@ class Sweep {
   uint64_t seed_;
 };
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -8,7 +8,7 @@
 #include <cstring>
 #include <utility>
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 /// Plain characters, for a signal handler to read.
@@ -32,4 +32,4 @@ void watch(const std::string& what, int seconds) {
 
 std::string last_watched() { return watched.data(); }
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

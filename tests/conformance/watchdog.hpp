@@ -3,7 +3,7 @@
 
 #include <string>
 
-namespace foveal::check {
+namespace foveal::verify {
 
 /// Notes what is about to run. Unless the next note comes within `seconds`, or if the process is
 /// terminated first, it is printed and the process ends. Zero seconds is no limit.
@@ -11,4 +11,4 @@ void watch(const std::string& what, int seconds);
 
 std::string last_watched();
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

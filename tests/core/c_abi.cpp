@@ -5,7 +5,7 @@
 #include "conformance/suite.hpp"
 #include "core/support.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using enum DType;
@@ -342,4 +342,4 @@ TEST_F(CAbi, Appends) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -8,7 +8,7 @@
 #include "core/staging.hpp"
 #include "core/support.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 /// Enough work for several threads, and split keys.
@@ -150,4 +150,4 @@ TEST(Staging, CarriesEveryLayoutThereAndBack) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -1,11 +1,11 @@
-#include "check/doctor.hpp"
+#include "verify/doctor.hpp"
 
 #include <cstdlib>
 #include <fstream>
 
 #include "core/support.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 namespace fs = std::filesystem;
@@ -133,4 +133,4 @@ TEST_F(Doctor, FindsTheUsersCacheFolder) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

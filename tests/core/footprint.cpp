@@ -5,7 +5,7 @@
 
 #include "core/support.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 std::array<std::byte, 4096> buffer;
@@ -73,4 +73,4 @@ TEST(Footprint, SlicesOfOneArrayAreApart) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

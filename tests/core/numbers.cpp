@@ -1,7 +1,7 @@
 // The scalar number formats, which the reference reads through, against their definitions.
 #include "core/support.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 double by_definition(int code, int mantissa_bits, int bias) {
@@ -41,4 +41,4 @@ TEST(Numbers, Fp8) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -1,7 +1,7 @@
 #include "core/passes.hpp"
 #include "core/support.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using enum Evidence;
@@ -103,4 +103,4 @@ TEST(RouteList, NamesAreDistinctAndStartWithTheBackEnd) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

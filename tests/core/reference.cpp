@@ -2,7 +2,7 @@
 // with the kernels, so the conformance suite cannot find a mistake in those.
 #include "core/support.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using enum DType;
@@ -167,4 +167,4 @@ TEST_F(Reference, HeadGroupsPagesAndPackedRows) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

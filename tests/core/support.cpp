@@ -10,7 +10,7 @@
 extern "C" FOVEAL_API const char* __asan_default_options() { return "allocator_may_return_null=1"; }
 #endif
 
-namespace foveal::check {
+namespace foveal::verify {
 
 std::string error_from(const std::function<void()>& action, ErrorKind kind) {
   try {
@@ -49,4 +49,4 @@ void WithCacheDir::TearDown() {
   std::filesystem::remove_all(folder_);
 }
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -6,10 +6,10 @@
 #include <functional>
 #include <string>
 
-#include "check/trial.hpp"
 #include "foveal/foveal.hpp"
+#include "verify/trial.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 using testing::HasSubstr;
 
@@ -40,4 +40,4 @@ class WithCacheDir : public testing::Test {
   std::filesystem::path folder_;
 };
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -2,7 +2,7 @@
 #include "core/operands.hpp"
 #include "core/support.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using enum DType;
@@ -244,4 +244,4 @@ TEST(Validation, Merge) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

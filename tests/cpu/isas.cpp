@@ -8,7 +8,7 @@
 #include "cpu/backend.hpp"
 #include "cpu/isa.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 class CpuIsas : public testing::TestWithParam<std::string> {
@@ -100,4 +100,4 @@ TEST(CpuIsaSetting, ChoosesASetOrListsThoseOfTheHost) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -9,7 +9,7 @@
 #include "cpu/backend.hpp"
 #include "cpu/task_feed.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 class CpuTasks : public testing::Test {
@@ -97,4 +97,4 @@ TEST_F(CpuTasks, TaperingSplitsCoverAnyLength) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -9,7 +9,7 @@
 #include "core/support.hpp"
 #include "cpu/thread_pool.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 /// Enough work for several threads, with split keys.
@@ -144,4 +144,4 @@ TEST_F(CpuThreads, BadCountsAreRefused) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -3,7 +3,7 @@
 
 #include "core/support.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 constexpr Device kGpu{DeviceKind::cuda, 0};
@@ -102,4 +102,4 @@ TEST_F(CudaDecomposed, TuneFindsEveryCandidateRightAndItsWinnerIsRun) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -9,7 +9,7 @@
 #include "core/validate.hpp"
 #include "foveal/error.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 void succeed(cudaError_t status) {
@@ -269,4 +269,4 @@ std::vector<Target> cuda_routes() {
 INSTANTIATE_TEST_SUITE_P(Conformance, CudaRoutes, testing::ValuesIn(cuda_routes()), target_name);
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

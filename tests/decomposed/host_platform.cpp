@@ -5,7 +5,7 @@
 #include "cpu/backend.hpp"
 #include "decomposed/platform.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using namespace decomposed;
@@ -90,4 +90,4 @@ const Route& host_route() {
 
 void restart_host_platform() { current = std::make_unique<HostPlatform>(); }
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -5,7 +5,7 @@
 #include "core/route.hpp"
 #include "decomposed/stand_in.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 struct Host {
   StandIn& library;
@@ -19,4 +19,4 @@ const Route& host_route();
 /// Forgets what the route has asked the library, as a new process would.
 void restart_host_platform();
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -7,7 +7,7 @@
 #include "decomposed/host_platform.hpp"
 #include "tuning/memo.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using enum DType;
@@ -319,4 +319,4 @@ TEST_F(GemmTuning, LogsALineForEachShape) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -12,7 +12,7 @@
 #include "core/numbers.hpp"
 
 using namespace foveal;
-using Fault = check::StandIn::Fault;
+using Fault = verify::StandIn::Fault;
 
 namespace {
 
@@ -56,7 +56,7 @@ struct Result {
 };
 
 std::mutex one_at_a_time;
-check::StandIn state;
+verify::StandIn state;
 using Object = std::variant<Handle, Product, Layout, Preference>;
 std::map<const void*, std::unique_ptr<Object>> objects;
 
@@ -169,7 +169,7 @@ bool is_aligned(const void* data, const Layout& layout) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-check::StandIn* foveal_stand_in() { return &state; }
+verify::StandIn* foveal_stand_in() { return &state; }
 
 Status hipblasLtCreate(void** handle) {
   return strictly([&] { return create(handle, Handle{}); });

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace foveal::check {
+namespace foveal::verify {
 
 struct StandIn {
   enum class Fault {
@@ -39,4 +39,4 @@ struct StandIn {
 
 extern "C" __attribute__((visibility("default"))) StandIn* foveal_stand_in();
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -2,14 +2,14 @@
 // loaded, as PyTorch would have.
 #include <gmock/gmock.h>
 
-#include "check/trial.hpp"
 #include "decomposed/stand_in.hpp"
 #include "foveal/error.hpp"
 #include "foveal/settings.hpp"
 #include "foveal/tuning.hpp"
 #include "simt/hip_runtime.hpp"
+#include "verify/trial.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using model::hip_log;
@@ -88,4 +88,4 @@ TEST(HipHost, RunningOutOfMemoryLeavesNoErrorBehind) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -1,13 +1,13 @@
 // A call inside the caller's own command buffer, over the caller's own buffers.
 #include <gmock/gmock.h>
 
-#include "check/trial.hpp"
 #include "core/operands.hpp"
 #include "foveal/error.hpp"
 #include "foveal/metal.h"
 #include "simt/metal_driver.hpp"
+#include "verify/trial.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 namespace driver = metal::driver;
@@ -138,4 +138,4 @@ TEST_F(MetalHost, RefusesAStreamWithoutACommandBuffer) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -8,7 +8,7 @@
 #include "simt/gpu.hpp"
 #include "simt/launch.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 Device modelled() { return {model::Gpu::instance().module().kind, 0}; }
@@ -132,4 +132,4 @@ TEST(Planner, GivesFewRowsToDecode) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -8,7 +8,7 @@
 #include "cuda/runtime.hpp"
 #include "foveal/doctor.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using testing::HasSubstr;
@@ -63,4 +63,4 @@ TEST_F(Sm100Trust, ARouteServesOnlyAfterTheDoctorHasPassedIt) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -5,7 +5,7 @@
 #include "core/support.hpp"
 #include "tuning/race.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 class TuningRace : public testing::Test {
@@ -139,4 +139,4 @@ TEST(TuningSettings, AMalformedOneIsNamedAndChangesNothing) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -7,7 +7,7 @@
 #include "tuning/store.hpp"
 #include "tuning/winners.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using tuning::Shelf;
@@ -61,4 +61,4 @@ TEST_F(TuningFormat, ACallFindsItsVersionOneEntry) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -15,7 +15,7 @@
 #include "tuning/store.hpp"
 #include "tuning/tune.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 namespace fs = std::filesystem;
@@ -267,4 +267,4 @@ TEST_F(TuningCache, ThroughTheCAbi) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -3,7 +3,7 @@
 #include "core/support.hpp"
 #include "webgpu/support.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 const Case kPrompt{.batch = 2, .queries = 40, .keys = 70, .heads = 4, .kv_heads = 2};
@@ -108,4 +108,4 @@ TEST_F(WebGpu, TimesKernelsAndNothingElse) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

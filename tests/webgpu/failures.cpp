@@ -7,7 +7,7 @@
 #include "webgpu/native/device.hpp"
 #include "webgpu/support.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using webgpu::wgpu;
@@ -137,4 +137,4 @@ TEST_F(WebGpuFaults, NoMemoryAtAnyPointIsAnError) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -12,7 +12,7 @@
 #include "webgpu/native/adapters.hpp"
 #include "webgpu/native/imports.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 struct Function {
@@ -138,4 +138,4 @@ Fault::~Fault() {
 
 std::string Fault::struck() { return plan->struck; }
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

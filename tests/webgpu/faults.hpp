@@ -5,7 +5,7 @@
 
 #include "webgpu/native/api.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 /// Values of `VkResult`.
 enum class VulkanError { out_of_memory = -2, lost = -4 };
@@ -26,4 +26,4 @@ class Fault {
   [[nodiscard]] static std::string struck();
 };
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

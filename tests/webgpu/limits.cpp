@@ -2,7 +2,7 @@
 #include "core/support.hpp"
 #include "webgpu/support.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using enum DType;
@@ -105,4 +105,4 @@ TEST_F(WebGpuLimits, AppendQuantizeAndMergeSplitToo) {
 }
 
 }  // namespace
-}  // namespace foveal::check
+}  // namespace foveal::verify

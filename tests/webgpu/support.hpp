@@ -4,7 +4,7 @@
 #include "foveal/webgpu.hpp"
 #include "webgpu/native/adapters.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 inline constexpr WGPUBufferUsage kArrayUsage =
     WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc | WGPUBufferUsage_CopyDst;
@@ -45,4 +45,4 @@ class WebGpu : public testing::Test {
   std::shared_ptr<WGPUDeviceImpl> handle_;
 };
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -2,19 +2,19 @@
 #include <emscripten/bind.h>
 
 #include "browser.hpp"
-#include "check/judge.hpp"
-#include "check/sample.hpp"
 #include "core/planner.hpp"
 #include "core/validate.hpp"
+#include "verify/judge.hpp"
+#include "verify/sample.hpp"
 #include "webgpu/gpu.hpp"
 
 namespace foveal::web {
 namespace {
 
 /// The typical cases, then random ones.
-check::Case case_number(unsigned number) {
-  const std::vector typical = check::typical_cases();
-  return number < typical.size() ? typical[number] : check::draw_case(number);
+verify::Case case_number(unsigned number) {
+  const std::vector typical = verify::typical_cases();
+  return number < typical.size() ? typical[number] : verify::draw_case(number);
 }
 
 /// A software adapter would take many seconds over the larger cases.
@@ -41,7 +41,7 @@ class Trial {
   /// Queues the call. Returns the memory of each output, with the poison around it.
   val start(const std::string& route) {
     return guarded([&] {
-      const check::Placement& placed = placed_.emplace(sample_.memory, kDevice);
+      const verify::Placement& placed = placed_.emplace(sample_.memory, kDevice);
       Call call = placed(sample_.call);
       call.route = route;
       attention(call);
@@ -56,18 +56,18 @@ class Trial {
     });
   }
 
-  /// Takes a `Uint8Array` for each of those. Returns `{failure, error}` as in `check::Finding`.
+  /// Takes a `Uint8Array` for each of those. Returns `{failure, error}` as in `verify::Finding`.
   [[nodiscard]] val judge(const val& contents) const {
     const auto read = [&](int n, const std::optional<Tensor>& output) {
-      if (!output) return check::Output{};
-      check::Output copy{std::vector<std::byte>(block_of(*output).bytes), start_of(*output)};
+      if (!output) return verify::Output{};
+      verify::Output copy{std::vector<std::byte>(block_of(*output).bytes), start_of(*output)};
       const val view(emscripten::typed_memory_view(copy.bytes.size(),
                                                    reinterpret_cast<uint8_t*>(copy.bytes.data())));
       view.call<void>("set", contents[n].call<val>("subarray", 0, copy.bytes.size()));
       return copy;
     };
-    const check::Finding finding =
-        check::Judge(sample_.call)({read(0, sample_.call.out), read(1, sample_.call.lse)});
+    const verify::Finding finding =
+        verify::Judge(sample_.call)({read(0, sample_.call.out), read(1, sample_.call.lse)});
     val result = val::object();
     result.set("failure", finding.failure);
     result.set("error", finding.error);
@@ -75,15 +75,15 @@ class Trial {
   }
 
  private:
-  [[nodiscard]] const check::Block& block_of(const Tensor& t) const {
+  [[nodiscard]] const verify::Block& block_of(const Tensor& t) const {
     return sample_.memory.blocks().at(sample_.memory.block_of(t));
   }
   [[nodiscard]] int64_t start_of(const Tensor& t) const {
     return static_cast<std::byte*>(t.data) - block_of(t).data();
   }
 
-  check::Sample sample_;
-  std::optional<check::Placement> placed_;
+  verify::Sample sample_;
+  std::optional<verify::Placement> placed_;
 };
 
 }  // namespace

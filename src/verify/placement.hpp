@@ -1,8 +1,8 @@
 #pragma once
 
-#include "check/memory.hpp"
+#include "verify/memory.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 /// A host copy of an output with the poison around it.
 struct Output {
@@ -47,4 +47,4 @@ class Placement {
   std::vector<Buffer> copies_;
 };
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

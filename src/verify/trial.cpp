@@ -1,4 +1,4 @@
-#include "check/trial.hpp"
+#include "verify/trial.hpp"
 
 #include <fmt/format.h>
 
@@ -8,7 +8,7 @@
 #include "core/validate.hpp"
 #include "foveal/error.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 struct Runs {
@@ -101,4 +101,4 @@ Outcome try_route(const Route& route, Device device, const Sample& sample, int64
   return outcome;
 }
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -1,13 +1,13 @@
-#include "check/doctor.hpp"
+#include "verify/doctor.hpp"
 
 #include <algorithm>
 
-#include "check/trial.hpp"
 #include "core/fail.hpp"
 #include "core/passes.hpp"
+#include "verify/trial.hpp"
 
 namespace foveal {
-namespace check {
+namespace verify {
 namespace {
 
 constexpr int kCasesWanted = 100;
@@ -52,7 +52,7 @@ Checkup examine(const Route& route, Device device) {
   return checkup;
 }
 
-}  // namespace check
+}  // namespace verify
 
 namespace {
 
@@ -73,7 +73,7 @@ std::pair<const Route*, Device> runnable(std::string_view route_name, int device
 
 Checkup check_route(std::string_view route, int device_index) {
   const auto [found, device] = runnable(route, device_index);
-  return check::examine(*found, device);
+  return verify::examine(*found, device);
 }
 
 void record_check(std::string_view route, int device_index, bool passed) {

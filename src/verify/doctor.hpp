@@ -3,9 +3,9 @@
 #include "core/route.hpp"
 #include "foveal/doctor.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 /// `check_route` for a route that need not be in a back end's list.
 Checkup examine(const Route& route, Device device);
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -9,7 +9,7 @@
 #include "core/portable.hpp"
 #include "foveal/attention.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 enum class Cache {
   dense,
@@ -120,4 +120,4 @@ std::vector<Case> typical_cases();
 /// A case over all options of the contract. Most draws keep to what the fastest routes accept.
 Case draw_case(uint64_t seed);
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -1,15 +1,15 @@
-#include "check/judge.hpp"
+#include "verify/judge.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <set>
 
-#include "check/random.hpp"
 #include "core/argument.hpp"
 #include "core/validate.hpp"
+#include "verify/random.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 constexpr int64_t kFewestRows = 16;
@@ -266,4 +266,4 @@ Finding Judge::operator()(const Results& results) const {
   return finding;
 }
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

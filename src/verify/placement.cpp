@@ -1,9 +1,9 @@
-#include "check/placement.hpp"
+#include "verify/placement.hpp"
 
 #include "core/operands.hpp"
 #include "core/planner.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 Tensor Output::view(Tensor layout) const {
   layout.data = const_cast<std::byte*>(bytes.data()) + start;
@@ -57,4 +57,4 @@ Results Placement::collect(const Call& host) const {
   return {host.out ? collect(*host.out) : Output{}, host.lse ? collect(*host.lse) : Output{}};
 }
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

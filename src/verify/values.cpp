@@ -1,11 +1,11 @@
 // Random values in exactly the places that a call may depend on. The rest stays poison.
 #include <algorithm>
 
-#include "check/sample.hpp"
 #include "core/sequence.hpp"
 #include "core/validate.hpp"
+#include "verify/sample.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 /// How far rising scores climb. It is far past where a lazy rescaling has to happen.
@@ -186,4 +186,4 @@ void fill_values(const Case& c, const Call& call, Random& random) {
   }
 }
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

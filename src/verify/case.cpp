@@ -1,8 +1,8 @@
-#include "check/case.hpp"
+#include "verify/case.hpp"
 
 #include <fmt/ranges.h>
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 template <class Enum>
@@ -75,4 +75,4 @@ std::string describe(const Case& c) {
   return line + describe_batch(c) + describe_scores(c) + describe_memory(c);
 }
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -8,7 +8,7 @@
 
 #include "core/portable.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 /// SplitMix64. The distributions of <random> differ between standard libraries, and a seed has to
 /// name the same case everywhere.
@@ -59,4 +59,4 @@ class Random {
   uint64_t state_;
 };
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

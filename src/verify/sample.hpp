@@ -1,9 +1,9 @@
 #pragma once
 
-#include "check/memory.hpp"
-#include "check/random.hpp"
+#include "verify/memory.hpp"
+#include "verify/random.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 /// A case as a call on host arrays. Whatever the call must not depend on is poison or garbage:
 /// unused cache slots and pages, padding rows, gaps between rows, unfollowed page table entries.
@@ -21,4 +21,4 @@ void fill_values(const Case& c, const Call& call, Random& random);
 /// An int32 that is near zero, at an extreme or anywhere.
 int garbage_integer(Random& random);
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

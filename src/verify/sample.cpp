@@ -1,11 +1,11 @@
 // The arrays of a case: their shapes, and the values that say where the sequences are.
-#include "check/sample.hpp"
+#include "verify/sample.hpp"
 
 #include <numeric>
 
 #include "core/validate.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using enum DType;
@@ -224,4 +224,4 @@ int garbage_integer(Random& random) {
                       random.between(0, 2000), static_cast<int>(random.bits())});
 }
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

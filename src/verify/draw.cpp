@@ -1,11 +1,11 @@
 // Each unusual choice is rare, so that a route which declines all of them still gets many cases.
 #include <algorithm>
 
-#include "check/case.hpp"
-#include "check/random.hpp"
 #include "core/numbers.hpp"
+#include "verify/case.hpp"
+#include "verify/random.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 using enum DType;
@@ -168,4 +168,4 @@ Case draw_case(uint64_t seed) {
   return c;
 }
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

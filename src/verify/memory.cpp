@@ -1,4 +1,4 @@
-#include "check/memory.hpp"
+#include "verify/memory.hpp"
 
 #include <algorithm>
 #include <numeric>
@@ -7,7 +7,7 @@
 #include "core/footprint.hpp"
 #include "core/planner.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 namespace {
 
 /// The smallest step that keeps a dtype's elements aligned, in the units of its strides.
@@ -124,4 +124,4 @@ Tensor slice(Tensor t, int axis, int64_t first, int64_t count) {
   return t;
 }
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

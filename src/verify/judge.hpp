@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "check/placement.hpp"
 #include "reference/reference.hpp"
+#include "verify/placement.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 /// The contract's bound on the mean relative L2 error of a row.
 double tolerance(DType dtype);
@@ -57,4 +57,4 @@ class Judge {
 /// Whether anything but the elements of `layout` was written.
 bool has_stray_writes(Output output, const Tensor& layout);
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "check/judge.hpp"
-#include "check/sample.hpp"
 #include "core/planner.hpp"
+#include "verify/judge.hpp"
+#include "verify/sample.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 struct Outcome {
   /// If set, nothing ran.
@@ -36,4 +36,4 @@ Outcome try_route(const Route& route, Device device, const Sample& sample,
                   int64_t effort = Judge::kDefaultEffort,
                   const std::function<void(Variant)>& on_turn = {}, Depth depth = Depth::full);
 
-}  // namespace foveal::check
+}  // namespace foveal::verify

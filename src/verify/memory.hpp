@@ -5,10 +5,10 @@
 #include <span>
 #include <vector>
 
-#include "check/case.hpp"
 #include "core/buffer.hpp"
+#include "verify/case.hpp"
 
-namespace foveal::check {
+namespace foveal::verify {
 
 /// Repeated, this is a NaN in f32, f16, bf16 and fp8, and as the scale of a quantized block.
 inline constexpr std::byte kPoison{0xFF};
@@ -59,4 +59,4 @@ void fill(const Tensor& t, double value);
 /// `count` entries of an axis, as a view.
 Tensor slice(Tensor t, int axis, int64_t first, int64_t count);
 
-}  // namespace foveal::check
+}  // namespace foveal::verify
