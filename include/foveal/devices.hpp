@@ -30,6 +30,10 @@ FOVEAL_API std::vector<RouteInfo> routes();
 /// Every device that a back end in this build can use.
 FOVEAL_API std::vector<DeviceInfo> devices();
 
+/// Waits for the work on every GPU that Foveal has used, and throws if a kernel found a length,
+/// offset, page or index out of range. Without this the device's next call throws.
+FOVEAL_API void check();
+
 FOVEAL_API std::string_view name(Evidence evidence);
 FOVEAL_API std::string_view version();
 

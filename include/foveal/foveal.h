@@ -268,6 +268,10 @@ FOVEAL_API foveal_status foveal_get_setting(const char* name, const char** text)
 FOVEAL_API foveal_status foveal_set_num_threads(int32_t count);
 FOVEAL_API foveal_status foveal_num_threads(int32_t* count);
 
+/* Waits for the work on every GPU that Foveal has used, and fails if a kernel found a length,
+ * offset, page or index out of range. Without this the device's next call fails. */
+FOVEAL_API foveal_status foveal_check(void);
+
 /* How many devices of that kind this build can use. */
 FOVEAL_API foveal_status foveal_device_count(foveal_device_kind kind, int32_t* count);
 

@@ -178,6 +178,7 @@ void define(nb::module_& module) {
 #ifdef FOVEAL_WITH_WEBGPU
   define_webgpu(module);
 #endif
+  module.def("check", check, nb::call_guard<nb::gil_scoped_release>());
   module.def("devices", list_devices);
   module.def("routes", list_routes);
   module.def("num_threads", [] { return num_threads(); });

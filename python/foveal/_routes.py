@@ -73,6 +73,15 @@ def devices() -> list[DeviceInfo]:
     return [DeviceInfo(device, name, tuple(names)) for device, name, names in _core.devices()]
 
 
+def check() -> None:
+    """Waits for every GPU that Foveal has used, and raises what its kernels found out of range.
+
+    Lengths, offsets, pages and indices in device memory are checked as a call runs. Without this,
+    the device's next call raises the `ValueError`.
+    """
+    _core.check()
+
+
 def num_threads() -> int:
     """How many threads the CPU routes use."""
     return _core.num_threads()

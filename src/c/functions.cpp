@@ -211,6 +211,8 @@ foveal_status foveal_num_threads(int32_t* count) {
   return guarded([&] { required("count", count) = num_threads(); });
 }
 
+foveal_status foveal_check() { return guarded(check); }
+
 foveal_status foveal_device_count(foveal_device_kind kind, int32_t* count) {
   return guarded([&] {
     const auto is_of_kind = [&](const DeviceInfo& info) {

@@ -4,6 +4,7 @@ target_sources(foveal_objects PRIVATE
   attention.cpp
   convert.cpp
   devices.cpp
+  faults.cpp
   files.cpp
   footprint.cpp
   merge.cpp
@@ -15,6 +16,5 @@ target_sources(foveal_objects PRIVATE
   stopwatch.cpp
   tensor.cpp
   validate.cpp
-  validate_indices.cpp
   validate_outputs.cpp)
 target_compile_definitions(foveal_objects PRIVATE FOVEAL_VERSION="${PROJECT_VERSION}")

@@ -129,28 +129,6 @@ class AppendReader {
   std::vector<Operand> operands_;
 };
 
-void check_room(const AppendProblem& p, int sequence, int added) {
-  const int length = p.kv_lengths.integer(sequence);
-  if (length < 0 || length > p.capacity - added) {
-    bad_value("kv_lengths[{}] is {} with {} new keys, expected all within the capacity of {}",
-              sequence, length, added, p.capacity);
-  }
-  if (added == 0) return;
-  if (p.rotation.cos && length + added > p.rotation.positions) {
-    bad_value("rotary has {} positions, expected at least {} for sequence {}", p.rotation.positions,
-              length + added, sequence);
-  }
-  if (p.page_table) check_page_entries(p.page_table, p.k.to, sequence, {length, length + added});
-}
-
-void check_index_values(const AppendProblem& p) {
-  const int tokens = p.k.from.token_count;
-  if (p.q_offsets) check_query_offsets(p.q_offsets, p.batch, tokens, tokens);
-  for (int i = 0; i < p.batch; ++i) {
-    check_room(p, i, p.q_offsets ? p.q_offsets.integer(i + 1) - p.q_offsets.integer(i) : tokens);
-  }
-}
-
 }  // namespace
 
 void Backend::append(const AppendProblem& /*problem*/, const Context& /*context*/) const {
@@ -160,8 +138,12 @@ void Backend::append(const AppendProblem& /*problem*/, const Context& /*context*
 void append(const Append& call, const Context& context) {
   const AppendProblem p = AppendReader(call).read();
   if (p.device.kind == DeviceKind::cpu) check_index_values(p);
-  if (p.batch == 0 || call.k.elements() == 0 || call.k_cache.data.elements() == 0) return;
-  backend_for(p.device.kind).append(p, context);
+  const Backend& backend = backend_for(p.device.kind);
+  raise_reported_fault(backend, p.device);
+  if (p.batch == 0 || call.k.elements() == 0) return;
+  if (call.k_cache.data.elements() > 0) return backend.append(p, context);
+  // On the host every token has been found to be padding.
+  if (p.device.kind != DeviceKind::cpu) bad_value("k_cache is empty, expected room for new keys");
 }
 
 }  // namespace foveal

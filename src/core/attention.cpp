@@ -34,6 +34,7 @@ void attention(const Call& call, const Context& context) {
   if (!call.out) bad_value("out is missing, expected a tensor as result_layout(call) describes");
   const Problem problem = problem_as_run(call);
   const Plan chosen = plan(problem, call.route, context);
+  raise_reported_fault(*chosen.backend, problem.device);
   if (problem.device == call.q.device) return run(chosen, problem, context);
 
   Staging staging(problem.device, context);

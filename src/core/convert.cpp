@@ -3,6 +3,7 @@
 #include "core/argument.hpp"
 #include "core/fail.hpp"
 #include "core/planner.hpp"
+#include "core/validate.hpp"
 #include "foveal/cache.hpp"
 
 namespace foveal {
@@ -65,6 +66,7 @@ void quantize(const Tensor& x, const Cache& out, Scaling scaling, const Context&
   }
   if (scaling == Scaling::fit) plan_fitting(source, out, p);
   const Backend& backend = backend_for(p.device.kind);
+  raise_reported_fault(backend, p.device);
   if (x.elements() > 0) return backend.convert(p, context);
   if (!p.fits_shared_scales) return;
   // Scales that cover nothing are 1.
@@ -82,7 +84,9 @@ void dequantize(const Cache& x, const Tensor& out, const Context& context) {
   p.rows.from = source.cache_rows("scales", x.scales, x.global_scale);
   if (x.global_scale) target.expect_apart_from("the global scale", *x.global_scale);
   if (x.scales) target.expect_apart_from("scales", *x.scales);
-  if (out.elements() > 0) backend_for(p.device.kind).convert(p, context);
+  const Backend& backend = backend_for(p.device.kind);
+  raise_reported_fault(backend, p.device);
+  if (out.elements() > 0) backend.convert(p, context);
 }
 
 }  // namespace foveal

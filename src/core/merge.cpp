@@ -37,7 +37,9 @@ MergeProblem validate(std::span<const Part> parts, const Part& merged) {
 
 void merge(std::span<const Part> parts, const Part& merged, const Context& context) {
   const MergeProblem problem = validate(parts, merged);
-  if (merged.lse.elements() > 0) backend_for(problem.device.kind).merge(problem, context);
+  const Backend& backend = backend_for(problem.device.kind);
+  raise_reported_fault(backend, problem.device);
+  if (merged.lse.elements() > 0) backend.merge(problem, context);
 }
 
 }  // namespace foveal

@@ -159,6 +159,9 @@ struct Problem {
   /// No sequence has more queries or keys. They are the lengths unless an index array says less.
   int max_queries = 0;
   int max_keys = 0;
+  /// The longest sequence to plan for, from `max_q`. It may steer the speed and never the result:
+  /// a packed sequence can have up to `max_queries` all the same.
+  int expected_queries = 0;
 
   Rows q;
   Rows k;

@@ -8,8 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/cache_problem.hpp"
-#include "core/problem.hpp"
+#include "core/faults.hpp"
 #include "foveal/context.hpp"
 #include "foveal/devices.hpp"
 
@@ -99,6 +98,12 @@ class Backend {
   virtual void convert(const ConvertProblem&, const Context&) const;
   virtual void append(const AppendProblem&, const Context&) const;
   virtual void sum(const SumProblem&, const Context&) const;
+
+  /// A fault that the device's kernels have reported since this was last asked, or zero. It does
+  /// not wait. A back end whose arrays the host can read has none.
+  [[nodiscard]] virtual FaultCode take_fault(Device) const { return 0; }
+  /// Waits for all work on the devices that may report a fault, and returns them.
+  [[nodiscard]] virtual std::vector<Device> await_used_devices() const { return {}; }
 
   /// For the tuner. The default reads the host's clock, waits through `copy` and evicts nothing.
   /// The context must outlive the stopwatch.

@@ -29,11 +29,11 @@ void read_queries(const Call& call, Problem& p) {
   p.q = q.cache_rows("q_scales", call.q_scales);
   p.heads = q.size(-2);
   p.d = q.head_size();
-  p.max_queries = p.q.token_count;
+  p.max_queries = p.expected_queries = p.q.token_count;
   if (!call.max_q) return;
   const int64_t least = call.q_offsets ? 0 : p.max_queries;
   if (*call.max_q < least) bad_value("max_q is {}, expected at least {}", *call.max_q, least);
-  p.max_queries = static_cast<int>(std::min<int64_t>(*call.max_q, p.max_queries));
+  p.expected_queries = static_cast<int>(std::min<int64_t>(*call.max_q, p.max_queries));
 }
 
 void read_key_layout(const Call& call, const Argument& k, Problem& p) {
@@ -169,6 +169,7 @@ View<4> per_score(const Argument& argument, const Call& call, Problem& p) {
   argument.expect_broadcast(std::array<int64_t, 4>{p.batch, p.heads, queries, keys},
                             "[b, h, sq, sk]");
   if (argument.size(-2) != 1) p.max_queries = std::min(p.max_queries, argument.size(-2));
+  p.expected_queries = std::min(p.expected_queries, p.max_queries);
   if (argument.size(-1) != 1) p.max_keys = std::min(p.max_keys, argument.size(-1));
   return argument.view<4>();
 }
@@ -212,6 +213,15 @@ void read_qkv_bias(const QkvBias& bias, Problem& p) {
   p.qkv_bias.v = read("qkv_bias's v", bias.v, p.kv_heads, p.dv, "[hkv, dv]");
 }
 
+/// The host can read its own offsets, and so needs no looser bound than the longest sequence.
+void bound_packed_queries(Problem& p) {
+  int longest = p.expected_queries;
+  for (int index = 0; index < p.batch; ++index) {
+    longest = std::max(longest, sequence_of(p, index).queries);
+  }
+  p.max_queries = p.expected_queries = longest;
+}
+
 Problem read_shapes(const Call& call) {
   Problem p;
   p.device = call.q.device;
@@ -237,7 +247,9 @@ Problem validate(const Call& call, Precision precision) {
   read_qkv_bias(call.qkv_bias, p);
   read_outputs(call, precision, p);
   p.batch_invariant = call.batch_invariant;
-  if (p.device.kind == DeviceKind::cpu) check_index_values(p);
+  if (p.device.kind != DeviceKind::cpu) return p;
+  check_index_values(p);
+  if (p.q_offsets) bound_packed_queries(p);
   return p;
 }
 

@@ -23,9 +23,9 @@ Rows plain_output(const Problem& p, DType dtype);
 
 /// Checks the values in index arrays. They must be in host memory.
 void check_index_values(const Problem& p);
-void check_query_offsets(const View<1>& offsets, int batch, int tokens, int max_queries);
-/// Checks the entries that hold a sequence's `keys`, of which there is at least one.
-void check_page_entries(const View<2>& table, const Rows& pool, int sequence, KeyRange keys);
+void check_index_values(const AppendProblem& p);
+/// Throws if a kernel on the device has reported a fault that no call has raised yet.
+void raise_reported_fault(const Backend& backend, Device device);
 
 MergeProblem validate(std::span<const Part> parts, const Part& merged);
 

@@ -44,7 +44,7 @@ void for_each_trait(const Problem& p, const Context& context, Visit visit) {
   visit("v", p.v.dtype);
   visit("out", p.out.dtype);
   visit("batch", bucket(p.batch));
-  visit("queries", bucket(p.max_queries));
+  visit("queries", bucket(p.expected_queries));
   visit("packed_queries", p.q_offsets ? bucket(p.query_tokens()) : 0);
   visit("keys", bucket(p.max_keys));
   visit("heads", p.heads);

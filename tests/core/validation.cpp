@@ -178,8 +178,7 @@ TEST(Validation, ValuesOfIndexArraysOnTheHost) {
       {{[](Call& c) { set(c.q_offsets, {0}, 1); }, "q_offsets[0] is 1, expected 0"},
        {[](Call& c) { set(c.q_offsets, {2}, 2); }, "q_offsets[2] is 2, expected 3 to 6"},
        {[](Call& c) { set(c.kv_offsets, {0}, -1); }, "kv_offsets[0] is -1"},
-       {[](Call& c) { set(c.kv_offsets, {2}, 11); }, "kv_offsets[2] is 11, expected 5 to 10"},
-       {[](Call& c) { c.max_q = 2; }, "gives sequence 0 a length of 3, expected at most the 2"}});
+       {[](Call& c) { set(c.kv_offsets, {2}, 11); }, "kv_offsets[2] is 11, expected 5 to 10"}});
   expect_refused(kPaged, {{[](Call& c) {
                              set(c.page_table, {1, 1}, 6);
                            },
@@ -214,6 +213,12 @@ TEST(Validation, AnOutputMayShareABufferWithTheInputs) {
   fill(head(1), 0);
   attention({.q = head(0), .k = head(2), .v = head(3), .out = head(1)});
   EXPECT_FLOAT_EQ(load<float>(address_of(all, {1, 2, 1, 7})), 2);
+}
+
+TEST(Validation, ALowMaxQIsOnlyAHint) {
+  Sample sample(kPacked);
+  sample.call.max_q = 1;
+  EXPECT_EQ(faults_of(sample), "");
 }
 
 TEST(Validation, ABiasMayHaveTheCapacityOfAPagedCall) {
