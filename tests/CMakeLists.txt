@@ -29,7 +29,7 @@ if(NOT FOVEAL_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   include(decomposed/decomposed.cmake)
 endif()
 if(FOVEAL_MODEL_TESTS)
-  add_subdirectory(simt)
+  add_subdirectory(shader)
 endif()
 
 function(foveal_label label filter)

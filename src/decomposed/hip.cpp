@@ -22,7 +22,7 @@ class HipPlatform final : public Platform {
   [[nodiscard]] const Backend& backend() const override { return hip::backend(); }
 
   [[nodiscard]] Refusal absent(Device device) const override {
-    return static_cast<const simt::Backend&>(backend()).unavailable(device);
+    return static_cast<const shader::Backend&>(backend()).unavailable(device);
   }
 
   /// The fused routes' guesses, so that the two are ranked by their work and traffic.

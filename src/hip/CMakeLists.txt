@@ -8,7 +8,7 @@ add_library(foveal_hip STATIC backend.cpp runtime.cpp ../decomposed/hip.cpp)
 target_include_directories(foveal_hip PRIVATE .. ../../include ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(foveal_hip SYSTEM PRIVATE ${FOVEAL_HIP_INCLUDE})
 target_compile_definitions(foveal_hip PRIVATE FOVEAL_BUILDING __HIP_PLATFORM_AMD__)
-target_link_libraries(foveal_hip PRIVATE foveal_simt foveal_decomposed fmt::fmt ${CMAKE_DL_LIBS})
+target_link_libraries(foveal_hip PRIVATE foveal_shader foveal_decomposed fmt::fmt ${CMAKE_DL_LIBS})
 target_link_libraries(foveal_objects PUBLIC foveal_hip)
 set_property(SOURCE ../backends.cpp TARGET_DIRECTORY foveal_objects APPEND PROPERTY
   COMPILE_DEFINITIONS FOVEAL_WITH_HIP)

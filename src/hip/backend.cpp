@@ -7,14 +7,14 @@
 namespace foveal::hip {
 namespace {
 
-class HipBackend final : public simt::Backend {
+class HipBackend final : public shader::Backend {
  public:
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::hip; }
   [[nodiscard]] std::span<const Gpu> gpus() const override { return hip::gpus(); }
 
   [[nodiscard]] std::span<const Route> routes() const override {
     static const std::vector<Route> all = [] {
-      std::vector<Route> listed = simt::fused_routes(DeviceKind::hip);
+      std::vector<Route> listed = shader::fused_routes(DeviceKind::hip);
       listed.push_back(decomposed_route());
       return listed;
     }();
@@ -48,7 +48,7 @@ class HipBackend final : public simt::Backend {
     check(FOVEAL_HIP(hipStreamSynchronize)(stream), "finish the stream's work");
   }
 
-  void dispatch(const simt::Dispatch& d, Device device, const Context& context) const override {
+  void dispatch(const shader::Dispatch& d, Device device, const Context& context) const override {
     launch_by_address(d.kernel, d.arguments.data(), d.grid, device, context);
   }
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "hip/wave.hpp"
-#include "simt/kernels/arguments.h"
-#include "simt/kernels/layout.h"
+#include "shader/kernels/arguments.h"
+#include "shader/kernels/layout.h"
 
 // clang infers address spaces.
 #define device
@@ -16,7 +16,7 @@
 #define INFINITY __builtin_inff()
 #endif
 
-namespace shader {
+namespace kernels {
 
 using uchar = unsigned char;
 using ushort = unsigned short;
@@ -72,4 +72,4 @@ FOVEAL_INLINE void atomic_fetch_max_explicit(atomic_uint* at, uint x, memory_ord
   __hip_atomic_fetch_max(at, x, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
-}  // namespace shader
+}  // namespace kernels

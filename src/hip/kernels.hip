@@ -1,34 +1,34 @@
-// The shared kernels as a code object for one AMD GPU. simt/families.hpp lists the same shapes.
+// The shared kernels as a code object for one AMD GPU. shader/families.hpp lists the same shapes.
 #include "hip/matrix.hpp"
-#include "simt/kernels/attention.h"
-#include "simt/kernels/cache.h"
-#include "simt/kernels/sum.h"
+#include "shader/kernels/attention.h"
+#include "shader/kernels/cache.h"
+#include "shader/kernels/sum.h"
 
-#define FOVEAL_KERNEL(name, Arguments, ...)               \
-  FOVEAL_HIP_KERNEL(name, shader::Arguments, a) {         \
-    using namespace foveal::hip;                          \
-    const shader::Thread t{a.first_group + group_index(), \
-                           thread_index(),                \
-                           thread_count(),                \
-                           wave_index(),                  \
-                           lane_index(),                  \
-                           shared_memory()};              \
-    shader::__VA_ARGS__;                                  \
+#define FOVEAL_KERNEL(name, Arguments, ...)                \
+  FOVEAL_HIP_KERNEL(name, kernels::Arguments, a) {         \
+    using namespace foveal::hip;                           \
+    const kernels::Thread t{a.first_group + group_index(), \
+                            thread_index(),                \
+                            thread_count(),                \
+                            wave_index(),                  \
+                            lane_index(),                  \
+                            shared_memory()};              \
+    kernels::__VA_ARGS__;                                  \
   }
 
 #define FOVEAL_ATTEND(name, T, width) \
   FOVEAL_KERNEL(name, Attention, attend<T, T, width>(a, a.features, t))
 
-FOVEAL_ATTEND(attend_f16_64, shader::half, 64)
-FOVEAL_ATTEND(attend_f16_128, shader::half, 128)
-FOVEAL_ATTEND(attend_f16_any, shader::half, shader::kAnyWidth)
-FOVEAL_ATTEND(attend_bf16_64, shader::bfloat, 64)
-FOVEAL_ATTEND(attend_bf16_128, shader::bfloat, 128)
-FOVEAL_ATTEND(attend_bf16_any, shader::bfloat, shader::kAnyWidth)
-FOVEAL_ATTEND(attend_f32_any, float, shader::kAnyWidth)
+FOVEAL_ATTEND(attend_f16_64, kernels::half, 64)
+FOVEAL_ATTEND(attend_f16_128, kernels::half, 128)
+FOVEAL_ATTEND(attend_f16_any, kernels::half, kernels::kAnyWidth)
+FOVEAL_ATTEND(attend_bf16_64, kernels::bfloat, 64)
+FOVEAL_ATTEND(attend_bf16_128, kernels::bfloat, 128)
+FOVEAL_ATTEND(attend_bf16_any, kernels::bfloat, kernels::kAnyWidth)
+FOVEAL_ATTEND(attend_f32_any, float, kernels::kAnyWidth)
 #ifdef __gfx942__
-FOVEAL_ATTEND(attend_f16_256, shader::half, 256)
-FOVEAL_ATTEND(attend_bf16_256, shader::bfloat, 256)
+FOVEAL_ATTEND(attend_f16_256, kernels::half, 256)
+FOVEAL_ATTEND(attend_bf16_256, kernels::bfloat, 256)
 FOVEAL_ATTEND(attend_f32_64, float, 64)
 FOVEAL_ATTEND(attend_f32_128, float, 128)
 #endif

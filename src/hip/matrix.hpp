@@ -7,9 +7,9 @@
 #pragma once
 
 #include "hip/dialect.hpp"
-#include "simt/kernels/memory.h"
+#include "shader/kernels/memory.h"
 
-namespace shader {
+namespace kernels {
 
 inline constexpr int kMostSharedBytes = 64 << 10;
 inline constexpr int kSide = 16;
@@ -134,4 +134,4 @@ FOVEAL_INLINE void multiply_values(float* sums, const Operand<T>& weights, Share
   multiply_keys<T>(sums, weights, values, pitch, lane);
 }
 
-}  // namespace shader
+}  // namespace kernels

@@ -52,9 +52,9 @@ Gpu describe(int index) {
   const hipDeviceProp_t properties = properties_of(index);
   const std::string architecture = architecture_of(properties);
   Gpu found{properties.name,
-            architecture.starts_with("gfx11")   ? simt::kRdna3
-            : architecture.starts_with("gfx12") ? simt::kRdna4
-                                                : simt::kCdna3,
+            architecture.starts_with("gfx11")   ? shader::kRdna3
+            : architecture.starts_with("gfx12") ? shader::kRdna4
+                                                : shader::kCdna3,
             properties.multiProcessorCount,
             {}};
   if (!code_objects().contains(architecture)) {
@@ -112,7 +112,7 @@ std::span<const Gpu> gpus() {
   return all;
 }
 
-const Gpu& gpu(Device device) { return static_cast<const simt::Backend&>(backend()).gpu(device); }
+const Gpu& gpu(Device device) { return static_cast<const shader::Backend&>(backend()).gpu(device); }
 
 DeviceScope::DeviceScope(Device device) {
   gpu(device);

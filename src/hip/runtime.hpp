@@ -4,12 +4,12 @@
 
 #include <hip/hip_runtime_api.h>
 
-#include "simt/backend.hpp"
+#include "shader/backend.hpp"
 
 namespace foveal::hip {
 
-using simt::Gpu;
-using simt::Grid;
+using shader::Gpu;
+using shader::Grid;
 
 /// Empty without ROCm.
 std::span<const Gpu> gpus();

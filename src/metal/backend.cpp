@@ -45,13 +45,13 @@ bool holds(Handle buffer, const void* address) {
   return offset_in(extent, address) < extent.bytes;
 }
 
-class MetalBackend final : public simt::Backend {
+class MetalBackend final : public shader::Backend {
  public:
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::metal; }
   [[nodiscard]] std::span<const Route> routes() const override { return routes_; }
 
-  [[nodiscard]] std::span<const simt::Gpu> gpus() const override {
-    static const std::vector<simt::Gpu> all = driver::find_gpus();
+  [[nodiscard]] std::span<const shader::Gpu> gpus() const override {
+    static const std::vector<shader::Gpu> all = driver::find_gpus();
     return all;
   }
 
@@ -88,16 +88,16 @@ class MetalBackend final : public simt::Backend {
     return stream_of(context) != nullptr;
   }
 
-  [[nodiscard]] shader::Address for_kernels(std::byte* address) const override {
-    return reinterpret_cast<shader::Address>(unmarked(address));
+  [[nodiscard]] kernels::Address for_kernels(std::byte* address) const override {
+    return reinterpret_cast<kernels::Address>(unmarked(address));
   }
 
-  void dispatch(const simt::Dispatch& d, Device device, const Context& context) const override {
+  void dispatch(const shader::Dispatch& d, Device device, const Context& context) const override {
     std::ignore = gpu(device);
     const foveal_metal_stream* stream = stream_of(context);
     if (stream != nullptr) expect_complete(*stream);
     std::map<Handle, bool> used;
-    for (const simt::Use& use : d.uses) used[buffer_at(use.address, stream)] |= use.writes;
+    for (const shader::Use& use : d.uses) used[buffer_at(use.address, stream)] |= use.writes;
     driver::encode({pipeline(d), d.arguments, d.grid, std::move(used)},
                    stream != nullptr ? stream->command_buffer : nullptr);
   }
@@ -130,7 +130,7 @@ class MetalBackend final : public simt::Backend {
               address);
   }
 
-  Handle pipeline(const simt::Dispatch& d) const {
+  Handle pipeline(const shader::Dispatch& d) const {
     const auto constants = std::bit_cast<driver::Constants>(d.features);
     const std::scoped_lock lock(mutex_);
     driver::Object& built = pipelines_[{d.kernel, constants}];
@@ -138,7 +138,7 @@ class MetalBackend final : public simt::Backend {
     return built.get();
   }
 
-  std::vector<Route> routes_ = simt::fused_routes(DeviceKind::metal);
+  std::vector<Route> routes_ = shader::fused_routes(DeviceKind::metal);
   mutable std::mutex mutex_;
   mutable std::map<const void*, driver::Object> buffers_;
   mutable std::map<std::pair<std::string, driver::Constants>, driver::Object> pipelines_;

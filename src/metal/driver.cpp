@@ -49,7 +49,7 @@ MTL::Library* compile() {
 
 }  // namespace
 
-std::vector<simt::Gpu> find_gpus() {
+std::vector<shader::Gpu> find_gpus() {
   const auto pool = autorelease_pool();
   const auto all = NS::TransferPtr(MTL::CopyAllDevices());
   if (all->count() == 0) return {};
@@ -57,7 +57,7 @@ std::vector<simt::Gpu> find_gpus() {
   queue = device->newCommandQueue();
   Refusal refusal;
   if (!device->supportsFamily(MTL::GPUFamilyApple7)) refusal = "it needs an Apple M1 or later";
-  return {{device->name()->utf8String(), simt::kApple, kProcessors, refusal}};
+  return {{device->name()->utf8String(), shader::kApple, kProcessors, refusal}};
 }
 
 Object new_buffer(size_t bytes) {

@@ -5,7 +5,7 @@
 #include <map>
 #include <memory>
 
-#include "simt/backend.hpp"
+#include "shader/backend.hpp"
 
 namespace foveal::metal::driver {
 
@@ -14,7 +14,7 @@ using Handle = void*;
 /// An MTLBuffer or a pipeline, retained.
 using Object = std::shared_ptr<void>;
 /// The values of the function constants, by their index.
-using Constants = std::array<uint32_t, sizeof(shader::Features) / sizeof(uint32_t)>;
+using Constants = std::array<uint32_t, sizeof(kernels::Features) / sizeof(uint32_t)>;
 
 struct Extent {
   uintptr_t gpu_address;
@@ -24,13 +24,13 @@ struct Extent {
 struct Encoding {
   Handle pipeline;
   std::span<const std::byte> arguments;
-  simt::Grid grid;
+  shader::Grid grid;
   /// The buffers that the arguments point into, and whether each is written.
   std::map<Handle, bool> buffers;
 };
 
 /// One GPU or none. The functions below need one.
-std::vector<simt::Gpu> find_gpus();
+std::vector<shader::Gpu> find_gpus();
 
 /// Null if there is not that much memory.
 Object new_buffer(size_t bytes);

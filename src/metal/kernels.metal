@@ -16,7 +16,7 @@
 #endif
 
 // All that the shared kernels take from the standard library. hip/dialect.hpp has the same list.
-namespace shader {
+namespace kernels {
 using metal::atomic_fetch_max_explicit;
 using metal::atomic_uint;
 using metal::exp2;
@@ -31,12 +31,12 @@ using metal::simd_any;
 using metal::simd_broadcast_first;
 using metal::simd_shuffle_xor;
 using metal::threadgroup_barrier;
-}  // namespace shader
+}  // namespace kernels
 
 #include "metal/matrix.h"
-#include "simt/kernels/attention.h"
-#include "simt/kernels/cache.h"
-#include "simt/kernels/sum.h"
+#include "shader/kernels/attention.h"
+#include "shader/kernels/cache.h"
+#include "shader/kernels/sum.h"
 
 // The words of `Features`, in order.
 constant uint kOptions [[function_constant(0)]];
@@ -46,8 +46,8 @@ constant uint kQueryReading [[function_constant(3)]];
 constant uint kKeyReading [[function_constant(4)]];
 constant uint kValueReading [[function_constant(5)]];
 
-FOVEAL_INLINE shader::Features features() {
-  using shader::Format;
+FOVEAL_INLINE kernels::Features features() {
+  using kernels::Format;
   return {kOptions,
           int(kHeadSize),
           int(kValueSize),
@@ -58,17 +58,17 @@ FOVEAL_INLINE shader::Features features() {
 
 #define FOVEAL_KERNEL(name, Arguments, ...)                                                       \
   FOVEAL_AT_MOST_256_THREADS kernel void name(                                                    \
-      const constant shader::Arguments& a [[buffer(0)]],                                          \
+      const constant kernels::Arguments& a [[buffer(0)]],                                          \
       threadgroup uint4* memory FOVEAL_FIRST_MEMORY, uint group [[threadgroup_position_in_grid]], \
       uint count [[threads_per_threadgroup]], uint simdgroup [[simdgroup_index_in_threadgroup]],  \
       uint lane [[thread_index_in_simdgroup]]) {                                                  \
-    const shader::Thread t = {a.first_group + int(group),                                         \
+    const kernels::Thread t = {a.first_group + int(group),                                         \
                               int(simdgroup * 32 + lane),                                         \
                               int(count),                                                         \
                               int(simdgroup),                                                     \
                               int(lane),                                                          \
-                              reinterpret_cast<shader::Shared>(memory)};                          \
-    shader::__VA_ARGS__;                                                                          \
+                              reinterpret_cast<kernels::Shared>(memory)};                          \
+    kernels::__VA_ARGS__;                                                                          \
   }
 
 #define FOVEAL_ATTEND(name, Q, T, width) \
@@ -77,19 +77,19 @@ FOVEAL_INLINE shader::Features features() {
 FOVEAL_ATTEND(attend_f16_64, half, half, 64)
 FOVEAL_ATTEND(attend_f16_128, half, half, 128)
 FOVEAL_ATTEND(attend_f16_256, half, half, 256)
-FOVEAL_ATTEND(attend_f16_any, half, half, shader::kAnyWidth)
+FOVEAL_ATTEND(attend_f16_any, half, half, kernels::kAnyWidth)
 FOVEAL_ATTEND(attend_bf16_64, bfloat, bfloat, 64)
 FOVEAL_ATTEND(attend_bf16_128, bfloat, bfloat, 128)
 FOVEAL_ATTEND(attend_bf16_256, bfloat, bfloat, 256)
-FOVEAL_ATTEND(attend_bf16_any, bfloat, bfloat, shader::kAnyWidth)
+FOVEAL_ATTEND(attend_bf16_any, bfloat, bfloat, kernels::kAnyWidth)
 FOVEAL_ATTEND(attend_f32_64, float, float, 64)
 FOVEAL_ATTEND(attend_f32_128, float, float, 128)
 FOVEAL_ATTEND(attend_f32_256, float, float, 256)
-FOVEAL_ATTEND(attend_f32_any, float, float, shader::kAnyWidth)
+FOVEAL_ATTEND(attend_f32_any, float, float, kernels::kAnyWidth)
 FOVEAL_ATTEND(attend_mixed_64, float, half, 64)
 FOVEAL_ATTEND(attend_mixed_128, float, half, 128)
 FOVEAL_ATTEND(attend_mixed_256, float, half, 256)
-FOVEAL_ATTEND(attend_mixed_any, float, half, shader::kAnyWidth)
+FOVEAL_ATTEND(attend_mixed_any, float, half, kernels::kAnyWidth)
 
 FOVEAL_KERNEL(finish_rows, Attention, finish(a, features(), t))
 FOVEAL_KERNEL(merge_rows, Merge, merge(a, t))

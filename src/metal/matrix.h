@@ -1,9 +1,9 @@
-// Apple's 8x8 simdgroup matrices, in the terms that simt/kernels/attention.h is written in.
+// Apple's 8x8 simdgroup matrices, in the terms that shader/kernels/attention.h is written in.
 #pragma once
 
-#include "simt/kernels/memory.h"
+#include "shader/kernels/memory.h"
 
-namespace shader {
+namespace kernels {
 
 FOVEAL_CONSTANT int kLanes = 32;
 FOVEAL_CONSTANT int kMostSharedBytes = 32 << 10;
@@ -79,4 +79,4 @@ FOVEAL_INLINE void multiply_values(thread float* sums, const thread Operand<T>& 
   accumulate(sums, weights, load_matrix<T>(values, pitch, false));
 }
 
-}  // namespace shader
+}  // namespace kernels

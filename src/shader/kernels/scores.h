@@ -1,0 +1,120 @@
+// From a block of dot products to the scores that the softmax sees.
+#pragma once
+
+#include "shader/kernels/softmax.h"
+#include "shader/kernels/stage.h"
+
+namespace kernels {
+
+/// Near zero a Pade approximant, since the form with `exp` would lose the small digits there.
+FOVEAL_INLINE float exact_tanh(float x) {
+  const float square = x * x;
+  const bool is_small = square < 1;
+  const float above = is_small ? x * square * fma(square, 14.0F, 315.0F) : 2.0F;
+  const float below =
+      is_small ? fma(fma(square, 15.0F, 420.0F), square, 945.0F) : exp2(x * (2 * kLog2E)) + 1;
+  return (is_small ? x : 1.0F) - above / below;
+}
+
+/// The row of a lane, with what its scores depend on.
+struct Scorer {
+  Sequence s;
+  Row row;
+  KeyRange visible;
+  int column;      ///< The lane's first in each matrix.
+  float key_bias;  ///< The keys' bias adds the same to every score of a row.
+
+  /// Every lane of a simdgroup calls this.
+  FOVEAL_INLINE Scorer(const constant Attention& a, Features f, Tile tile, Thread t) {
+    s = tile.s;
+    row = row_of(a, f, tile, t.simdgroup * kSide + row_of_lane(t.lane));
+    visible = visible_keys(a, f, s, row.query);
+    column = column_of_lane(t.lane);
+    key_bias = 0;
+    if (!has(f, Option::k_bias)) return;
+    for (int c = column / kPerLane; c < f.d; c += kSide / kPerLane) {
+      const float query = query_value(a, f, row.slot, row.head, c);
+      key_bias = fma(query, number(a.k_bias, tile.kv_head, c), key_bias);
+    }
+    key_bias = row_sum(key_bias) * a.scale;
+  }
+
+  FOVEAL_INLINE bool sees_any_of(Block block, int keys) const {
+    return block.is_listed ||
+           max(visible.lo, block.first_key) < min(visible.hi, block.first_key + keys);
+  }
+
+  template <int Count>
+  FOVEAL_INLINE void score(const constant Attention& a, Features f, Block block,
+                           thread Fragment<Count>& scores) const {
+    FOVEAL_UNROLL
+    for (int n = 0; n < Count * kPerLane; ++n) scores[n] = fma(scores[n], a.scale, key_bias);
+    if (has(f, Option::softcap)) {
+      const float inverse = 1 / a.softcap;
+      FOVEAL_UNROLL
+      for (int n = 0; n < Count * kPerLane; ++n) {
+        scores[n] = a.softcap * exact_tanh(scores[n] * inverse);
+      }
+    }
+    const bool has_tables = has(f, Option::alibi) || has(f, Option::bias) || has(f, Option::mask);
+    const bool sees_all = !block.is_listed && visible.lo <= block.first_key &&
+                          block.first_key + Count * kSide <= visible.hi;
+    if (!has_tables && !simd_any(!sees_all)) return;
+
+    const KeyRange shown = block.is_extra ? KeyRange{0, a.extra_keys} : visible;
+    FOVEAL_UNROLL
+    for (int m = 0; m < Count; ++m) {
+      FOVEAL_IN_ORDER();
+      Keys keys;
+      keys.read(block.keys + (m * kSide + column) * 4);
+      if (!block.is_extra) apply_tables(a, f, keys, scores.x[m]);
+      FOVEAL_UNROLL
+      for (int i = 0; i < kPerLane; ++i) {
+        scores.x[m][i] = contains(shown, int(keys.bits(i))) ? scores.x[m][i] : -INFINITY;
+      }
+    }
+  }
+
+ private:
+  /// Those of the lane's columns in one matrix, as the bits of words.
+  using Keys = Packed<float, kPerLane>;
+
+  /// A column without a key reads some entry too, so that the loads need no branches.
+  FOVEAL_INLINE Address entry(const constant Array& table, Keys keys, int i) const {
+    return at(table, s.index, row.head, row.query, max(int(keys.bits(i)), 0));
+  }
+
+  template <class T>
+  FOVEAL_INLINE void add_bias(const constant Array& table, Keys keys, thread float* x) const {
+    FOVEAL_UNROLL
+    for (int i = 0; i < kPerLane; ++i) x[i] += load_number<T>(entry(table, keys, i));
+  }
+
+  FOVEAL_INLINE void apply_tables(const constant Attention& a, Features f, Keys keys,
+                                  thread float* x) const {
+    if (has(f, Option::alibi)) {
+      const float slope = number(a.alibi, row.head);
+      // Distances are exact integers until they are too large for that to matter.
+      const int64_t position = s.q_start + row.query;
+      const int nearest = int(clamp<int64_t>(position, 0, s.keys));
+      const float beyond = fabs(float(position - nearest));
+      FOVEAL_UNROLL
+      for (int i = 0; i < kPerLane; ++i) {
+        x[i] = fma(-slope, beyond + fabs(float(nearest - int(keys.bits(i)))), x[i]);
+      }
+    }
+    if (has(f, Option::bias)) {
+      if (a.bias.format == Format::f32) add_bias<float>(a.bias, keys, x);
+      if (a.bias.format == Format::f16) add_bias<half>(a.bias, keys, x);
+      if (a.bias.format == Format::bf16) add_bias<bfloat>(a.bias, keys, x);
+    }
+    if (has(f, Option::mask)) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < kPerLane; ++i) {
+        x[i] = load<uchar>(entry(a.mask, keys, i)) != 0 ? x[i] : -INFINITY;
+      }
+    }
+  }
+};
+
+}  // namespace kernels
