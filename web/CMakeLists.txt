@@ -23,15 +23,20 @@ add_custom_command(OUTPUT webgpu_pieces.cpp DEPENDS ${wgsl}
   COMMAND ${CMAKE_COMMAND} -DFOLDER=${root}/src/webgpu/wgsl -DOUTPUT=webgpu_pieces.cpp
     -P ${root}/src/webgpu/embed.cmake)
 
-# src/platform.cpp stands in for the parts that use files or wait for the device.
-file(GLOB sources CONFIGURE_DEPENDS src/*.cpp ${root}/src/verify/*.cpp ${root}/src/core/*.cpp
-  ${root}/src/reference/*.cpp ${root}/src/webgpu/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/(verify/(doctor|trial)|core/(files|merge|passes|settings|step))\\.cpp$")
+# Of the library, all that needs neither files nor a wait for the device.
+file(GLOB sources CONFIGURE_DEPENDS src/*.cpp ${root}/src/reference/*.cpp ${root}/src/webgpu/*.cpp)
+function(add_sources folder)
+  list(TRANSFORM ARGN REPLACE .+ ${root}/src/${folder}/\\0.cpp)
+  set(sources ${sources} ${ARGN} PARENT_SCOPE)
+endfunction()
+add_sources(core argument faults footprint stopwatch tensor validate validate_outputs)
+add_sources(dispatch append attention backends convert devices planner staging)
+add_sources(verify case draw judge memory placement sample values)
 
 add_executable(foveal_core ${sources} webgpu_pieces.cpp)
 target_include_directories(foveal_core PRIVATE ${root}/include ${root}/src)
 target_include_directories(foveal_core SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/include)
-target_compile_definitions(foveal_core PRIVATE FOVEAL_VERSION="${version}")
+target_compile_definitions(foveal_core PRIVATE FOVEAL_WITH_WEBGPU FOVEAL_VERSION="${version}")
 target_compile_options(foveal_core PRIVATE -Oz -Wall -Wextra -fwasm-exceptions -sSUPPORT_LONGJMP=0)
 target_precompile_headers(foveal_core PRIVATE <algorithm> <cmath> <functional> <map> <numeric>
   <fmt/ranges.h> <core/argument.hpp> <core/fail.hpp> <core/route.hpp>)

@@ -7,7 +7,6 @@
 
 #include "core/fail.hpp"
 #include "core/files.hpp"
-#include "core/planner.hpp"
 #include "foveal/doctor.hpp"
 
 namespace foveal {

@@ -1,7 +1,7 @@
 #include "core/step.hpp"
 
+#include "core/backend.hpp"
 #include "core/fail.hpp"
-#include "core/route.hpp"
 
 namespace foveal {
 

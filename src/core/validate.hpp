@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/route.hpp"
+#include "core/backend.hpp"
 #include "core/sequence.hpp"
 #include "foveal/attention.hpp"
 

@@ -11,6 +11,7 @@ target_sources(foveal_objects PRIVATE
   sum.cpp
   task_feed.cpp
   thread_pool.cpp
+  unfused_scores.cpp
   workspace.cpp)
 target_link_libraries(foveal_objects PUBLIC hwy::hwy Threads::Threads)
 if(NOT MSVC)

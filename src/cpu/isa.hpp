@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/route.hpp"
+#include "core/backend.hpp"
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #define FOVEAL_X86_UNITS

@@ -4,20 +4,20 @@ find_program(FOVEAL_HIP_COMPILER NAMES amdclang++ clang++-22 clang++ HINTS ${roc
   PATH_SUFFIXES bin llvm/bin REQUIRED DOC "A clang that compiles for AMD GPUs")
 find_path(FOVEAL_HIP_INCLUDE hip/hip_runtime_api.h HINTS ${rocm} PATH_SUFFIXES include REQUIRED)
 
-add_library(foveal_hip STATIC backend.cpp runtime.cpp ../decomposed/hip.cpp)
+add_library(foveal_hip STATIC backend.cpp decomposed.cpp runtime.cpp)
 target_include_directories(foveal_hip PRIVATE .. ../../include ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(foveal_hip SYSTEM PRIVATE ${FOVEAL_HIP_INCLUDE})
 target_compile_definitions(foveal_hip PRIVATE FOVEAL_BUILDING __HIP_PLATFORM_AMD__)
 target_link_libraries(foveal_hip PRIVATE foveal_shader foveal_decomposed fmt::fmt ${CMAKE_DL_LIBS})
 target_link_libraries(foveal_objects PUBLIC foveal_hip)
-set_property(SOURCE ../backends.cpp TARGET_DIRECTORY foveal_objects APPEND PROPERTY
+set_property(SOURCE ../dispatch/backends.cpp TARGET_DIRECTORY foveal_objects APPEND PROPERTY
   COMPILE_DEFINITIONS FOVEAL_WITH_HIP)
 
 # Adds a file of kernels, named from the project's root, to every code object.
 function(foveal_add_hip_kernels source)
   set_property(TARGET foveal_hip APPEND PROPERTY KERNELS "-include;${PROJECT_SOURCE_DIR}/${source}")
 endfunction()
-foveal_add_hip_kernels(src/decomposed/hip.hip)
+foveal_add_hip_kernels(src/hip/decomposed.hip)
 
 set(listing "")
 foreach(architecture IN LISTS FOVEAL_HIP_ARCHITECTURES)

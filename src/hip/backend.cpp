@@ -1,7 +1,7 @@
 #include "hip/backend.hpp"
 
-#include "decomposed/hip.hpp"
 #include "foveal/error.hpp"
+#include "hip/decomposed.hpp"
 #include "hip/runtime.hpp"
 
 namespace foveal::hip {

@@ -18,7 +18,7 @@ target_include_directories(foveal_metal_driver SYSTEM PRIVATE ${FOVEAL_METAL_CPP
 function(foveal_add_metal driver)
   target_link_libraries(foveal_metal PRIVATE ${driver})
   target_link_libraries(foveal_objects PUBLIC foveal_metal)
-  set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/backends.cpp TARGET_DIRECTORY foveal_objects
+  set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/dispatch/backends.cpp TARGET_DIRECTORY foveal_objects
     APPEND PROPERTY COMPILE_DEFINITIONS FOVEAL_WITH_METAL)
 endfunction()
 

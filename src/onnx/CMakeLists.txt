@@ -3,5 +3,4 @@ target_sources(foveal PRIVATE
   attention.cpp
   group_query_attention.cpp
   multi_head_attention.cpp
-  operands.cpp
-  scores.cpp)
+  operands.cpp)

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
-#include "core/planner.hpp"
 #include "core/sum_problem.hpp"
 
 namespace foveal::onnx {

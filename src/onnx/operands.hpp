@@ -5,6 +5,7 @@
 
 #include "core/argument.hpp"
 #include "core/buffer.hpp"
+#include "cpu/unfused_scores.hpp"
 #include "foveal/attention.hpp"
 #include "foveal/onnx.hpp"
 
@@ -78,15 +79,6 @@ class Workbench {
   std::vector<Buffer> buffers_;
 };
 
-/// What the diagnostic output holds.
-struct ScoreOutput {
-  /// The softmax's weights, and not its scores.
-  bool is_normalized = false;
-  /// The score that stands for a key which the query does not see.
-  float hidden = -kInfinity;
-};
-
-/// Writes the [b, h, sq, keys] scores of a call on the host, unfused.
-void write_scores(const Call& call, ScoreOutput what, const Tensor& out, const Context& context);
+using cpu::write_scores;
 
 }  // namespace foveal::onnx

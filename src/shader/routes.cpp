@@ -1,7 +1,7 @@
 // One kernel makes three routes, of which each call has exactly one.
 #include <fmt/format.h>
 
-#include "core/planner.hpp"
+#include "core/route.hpp"
 #include "shader/job.hpp"
 
 namespace foveal::shader {

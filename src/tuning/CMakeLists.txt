@@ -1,6 +1,4 @@
 target_sources(foveal_objects PRIVATE
   race.cpp
-  results.cpp
   store.cpp
-  tune.cpp
   winners.cpp)

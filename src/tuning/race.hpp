@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "core/route.hpp"
+#include "core/backend.hpp"
 
 namespace foveal::tuning {
 

@@ -2,7 +2,7 @@
 // need no lock, and none can lose or tear the entry of another.
 #pragma once
 
-#include "core/route.hpp"
+#include "core/backend.hpp"
 
 namespace foveal::tuning {
 

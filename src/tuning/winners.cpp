@@ -4,7 +4,6 @@
 
 #include "core/fail.hpp"
 #include "core/files.hpp"
-#include "core/planner.hpp"
 #include "core/settings.hpp"
 #include "tuning/memo.hpp"
 #include "tuning/store.hpp"

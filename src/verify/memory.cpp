@@ -5,7 +5,6 @@
 
 #include "core/encode.hpp"
 #include "core/footprint.hpp"
-#include "core/planner.hpp"
 
 namespace foveal::verify {
 namespace {

@@ -1,7 +1,6 @@
 #include "verify/placement.hpp"
 
 #include "core/operands.hpp"
-#include "core/planner.hpp"
 
 namespace foveal::verify {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/planner.hpp"
+#include "dispatch/planner.hpp"
 #include "verify/judge.hpp"
 #include "verify/sample.hpp"
 

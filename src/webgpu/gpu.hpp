@@ -4,7 +4,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "core/route.hpp"
+#include "core/backend.hpp"
 #include "webgpu/driver.hpp"
 #include "webgpu/memory.hpp"
 

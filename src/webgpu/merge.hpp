@@ -1,7 +1,7 @@
 // The pass that joins partial results, and what else it serves.
 #pragma once
 
-#include "core/route.hpp"
+#include "core/backend.hpp"
 #include "webgpu/pass.hpp"
 
 namespace foveal::webgpu {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/route.hpp"
+#include "core/backend.hpp"
 
 namespace foveal::webgpu {
 namespace {

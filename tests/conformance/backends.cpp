@@ -5,8 +5,8 @@
 #include <set>
 
 #include "conformance/suite.hpp"
-#include "core/staging.hpp"
 #include "core/validate.hpp"
+#include "dispatch/staging.hpp"
 #include "foveal/error.hpp"
 
 namespace foveal::verify {

@@ -5,8 +5,8 @@
 #include <thread>
 
 #include "conformance/suite.hpp"
-#include "core/staging.hpp"
 #include "core/support.hpp"
+#include "dispatch/staging.hpp"
 
 namespace foveal::verify {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "conformance/suite.hpp"
 #include "core/operands.hpp"
-#include "core/planner.hpp"
 #include "core/validate.hpp"
+#include "dispatch/planner.hpp"
 #include "foveal/error.hpp"
 
 namespace foveal::verify {

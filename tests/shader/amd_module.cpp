@@ -25,5 +25,5 @@ FOVEAL_MODULE_EXPORT const model::Module foveal_module{"gfx942", DeviceKind::hip
                                                        launch};
 #endif
 
-#include "decomposed/hip.hip"
+#include "hip/decomposed.hip"
 #include "hip/kernels.hip"

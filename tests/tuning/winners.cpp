@@ -7,13 +7,13 @@
 #include <fstream>
 
 #include "core/files.hpp"
-#include "core/plans.hpp"
 #include "core/support.hpp"
 #include "core/validate.hpp"
+#include "dispatch/plans.hpp"
+#include "dispatch/tune.hpp"
 #include "foveal/foveal.h"
 #include "tuning/memo.hpp"
 #include "tuning/store.hpp"
-#include "tuning/tune.hpp"
 
 namespace foveal::verify {
 namespace {

@@ -2,8 +2,8 @@
 #include <emscripten/bind.h>
 
 #include "browser.hpp"
-#include "core/planner.hpp"
 #include "core/validate.hpp"
+#include "dispatch/planner.hpp"
 #include "verify/judge.hpp"
 #include "verify/sample.hpp"
 #include "webgpu/gpu.hpp"

@@ -1,5 +1,5 @@
 // The decomposed route on HIP.
-#include "decomposed/hip.hpp"
+#include "hip/decomposed.hpp"
 
 #include "decomposed/block.hpp"
 #include "decomposed/platform.hpp"

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "core/planner.hpp"
+#include "dispatch/planner.hpp"
+#include "dispatch/results.hpp"
 #include "foveal/tuning.hpp"
-#include "tuning/results.hpp"
 
 namespace foveal::tuning {
 

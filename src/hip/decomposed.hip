@@ -1,4 +1,4 @@
-// The decomposed route's kernels for AMD GPUs. hip.cpp launches them by these names.
+// The decomposed route's kernels for AMD GPUs. decomposed.cpp launches them by these names.
 #include "hip/wave.hpp"
 
 #ifdef __HIP__

@@ -1,10 +1,9 @@
-#include "tuning/results.hpp"
+#include "dispatch/results.hpp"
 
 #include <algorithm>
 #include <cmath>
 
 #include "core/footprint.hpp"
-#include "core/planner.hpp"
 #include "core/settings.hpp"
 #include "core/validate.hpp"
 

@@ -1,7 +1,7 @@
 // The outputs that candidates write in place of the caller's, and whether two of them agree.
 #pragma once
 
-#include "core/staging.hpp"
+#include "dispatch/staging.hpp"
 
 namespace foveal::tuning {
 

@@ -2,9 +2,9 @@
 
 #include "core/fail.hpp"
 #include "core/operands.hpp"
-#include "core/planner.hpp"
-#include "core/staging.hpp"
 #include "core/validate.hpp"
+#include "dispatch/planner.hpp"
+#include "dispatch/staging.hpp"
 
 namespace foveal {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/planner.hpp"
+#include "dispatch/planner.hpp"
 
 namespace foveal {
 

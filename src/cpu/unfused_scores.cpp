@@ -1,14 +1,15 @@
-// The operators' diagnostic output, which no fused kernel ever holds.
+#include "cpu/unfused_scores.hpp"
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
+#include "core/argument.hpp"
 #include "core/read_biased.hpp"
 #include "core/validate.hpp"
 #include "cpu/thread_pool.hpp"
-#include "onnx/operands.hpp"
 
-namespace foveal::onnx {
+namespace foveal::cpu {
 namespace {
 
 constexpr double kSecondsPerProduct = 0.5e-9;
@@ -58,16 +59,16 @@ void write_head(const Problem& p, const Sequence& s, int head, ScoreOutput what,
 void write_scores(const Call& call, ScoreOutput what, const Tensor& out, const Context& context) {
   const Problem p = validate(call);
   const View<4> view = Argument("qk", out, p.device).view<4>();
-  ThreadPool& pool = cpu::pool_of(context);
+  ThreadPool& pool = pool_of(context);
   const double seconds = kSecondsPerProduct * static_cast<double>(out.elements()) * p.d;
-  const int workers = cpu::threads_worth(seconds, pool.size());
+  const int workers = threads_worth(seconds, pool.size());
   // A worker may not throw, so its memory comes first.
   std::vector rooms(workers, Room{std::vector<float>(static_cast<size_t>(p.max_keys) * p.d),
                                   std::vector<float>(p.d), std::vector<float>(out.shape[3])});
-  cpu::parallel_for(pool, workers, int64_t{p.batch} * p.heads, 1, [&](int worker, int64_t task) {
+  parallel_for(pool, workers, int64_t{p.batch} * p.heads, 1, [&](int worker, int64_t task) {
     write_head(p, sequence_of(p, static_cast<int>(task / p.heads)),
                static_cast<int>(task % p.heads), what, view, rooms[worker]);
   });
 }
 
-}  // namespace foveal::onnx
+}  // namespace foveal::cpu

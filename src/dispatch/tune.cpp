@@ -1,10 +1,10 @@
-#include "tuning/tune.hpp"
+#include "dispatch/tune.hpp"
 
 #include "core/fail.hpp"
 #include "core/operands.hpp"
-#include "core/plans.hpp"
 #include "core/settings.hpp"
 #include "core/validate.hpp"
+#include "dispatch/plans.hpp"
 #include "tuning/race.hpp"
 #include "tuning/winners.hpp"
 

@@ -2,7 +2,6 @@
 
 #include "core/argument.hpp"
 #include "core/fail.hpp"
-#include "core/planner.hpp"
 #include "core/validate.hpp"
 #include "foveal/cache.hpp"
 

@@ -1,6 +1,5 @@
 #include "core/argument.hpp"
 #include "core/fail.hpp"
-#include "core/planner.hpp"
 #include "core/validate.hpp"
 
 namespace foveal {

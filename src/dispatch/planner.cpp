@@ -1,4 +1,4 @@
-#include "core/planner.hpp"
+#include "dispatch/planner.hpp"
 
 #include <fmt/ranges.h>
 
@@ -7,12 +7,24 @@
 #include "core/buffer.hpp"
 #include "core/fail.hpp"
 #include "core/passes.hpp"
-#include "core/plans.hpp"
 #include "core/validate.hpp"
+#include "dispatch/plans.hpp"
 #include "tuning/winners.hpp"
 
 namespace foveal {
 namespace {
+
+/// A browser has no cache folder, so it knows no tuned winners and no records of `foveal doctor`.
+#ifdef __EMSCRIPTEN__
+constexpr bool kHasCacheFolder = false;
+#else
+constexpr bool kHasCacheFolder = true;
+#endif
+
+Evidence evidence_of(const Route& route, Device device) {
+  if constexpr (kHasCacheFolder) return evidence_on(route, device);
+  return route.evidence;
+}
 
 /// A route's answer to one problem.
 struct Bid {
@@ -81,7 +93,7 @@ Bid offer(const Route& route, const Problem& problem, Refusal reason, const Cont
   if (bid.refusal) return bid;
   // Costs follow the lengths, and two routes need not give the same bits.
   bid.cost = problem.batch_invariant ? 0 : cost_of(route, problem, context);
-  bid.evidence = evidence_on(route, problem.device);
+  bid.evidence = evidence_of(route, problem.device);
   return bid;
 }
 
@@ -117,11 +129,13 @@ std::vector<Variant> variants_of(const Route& route, const Problem& problem,
 /// file is not trusted, so the route has to accept this call and to list the variant.
 std::optional<Plan> tuned_plan(const Problem& problem, std::string_view forced_route,
                                const Context& context) {
-  const auto [route, stored] = tuning::stored_winner(problem, forced_route, context);
+  tuning::Winner winner;
+  if constexpr (kHasCacheFolder) winner = tuning::stored_winner(problem, forced_route, context);
+  const auto [route, stored] = winner;
   if (route == nullptr || refusal(*route, problem)) return std::nullopt;
   if (!forced_route.empty() && route->name != forced_route) return std::nullopt;
   const Backend& backend = backend_for(problem.device.kind);
-  const Evidence evidence = evidence_on(*route, problem.device);
+  const Evidence evidence = evidence_of(*route, problem.device);
   if (evidence != Evidence::hardware &&
       evidence < best_bid(backend.routes(), problem, forced_route, context)->evidence) {
     return std::nullopt;
@@ -200,13 +214,6 @@ std::pair<const Backend*, const Route*> find_route(std::string_view wanted) {
   bad_value("route is '{}', expected one in this build: {}", wanted, fmt::join(names, ", "));
 }
 
-const Backend& backend_for(DeviceKind kind) {
-  for (const Backend* backend : backends()) {
-    if (backend->kind() == kind) return *backend;
-  }
-  fail(ErrorKind::unsupported, "this build of Foveal has no {} back end", name(kind));
-}
-
 Device target_device(const Call& call) {
   const Device home = call.q.device;
   DeviceKind kind = call.backend.empty() ? home.kind : kind_named(call.backend);
@@ -237,7 +244,7 @@ std::vector<Plan> every_plan(const Problem& problem, std::string_view forced_rou
   for (const Route& route : untuned.backend->routes()) {
     if (!forced_route.empty() && route.name != forced_route) continue;
     const Bid bid = ask(route, problem, context);
-    if (!bid.refusal && bid.evidence == evidence_on(*untuned.route, problem.device)) {
+    if (!bid.refusal && bid.evidence == evidence_of(*untuned.route, problem.device)) {
       bids.push_back(bid);
     }
   }

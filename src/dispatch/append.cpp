@@ -3,7 +3,6 @@
 
 #include "core/argument.hpp"
 #include "core/fail.hpp"
-#include "core/planner.hpp"
 #include "core/validate.hpp"
 #include "foveal/cache.hpp"
 

@@ -1,10 +1,9 @@
-#include "core/staging.hpp"
+#include "dispatch/staging.hpp"
 
 #include <algorithm>
 
 #include "core/footprint.hpp"
 #include "core/operands.hpp"
-#include "core/planner.hpp"
 
 namespace foveal {
 

@@ -1,7 +1,11 @@
 // The one place that knows every back end.
 #include <array>
 
+#include "core/backend.hpp"
+#include "core/fail.hpp"
+#ifndef __EMSCRIPTEN__
 #include "cpu/backend.hpp"
+#endif
 #ifdef FOVEAL_WITH_CUDA
 #include "cuda/backend.hpp"
 #endif
@@ -19,7 +23,9 @@ namespace foveal {
 
 std::span<const Backend* const> backends() {
   static const std::array all{
+#ifndef __EMSCRIPTEN__
       &cpu::backend(),
+#endif
 #ifdef FOVEAL_WITH_CUDA
       &cuda::backend(),
 #endif
@@ -34,6 +40,13 @@ std::span<const Backend* const> backends() {
 #endif
   };
   return all;
+}
+
+const Backend& backend_for(DeviceKind kind) {
+  for (const Backend* backend : backends()) {
+    if (backend->kind() == kind) return *backend;
+  }
+  fail(ErrorKind::unsupported, "this build of Foveal has no {} back end", name(kind));
 }
 
 }  // namespace foveal

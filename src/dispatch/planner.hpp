@@ -11,9 +11,6 @@ struct Plan {
   Variant variant;
 };
 
-/// Throws if this build lacks the back end.
-const Backend& backend_for(DeviceKind kind);
-
 /// Throws if this build lacks the route.
 std::pair<const Backend*, const Route*> find_route(std::string_view wanted);
 

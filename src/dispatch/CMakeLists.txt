@@ -1,0 +1,11 @@
+target_sources(foveal_objects PRIVATE
+  append.cpp
+  attention.cpp
+  backends.cpp
+  convert.cpp
+  devices.cpp
+  merge.cpp
+  planner.cpp
+  results.cpp
+  staging.cpp
+  tune.cpp)
