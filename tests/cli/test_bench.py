@@ -176,7 +176,11 @@ def test_the_plain_row_beside_a_quantized_one_is_rated_by_its_own_bytes(tmp_path
     [
         ("torch", {"sq": 40}),
         ("torch", {"window": 5, "bias": True, "dtype": "bf16"}),
+        ("torch", {"b": 3, "sq": 40, "causal": False, "pattern": "causal-padded"}),
         ("torch-fold", {}),
+        ("torch-fold", {"b": 2, "bias": "heads"}),
+        ("gemms", {"b": 2, "bias": "all"}),
+        ("gemms", {"sq": 40, "causal": False, "pattern": "frames", "span": 7}),
         ("gemms", {"b": 2, "kv_shared": True, "dv": 16, "bias": True}),
         ("ort", {"window": 5}),
         ("ort", {"hkv": 4, "causal": False, "bias": True}),

@@ -43,7 +43,7 @@ def test_work_and_traffic_give_the_rates_that_were_recorded(row, tflops, gigabyt
 def test_recorded_times_apply_only_to_their_device_and_shape():
     assert recording_for("NVIDIA H100 PCIe") is None
     recorded = recording_for("NVIDIA H100 80GB HBM3").rows
-    assert len(recorded) == 32
+    assert len(recorded) == 66
     assert replace(ROWS["gpu-prefill/vit"], b=1) not in recorded
 
 
@@ -145,7 +145,11 @@ def test_input_sets_exceed_the_caches_and_share_no_memory():
 
 @pytest.mark.parametrize(
     "fields",
-    [{"dtype": "bf16", "bias": True}, {"cache": "fp8"}, {"dtype": "bf16", "fp8_q": True}],
+    [
+        {"dtype": "bf16", "bias": True, "q_gain": 4},
+        {"cache": "fp8", "engine": True, "heads_first": True, "tree": True},
+        {"dtype": "bf16", "fp8_q": True},
+    ],
     ids=str,
 )
 def test_tensors_as_a_gpu_benchmark_makes_them_are_checked_too(fields):

@@ -26,6 +26,8 @@ class TorchArrays:
         )
 
     def upload(self, array: NDArray[Any]) -> Array:
+        if array.dtype == DTYPES["bf16"]:
+            return self.upload(array.view("int16")).view(torch.bfloat16)
         return torch.from_numpy(array).to(self._device)
 
     def download(self, array: Array) -> NDArray[Any]:
@@ -39,6 +41,9 @@ class TorchArrays:
     def copy(self, array: Array) -> Array:
         return array.clone()
 
+    def heads_first(self, pages: Array) -> Array:
+        return pages.transpose(1, 2).contiguous().transpose(1, 2)
+
     def indexable(self, value: Any) -> Any:
         return value
 
@@ -47,6 +52,7 @@ class GraphTimer:
     """Replays calls from a CUDA graph, so that Python's cost is no part of their time."""
 
     def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = calls  # They own the inputs and the plans that the graph reads.
         calls[0]()  # Loading and planning cannot be captured.
         torch.cuda.synchronize()
         self._graph = torch.cuda.CUDAGraph()

@@ -1,15 +1,20 @@
 """The arguments of an attention call, and random ones for a workload."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import foveal
+from foveal.bench.patterns import draft_tree
 from foveal.bench.rig import Array, Rig
 from foveal.bench.timing import input_sets
 from foveal.bench.workload import Workload
+
+_MASK_ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -27,15 +32,46 @@ def stored(operand: Array) -> Array:
 
 def random_operands(w: Workload, rig: Rig) -> Operands:
     """Normal random values, made on the device."""
-    held = replace(w.plain(), topk=None).traffic() + 4 * w.b * w.sq * (w.topk or 0)
-    if 2 * held > rig.memory_bytes:
+    if 2 * w.held_bytes() > rig.memory_bytes:
         raise MemoryError(
-            f"the row's arrays take {held / 1e9:,.1f} GB, expected at most half "
+            f"the row's arrays take {w.held_bytes() / 1e9:,.1f} GB, expected at most half "
             f"of the device's {rig.memory_bytes / 1e9:,.1f} GB"
         )
-    queries = w.query_lengths()
-    q_rows = (int(queries.sum()),) if w.is_packed else (w.b, w.sq)
+    q_rows = (int(w.query_lengths().sum()),) if w.is_packed else (w.b, w.sq)
     kv_rows, indices = _cache_layout(w)
+    q = rig.normal((*q_rows, w.h, w.d), w.dtype, seed=0)
+    k = rig.normal((*kv_rows, w.hkv, w.d), w.dtype, seed=1)
+    if w.q_gain or w.rising:
+        q, k = map(rig.upload, _with_other_scores(w, rig.download(q), rig.download(k)))
+    k = _as_cache(w, k, rig)
+    if w.kv_shared:
+        v = _values_in(w, k)
+    else:
+        v = _as_cache(w, rig.normal((*kv_rows, w.hkv, w.dv), w.dtype, seed=2), rig)
+    if w.fp8_q:
+        q = foveal.quantize(q, "fp8", per="head")
+    return Operands(q, k, v, _options(w, rig, q_rows, indices))
+
+
+def working_set(w: Workload, rig: Rig) -> list[Operands]:
+    """The same values at enough addresses that no call finds its inputs in a cache."""
+    first = random_operands(w, rig)
+
+    def duplicate() -> Operands:
+        k = _each_array(first.k, rig.copy)
+        v = _values_in(w, k) if w.kv_shared else _each_array(first.v, rig.copy)
+        dense = {name: rig.copy(x) for name, x in first.options.items() if name in ("bias", "mask")}
+        return Operands(_each_array(first.q, rig.copy), k, v, first.options | dense)
+
+    # Under a window a call reads far less than its arrays hold.
+    count = min(input_sets(w.traffic()), rig.memory_bytes // (2 * w.held_bytes()))
+    return [first] + [duplicate() for _ in range(count - 1)]
+
+
+def _options(
+    w: Workload, rig: Rig, q_rows: tuple[int, ...], indices: dict[str, NDArray[Any]]
+) -> dict[str, Any]:
+    queries = w.query_lengths()
     options: dict[str, Any] = {"causal": w.causal}
     if w.is_packed:
         indices["q_offsets"] = _offsets(queries)
@@ -51,45 +87,72 @@ def random_operands(w: Workload, rig: Rig) -> Operands:
     if w.window:
         options["window"] = w.window
     if w.bias:
-        capacity = -(-w.sk // w.page) * w.page if w.page else w.sk
-        options["bias"] = rig.normal((w.b, 1, int(queries.max()), capacity), w.dtype, seed=3)
-    q = rig.normal((*q_rows, w.h, w.d), w.dtype, seed=0)
-    k = rig.normal((*kv_rows, w.hkv, w.d), w.dtype, seed=1)
-    v = k[..., : w.dv] if w.kv_shared else rig.normal((*kv_rows, w.hkv, w.dv), w.dtype, seed=2)
+        options["bias"] = rig.normal(w.bias_shape(), w.dtype, seed=3)
+    if w.sinks:
+        options["sinks"] = rig.normal((w.h,), "f32", seed=4)
+    if w.pattern or w.tree:
+        options["mask"] = rig.upload(_tree_mask(w) if w.tree else dense_mask(w))
+    return options
+
+
+def dense_mask(w: Workload) -> NDArray[np.bool_]:
+    """The keys that each query of a dense row sees, as `[b or 1, 1, sq, sk]`."""
+    mask = np.empty((w.masks, 1, w.sq, w.sk), np.bool_)
+    queries, keys = np.arange(w.sq, dtype=np.int32)[:, None], np.arange(w.sk, dtype=np.int32)
+    for sequence, first in product(range(w.masks), range(0, w.sq, _MASK_ROWS_AT_ONCE)):
+        rows = slice(first, first + _MASK_ROWS_AT_ONCE)
+        mask[sequence, 0, rows] = w.is_visible(sequence, queries[rows], keys)
+    return mask
+
+
+def _tree_mask(w: Workload) -> NDArray[np.bool_]:
+    mask, tree = np.ones((w.b, 1, w.sq, w.key_capacity), np.bool_), draft_tree(w.sq)
+    for sequence, keys in enumerate(w.key_lengths()):
+        mask[sequence, 0, :, keys - w.sq : keys] = tree
+    return mask
+
+
+def _with_other_scores(w: Workload, q: NDArray[Any], k: NDArray[Any]) -> list[NDArray[Any]]:
+    q, k = (q.astype(np.float32) * (w.q_gain or 1)).astype(q.dtype), k.copy()
+    if w.rising:
+        q[..., 0], k[..., 0] = 16, np.linspace(-32, 32, w.sk, dtype=np.float32)[:, None]
+    return [q, k]
+
+
+def _as_cache(w: Workload, values: Array, rig: Rig) -> Array:
     if w.cache:
-        k = foveal.quantize(k, w.cache)
-        v = k if w.kv_shared else foveal.quantize(v, w.cache)
-    return Operands(foveal.quantize(q, "fp8") if w.fp8_q else q, k, v, options)
+        per: Any = ("tensor" if w.engine else "head") if w.cache == "fp8" else None
+        values = foveal.quantize(values, w.cache, per=per)
+    if not w.heads_first:
+        return values
+    return _each_array(values, lambda x: rig.heads_first(x) if len(x.shape) == 4 else x)
 
 
-def working_set(w: Workload, rig: Rig) -> list[Operands]:
-    """The same values at enough addresses that no call finds its inputs in a cache."""
-    first = random_operands(w, rig)
+def _values_in(w: Workload, k: Array) -> Array:
+    if w.dv == w.d:
+        return k
+    return replace(k, data=k.data[..., : w.dv]) if w.cache else k[..., : w.dv]
 
-    def copy(operand: Array) -> Array:
-        if not isinstance(operand, foveal.Quantized):
-            return rig.copy(operand)
-        scales = None if operand.scales is None else rig.copy(operand.scales)
-        return replace(operand, data=rig.copy(operand.data), scales=scales)
 
-    def duplicate() -> Operands:
-        k = copy(first.k)
-        v = (k if w.cache else k[..., : w.dv]) if w.kv_shared else copy(first.v)
-        bias = {"bias": rig.copy(first.options["bias"])} if w.bias else {}
-        return Operands(copy(first.q), k, v, first.options | bias)
-
-    return [first] + [duplicate() for _ in range(input_sets(w.traffic()) - 1)]
+def _each_array(operand: Array, change: Callable[[Array], Array]) -> Array:
+    if not isinstance(operand, foveal.Quantized):
+        return change(operand)
+    scales = None if operand.scales is None else change(operand.scales)
+    return replace(operand, data=change(operand.data), scales=scales)
 
 
 def _cache_layout(w: Workload) -> tuple[tuple[int, ...], dict[str, NDArray[Any]]]:
     """The leading axes of k and v, and the index arrays that go with them."""
     keys = w.key_lengths()
     if w.page:
-        pages = -(-keys // w.page)
+        pages, shared = -(-keys // w.page), (w.prefix or 0) // w.page
+        group_size = w.b // (w.prefixes or 1)
         table = np.zeros((w.b, pages.max()), np.int64)
-        in_use = np.arange(pages.max()) < pages[:, None]
-        table[in_use] = np.random.default_rng(0).permutation(pages.sum())
-        return (int(pages.sum()), w.page), {"page_table": table, "kv_lengths": keys}
+        owned = np.arange(pages.max()) < pages[:, None]
+        owned[np.arange(w.b) % group_size > 0, :shared] = False
+        table[owned] = np.random.default_rng(0).permutation(owned.sum())
+        table[:, :shared] = table[::group_size, :shared].repeat(group_size, 0)
+        return (int(owned.sum()), w.page), {"page_table": table, "kv_lengths": keys}
     if w.is_packed:
         return (int(keys.sum()),), {"kv_offsets": _offsets(keys)}
     return (w.b, w.sk), {}

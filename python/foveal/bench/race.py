@@ -42,12 +42,12 @@ class Case:
 
 def contenders_on(w: Workload, peers: Sequence[str]) -> list[str]:
     """Where a row quantizes or promises invariance, what that gains or costs counts too."""
-    if w.topk or w.out_rotary or w.out_format:
+    if w.topk or w.sinks or w.out_rotary or w.out_format:
         peers = []
     if w == w.plain():
         return ["foveal", *peers]
     able = [] if w.batch_invariant else [n for n in peers if w.cache in peer_named(n).caches]
-    return ["foveal", "foveal-plain", *able]
+    return ["foveal", *([] if w.engine else ["foveal-plain"]), *able]
 
 
 def race_row(
@@ -55,7 +55,12 @@ def race_row(
 ) -> dict[str, Measurement]:
     rig = open_rig(backend)
     rig.release()
-    case, own = Case(w, rig), partial(enter_foveal, route=route)
+    case = Case(w, rig)
+    own: Contender = partial(enter_foveal, route=route)
+    if w.sdpa and route is None and backend != "webgpu":
+        from foveal.bench import drop_in  # Only these rows need PyTorch.
+
+        own = drop_in.enter
     ours = {"foveal": (own, case), "foveal-plain": (own, Case(w.plain(), rig))}
     field = {name: ours.get(name) or (peer_named(name).enter, case) for name in names}
     return race(field, rig.timer, progress)

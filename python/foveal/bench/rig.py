@@ -32,7 +32,11 @@ class Rig(Protocol):
 
     def download(self, array: Array) -> NDArray[Any]: ...
 
-    def copy(self, array: Array) -> Array: ...
+    def copy(self, array: Array) -> Array:
+        """Keeps the order of the axes in memory."""
+
+    def heads_first(self, pages: Array) -> Array:
+        """The same `[pages, page, hkv, d]` values, stored as `[pages, hkv, page, d]`."""
 
     def indexable(self, value: Any) -> Any:
         """An array, or a record of arrays, in a form that takes NumPy's every index."""
@@ -76,7 +80,10 @@ class CpuRig:
         return np.asarray(array)
 
     def copy(self, array: Array) -> Array:
-        return array.copy()
+        return array.copy(order="K")
+
+    def heads_first(self, pages: Array) -> Array:
+        return pages.swapaxes(1, 2).copy().swapaxes(1, 2)
 
     def indexable(self, value: Any) -> Any:
         return value

@@ -57,6 +57,9 @@ class WebGpuRig(CpuRig):
     def copy(self, array: Array) -> Array:
         return webgpu.array(array.numpy())
 
+    def heads_first(self, pages: Array) -> Array:
+        raise foveal.UnsupportedError("the benchmark's WebGPU arrays have no heads_first layout")
+
     def indexable(self, value: Any) -> Any:
         if isinstance(value, webgpu.Array):
             return value.numpy()

@@ -1,12 +1,13 @@
 """One row of a workload table: its sequences, and the work and traffic that they imply."""
 
 from dataclasses import dataclass, replace
-from math import inf
+from math import inf, prod
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from foveal.bench import patterns
 from foveal.bench.dtypes import DTYPES
 
 
@@ -47,7 +48,7 @@ class Workload:
     dtype: str
     causal: bool = False
     window: int | None = None
-    bias: bool = False
+    bias: bool | str = False
     kv_shared: bool = False
     ragged: bool = False
     prompt: int | None = None
@@ -58,6 +59,17 @@ class Workload:
     out_rotary: int | None = None
     out_format: str | None = None
     batch_invariant: bool = False
+    engine: bool = False
+    heads_first: bool = False
+    prefix: int | None = None
+    prefixes: int | None = None
+    tree: bool = False
+    sinks: bool = False
+    sdpa: bool = False
+    pattern: str | None = None
+    span: int | None = None
+    q_gain: int | None = None
+    rising: bool = False
 
     @property
     def name(self) -> str:
@@ -65,7 +77,7 @@ class Workload:
 
     @property
     def is_packed(self) -> bool:
-        return self.ragged or self.prompt is not None
+        return self.ragged or self.engine or self.prompt is not None
 
     @property
     def is_dense(self) -> bool:
@@ -73,10 +85,28 @@ class Workload:
 
     @property
     def hides_keys(self) -> bool:
-        return self.window is not None or (self.causal and self.sq > 1)
+        return bool(self.window or self.pattern) or (self.causal and self.sq > 1)
 
-    def is_visible(self, query: Any, key: Any) -> Any:
+    @property
+    def masks(self) -> int:
+        """How many sequences have a mask of their own."""
+        return self.b if self.tree or self.pattern in patterns.PADDINGS else 1
+
+    @property
+    def key_capacity(self) -> int:
+        return -(-self.sk // self.page) * self.page if self.page else self.sk
+
+    def bias_shape(self) -> tuple[int, int, int, int]:
+        batch = 1 if self.bias == "heads" else self.b
+        heads = 1 if self.bias is True else self.h
+        return batch, heads, int(self.query_lengths().max()), self.key_capacity
+
+    def is_visible(self, sequence: Any, query: Any, key: Any) -> Any:
         """For index arrays into a dense row that hides keys."""
+        if self.pattern:
+            return patterns.is_visible(
+                self.pattern, self.sk, self.b, self.span or 1, sequence, query, key
+            )
         distance = query + (self.sk - self.sq) - key
         if self.window is None:
             return distance >= 0
@@ -91,7 +121,8 @@ class Workload:
     def key_lengths(self) -> NDArray[np.int64]:
         if not self.ragged:
             return np.full(self.b, self.sk, np.int64)
-        return -(-self.sk * np.arange(1, self.b + 1, dtype=np.int64) // self.b)
+        shared = self.prefix or 0
+        return shared - (shared - self.sk) * np.arange(1, self.b + 1, dtype=np.int64) // self.b
 
     def query_lengths(self) -> NDArray[np.int64]:
         lengths = np.full(self.b, self.sq, np.int64)
@@ -107,6 +138,11 @@ class Workload:
         pairs = visible_pairs(queries, keys, keys - queries, self.causal, self.window)
         if self.topk:
             pairs = int(queries.sum()) * self.topk
+        elif self.pattern:
+            pairs = patterns.visible_pairs(self.pattern, self.sk, self.b, self.span or 1)
+        elif self.tree:
+            depths = int(np.frexp(np.arange(1, self.sq + 1))[1].sum())
+            pairs = int((keys - self.sq).sum()) * self.sq + self.b * depths
         return 2 * (self.d + self.dv) * self.h * pairs
 
     def traffic(self) -> int:
@@ -117,12 +153,21 @@ class Workload:
         queries, keys = self.query_lengths(), self.key_lengths()
         if self.topk:
             keys = np.minimum(keys, queries * self.topk)
+        shared = (self.b - (self.prefixes or 1)) * (self.prefix or 0)
+        if self.window:
+            keys, shared = np.minimum(keys, queries + self.window - 1), 0
         q_bytes = self.d * (1 if self.fp8_q else size)
         rows = int(queries.sum()) * self.h * (q_bytes + written.row_bytes(self.dv))
         key_bytes = cached.row_bytes(self.d) + (0 if self.kv_shared else cached.row_bytes(self.dv))
-        cache = int(keys.sum()) * self.hkv * key_bytes
-        bias = self.b * int(self.query_lengths().max()) * self.sk * size if self.bias else 0
-        return int(rows + cache) + bias
+        cache = (int(keys.sum()) - shared) * self.hkv * key_bytes
+        bias = prod(self.bias_shape()[:3]) * self.sk * size if self.bias else 0
+        mask = self.masks * self.sq * self.sk if self.pattern or self.tree else 0
+        return int(rows + cache) + bias + mask
+
+    def held_bytes(self) -> int:
+        """What the row's arrays take before they are quantized, read or not."""
+        whole = replace(self.plain(), topk=None, window=None, sk=self.key_capacity)
+        return whole.traffic() + 4 * self.b * self.sq * (self.topk or 0)
 
 
 def visible_pairs(

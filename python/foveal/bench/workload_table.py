@@ -7,17 +7,40 @@ from pathlib import Path
 from typing import Any
 
 from foveal.bench.dtypes import DTYPES, short_name
+from foveal.bench.patterns import MOST_SPANS, PADDINGS, PATTERNS
 from foveal.bench.workload import CACHE_FORMATS, OUT_FORMATS, Workload
 
 SHIPPED_TABLE = Path(__file__).with_name("workloads.toml")
 
 _REQUIRED = ("b", "sq", "sk", "h", "d", "dtype")
 _LENGTH = 1 << 24
-_LIMITS = {"b": 1 << 20, "h": 1 << 16, "hkv": 1 << 16, "d": 1024, "dv": 1024} | dict.fromkeys(
-    ("sq", "sk", "window", "prompt", "page", "topk", "out_rotary"), _LENGTH
+_LIMITS = {"b": 1 << 20, "h": 1 << 16, "hkv": 1 << 16, "d": 1024, "dv": 1024, "q_gain": 1024}
+_LIMITS |= dict.fromkeys(("sq", "sk", "window", "prompt", "page", "topk", "out_rotary"), _LENGTH)
+_LIMITS |= dict.fromkeys(("prefix", "prefixes", "span"), _LENGTH)
+_SWITCHES = (
+    *("causal", "kv_shared", "ragged", "fp8_q", "batch_invariant"),
+    *("engine", "heads_first", "tree", "sinks", "sdpa", "rising"),
 )
-_SWITCHES = ("causal", "bias", "kv_shared", "ragged", "fp8_q", "batch_invariant")
-_CHOICES = {"dtype": list(DTYPES), "cache": list(CACHE_FORMATS), "out_format": list(OUT_FORMATS)}
+_CHOICES = {
+    "dtype": list(DTYPES),
+    "cache": list(CACHE_FORMATS),
+    "out_format": list(OUT_FORMATS),
+    "pattern": list(PATTERNS),
+    "bias": ["true", "false", "heads", "all"],
+}
+_NEEDS = {"heads_first": "page", "prefix": "page", "prefixes": "prefix", "span": "pattern"}
+_NEEDS |= {"tree": "page"}
+_NOT_DENSE = ("ragged", "prompt", "page", "engine")
+_EXCLUDES = {
+    "topk": ("ragged", "causal", "window", "tree", "pattern"),
+    "tree": ("window", "prompt"),
+    "rising": _NOT_DENSE,
+    "pattern": (*_NOT_DENSE, "causal", "window", "bias"),
+    "sdpa": (
+        *(*_NOT_DENSE, "causal", "window", "sinks", "topk", "batch_invariant"),
+        *("cache", "fp8_q", "out_rotary", "out_format"),
+    ),
+}
 _EXAMPLE = 'name = { b = 1, sq = 512, sk = 512, h = 8, d = 64, dtype = "f32" }'
 
 
@@ -90,14 +113,40 @@ def _read_row(group: str, row: str, fields: Any) -> Workload:
         raise ValueError(f"h is {w.h}, expected a multiple of hkv, {w.hkv}")
     if w.kv_shared and w.dv > w.d:
         raise ValueError(f"dv is {w.dv}, expected at most d, {w.d}, with kv_shared")
-    if w.kv_shared and w.cache and w.dv != w.d:
-        raise ValueError(f"dv is {w.dv}, expected d, {w.d}, with kv_shared and cache")
+    if w.kv_shared and w.cache not in (None, "fp8") and w.dv != w.d:
+        raise ValueError(f"dv is {w.dv}, expected d, {w.d}, with kv_shared and {w.cache}")
     if w.fp8_q and w.dtype != "bf16":
         raise ValueError(f"dtype is {w.dtype}, expected bf16 with fp8_q")
     _check_formats(w)
-    if w.topk and (w.topk > w.sk or w.ragged or w.causal or w.window):
-        raise ValueError(f"topk is {w.topk}, expected at most sk and no ragged, causal or window")
+    _check_combinations(w)
+    _check_keys(w)
     return w
+
+
+def _check_combinations(w: Workload) -> None:
+    for field, needed in _NEEDS.items():
+        if getattr(w, field) and not getattr(w, needed):
+            raise ValueError(f"the row has {field}, which needs {needed}")
+    for field, others in _EXCLUDES.items():
+        if getattr(w, field) and (found := [other for other in others if getattr(w, other)]):
+            raise ValueError(f"the row has {field}, which does not go with {', '.join(found)}")
+
+
+def _check_keys(w: Workload) -> None:
+    if w.topk and w.topk > w.sk:
+        raise ValueError(f"topk is {w.topk}, expected at most sk, {w.sk}")
+    if w.prefix and w.page and (w.prefix % w.page or w.prefix >= w.sk):
+        raise ValueError(f"prefix is {w.prefix}, expected a multiple of page below sk, {w.sk}")
+    if w.b % (w.prefixes or 1):
+        raise ValueError(f"prefixes is {w.prefixes}, expected a divisor of b, {w.b}")
+    if w.tree and w.sq > (fewest := w.key_lengths()[0]):
+        raise ValueError(f"sq is {w.sq}, expected at most the fewest keys, {fewest}, with tree")
+    if w.pattern and w.sq != w.sk:
+        raise ValueError(f"sq is {w.sq}, expected sk, {w.sk}, with pattern")
+    if w.pattern in PADDINGS and w.span:
+        raise ValueError(f"the row has span, which does not go with the pattern {w.pattern}")
+    if w.pattern and w.pattern not in PADDINGS and (w.span or 0) * MOST_SPANS < w.sk:
+        raise ValueError(f"the pattern {w.pattern} needs a span of at least sk / {MOST_SPANS}")
 
 
 def _check_formats(w: Workload) -> None:
@@ -122,8 +171,8 @@ def _read_field(field: str, value: Any) -> Any:
             return value
         expected = "true or false"
     elif field in _CHOICES:
-        if short_name(str(value)) in _CHOICES[field]:
-            return short_name(value)
+        if (name := short_name(str(value))) in _CHOICES[field]:
+            return {"true": True, "false": False}.get(name, name)
         expected = f"one of {', '.join(_CHOICES[field])}"
     elif isinstance(value, dict):
         raise ValueError(f"{field!r} is a nested table: put quotes around a name that has a dot")

@@ -170,7 +170,14 @@ def _settings(
     calls = _EDGE_BACKENDS.get(backend, "CUDA graph replay")
     return {
         **shared.environment(
-            ["torch", "onnxruntime", "onnxruntime-webgpu", "wgpu", "flash_attn_3"]
+            [
+                "torch",
+                "onnxruntime",
+                "onnxruntime-webgpu",
+                "wgpu",
+                "flash_attn_3",
+                "flashinfer-python",
+            ]
         ),
         "workloads": terminal.printable(str(options.table or "the shipped table")),
         "settings": shared.settings_in_force(),

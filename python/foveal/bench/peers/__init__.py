@@ -53,6 +53,10 @@ def _sdpa(name: str, backend: str, kernel: str | None) -> list[Peer]:
     ]
 
 
+def _flashinfer(name: str, **arguments: Any) -> Peer:
+    return Peer(name, "cuda", "flashinfer", arguments, ("torch", "flashinfer"), caches=("fp8",))
+
+
 PEERS = [
     *_sdpa("torch", "cpu", None),
     Peer("ort", "cpu", "ort", needs=("onnxruntime", "onnx")),
@@ -64,6 +68,9 @@ PEERS = [
     Peer("flex", "cuda", "flex", needs=("torch", "triton"), compiles=True),
     Peer("ort-webgpu", "webgpu", "ort_webgpu", needs=("onnx",), build="onnxruntime-webgpu"),
     Peer("fa3", "cuda", "fa3", needs=("flash_attn_interface",)),
+    _flashinfer("flashinfer", kernels="fa2"),
+    _flashinfer("flashinfer-sm90", kernels="fa3"),
+    _flashinfer("flashinfer-cascade", kernels="fa2", cascade=True),
 ]
 
 

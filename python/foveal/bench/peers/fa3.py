@@ -12,8 +12,8 @@ from foveal.bench.workload import Workload
 
 
 def enter(w: Workload, sets: Sequence[Operands]) -> Entry:
-    if w.dtype == "f32" or w.bias or w.d > 256:
-        raise DeclinedError("takes no f32, bias or head size over 256")
+    if w.dtype == "f32" or w.bias or w.pattern or w.tree or w.d > 256:
+        raise DeclinedError("takes no f32, bias, mask or head size over 256")
     return Entry([partial(_attend, w, call) for call in sets])
 
 

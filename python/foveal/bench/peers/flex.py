@@ -19,19 +19,20 @@ def enter(w: Workload, sets: Sequence[Operands]) -> Entry:
     torch.compiler.reset()
     attend = torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
-    def visible(_sequence: Any, _head: Any, query: Any, key: Any) -> Any:
-        return w.is_visible(query, key)
+    def visible(sequence: Any, _head: Any, query: Any, key: Any) -> Any:
+        return w.is_visible(sequence, query, key)
 
     device = inputs[0].q.device
-    blocks = create_block_mask(visible, None, None, w.sq, w.sk, device) if w.hides_keys else None
+    blocks = create_block_mask(visible, w.masks, 1, w.sq, w.sk, device) if w.hides_keys else None
     calls = [
-        partial(attend, q, k, v, _adding(bias), blocks, enable_gqa=w.h != w.hkv)
+        partial(attend, q, k, v, _adding(w, bias), blocks, enable_gqa=w.h != w.hkv)
         for q, k, v, bias in inputs
     ]
     return Entry(calls, partial(restore, w, sets[0].q))
 
 
-def _adding(bias: torch.Tensor | None) -> Callable[..., Any] | None:
+def _adding(w: Workload, bias: torch.Tensor | None) -> Callable[..., Any] | None:
     if bias is None:
         return None
-    return lambda score, sequence, _head, query, key: score + bias[sequence, 0, query, key]
+    whole = bias.expand(w.b, w.h, w.sq, w.sk)
+    return lambda score, sequence, head, query, key: score + whole[sequence, head, query, key]

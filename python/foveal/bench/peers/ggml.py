@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import foveal
 from foveal.bench.contender import DeclinedError, Entry
-from foveal.bench.operands import Operands, stored
+from foveal.bench.operands import Operands, dense_mask, stored
 from foveal.bench.peers import libggml
 from foveal.bench.workload import Workload
 
@@ -39,12 +39,9 @@ def _hidden_keys(w: Workload) -> NDArray[Any] | None:
     """ggml knows causality and windows only as a mask of 0 and -inf."""
     if not w.hides_keys:
         return None
-    if w.sq * w.sk > _MAX_MASK_ELEMENTS:
+    if w.masks * w.sq * w.sk > _MAX_MASK_ELEMENTS:
         raise DeclinedError("would need a mask of more than 2^28 elements")
-    visible = w.is_visible(
-        np.arange(w.sq, dtype=np.int32)[:, None], np.arange(w.sk, dtype=np.int32)
-    )
-    return np.where(visible, np.float16(0), np.float16(-np.inf))[None, None]
+    return np.where(dense_mask(w), np.float16(0), np.float16(-np.inf))
 
 
 class Attention:

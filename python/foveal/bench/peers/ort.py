@@ -29,8 +29,8 @@ def enter(w: Workload, sets: Sequence[Operands]) -> Entry:
 
 def operator_for(w: Workload, sets: Sequence[Operands]) -> tuple[Any, list[Arrays]]:
     """The node that serves the row, and its arrays for each set."""
-    if not w.is_dense or w.dtype == "bf16":
-        raise DeclinedError("takes no bf16 and no packed or paged batch")
+    if not w.is_dense or w.dtype == "bf16" or w.pattern:
+        raise DeclinedError("takes no bf16, no mask and no packed or paged batch")
     if w.h == w.hkv and w.dtype == "f32" and not w.hides_keys:
         node, arrange = _multi_head_node(w), _multi_head_arrays
     else:

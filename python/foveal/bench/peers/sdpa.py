@@ -39,7 +39,7 @@ def _masking(
     w: Workload, inputs: list[HeadMajor], kernel: str | None, fold: bool
 ) -> list[dict[str, Any]]:
     """The cheapest way to tell this kernel which keys are hidden."""
-    if w.hides_keys and w.window is None and not w.bias and not fold:
+    if w.hides_keys and w.causal and w.window is None and not w.bias and not fold:
         if w.sq == w.sk:
             return [{"is_causal": True}] * len(inputs)
         if kernel in ("FLASH_ATTENTION", "EFFICIENT_ATTENTION"):

@@ -52,13 +52,23 @@ def additive_masks(w: Workload, sets: list[HeadMajor], group: int) -> list[torch
     """Each set's bias, with -inf on hidden keys, for `group` heads stacked as rows."""
     if not w.bias and not w.hides_keys:
         return [None] * len(sets)
-    if (w.b if w.bias else 1) * group * w.sq * w.sk > _MAX_MASK_ELEMENTS:
+    batch, heads = w.bias_shape()[:2] if w.bias else (w.masks, 1)
+    if batch * max(heads, group) * w.sq * w.sk > _MAX_MASK_ELEMENTS:
         raise DeclinedError("would need a mask of more than 2^30 elements")
     q = sets[0].q
-    hidden = q.new_zeros((1, 1, w.sq, w.sk))
+    hidden = q.new_zeros((w.masks, 1, w.sq, w.sk))
     if w.hides_keys:
-        query, key = (torch.arange(n, dtype=torch.int32, device=q.device) for n in (w.sq, w.sk))
-        hidden.masked_fill_(~w.is_visible(query[:, None], key), float("-inf"))
+        sequence, query, key = (
+            torch.arange(n, dtype=torch.int32, device=q.device) for n in (w.masks, w.sq, w.sk)
+        )
+        visible = w.is_visible(sequence[:, None, None, None], query[:, None], key)
+        hidden.masked_fill_(~visible, float("-inf"))
+
+    def folded(mask: torch.Tensor) -> torch.Tensor:
+        if heads == 1:
+            return mask.repeat(1, 1, group, 1)
+        return mask.view(batch, heads // group, group * w.sq, w.sk)
+
     if not w.bias:
-        return [hidden.repeat(1, 1, group, 1)] * len(sets)
-    return [(hidden + s.bias).repeat(1, 1, group, 1) for s in sets if s.bias is not None]
+        return [folded(hidden)] * len(sets)
+    return [folded(hidden + s.bias) for s in sets if s.bias is not None]
