@@ -174,6 +174,14 @@ View<4> per_score(const Argument& argument, const Call& call, Problem& p) {
   return argument.view<4>();
 }
 
+/// Kernels divide the scores or the scale by the cap, and the quotient has to stay a normal f32.
+/// A cap too large for that leaves every score below 2^28, or below 2^88 at usual scales, as it is
+/// in f32, and so counts as none. Under a cap of 2^-30 or less, every exp(score) is 1.
+float usable_softcap(float softcap, float scale) {
+  const float too_large = clamp(0x1p100F * std::abs(scale), 0x1p40F, 0x1p100F);
+  return softcap >= too_large ? 0 : std::max(softcap, 0x1p-30F);
+}
+
 void read_scores(const Call& call, Problem& p) {
   p.scale = static_cast<float>(call.scale.value_or(1 / std::sqrt(p.d)));
   if (!std::isfinite(p.scale))
@@ -183,6 +191,7 @@ void read_scores(const Call& call, Problem& p) {
     if (!std::isnormal(p.softcap) || p.softcap < 0) {
       bad_value("softcap is {}, expected a finite f32 above 0", *call.softcap);
     }
+    p.softcap = usable_softcap(p.softcap, p.scale);
   }
   const DType narrow = float_dtype(p.q.dtype);
   const auto per_head = [&](std::string_view name, const Tensor& tensor) {

@@ -15,18 +15,10 @@ namespace {
 
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
-/// The keys that a query sees. One that `indices` lists twice comes twice.
-std::vector<int> keys_seen(const Problem& p, const Sequence& s, int query, int head) {
-  const KeyRange range = visible_keys(p, s, query);
-  const Slot slot = query_slot(p, s, query);
-  std::vector<int> keys;
-  for (int n = 0; n < (p.indices ? p.index_count : range.size()); ++n) {
-    const int key = p.indices ? p.indices.integer(slot.outer, slot.token, n) : range.lo + n;
-    if (range.contains(key) && (!p.mask || p.mask.flag(s.index, head, query, key))) {
-      keys.push_back(key);
-    }
-  }
-  return keys;
+/// A bias of -inf hides a key exactly as the mask does.
+bool is_masked(const Problem& p, const Sequence& s, int query, int head, int key) {
+  return (p.mask && !p.mask.flag(s.index, head, query, key)) ||
+         (p.bias && p.bias.number(s.index, head, query, key) == -kInfinity);
 }
 
 double capped_score(const Problem& p, std::span<const double> q, std::span<const double> k) {
@@ -63,6 +55,17 @@ void write(const Problem& p, Slot slot, int head, const ExactRow& row) {
 }
 
 }  // namespace
+
+std::vector<int> keys_seen(const Problem& p, const Sequence& s, int query, int head) {
+  const KeyRange range = visible_keys(p, s, query);
+  const Slot slot = query_slot(p, s, query);
+  std::vector<int> keys;
+  for (int n = 0; n < (p.indices ? p.index_count : range.size()); ++n) {
+    const int key = p.indices ? p.indices.integer(slot.outer, slot.token, n) : range.lo + n;
+    if (range.contains(key) && !is_masked(p, s, query, head, key)) keys.push_back(key);
+  }
+  return keys;
+}
 
 ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head) {
   const int kv_head = head / p.group();

@@ -20,6 +20,9 @@ struct ExactRow {
   double score_size = 0;
 };
 
+/// The keys that a row sees. One that `indices` lists twice comes twice.
+std::vector<int> keys_seen(const Problem& p, const Sequence& s, int query, int head);
+
 /// One row of the contract, in float64.
 ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head);
 

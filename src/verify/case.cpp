@@ -37,7 +37,7 @@ std::string flag(std::string_view label, bool set) { return set ? fmt::format(" 
 std::string describe_batch(const Case& c) {
   std::string line = flag("packed_q", c.packed_q) + field("q_lengths", c.q_lengths);
   if (c.padding != 0) line += fmt::format(" padding={}", c.padding);
-  line += flag("max_q", c.max_q);
+  line += flag("max_q", c.max_q) + field("low_max_q", c.low_max_q);
   line += field("cache", word_for(c.cache, {"", "partial", "packed", "paged"}));
   if (c.cache == Cache::paged) line += fmt::format(" page={}", c.page);
   return line + field("k_lengths", c.k_lengths);

@@ -60,6 +60,8 @@ struct Case {
   /// Rows after the last packed sequence.
   int padding = 0;
   bool max_q = false;
+  /// A `max_q` that sequences may exceed, in place of the capacity.
+  std::optional<int> low_max_q{};
   Cache cache = Cache::dense;
   std::vector<int> k_lengths{};
   int page = 16;

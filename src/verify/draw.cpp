@@ -165,6 +165,10 @@ Case draw_case(uint64_t seed) {
   draw_fp8_queries(random, c);
   // A route may round q plus its bias to 16 bits, which rising scores would magnify.
   if (!c.rising && random.chance(0.06F)) c.qkv_bias = random.pick({"qkv", "qkv", "qkv", "kv"});
+  // The rows of a mask or a bias have to agree with `max_q`.
+  if (c.packed_q && c.mask.empty() && c.bias.empty() && random.chance(0.25F)) {
+    c.low_max_q = random.pick({0, 1, c.queries / 3});
+  }
   return c;
 }
 

@@ -27,8 +27,8 @@ double row_allowance(int dv) { return 4 + 4 / std::sqrt(dv); }
 /// Smaller outputs underflow, and are judged as if they had this size.
 double smallest_output(DType dtype) { return dtype == DType::f16 ? 0x1p-12 : 0x1p-100; }
 
-bool has_nan(const ExactRow& row) {
-  return std::ranges::any_of(row.out, [](double x) { return std::isnan(x); });
+bool is_finite(const ExactRow& row) {
+  return std::ranges::all_of(row.out, [](double x) { return std::isfinite(x); });
 }
 
 /// Counts faulty rows, and says where they are and what is wrong with the first few.
@@ -45,6 +45,7 @@ class Faults {
     examples_ += fmt::format("\n    sequence {} query {} head {}: {}", sequence, query, head, what);
   }
 
+  [[nodiscard]] int count() const { return count_; }
   [[nodiscard]] std::string report(int64_t rows, std::string_view what) const {
     if (count_ == 0) return "";
     return fmt::format("\n  {} of {} {}, in sequences {}-{}, queries {}-{}, heads {}-{}{}", count_,
@@ -116,9 +117,7 @@ struct Judge::Got {
 Judge::Judge(const Call& host, int64_t effort) : call_(host), p_(validate(host)) {
   sample_rows(effort);
   for (const Row& row : rows_) {
-    if (has_nan(row.exact) && !is_tainted(row.sequence, row.head)) {
-      tainted_.emplace_back(row.sequence, row.head);
-    }
+    if (!is_finite(row.exact)) spoiled_[{row.sequence, row.query, row.head}] = true;
   }
   const int first = first_padding_token(p_);
   for (int token = first; token < p_.q.token_count; ++token) {
@@ -156,8 +155,11 @@ void Judge::sample_rows(int64_t effort) {
   }
 }
 
-bool Judge::is_tainted(int sequence, int head) const {
-  return std::ranges::find(tainted_, std::pair(sequence, head)) != tainted_.end();
+/// Whether the row sees a NaN or an infinity, and so may hold one.
+bool Judge::is_spoiled(const Sequence& s, int query, int head) const {
+  const auto [entry, is_new] = spoiled_.try_emplace({s.index, query, head});
+  if (is_new) entry->second = !is_finite(attend_exactly(p_, s, query, head));
+  return entry->second;
 }
 
 double Judge::tolerance_of(const Row& row) const {
@@ -186,13 +188,12 @@ double Judge::error_of(const Row& row, const Got& got) const {
 
 std::string Judge::fault_in(const Row& row, const Got& got, double error) const {
   const double allowance = row_allowance(p_.dv);
-  if (has_nan(row.exact)) {
+  if (!is_finite(row.exact)) {
     for (int c = 0; c < p_.dv; ++c) {
-      if (std::isnan(got.out.number(row.slot, row.head, c))) return "";
+      if (!std::isfinite(got.out.number(row.slot, row.head, c))) return "";
     }
-    return "no NaN, expected one";
+    return "finite, expected a NaN or an infinity";
   }
-  if (is_tainted(row.sequence, row.head)) return "";
   std::string fault;
   if (!(error <= allowance)) {
     fault = fmt::format("{:.3g} times the tolerance; {}. ", error,
@@ -213,10 +214,11 @@ std::string Judge::unwritten_rows(const Got& got) const {
     for (int query = 0; query < s.queries; ++query) {
       const Slot slot = query_slot(p_, s, query);
       for (int head = 0; head < p_.heads; ++head) {
-        if (is_tainted(index, head)) continue;
         int c = 0;
         while (c < p_.dv && std::isfinite(got.out.number(slot, head, c))) ++c;
         if (c < p_.dv) {
+          // A route that fails everywhere would otherwise cost the whole reference.
+          if (faults.count() < kFewestRows && is_spoiled(s, query, head)) continue;
           const auto bits = load<uint16_t>(got.out.row(slot, head) + c * got.out.channel_stride);
           const auto* state =
               bits == 0xFFFF ? "still poison (unwritten, or read from it)" : "not finite";
@@ -250,7 +252,7 @@ Finding Judge::operator()(const Results& results) const {
     const double error = error_of(row, got);
     const std::string fault = fault_in(row, got, error);
     if (!fault.empty()) faults.add(row.sequence, row.query, row.head, fault);
-    if (row.exact.squared_weights > 0 && !is_tainted(row.sequence, row.head)) {
+    if (row.exact.squared_weights > 0 && is_finite(row.exact)) {
       total += error;
       ++counted;
     }

@@ -1,6 +1,7 @@
 // Holds results against the float64 reference, row by row.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -45,13 +46,13 @@ class Judge {
   [[nodiscard]] double error_of(const Row& row, const Got& got) const;
   [[nodiscard]] std::string fault_in(const Row& row, const Got& got, double error) const;
   [[nodiscard]] std::string unwritten_rows(const Got& got) const;
-  [[nodiscard]] bool is_tainted(int sequence, int head) const;
+  [[nodiscard]] bool is_spoiled(const Sequence& s, int query, int head) const;
 
   Call call_;
   Problem p_;
   std::vector<Row> rows_;
-  /// The (sequence, head) pairs with a NaN in the reference. It may spread within them.
-  std::vector<std::pair<int, int>> tainted_;
+  /// By sequence, query and head: whether the reference is not finite, where that is known.
+  mutable std::map<std::array<int, 3>, bool> spoiled_;
 };
 
 /// Whether anything but the elements of `layout` was written.

@@ -50,6 +50,7 @@ class Builder {
       tokens_ = {starts.back() + c_.padding};
     }
     if (c_.max_q) call_.max_q = c_.queries;
+    if (c_.low_max_q) call_.max_q = *c_.low_max_q;
     call_.q = memory_.input(c_.dtype, joined(tokens_, {c_.heads, c_.d}), c_.q_layout, c_.offset);
     call_.q_scales = scales_for(call_.q, tokens_);
     call_.out = memory_.output(float_dtype(c_.dtype), joined(tokens_, {c_.heads, c_.dv}),

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "core/operands.hpp"
 #include "core/validate.hpp"
 #include "foveal/error.hpp"
 
@@ -49,9 +50,12 @@ Runs runs_of(const Plan& plan, const Problem& p, const Placement& placed, const 
 
 Refusal refusal_of(const Route& route, Device device, const Sample& sample) {
   // Routes judge addresses only by their alignment, which placing keeps.
-  Problem problem = validate(sample.call);
-  problem.device = device;
-  return refusal(route, problem);
+  Call call = sample.call;
+  for_each_input(call, [&](std::string_view /*name*/, Tensor& input) { input.device = device; });
+  for (std::optional<Tensor>* output : {&call.out, &call.lse, &call.out_scales}) {
+    if (*output) (*output)->device = device;
+  }
+  return refusal(route, validate(call));
 }
 
 std::vector<Variant> variants_of(const Route& route, const Problem& problem, Depth depth) {

@@ -187,6 +187,7 @@ TEST_P(Caches, AppendStaysInItsCacheWhateverTheIndexArraysHold) {
     fill(spoiled, [&](const Index&) { return garbage_integer(random_); });
     const Placement placed(memory, device());
     append_there(placed, call);
+    reported_fault();
     placed.refresh(call.k_cache.data);
     EXPECT_FALSE(has_stray_writes(placed.collect(call.k_cache.data), call.k_cache.data));
   }

@@ -150,7 +150,8 @@ TEST_P(Backends, BatchInvariantBits) {
   }
 }
 
-/// Random parts, some of whose rows are empty, and the merge of them in float64.
+/// Random parts and the merge of them in float64. An empty row has an lse of -inf, or of +inf as
+/// flash_attn gives it, and its output may hold anything.
 struct MergeSample {
   explicit MergeSample(uint64_t seed) : random(seed) {
     const DType dtype = random.pick(kFloats);
@@ -166,12 +167,20 @@ struct MergeSample {
       part = {
           memory.input(random.chance(0.2F) ? f32 : dtype, shape, layout(), random.between(0, 1)),
           memory.input(f32, rows, layout())};
-      fill(part.out, [&](const Index& /*at*/) { return random.normal(); });
       fill(part.lse, [&](const Index& /*at*/) {
-        return random.chance(empty) ? -kInfinity : center + 2 * random.normal();
+        return random.chance(empty) ? random.pick({-kInfinity, kInfinity})
+                                    : center + 2 * random.normal();
+      });
+      fill(part.out, [&](const Index& at) {
+        return is_empty(part, at) ? random.pick({0.0F, 9.0F, kInfinity, std::nanf("")})
+                                  : random.normal();
       });
     }
     merged = {memory.output(dtype, shape, layout()), memory.output(f32, rows, layout())};
+  }
+
+  static bool is_empty(const Part& part, const Index& at) {
+    return std::isinf(load<float>(address_of(part.lse, at)));
   }
 
   /// One element of the merged output, and its row's lse.
@@ -179,6 +188,7 @@ struct MergeSample {
     double total = 0;
     double sum = 0;
     for (const Part& part : parts) {
+      if (is_empty(part, at)) continue;
       const double weight = std::exp(double{load<float>(address_of(part.lse, at))});
       total += weight;
       sum += weight * load_number(address_of(part.out, at), part.out.dtype);

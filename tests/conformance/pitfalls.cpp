@@ -195,7 +195,7 @@ TEST_P(Routes, FirstCallsOfNewThreadsAtOnce) {
   }
 }
 
-/// The judge expects a NaN where the reference has one, and none in other sequences or heads.
+/// The judge expects a NaN in the rows where the reference has one, and in no others.
 TEST_P(Routes, NanStaysInItsSequenceAndHead) {
   Cases cases = for_every_route({.batch = 3, .queries = 13, .keys = 45, .heads = 4, .kv_heads = 2});
   for (Case c : Cases(cases)) {
@@ -291,6 +291,7 @@ TEST_P(Routes, GarbageInIndexArraysStaysInBounds) {
       EXPECT_FALSE(has_stray_writes(results.out, *sample.call.out)) << describe(c);
       EXPECT_FALSE(c.lse && has_stray_writes(results.lse, *sample.call.lse)) << describe(c);
     }
+    reported_fault();
   }
 }
 

@@ -84,6 +84,17 @@ Cases in_each_dtype(const Case& c) {
   return cases;
 }
 
+std::string message_thrown_by(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "";
+}
+
+std::string reported_fault() { return message_thrown_by(foveal::check); }
+
 bool OnDevice::is_fast() {
   const std::string device_name = backend().device_names().front();
   return on_gpu() && !device_name.starts_with("model of ") && !device_name.starts_with("llvmpipe");
@@ -97,6 +108,9 @@ void OnDevice::SetUp() {
 }
 
 void OnDevice::TearDown() {
+  if (on_gpu() && !device_failed) {
+    EXPECT_EQ(reported_fault(), "") << "a valid call reported it";
+  }
   if (on_gpu() && HasFailure()) {
     try {
       const Sample sample({});

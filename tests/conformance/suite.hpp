@@ -44,11 +44,16 @@ Depth depth();
 /// The case in each of f16, bf16 and f32.
 Cases in_each_dtype(const Case& c);
 
+/// The message of the `Error` that `work` throws. Empty if it throws none.
+std::string message_thrown_by(const std::function<void()>& work);
+/// Waits for the devices, and takes the fault that a kernel has reported. Empty if there is none.
+std::string reported_fault();
+
 /// Skips the test where the device is absent.
 class OnDevice : public testing::TestWithParam<Target> {
  protected:
   void SetUp() override;
-  /// Names the case that faulted the device, if one did.
+  /// Fails on a fault report that the test left, and names the case that broke the device.
   void TearDown() override;
 
   [[nodiscard]] static const Route& route() { return *GetParam().route; }

@@ -1,0 +1,282 @@
+// What a row cannot see never affects it, NaN and infinities included, whatever hides the key.
+// The judge expects the rows that do see one to be non-finite, and all others to be right.
+#include <algorithm>
+
+#include "conformance/sweep.hpp"
+#include "core/validate.hpp"
+
+namespace foveal::verify {
+namespace {
+
+using enum DType;
+
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+
+float draw_poison(Random& random) { return random.pick({kNan, kNan, kInfinity, -kInfinity}); }
+
+/// Makes one row of K or V non-finite, in its elements or its scales. A score of -inf would only
+/// drop the key, so where a query sees the row, the poison is one that makes a dot product NaN.
+void spoil(const Rows& rows, Slot slot, int head, int width, bool is_seen, Random& random) {
+  const float poison = is_seen && is_quantized(rows.dtype) ? kNan : draw_poison(random);
+  std::byte* row = rows.row(slot, head);
+  const int channel = random.between(0, width - 1);
+  if (is_blocked(rows.dtype)) return store(row, to_f16(poison));
+  if (has_scale_bytes(rows.dtype)) return store(rows.scale_at(slot, head, 0), kPoison);
+  if (rows.dtype == fp8) {
+    if (!rows.scales || rows.scales.strides[1] == 0 || random.chance(0.5F)) {
+      return store(row + channel * rows.channel_stride, kPoison);
+    }
+    return store(rows.scales.at(slot.outer, slot.token, head, 0), poison);
+  }
+  const bool whole = (is_seen && std::isinf(poison)) || random.chance(0.5F);
+  for (int c = whole ? 0 : channel; c < (whole ? width : channel + 1); ++c) {
+    store_number(row + c * rows.channel_stride, rows.dtype, width < 16 ? kNan : poison);
+  }
+}
+
+/// Spoils keys and values: all that no row sees, and the two that the fewest rows see.
+void spoil_cache(const Problem& p, const Sequence& s, int kv_head, Random& random) {
+  std::vector<int> viewers(s.keys);
+  for (int query = 0; query < s.queries; ++query) {
+    for (int head = kv_head * p.group(); head < (kv_head + 1) * p.group(); ++head) {
+      for (const int key : keys_seen(p, s, query, head)) ++viewers[key];
+    }
+  }
+  const int operands = random.pick({1, 2, 2, 3});
+  const auto spoil_key = [&](int key) {
+    const Slot slot = key_slot(p, s, key);
+    if ((operands & 1) != 0) spoil(p.k, slot, kv_head, p.d, viewers[key] > 0, random);
+    if ((operands & 2) != 0) spoil(p.v, slot, kv_head, p.dv, viewers[key] > 0, random);
+  };
+  std::vector<std::pair<int, int>> rarely_seen;
+  // The entries of pages before the window are garbage, and may name the pages of others.
+  const int page = p.k.token_count;
+  const int first = p.page_table ? window_of(p, s, 0).lo / page * page : 0;
+  for (int key = first; key < s.keys; ++key) {
+    if (viewers[key] == 0) spoil_key(key);
+    if (viewers[key] > 0 && 2 * viewers[key] <= s.queries * p.group()) {
+      rarely_seen.emplace_back(viewers[key], key);
+    }
+  }
+  std::ranges::sort(rarely_seen);
+  if (rarely_seen.size() > 2) rarely_seen.resize(2);
+  for (const auto& [count, key] : rarely_seen) spoil_key(key);
+}
+
+/// Spoils a key of the second segment that the first query lists.
+void spoil_extra(const Problem& p, const Sequence& s, Random& random) {
+  const int key = extra_key(p.extra, query_slot(p, s, 0), 0);
+  if (key < 0) return;
+  const Slot slot = extra_slot(p.extra, s, key);
+  if (random.chance(0.3F)) spoil(p.extra.k, slot, 0, p.d, true, random);
+  spoil(p.extra.v, slot, 0, p.dv, true, random);
+}
+
+/// Spoils the bias of every key that something else hides.
+void spoil_bias(const Problem& p, const Sequence& s, Random& random) {
+  Problem unbiased = p;
+  unbiased.bias = {};
+  for (int head = 0; head < p.heads; ++head) {
+    for (int query = 0; query < s.queries; ++query) {
+      std::vector<char> is_seen(s.keys);
+      for (const int key : keys_seen(unbiased, s, query, head)) is_seen[key] = 1;
+      const float poison = draw_poison(random);
+      for (int key = 0; key < s.keys; ++key) {
+        if (is_seen[key] == 0)
+          store_number(p.bias.at(s.index, head, query, key), p.bias.dtype, poison);
+      }
+    }
+  }
+}
+
+void spoil_hidden(Sample& sample) {
+  const Problem p = validate(sample.call);
+  Random random(sample.spec.seed);
+  // A broadcast cache shows each key to every sequence.
+  if (sample.spec.kv_layout == Layout::broadcast) return;
+  for (int index = 0; index < p.batch; ++index) {
+    const Sequence s = sequence_of(p, index);
+    if (s.queries == 0) continue;
+    for (int kv_head = 0; kv_head < p.kv_heads; ++kv_head) spoil_cache(p, s, kv_head, random);
+    if (p.extra.index_count > 0 && s.queries > 1) spoil_extra(p, s, random);
+    if (sample.spec.bias == "bhqk") spoil_bias(p, s, random);
+  }
+}
+
+/// Prompts, draft tokens, single queries over keys that get split, short sequences and wide heads.
+const Cases kShapes{
+    {.queries = 150, .keys = 150, .heads = 2, .kv_heads = 2},
+    {.batch = 2, .queries = 40, .keys = 333, .heads = 2, .d = 128},
+    {.batch = 2, .queries = 4, .keys = 700, .heads = 4, .kv_heads = 2, .d = 128},
+    {.batch = 2, .queries = 1, .keys = 2100, .heads = 4},
+    {.batch = 5, .queries = 12, .keys = 14, .heads = 2, .kv_heads = 2},
+    {.queries = 3, .keys = 200, .heads = 16, .d = 576, .dv = 512, .sharing = Sharing::v_in_k},
+    {.queries = 20, .keys = 90, .heads = 2, .d = 512}};
+
+void draw_quantized_cache(Random& random, Case& c) {
+  const bool is_wide = c.d > 256;
+  c.k_dtype = c.v_dtype = random.pick({fp8, fp8, fp8, q8_0, q4_0, nvfp4});
+  if (is_wide && c.d == c.dv && random.chance(0.5F)) c.k_dtype = c.v_dtype = fp8_bf16;
+  if (c.k_dtype == fp8) c.scales = random.pick({Scales::head, Scales::token, Scales::block});
+  if (c.k_dtype == fp8 && !is_wide && random.chance(0.5F)) {
+    c.dtype = fp8;
+    c.scales = random.pick({Scales::head, Scales::head, Scales::token});
+  }
+  if (c.d != c.dv) c.sharing = Sharing::separate;
+}
+
+/// Each shape in two float dtypes and with a quantized cache, after `hide` has set its options.
+Cases hiding(uint64_t seed, const std::function<void(Case&, Random&)>& hide) {
+  Sweep sweep(seed);
+  Random& random = sweep.random;
+  for (const Case& shape : kShapes) {
+    for (const int format : {0, 1, 2}) {
+      Case& c = sweep.add(shape);
+      c.causal = false;
+      if (format == 0) c.dtype = c.k_dtype = c.v_dtype = random.pick({f16, bf16});
+      if (format == 1 && c.d <= 256 && random.chance(0.5F)) c.dtype = c.k_dtype = c.v_dtype = f32;
+      if (format == 2) draw_quantized_cache(random, c);
+      hide(c, random);
+      if (format == 0) continue;
+      c.sinks = random.chance(0.3F);
+      c.lse = random.chance(0.7F);
+      c.batch_invariant = random.chance(0.2F);
+      if (random.chance(0.15F)) c.softcap = 20;
+      if (random.chance(0.15F) && !c.extra) c.qkv_bias = "qkv";
+      if (random.chance(0.15F)) c.rotary = 8;
+    }
+  }
+  return sweep.cases;
+}
+
+void draw_cache(Case& c, Random& random) {
+  c.cache = random.pick({Cache::dense, Cache::dense, Cache::paged});
+  c.page = random.pick({16, 64});
+}
+
+/// Whether a mask or a bias hides a key: padding at both ends, single keys, and keys that only some
+/// rows see.
+bool is_hidden(const Case& c, const Index& at) {
+  const int64_t key = at[3];
+  return key < c.keys / 5 || key == c.keys - 1 || key % 37 == 5 ||
+         (key % 11 == 7 && (at[1] + at[2]) % 3 != 0);
+}
+
+TEST_P(Routes, HiddenByCausal) {
+  check(hiding(101,
+               [](Case& c, Random& random) {
+                 c.causal = true;
+                 draw_cache(c, random);
+                 // The last keys are then hidden from a single query too.
+                 if (c.queries == 1 || random.chance(0.3F)) c.q_start = c.keys - c.queries - 2;
+               }),
+        spoil_hidden);
+}
+
+TEST_P(Routes, HiddenByWindow) {
+  check(hiding(102,
+               [](Case& c, Random& random) {
+                 c.causal = random.chance(0.7F);
+                 c.window = Window{c.keys / random.pick({2, 9}), 1};
+                 draw_cache(c, random);
+               }),
+        spoil_hidden);
+}
+
+TEST_P(Routes, HiddenInOtherDocuments) {
+  check(hiding(103,
+               [](Case& c, Random& random) {
+                 c.causal = random.chance(0.5F);
+                 c.ranges = random.pick({Ranges::documents, Ranges::documents, Ranges::random});
+               }),
+        spoil_hidden);
+}
+
+TEST_P(Routes, HiddenInPadding) {
+  const Cases cases = hiding(104, [](Case& c, Random& random) {
+    c.causal = random.chance(0.5F);
+    c.ranges = Ranges::documents;
+    draw_cache(c, random);
+  });
+  check(cases, [](Sample& s) {
+    const int keys = s.spec.keys;
+    fill(*s.call.key_ranges, [&](const Index& at) {
+      return at[2] == 0 ? keys / (3 + at[0]) + 1 : keys - (at[0] + s.spec.seed) % 2 * (keys / 7);
+    });
+    spoil_hidden(s);
+  });
+}
+
+TEST_P(Routes, HiddenByMask) {
+  const Cases cases = hiding(105, [](Case& c, Random& random) {
+    c.mask = random.pick({"bhqk", "b1qk", "b11k"});
+    if (random.chance(0.3F)) c.bias = "bhqk";
+  });
+  check(cases, [](Sample& s) {
+    fill(*s.call.mask, [&](const Index& at) { return !is_hidden(s.spec, at); });
+    spoil_hidden(s);
+  });
+}
+
+TEST_P(Routes, HiddenByBias) {
+  const Cases cases = hiding(106, [](Case& c, Random& random) {
+    c.bias = random.pick({"bhqk", "bhqk", "1hqk", "b11k"});
+    c.causal = random.chance(0.5F);
+    c.narrow_options = random.chance(0.5F);
+  });
+  check(cases, [](Sample& s) {
+    Random random(s.spec.seed);
+    fill(*s.call.bias,
+         [&](const Index& at) { return is_hidden(s.spec, at) ? -kInfinity : random.normal(); });
+    spoil_hidden(s);
+  });
+}
+
+TEST_P(Routes, HiddenByListsOfKeys) {
+  check(hiding(107,
+               [](Case& c, Random& random) {
+                 c.causal = random.chance(0.5F);
+                 if (random.chance(0.5F)) c.extra = 9;
+                 if (!c.extra || random.chance(0.3F)) c.indices = std::min(c.keys / 3, 70);
+                 if (!c.indices) c.window = Window{c.keys / 4, 0};
+               }),
+        spoil_hidden);
+}
+
+TEST_P(Routes, HiddenInRaggedBatches) {
+  check(hiding(108,
+               [](Case& c, Random& random) {
+                 c.causal = c.packed_q = c.max_q = true;
+                 c.cache = random.pick({Cache::partial, Cache::packed, Cache::paged});
+                 c.batch = std::max(c.batch, 2);
+                 for (int i = 0; i < c.batch; ++i) {
+                   c.q_lengths.push_back(random.between(1, c.queries));
+                   c.k_lengths.push_back(random.between(c.keys / 2, c.keys));
+                 }
+               }),
+        spoil_hidden);
+}
+
+TEST_P(Routes, HiddenInRandomCalls) {
+  Cases cases;
+  for (int seed = 0; seed < 40; ++seed) cases.push_back(draw_case(900'000 + seed));
+  check(cases, spoil_hidden);
+}
+
+/// A row that sees no key is 0 whatever its query holds.
+TEST_P(Routes, HiddenQueriesOfOtherRows) {
+  const Cases cases = hiding(109, [](Case& c, Random& random) {
+    c.causal = true;
+    if (c.queries > 4 && random.chance(0.5F)) c.q_start = -2;
+  });
+  check(cases, [](Sample& s) {
+    const Problem p = validate(s.call);
+    Random random(s.spec.seed);
+    for (const int query : {0, s.spec.queries / 2}) {
+      spoil(p.q, {0, query}, query % p.heads, p.d, true, random);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace foveal::verify
