@@ -1,9 +1,9 @@
 #include "cuda/backend.hpp"
 
 #include "core/fail.hpp"
-#include "cuda/operations.hpp"
-#include "cuda/qkv_bias.hpp"
-#include "cuda/runtime.hpp"
+#include "cuda/ops/operations.hpp"
+#include "cuda/ops/qkv_bias.hpp"
+#include "cuda/runtime/runtime.hpp"
 #include "cuda/sm100/routes.hpp"
 #include "cuda/sm80/routes.hpp"
 #include "cuda/sm90/routes.hpp"

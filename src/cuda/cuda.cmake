@@ -56,18 +56,18 @@ endif()
 
 target_sources(foveal_objects PRIVATE
   src/cuda/backend.cpp
-  src/cuda/runtime.cpp
-  src/cuda/census.cpp
-  src/cuda/estimate.cpp
-  src/cuda/schedule.cpp
+  src/cuda/runtime/runtime.cpp
+  src/cuda/schedule/tile_stats.cpp
+  src/cuda/schedule/cost_model.cpp
+  src/cuda/schedule/schedule.cpp
   src/decomposed/cublaslt.cpp)
 foveal_add_kernels(foveal_cuda SOURCES
-  src/cuda/balance.cu
-  src/cuda/cache.cu
-  src/cuda/combine.cu
-  src/cuda/merge.cu
-  src/cuda/qkv_bias.cu
-  src/cuda/sum.cu
+  src/cuda/schedule/balance.cu
+  src/cuda/ops/cache.cu
+  src/cuda/epilogue/combine.cu
+  src/cuda/ops/merge.cu
+  src/cuda/ops/qkv_bias.cu
+  src/cuda/ops/sum.cu
   src/cuda/sm80/gather.cu
   src/cuda/stopwatch.cu
   src/decomposed/cuda.cu)
@@ -76,7 +76,7 @@ target_link_libraries(foveal_cuda PRIVATE foveal_decomposed)
 target_sources(foveal_objects PRIVATE
   src/cuda/sm80/layout.cpp
   src/cuda/sm80/routes.cpp
-  src/cuda/sm80/teams.cpp)
+  src/cuda/sm80/configs.cpp)
 target_compile_definitions(foveal_objects PUBLIC FOVEAL_SM80_PARTS=${foveal_sm80_parts})
 foreach(part RANGE 1 ${foveal_sm80_parts})
   foveal_add_kernels(foveal_sm80_${part} SOURCES src/cuda/sm80/kernels.cu
@@ -84,7 +84,7 @@ foreach(part RANGE 1 ${foveal_sm80_parts})
 endforeach()
 
 if(90 IN_LIST foveal_architectures OR 100 IN_LIST foveal_architectures)
-  target_sources(foveal_objects PRIVATE src/cuda/sm90/arguments.cpp src/cuda/sm90/wide/rules.cpp)
+  target_sources(foveal_objects PRIVATE src/cuda/tma/arguments.cpp src/cuda/tma/wide_rules.cpp)
 endif()
 
 if(90 IN_LIST foveal_architectures)
@@ -97,7 +97,7 @@ if(90 IN_LIST foveal_architectures)
   endforeach()
 endif()
 
-set_property(SOURCE src/cuda/backend.cpp src/cuda/runtime.cpp APPEND
+set_property(SOURCE src/cuda/backend.cpp src/cuda/runtime/runtime.cpp APPEND
   PROPERTY COMPILE_DEFINITIONS FOVEAL_WITH_SM100=$<IN_LIST:100,${foveal_architectures}>)
 if(100 IN_LIST foveal_architectures)
   target_sources(foveal_objects PRIVATE src/cuda/sm100/routes.cpp)

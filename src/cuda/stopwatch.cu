@@ -1,6 +1,6 @@
 #include "core/buffer.hpp"
 #include "cuda/backend.hpp"
-#include "cuda/runtime.hpp"
+#include "cuda/runtime/runtime.hpp"
 #include "cuda/stopwatch.hpp"
 
 namespace foveal::cuda {

@@ -1,6 +1,6 @@
 // The decomposed route on CUDA.
 #include "cuda/backend.hpp"
-#include "cuda/runtime.hpp"
+#include "cuda/runtime/runtime.hpp"
 #include "decomposed/block.hpp"
 #include "decomposed/cuda.hpp"
 #include "decomposed/platform.hpp"

@@ -182,7 +182,7 @@ void expect_tensor_memory() {
     }
   }
   for (int key = 0; key < kRows; key += kernel::kProductDepth) {
-    EXPECT_EQ(Cell::at(kShape.weights(0, key, 0)), left_cell(0, key));
+    EXPECT_EQ(Cell::at(kShape.probs(0, key, 0)), left_cell(0, key));
   }
   for (int scorer = 0; scorer < kShape.scorers(); ++scorer) {
     const Cell first = Cell::at(sum(make_coord(kShape.first_row(scorer), 0), 0, 0));

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "conformance/suite.hpp"
-#include "cuda/runtime.hpp"
+#include "cuda/runtime/runtime.hpp"
 #include "foveal/doctor.hpp"
 
 namespace foveal::verify {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/sm100/shapes.hpp"
-#include "cuda/sm90/arguments.hpp"
+#include "cuda/tma/arguments.hpp"
 
 namespace foveal::cuda::sm100 {
 
@@ -15,7 +15,7 @@ struct Stream {
   int block_panels;
 };
 
-struct Arguments : sm90::Arguments {
+struct Arguments : TmaArguments {
   /// The queries come first in the pool, and a slab of them is as wide as a block of keys.
   Stream keys;
   Stream values;

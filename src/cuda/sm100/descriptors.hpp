@@ -1,12 +1,9 @@
 // The bits that tell tcgen05.mma what to multiply, and the addresses of tensor memory.
 #pragma once
 
-#include "cuda/sm90/shapes.hpp"
+#include "cuda/tma/layout.hpp"
 
 namespace foveal::cuda::sm100 {
-
-using sm90::kPanelChannels;
-using sm90::kPanelRowBytes;
 
 /// The length of the sums in one instruction.
 inline constexpr int kProductDepth = 16;

@@ -2,14 +2,14 @@
 // small for TMA.
 #pragma once
 
-#include "cuda/gathered_rows.cuh"
 #include "cuda/sm100/loaders.cuh"
+#include "cuda/tma/gathered_rows.cuh"
 
 namespace foveal::cuda::sm100 {
 
-/// A warp brings 16 rows of a block, eight lanes a row. One team takes the keys and one the values.
-/// Where those are the same the teams take turns, so that two blocks are looked up at once. A slot
-/// is one panel.
+/// A warp brings 16 rows of a block, eight lanes a row. One warpgroup takes the keys and one the
+/// values. Where those are the same the warpgroups take turns, so that two blocks are looked up at
+/// once. A slot is one panel.
 template <class C>
 class Gatherer {
  public:
@@ -17,12 +17,12 @@ class Gatherer {
       : args_(args),
         shared_(shared),
         warp_(warp),
-        of_keys_(args.shares_values || warp < kTeamWarps),
+        of_keys_(args.shares_values || warp < kWarpgroupWarps),
         stream_(of_keys_ ? args.keys : args.values),
         at_(stream_) {}
 
   FOVEAL_DEVICE void run() {
-    bool has_turn = !args_.shares_values || warp_ < kTeamWarps;
+    bool has_turn = !args_.shares_values || warp_ < kWarpgroupWarps;
     for_each_block(shared_, warp_ == 0, [&](const Tile& tile, int first_key) {
       if (first_key == tile.first_key)
         listing_ = listing_of(args_.source, args_.schedule.tiling, tile);
@@ -37,14 +37,14 @@ class Gatherer {
   }
 
  private:
-  static constexpr int kRows = C::kKeys / kTeamWarps;
+  static constexpr int kRows = C::kKeys / kWarpgroupWarps;
   static constexpr int kLanesPerRow = 8;
   static constexpr int kRowsPerStep = kWarpSize / kLanesPerRow;
   static constexpr int kSteps = kRows / kRowsPerStep;
   /// The panels of an fp8_bf16 row that are codes. One in bf16 follows them.
   static constexpr int kCodedPanels = 7;
 
-  FOVEAL_DEVICE int first_row() const { return warp_ % kTeamWarps * kRows; }
+  FOVEAL_DEVICE int first_row() const { return warp_ % kWarpgroupWarps * kRows; }
   FOVEAL_DEVICE static int row_of(int step) {
     return step * kRowsPerStep + lane_index() / kLanesPerRow;
   }
@@ -88,7 +88,7 @@ class Gatherer {
     static_assert(kRows == 16);
     await(shared_.list_ring.empty[list_at_.stage], list_at_.parity ^ 1);
     auto* parts = reinterpret_cast<uint16_t*>(&shared_.lists[list_at_.stage]);
-    if (lane_index() == 0) parts[warp_ % kTeamWarps] = found;
+    if (lane_index() == 0) parts[warp_ % kWarpgroupWarps] = found;
     arrive(shared_.list_ring.full[list_at_.stage]);
   }
 
@@ -104,8 +104,8 @@ class Gatherer {
       await(shared_.empty[slot.panel], slot.parity ^ 1);
       FOVEAL_UNROLL
       for (int step = 0; step < kSteps; ++step) {
-        sm90::copy_piece(shared_address(&destination(slot, step)), rows[step] + channel * 2,
-                         rows[step] != 0 && channel < channels);
+        copy_piece(shared_address(&destination(slot, step)), rows[step] + channel * 2,
+                   rows[step] != 0 && channel < channels);
       }
       shared_.full[slot.panel].arrive_after_pieces();
     });
@@ -147,7 +147,7 @@ class Gatherer {
     await(shared_.empty[at_.panel], at_.parity ^ 1);
     FOVEAL_UNROLL
     for (int step = 0; step < kSteps; ++step) destination(at_, step) = piece_of_step(step);
-    sm90::fence_async_proxy();
+    fence_async_proxy();
     shared_.full[at_.panel].arrive();
     at_.advance(stream_);
   }

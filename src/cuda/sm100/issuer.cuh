@@ -92,7 +92,7 @@ class Issuer {
         const uint32_t output = base_ + C::shape().output(step.slab, channel);
         FOVEAL_UNROLL
         for (int key = 0; key < C::kKeys; key += kProductDepth) {
-          start_product(output, base_ + C::shape().weights(step.buffer.stage, key, channel),
+          start_product(output, base_ + C::shape().probs(step.buffer.stage, key, channel),
                         token_slice(shared_.panel_address(slot.panel), key, C::kPanelBytes),
                         instruction, key > 0 || !step.is_first_block);
         }
@@ -106,7 +106,7 @@ class Issuer {
   FOVEAL_DEVICE void await_full(Place slot) const {
     await(shared_.full[slot.panel], slot.parity);
     // The gatherers do not wait for their copies, so they cannot fence them.
-    if (C::kCanGather && args_.gathers) sm90::fence_async_proxy();
+    if (C::kCanGather && args_.gathers) fence_async_proxy();
   }
 
   const Arguments& args_;

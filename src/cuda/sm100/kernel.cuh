@@ -18,9 +18,9 @@ __global__ void __launch_bounds__(C::kMostThreads, 1)
   if (warp == kIssuingWarp) tensor_memory.allocate();
   if (warp == kDrawingWarp && elected()) shared.init(args);
   if (warp == kKeyWarp && elected()) {
-    sm90::prefetch_map(args.q);
-    sm90::prefetch_map(args.k);
-    sm90::prefetch_map(args.v);
+    prefetch_map(args.q);
+    prefetch_map(args.k);
+    prefetch_map(args.v);
   }
   __syncwarp();
   fence_before_sync();
@@ -59,8 +59,7 @@ template <class T, int ShapeIndex>
 Kernel kernel_of(bool gathers) {
   using C = Config<T, ShapeIndex>;
   // With more than half of the shared memory, no second block can come to wait for the columns.
-  static_assert(sizeof(Storage<C>) <= sm90::kSharedLimit &&
-                2 * sizeof(Storage<C>) > sm90::kSharedLimit);
+  static_assert(sizeof(Storage<C>) <= kSharedLimit && 2 * sizeof(Storage<C>) > kSharedLimit);
   return {reinterpret_cast<const void*>(attention_kernel<C>),
           gathers ? C::kMostThreads : C::kFirstGatherer * kWarpSize, sizeof(Storage<C>),
           kArchitecture};

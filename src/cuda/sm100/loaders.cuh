@@ -1,10 +1,10 @@
 // The warps that draw tiles, and bring queries, keys and values in through TMA.
 #pragma once
 
-#include "cuda/gathered_rows.cuh"
 #include "cuda/sm100/storage.cuh"
-#include "cuda/sm90/corners.cuh"
-#include "cuda/sm90/shared_tile.cuh"
+#include "cuda/tma/coordinates.cuh"
+#include "cuda/tma/gathered_rows.cuh"
+#include "cuda/tma/shared_tile.cuh"
 
 namespace foveal::cuda::sm100 {
 
@@ -14,15 +14,15 @@ FOVEAL_DEVICE void load_queries(const Arguments& args, Storage<C>& shared, const
                                 Parities& parities) {
   const int panels = args.keys.block_panels;
   for (int slab = 0; slab < tile.slabs; ++slab) {
-    sm90::Corner corner = sm90::slab_corner(args, tile, slab);
-    corner.channel = lane_index() * kPanelChannels;
-    if (lane_index() < panels) sm90::prefetch_box(args.q, corner);
+    BoxCoord coord = slab_coord(args, tile, slab);
+    coord.channel = lane_index() * kPanelChannels;
+    if (lane_index() < panels) prefetch_box(args.q, coord);
     __syncwarp();
     await(shared.queries_empty[slab], parities.next(slab) ^ 1);
     Barrier& landed = shared.queries_full[slab];
     if (lane_index() == 0) landed.arrive_expecting(panels * args.slab_bytes<kPanelChannels>());
     if (lane_index() < panels) {
-      sm90::copy_box(shared.panels[slab * panels + lane_index()], args.q, corner, landed);
+      copy_box(shared.panels[slab * panels + lane_index()], args.q, coord, landed);
     }
     __syncwarp();
   }
@@ -96,7 +96,7 @@ class Loader {
     FOVEAL_UNROLL
     for (int n = 0; n < kBoxesPerLane; ++n) {
       const int row = row_of_box(n);
-      if (row < C::kKeys) boxes_[n] = sm90::box_slot(args_, tile, first_key + row);
+      if (row < C::kKeys) boxes_[n] = box_slot(args_, tile, first_key + row);
     }
     __syncwarp();
   }
@@ -112,9 +112,9 @@ class Loader {
       FOVEAL_UNROLL
       for (int n = 0; n < kBoxesPerLane; ++n) {
         if (row_of_box(n) >= C::kKeys) continue;
-        sm90::copy_box(shared_.panels[slot.panel + panel][row_of_box(n)], map_,
-                       {boxes_[n].outer, boxes_[n].token, tile.kv_head, channel}, landed,
-                       tile.is_only_reader);
+        copy_box(shared_.panels[slot.panel + panel][row_of_box(n)], map_,
+                 {boxes_[n].outer, boxes_[n].token, tile.kv_head, channel}, landed,
+                 tile.is_only_reader);
       }
     }
     __syncwarp();
@@ -131,7 +131,7 @@ class Loader {
     await(shared_.tail_landed, tails_.next(0));
     for_each_slot(stream_, first, [&](Place slot, int /*channel*/) {
       for (int panel = 0; panel < stream_.slot_panels; ++panel) {
-        sm90::zero_rows(shared_.panels[slot.panel + panel], rows);
+        zero_rows(shared_.panels[slot.panel + panel], rows);
       }
       arrive(shared_.full[slot.panel]);
     });

@@ -1,8 +1,8 @@
 // A warp's 16 rows of a slab's output, which stay in tensor memory until their tile ends.
 #pragma once
 
-#include "cuda/epilogue.cuh"
-#include "cuda/output_runs.cuh"
+#include "cuda/epilogue/epilogue.cuh"
+#include "cuda/epilogue/output_runs.cuh"
 #include "cuda/sm100/storage.cuh"
 
 namespace foveal::cuda::sm100 {
@@ -26,7 +26,7 @@ class Output {
   }
 
   /// Ends the tile, a run of channels at a time.
-  FOVEAL_DEVICE void finish(const Tile& tile, int first_row, const Weight (&totals)[2]) const {
+  FOVEAL_DEVICE void finish(const Tile& tile, int first_row, const RowStats (&totals)[2]) const {
     const int runs = ceil_div(p_.dv, kRunChannels);
 #pragma unroll 1
     for (int index = 0; index < runs; ++index) {

@@ -3,14 +3,12 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "cuda/schedule/variants.hpp"
 #include "cuda/sm100/arguments.hpp"
-#include "cuda/sm90/wide/rules.hpp"
-#include "cuda/variants.hpp"
+#include "cuda/tma/wide_rules.hpp"
 
 namespace foveal::cuda::sm100 {
 namespace {
-
-namespace wide = sm90::wide;
 
 enum class Family { decode, prefill, wide };
 
@@ -37,7 +35,7 @@ TileShape tile_shape(const Problem& p, int index) {
   return {.slab_rows = shape.rows,
           .slabs = shape.slabs,
           .block_keys = shape.rows,
-          .key_alignment = p.page_table && !gathers(p, index) ? sm90::box_keys(p, shape.rows) : 1,
+          .key_alignment = p.page_table && !gathers(p, index) ? box_keys(p, shape.rows) : 1,
           .workers = gpu(p.device).multiprocessors,
           .block_seconds = std::max(flops / kFlopRate, bytes / kLoadRate),
           .tile_seconds = kTileSeconds,
@@ -79,7 +77,7 @@ void lay_out_streams(Arguments& args, const Shape& shape) {
 
 Refusal beyond_limits(const Problem& p, Family family) {
   if (family == Family::wide) return wide::beyond_limits(p);
-  if (Refusal reason = sm90::misfit(p)) return reason;
+  if (Refusal reason = misfit(p)) return reason;
   const Shape& shape = kShapes[kOneSlab];
   if (p.d > shape.d || p.dv > shape.dv) {
     return fmt::format("it needs head sizes up to {}, not {} and {}", shape.d, p.d, p.dv);
@@ -124,10 +122,10 @@ size_t workspace_bytes(const Problem& p, Variant variant, const Context& /*conte
 
 Arguments describe(const Problem& source, const Problem& p, const Schedule& schedule, int shape) {
   const bool by_rows = gathers(source, shape);
-  const sm90::Arguments described =
+  const TmaArguments described =
       by_rows ? wide::describe_for_gathering(p, schedule)
-              : sm90::describe(p, schedule, sm90::box_keys(p, kShapes.at(shape).rows));
-  Arguments args{described, {},    {}, wide::shares_all_values(p), !sm90::has_plain_scores(p),
+              : cuda::describe(p, schedule, box_keys(p, kShapes.at(shape).rows));
+  Arguments args{described, {},    {}, wide::shares_all_values(p), !has_plain_scores(p),
                  by_rows,   source};
   lay_out_streams(args, kShapes.at(shape));
   return args;

@@ -1,10 +1,10 @@
 // A warp that turns 16 rows of each step's scores into weights, and looks after their output.
 #pragma once
 
-#include "cuda/gathered_rows.cuh"
-#include "cuda/scores.cuh"
 #include "cuda/sm100/output.cuh"
-#include "cuda/softmax.cuh"
+#include "cuda/softmax/online_softmax.cuh"
+#include "cuda/softmax/scores.cuh"
+#include "cuda/tma/gathered_rows.cuh"
 
 namespace foveal::cuda::sm100 {
 
@@ -45,7 +45,7 @@ class Scorer {
     int index;
     bool has_rows;
     KeyRange visible[2];
-    Softmax softmax;
+    OnlineSoftmax softmax;
   };
 
   FOVEAL_DEVICE int first_row(int slab) const {
@@ -61,7 +61,7 @@ class Scorer {
     return {slab,
             slab < C::kSlabs && __any_sync(kWholeWarp, rows[0].exists),
             {visible_keys(p_, tile, rows[0]), visible_keys(p_, tile, rows[1])},
-            Softmax(args_.general_scores ? 1 : p_.scale)};
+            OnlineSoftmax(args_.general_scores ? 1 : p_.scale)};
   }
 
   FOVEAL_DEVICE void step(const Tile& tile, Slab& slab, int first_key, bool is_first_block) {
@@ -79,9 +79,9 @@ class Scorer {
       }
       hide_outside(scores, slab.visible, first_key);
       if constexpr (C::kCanGather) hide_unlisted(scores, listed);
-      Operand<T, C::kKeys> weights;
-      slab.softmax.weigh(scores, weights, corrections);
-      write_weights(weights);
+      Operand<T, C::kKeys> probs;
+      slab.softmax.update(scores, probs, corrections);
+      write_probs(probs);
     }
 
     if (!is_first_block) {
@@ -99,7 +99,7 @@ class Scorer {
     await_output(slab);
     if (!slab.has_rows) return;
     output(slab).finish(tile, first_row(slab.index),
-                        {slab.softmax.weight(0), slab.softmax.weight(1)});
+                        {slab.softmax.stats(0), slab.softmax.stats(1)});
   }
 
   /// Which keys of the next block count.
@@ -122,14 +122,14 @@ class Scorer {
   }
 
   /// Each set of lanes that holds channels needs the weights too.
-  FOVEAL_DEVICE void write_weights(const Operand<T, C::kKeys>& weights) const {
+  FOVEAL_DEVICE void write_probs(const Operand<T, C::kKeys>& probs) const {
     constexpr Shape kShape = C::shape();
     FOVEAL_UNROLL
     for (int channel = 0; channel < kShape.dv; channel += kShape.lane_channels()) {
       if (channel > 0 && channel >= p_.dv) break;
       FOVEAL_UNROLL
       for (int key = 0; key < C::kKeys; key += kPartKeys) {
-        start_store(&weights.pairs[key / 4], lanes_ + kShape.weights(buffer_.stage, key, channel));
+        start_store(&probs.pairs[key / 4], lanes_ + kShape.probs(buffer_.stage, key, channel));
       }
     }
   }

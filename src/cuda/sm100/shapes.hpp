@@ -49,7 +49,7 @@ struct Shape {
     return tensor_address(0, buffer * rows);
   }
   /// Weights overwrite their scores, two to a column, in the lanes of the channels that they weigh.
-  [[nodiscard]] FOVEAL_SHARED constexpr uint32_t weights(int buffer, int key, int channel) const {
+  [[nodiscard]] FOVEAL_SHARED constexpr uint32_t probs(int buffer, int key, int channel) const {
     return scores(buffer) + tensor_address(lane_of_channel(channel), key / 2);
   }
   [[nodiscard]] FOVEAL_SHARED constexpr uint32_t output(int slab, int channel) const {

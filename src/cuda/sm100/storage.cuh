@@ -3,13 +3,9 @@
 
 #include "cuda/sm100/arguments.hpp"
 #include "cuda/sm100/tcgen05.cuh"
-#include "cuda/sm90/rings.cuh"
+#include "cuda/tma/rings.cuh"
 
 namespace foveal::cuda::sm100 {
-
-using sm90::Cursor;
-using sm90::elected;
-using sm90::kTileStages;
 
 inline constexpr int kDrawingWarp = 0;
 inline constexpr int kIssuingWarp = 1;
@@ -17,9 +13,8 @@ inline constexpr int kKeyWarp = 2;
 inline constexpr int kValueWarp = 3;
 /// A multiple of 4, since a warp's number decides its lanes of tensor memory.
 inline constexpr int kFirstScorer = 4;
-/// Gathering warps follow the scorers, in two teams.
-inline constexpr int kTeamWarps = 4;
-inline constexpr int kGatherers = 2 * kTeamWarps;
+/// Gathering warps follow the scorers, in two warpgroups.
+inline constexpr int kGatherers = 2 * kWarpgroupWarps;
 inline constexpr int kListStages = 4;
 
 /// One compiled kernel: an element type and a row of `kShapes`.
@@ -84,7 +79,7 @@ struct Storage {
   Mailbox mailbox;
   /// From the warp that draws them to all others. A tile of no blocks ends the work.
   Tile tiles[kTileStages];
-  sm90::Ring<kTileStages> tile_ring;
+  Ring<kTileStages> tile_ring;
   /// The key loader is near the end of its tile. Drawing a job sooner would upset the balance.
   Barrier tile_wanted;
 
@@ -104,7 +99,7 @@ struct Storage {
 
   /// A bit for each gathered key that counts.
   uint2 lists[kListStages];
-  sm90::Ring<kListStages> list_ring;
+  Ring<kListStages> list_ring;
 
   alignas(1024) std::byte panels[C::kPanels][C::kRows][kPanelRowBytes];
 
@@ -118,12 +113,12 @@ struct Storage {
       queries_empty[slab].init(1);
       summed[slab].init(1);
     }
-    for (Barrier& barrier : full) barrier.init(args.gathers ? kTeamWarps * kWarpSize : 1);
+    for (Barrier& barrier : full) barrier.init(args.gathers ? kWarpgroupWarps * kWarpSize : 1);
     for (Barrier& barrier : empty) barrier.init(1);
     for (Barrier& barrier : scored) barrier.init(1);
     for (Barrier& barrier : weighed) barrier.init(C::kScorers);
-    if (C::kCanGather) list_ring.init(C::kScorers, kTeamWarps);
-    sm90::fence_async_proxy();
+    if (C::kCanGather) list_ring.init(C::kScorers, kWarpgroupWarps);
+    fence_async_proxy();
   }
 
   FOVEAL_DEVICE uint32_t panel_address(int panel) const { return shared_address(panels[panel]); }

@@ -3,12 +3,10 @@
 // which does the same in software.
 #pragma once
 
-#include "cuda/fragment.cuh"
-#include "cuda/sm90/async.cuh"
+#include "cuda/ptx/fragment.cuh"
+#include "cuda/tma/async.cuh"
 
 namespace foveal::cuda::sm100 {
-
-using sm90::Barrier;
 
 inline constexpr int kArchitecture = 100;
 
@@ -58,7 +56,7 @@ FOVEAL_DEVICE void await(Barrier& barrier, uint32_t parity) { barrier.wait(parit
 /// One arrival for the warp.
 FOVEAL_DEVICE void arrive(Barrier& barrier) {
   __syncwarp();
-  if (sm90::elected()) barrier.arrive();
+  if (elected()) barrier.arrive();
 }
 
 FOVEAL_DEVICE void sync_block() { __syncthreads(); }

@@ -3,14 +3,14 @@
 
 #include <algorithm>
 
-#include "cuda/schedule.hpp"
+#include "cuda/schedule/schedule.hpp"
 #include "cuda/sm80/shapes.hpp"
 
 namespace foveal::cuda::sm80 {
 
 /// Products and scales go through a row in groups of this many channels.
 inline constexpr int kGroupChannels = kBlockChannels;
-/// A team's shared memory starts with its tile's description.
+/// A worker's shared memory starts with its tile's description.
 inline constexpr int kHeaderBytes = 128;
 
 /// Rows that are a multiple of 16 bytes apart, but not of 32, share no bank in `ldmatrix`.
@@ -47,7 +47,7 @@ struct Source {
   int channels = 0;
   int64_t first_byte = 0;
   Divisor channels_per_scale;
-  /// In a team's shared memory: where the first row is, and the distance to the next.
+  /// In a worker's shared memory: where the first row is, and the distance to the next.
   int offset = 0;
   int pitch = 0;
   /// Where in a row the scales of `scaled_fp8` are.
@@ -66,9 +66,9 @@ struct Arguments {
   Source k;
   Source v;
   Divisor page_size;
-  /// The warps that share a tile. A thread block is one such team, or several of one warp.
-  int team_warps = 1;
-  int team_bytes = 0;
+  /// The warps that share a tile. A thread block is one such worker, or several of one warp.
+  int worker_warps = 1;
+  int worker_bytes = 0;
 
   bool general_scores = false;
   bool aligned_output = false;

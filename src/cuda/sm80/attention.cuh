@@ -1,12 +1,12 @@
 // One warp's attention over a tile.
 #pragma once
 
-#include "cuda/epilogue.cuh"
-#include "cuda/scores.cuh"
+#include "cuda/epilogue/epilogue.cuh"
 #include "cuda/sm80/narrow.cuh"
 #include "cuda/sm80/pipeline.cuh"
 #include "cuda/sm80/split.cuh"
-#include "cuda/softmax.cuh"
+#include "cuda/softmax/online_softmax.cuh"
+#include "cuda/softmax/scores.cuh"
 
 namespace foveal::cuda::sm80 {
 
@@ -59,13 +59,13 @@ class Attention {
 
       const std::byte* values = pipeline_.await_values(block);
       adjust(scores, first_key);
-      typename Products::Weights weights[C::kFragments];
+      typename Products::Probs probs[C::kFragments];
       FOVEAL_UNROLL
       for (int f = 0; f < C::kFragments; ++f) {
-        weights[f].expect(args_.v);
-        rows_[f].softmax.weigh(scores[f], weights[f], output_[f]);
+        probs[f].expect(args_.v);
+        rows_[f].softmax.update(scores[f], probs[f], output_[f]);
       }
-      Products::multiply_values(output_, weights, values, args_.v);
+      Products::multiply_values(output_, probs, values, args_.v);
     }
     close_rows();
   }
@@ -75,7 +75,7 @@ class Attention {
 
   /// A fragment's rows.
   struct RowState {
-    Softmax softmax{1};
+    OnlineSoftmax softmax{1};
     Row places[2];
     /// What the dot products with a quantized cache lack.
     float dot_scales[2] = {1, 1};
@@ -118,7 +118,7 @@ class Attention {
     FOVEAL_UNROLL
     for (int f = 0; f < C::kFragments; ++f) {
       RowState& state = rows_[f];
-      state.softmax = Softmax(has_general_scores() ? 1 : p_.scale);
+      state.softmax = OnlineSoftmax(has_general_scores() ? 1 : p_.scale);
       FOVEAL_UNROLL
       for (int row = 0; row < 2; ++row) {
         state.places[row] = place_of(f, row);
@@ -170,7 +170,7 @@ class Attention {
         const float scale = head_scale(p_.v);
         output_[f].for_each([&](int, int, float& x) { x = __fmul_rn(x, scale); });
       }
-      const Weight totals[2] = {rows_[f].softmax.weight(0), rows_[f].softmax.weight(1)};
+      const RowStats totals[2] = {rows_[f].softmax.stats(0), rows_[f].softmax.stats(1)};
       finish_rows<typename C::T>(output_[f], totals, p_, args_.schedule, tile_, {first_row(f)},
                                  C::kIsFixed || args_.aligned_output);
     }

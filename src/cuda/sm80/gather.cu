@@ -1,9 +1,9 @@
 // Attention over the keys that `indices` or `extra` lists. Queries share no keys, so a warp takes
 // one row, on the ordinary cores.
-#include "cuda/row_kernel.cuh"
-#include "cuda/schedule.hpp"
+#include "cuda/ops/row_kernel.cuh"
+#include "cuda/schedule/schedule.hpp"
 #include "cuda/sm80/gather.hpp"
-#include "cuda/weight.cuh"
+#include "cuda/softmax/row_stats.cuh"
 
 namespace foveal::cuda::sm80 {
 namespace {
@@ -41,7 +41,7 @@ class GatheredRow {
     const Slot slot = query_slot(p_, s_, query_);
     for_each_channel(p_.d, [&](int c) { q[c] = p_.q.number(slot, head_, c); });
     for_each_channel(p_.dv, [&](int c) { output[c] = 0; });
-    Weight weight;
+    RowStats stats;
     const KeyRange visible = visible_keys(p_, s_, query_);
     const KeyRange entries = p_.indices ? KeyRange{0, p_.index_count} : visible;
     for (int first = entries.lo; first < entries.hi; first += kWarpSize) {
@@ -49,17 +49,16 @@ class GatheredRow {
       if (p_.indices) key = key < entries.hi ? p_.indices.integer(slot.outer, slot.token, key) : -1;
       if (!visible.contains(key) || (p_.mask && !p_.mask.flag(s_.index, head_, query_, key)))
         key = -1;
-      weight =
-          add_keys(p_.k, p_.v, key, key < 0 ? Slot{} : key_slot(p_, s_, key), q, output, weight);
+      stats = add_keys(p_.k, p_.v, key, key < 0 ? Slot{} : key_slot(p_, s_, key), q, output, stats);
     }
     const Extra& extra = p_.extra;
     for (int first = 0; first < extra.index_count; first += kWarpSize) {
       const int entry = first + lane_index();
       const int key = entry < extra.index_count ? extra_key(extra, slot, entry) : -1;
       const Slot own = key < 0 ? Slot{} : extra_slot(extra, s_, key);
-      weight = add_keys(extra.k, extra.v, key, own, q, output, weight);
+      stats = add_keys(extra.k, extra.v, key, own, q, output, stats);
     }
-    const Normalizer normalizer(p_, head_, weight);
+    const Normalizer normalizer(p_, head_, stats);
     for_each_channel(p_.dv, [&](int c) {
       store_number(p_.out.row(slot, head_) + c * p_.out.channel_stride, p_.out.dtype,
                    output[c] * normalizer.factor);
@@ -70,8 +69,8 @@ class GatheredRow {
 
  private:
   /// Joins one key from each lane into the row. -1 is none.
-  FOVEAL_DEVICE Weight add_keys(const Rows& k, const Rows& v, int key, Slot own, const float* q,
-                                float* output, Weight earlier) const {
+  FOVEAL_DEVICE RowStats add_keys(const Rows& k, const Rows& v, int key, Slot own, const float* q,
+                                  float* output, RowStats earlier) const {
     const bool is_visible = key >= 0;
     const uint32_t visible_lanes = __ballot_sync(kWholeWarp, is_visible);
     const auto for_each_key = [&](auto visit) {
@@ -102,7 +101,7 @@ class GatheredRow {
       });
       if (c == first + lane_index()) output[c] = join(output[c], sum);
     }
-    return join.weight;
+    return join.stats;
   }
 
   FOVEAL_DEVICE float score_of(float dot, int key) const {

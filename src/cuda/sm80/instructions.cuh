@@ -1,7 +1,7 @@
 // Ampere's matrix and copy instructions, one function each.
 #pragma once
 
-#include "cuda/ptx.cuh"
+#include "cuda/ptx/ptx.cuh"
 
 namespace foveal::cuda::sm80 {
 

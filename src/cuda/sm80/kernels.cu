@@ -7,12 +7,12 @@ template <class C>
 __global__ void __maxnreg__(C::kRegisters)
     attention_kernel(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(128) std::byte memory[];
-  const bool works_alone = (C::kIsFixed ? C::kWarps : args.team_warps) == 1;
-  const int teams = works_alone ? static_cast<int>(blockDim.x) / kWarpSize : 1;
-  const int team = works_alone ? warp_index() : 0;
+  const bool works_alone = (C::kIsFixed ? C::kWarps : args.worker_warps) == 1;
+  const int block_workers = works_alone ? static_cast<int>(blockDim.x) / kWarpSize : 1;
+  const int worker_in_block = works_alone ? warp_index() : 0;
   const int warp = works_alone ? 0 : warp_index();
-  const int worker = static_cast<int>(blockIdx.x) * teams + team;
-  Pipeline<C> pipeline(args, memory + team * args.team_bytes, warp);
+  const int worker = static_cast<int>(blockIdx.x) * block_workers + worker_in_block;
+  Pipeline<C> pipeline(args, memory + worker_in_block * args.worker_bytes, warp);
   await_previous_kernel();
   if (worker >= args.schedule.workers) return;
 

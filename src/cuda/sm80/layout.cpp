@@ -117,18 +117,18 @@ int room_for_keys(const Problem& p, const Shape& shape) {
   return shape.is_fixed() ? shape.dv : round_up(p.d, kGroupChannels);
 }
 
-int team_bytes(const Problem& p, const Team& team) {
-  const Shape& shape = kShapes[team.shape];
+int worker_bytes(const Problem& p, const WorkerConfig& config) {
+  const Shape& shape = kShapes[config.shape];
   const int room = room_for_keys(p, shape);
   const int key_bytes = pitch_of(p.k, room, shape) + pitch_of(p.v, shape.dv, shape);
   return kHeaderBytes +
-         team.warps * shape.fragments * kFragmentRows *
+         config.warps * shape.fragments * kFragmentRows *
              pitch_of(p.q, room_for_queries(p, shape), shape) +
          shape.stages * shape.block_keys * key_bytes;
 }
 
-Arguments arguments_for(const Problem& p, const Team& team, int first_channel) {
-  const Shape& shape = kShapes[team.shape];
+Arguments arguments_for(const Problem& p, const WorkerConfig& config, int first_channel) {
+  const Shape& shape = kShapes[config.shape];
   const int room = room_for_keys(p, shape);
   const int channels = std::min(p.dv - first_channel, shape.dv);
   Arguments args{.problem = p,
@@ -137,8 +137,8 @@ Arguments arguments_for(const Problem& p, const Team& team, int first_channel) {
                  .k = source_of(p, p.k, 0, p.d, room, shape),
                  .v = source_of(p, p.v, first_channel, channels, shape.dv, shape),
                  .page_size = Divisor(std::max(p.k.token_count, 1)),
-                 .team_warps = team.warps,
-                 .team_bytes = team_bytes(p, team),
+                 .worker_warps = config.warps,
+                 .worker_bytes = worker_bytes(p, config),
 
                  .general_scores = needs_general_scores(p),
                  .aligned_output = has_aligned_output(p, shape.math)};
@@ -150,7 +150,7 @@ Arguments arguments_for(const Problem& p, const Team& team, int first_channel) {
     if (!can_copy(args.v, p.v)) convert_by_channel(args.v);
   }
   args.q.offset = kHeaderBytes;
-  args.k.offset = args.q.offset + team.warps * shape.fragments * kFragmentRows * args.q.pitch;
+  args.k.offset = args.q.offset + config.warps * shape.fragments * kFragmentRows * args.q.pitch;
   args.v.offset = args.k.offset + shape.stages * shape.block_keys * args.k.pitch;
   return args;
 }

@@ -9,13 +9,13 @@ namespace foveal::cuda::sm80 {
 inline constexpr int kMostSharedBytes = 99 * 1024;
 
 /// One way to run the kernel.
-struct Team {
+struct WorkerConfig {
   int shape = 0;
   int warps = 1;
 
   /// As `Variant::tile`, whose last decimal digit is the warps.
   [[nodiscard]] int number() const { return shape * 10 + warps; }
-  static Team numbered(int tile) { return {tile / 10, tile % 10}; }
+  static WorkerConfig numbered(int tile) { return {tile / 10, tile % 10}; }
 };
 
 /// f32 queries are split. So are those over fp8 scales that change within a group of channels,
@@ -28,9 +28,9 @@ bool suits_fixed_shape(const Problem& p, const Shape& shape);
 /// The channels of a row of queries or keys in shared memory.
 int room_for_keys(const Problem& p, const Shape& shape);
 
-int team_bytes(const Problem& p, const Team& team);
+int worker_bytes(const Problem& p, const WorkerConfig& config);
 
 /// All but the schedule, for the launch that computes V's channels from `first_channel` on.
-Arguments arguments_for(const Problem& p, const Team& team, int first_channel);
+Arguments arguments_for(const Problem& p, const WorkerConfig& config, int first_channel);
 
 }  // namespace foveal::cuda::sm80

@@ -64,7 +64,7 @@ struct NarrowProducts {
 
   using Output = Fragment<C::kDv>;
 
-  struct Weights : Operand<T, C::kKeys> {
+  struct Probs : Operand<T, C::kKeys> {
     bool is_f16 = false;
 
     FOVEAL_DEVICE void expect(const Source& values) { is_f16 = C::format(values) == Format::fp8; }
@@ -90,13 +90,13 @@ struct NarrowProducts {
   }
 
   FOVEAL_DEVICE static void multiply_values(Output (&output)[C::kFragments],
-                                            const Weights (&weights)[C::kFragments],
+                                            const Probs (&probs)[C::kFragments],
                                             const std::byte* values, const Source& source) {
     if (C::format(source) == Format::operand) {
-      add_output(output, weights, {values, operand_pitch(C::kDv, sizeof(T))});
+      add_output(output, probs, {values, operand_pitch(C::kDv, sizeof(T))});
     } else {
       with_reader(C::format(source), C::scales_offset(source), [&](auto reader) {
-        add_output(output, weights, {values, quantized_pitch(C::kDv)}, reader);
+        add_output(output, probs, {values, quantized_pitch(C::kDv)}, reader);
       });
     }
   }
@@ -156,7 +156,7 @@ struct NarrowProducts {
   }
 
   FOVEAL_DEVICE static void add_output(Output (&output)[C::kFragments],
-                                       const Weights (&weights)[C::kFragments], Matrix values) {
+                                       const Probs (&probs)[C::kFragments], Matrix values) {
     FOVEAL_UNROLL
     for (int key = 0; key < C::kKeys; key += 16) {
       FOVEAL_UNROLL
@@ -165,7 +165,7 @@ struct NarrowProducts {
         load_transposed(v, values.down_first(key, channel * sizeof(T)));
         FOVEAL_UNROLL
         for (int f = 0; f < C::kFragments; ++f) {
-          const uint32_t* w = weights[f].pairs + key / 4;
+          const uint32_t* w = probs[f].pairs + key / 4;
           multiply_add<T>(output[f].values + channel / 2, w, v[0], v[1]);
           multiply_add<T>(output[f].values + channel / 2 + 4, w, v[2], v[3]);
         }
@@ -175,7 +175,7 @@ struct NarrowProducts {
 
   template <class Reader>
   FOVEAL_DEVICE static void add_output(Output (&output)[C::kFragments],
-                                       const Weights (&weights)[C::kFragments], Matrix values,
+                                       const Probs (&probs)[C::kFragments], Matrix values,
                                        const Reader& reader) {
     using Type = std::conditional_t<Reader::kHasScales, T, Half>;
     FOVEAL_UNROLL
@@ -189,7 +189,7 @@ struct NarrowProducts {
           const uint32_t v[2] = {transposed(early.pairs[i]), transposed(late.pairs[i])};
           FOVEAL_UNROLL
           for (int f = 0; f < C::kFragments; ++f) {
-            multiply_add<Type>(output[f].values + group * 16 + i * 4, weights[f].pairs + key / 4,
+            multiply_add<Type>(output[f].values + group * 16 + i * 4, probs[f].pairs + key / 4,
                                v[0], v[1]);
           }
         }

@@ -1,7 +1,7 @@
 // What both kinds of product share: matrices in shared memory, and the order of channels.
 #pragma once
 
-#include "cuda/fragment.cuh"
+#include "cuda/ptx/fragment.cuh"
 #include "cuda/sm80/formats.cuh"
 
 namespace foveal::cuda::sm80 {

@@ -1,10 +1,10 @@
-// A team's shared memory, and the copies that keep it filled. Keys and values take turns: while
+// A worker's shared memory, and the copies that keep it filled. Keys and values take turns: while
 // one is multiplied, the place that the other has just left is refilled.
 #pragma once
 
+#include "cuda/schedule/tiles.cuh"
 #include "cuda/sm80/loader.cuh"
 #include "cuda/sm80/operands.cuh"
-#include "cuda/tiles.cuh"
 
 namespace foveal::cuda::sm80 {
 
@@ -13,12 +13,12 @@ class Pipeline {
  public:
   static_assert(sizeof(Tile) <= kHeaderBytes);
 
-  /// `warp` counts within the team.
+  /// `warp` counts within the worker.
   FOVEAL_DEVICE Pipeline(const Arguments& args, std::byte* memory, int warp)
       : args_(args), p_(args.problem), memory_(memory), warp_(warp) {
     // No copy writes the channels that pad a head to whole groups.
 #pragma unroll 1
-    for (int at = (warp * kWarpSize + lane_index()) * 16; at < args.team_bytes;
+    for (int at = (warp * kWarpSize + lane_index()) * 16; at < args.worker_bytes;
          at += warps() * kWarpSize * 16) {
       store(memory + at, uint4{});
     }
@@ -78,7 +78,7 @@ class Pipeline {
   static constexpr int kOperandBytes = C::kDv * sizeof(typename C::T);
   static constexpr int kOperandPitch = operand_pitch(C::kDv, sizeof(typename C::T));
 
-  FOVEAL_DEVICE int warps() const { return C::kIsFixed ? C::kWarps : args_.team_warps; }
+  FOVEAL_DEVICE int warps() const { return C::kIsFixed ? C::kWarps : args_.worker_warps; }
   FOVEAL_DEVICE int pitch_of(const Source& source) const {
     if (!C::kIsFixed) return source.pitch;
     return C::kFormat == Format::operand ? kOperandPitch : quantized_pitch(C::kDv);
@@ -92,7 +92,7 @@ class Pipeline {
     const int pitch = C::kIsFixed ? kFixedPitch : args_.q.pitch;
     return {memory_ + kHeaderBytes + first_row() * pitch, pitch, C::kWarpRows};
   }
-  /// A team has 1, 2 or 4 warps.
+  /// A worker has 1, 2 or 4 warps.
   FOVEAL_DEVICE int keys_per_warp() const { return C::kKeys >> (warps() >> 1); }
   FOVEAL_DEVICE Run own_keys(const Source& source, int stage) const {
     const int pitch = pitch_of(source);

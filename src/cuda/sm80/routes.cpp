@@ -1,10 +1,10 @@
 #include "cuda/sm80/routes.hpp"
 
 #include "core/fail.hpp"
-#include "cuda/runtime.hpp"
+#include "cuda/runtime/runtime.hpp"
+#include "cuda/schedule/variants.hpp"
+#include "cuda/sm80/configs.hpp"
 #include "cuda/sm80/gather.hpp"
-#include "cuda/sm80/teams.hpp"
-#include "cuda/variants.hpp"
 
 namespace foveal::cuda::sm80 {
 namespace {
@@ -36,7 +36,7 @@ Refusal declines(const Problem& p) {
   if (F == Family::short_sequences && std::max(p.max_queries, p.max_keys) > kLongestShortSequence) {
     return fmt::format("it takes at most {} queries and keys", kLongestShortSequence);
   }
-  if (FOVEAL_SAMPLE_KERNELS && teams_for(p, F).empty()) {
+  if (FOVEAL_SAMPLE_KERNELS && configs_for(p, F).empty()) {
     return "this build has only a sample of its kernels";
   }
   return too_many_rows(p);
@@ -45,8 +45,8 @@ Refusal declines(const Problem& p) {
 template <Family F>
 Tiles tiles_for(const Problem& p) {
   Tiles tiles;
-  for (const Team& team : teams_for(p, F))
-    tiles.emplace_back(team.number(), tile_shape(p, team, F));
+  for (const WorkerConfig& config : configs_for(p, F))
+    tiles.emplace_back(config.number(), tile_shape(p, config, F));
   return tiles;
 }
 
@@ -61,7 +61,7 @@ double cost(const Problem& p, const Context& /*context*/) {
 
 template <Family F>
 size_t workspace_bytes(const Problem& p, Variant variant, const Context& /*context*/) {
-  return schedule_bytes(p, tile_shape(p, Team::numbered(variant.tile), F), variant.splits);
+  return schedule_bytes(p, tile_shape(p, WorkerConfig::numbered(variant.tile), F), variant.splits);
 }
 
 /// The launches for the parts of a wide V share one schedule.
@@ -69,16 +69,16 @@ template <Family F>
 void launch_variant(const Problem& p, Variant variant, std::byte* workspace,
                     const Context& context) {
   const DeviceScope scope(p.device);
-  const Team team = Team::numbered(variant.tile);
-  const int teams = teams_per_block(p, team, F);
+  const WorkerConfig config = WorkerConfig::numbered(variant.tile);
+  const int block_workers = workers_per_block(p, config, F);
   const Schedule schedule =
-      begin_schedule(p, tile_shape(p, team, F), variant.splits, workspace, context);
-  for (int channel = 0; channel < p.dv; channel += kShapes[team.shape].dv) {
-    Arguments args = arguments_for(p, team, channel);
+      begin_schedule(p, tile_shape(p, config, F), variant.splits, workspace, context);
+  for (int channel = 0; channel < p.dv; channel += kShapes[config.shape].dv) {
+    Arguments args = arguments_for(p, config, channel);
     args.schedule = schedule;
-    const Grid grid{ceil_div(schedule.workers, teams), teams * team.warps * kWarpThreads,
-                    teams * args.team_bytes};
-    launch(kernel_for(p, team.shape), &args, grid, p.device, context);
+    const Grid grid{ceil_div(schedule.workers, block_workers),
+                    block_workers * config.warps * kWarpThreads, block_workers * args.worker_bytes};
+    launch(kernel_for(p, config.shape), &args, grid, p.device, context);
     finish_schedule(args.problem, schedule, context);
   }
 }

@@ -11,7 +11,7 @@ namespace foveal::cuda::sm80 {
 inline constexpr int kFragmentRows = 16;
 
 /// The blocks that every multiprocessor from Ampere on can hold.
-inline constexpr int kMostTeams = 16;
+inline constexpr int kMostWorkers = 16;
 
 enum class Math {
   /// f16 or bf16 operands, as q has.
@@ -54,8 +54,9 @@ struct Shape {
   Format format = Format::operand;
   /// Whether shared memory holds both halves of f32 queries, which are then split only once.
   bool keeps_split_queries = false;
-  /// For a multiprocessor. Once they keep the memory busy, more teams would only split keys finer.
-  int most_teams = kMostTeams;
+  /// For a multiprocessor. Once they keep the memory busy, more workers would only split keys
+  /// finer.
+  int most_workers = kMostWorkers;
 
   [[nodiscard]] constexpr bool is_fixed() const { return warps != 0; }
   [[nodiscard]] constexpr int element_bytes() const { return math == Math::split ? 4 : 2; }

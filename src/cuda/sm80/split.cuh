@@ -26,7 +26,7 @@ template <class C>
 struct SplitProducts {
   using Scores = Fragment<C::kKeys>;
   using Output = Fragment<C::kDv>;
-  struct Weights : Scores {
+  struct Probs : Scores {
     FOVEAL_DEVICE void expect(const Source& /*values*/) {}
     FOVEAL_DEVICE void assign(const Scores& from) { Scores::operator=(from); }
   };
@@ -60,12 +60,12 @@ struct SplitProducts {
   }
 
   FOVEAL_DEVICE static void multiply_values(Output (&output)[C::kFragments],
-                                            const Weights (&weights)[C::kFragments],
+                                            const Probs (&probs)[C::kFragments],
                                             const std::byte* values, const Source& /*source*/) {
     FOVEAL_UNROLL
     for (int group = 0; group < C::kDv / kGroupChannels; ++group) {
       GroupOutput sums[C::kFragments] = {};
-      add_output(sums, weights, {values + group * 128, operand_pitch(C::kDv, sizeof(float))});
+      add_output(sums, probs, {values + group * 128, operand_pitch(C::kDv, sizeof(float))});
       FOVEAL_UNROLL
       for (int f = 0; f < C::kFragments; ++f) {
         sums[f].for_each([&](int row, int n, float sum) { output[f](row, group * 8 + n) += sum; });
@@ -132,7 +132,7 @@ struct SplitProducts {
   /// instruction in bf16, which loses 6e-7 of the output. Scores cannot afford that, because the
   /// exponential multiplies their error by their size.
   FOVEAL_DEVICE static void add_output(GroupOutput (&sums)[C::kFragments],
-                                       const Weights (&weights)[C::kFragments], Matrix values) {
+                                       const Probs (&probs)[C::kFragments], Matrix values) {
     FOVEAL_UNROLL
     for (int key = 0; key < C::kKeys; key += 8) {
       const std::byte* channels = values.row(key + first_column()) + lane_index() / 4 * 4;
@@ -145,7 +145,7 @@ struct SplitProducts {
         Halves<4> w;
         FOVEAL_UNROLL
         for (int i = 0; i < 4; ++i)
-          w.set<true>(i, __float_as_uint(weights[f](i % 2, key / 4 + i / 2)));
+          w.set<true>(i, __float_as_uint(probs[f](i % 2, key / 4 + i / 2)));
         const uint32_t lows_then_highs[4] = {
             as_bf16(w.low[0], w.low[2]), as_bf16(w.low[1], w.low[3]), as_bf16(w.high[0], w.high[2]),
             as_bf16(w.high[1], w.high[3])};

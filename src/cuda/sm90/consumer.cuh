@@ -1,18 +1,18 @@
 // A consumer warpgroup: the attention of one slab of each tile.
 #pragma once
 
-#include "cuda/epilogue.cuh"
-#include "cuda/scores.cuh"
-#include "cuda/sm90/arguments.hpp"
+#include "cuda/epilogue/epilogue.cuh"
+#include "cuda/sm90/kernels.hpp"
 #include "cuda/sm90/storage.cuh"
-#include "cuda/softmax.cuh"
+#include "cuda/softmax/online_softmax.cuh"
+#include "cuda/softmax/scores.cuh"
 
 namespace foveal::cuda::sm90 {
 
 template <class C>
 class Consumer {
  public:
-  FOVEAL_DEVICE Consumer(const Arguments& args, Storage<C>& shared, int warp)
+  FOVEAL_DEVICE Consumer(const TmaArguments& args, Storage<C>& shared, int warp)
       : p_(args.problem),
         schedule_(args.schedule),
         shared_(shared),
@@ -20,7 +20,7 @@ class Consumer {
         first_row_(warp * 16) {
     for (auto& slabs : shared.queries)
       zero_idle_rows(slabs[slab_], first_row_ % kSlabRows, schedule_.tiling.used_slab_rows());
-    if (slab_ == C::kSlabs - 1) pass_turn();
+    if (slab_ == C::kSlabs - 1) pass_pingpong_turn();
   }
 
   /// Each step multiplies one block's keys and the block before's values. A warpgroup's softmax
@@ -30,11 +30,12 @@ class Consumer {
       open_tile(tile_at_);
       first_step();
       for (bool has_next = true; has_next;) {
-        Softmax softmax = kHasFp8 ? Softmax(dot_scales_.units) : Softmax(plain_scale());
+        OnlineSoftmax softmax =
+            kHasFp8 ? OnlineSoftmax(dot_scales_.units) : OnlineSoftmax(plain_scale());
         output_.clear();
         while (true) {
           finish_scores();
-          softmax.weigh(scores_, weights_, output_);
+          softmax.update(scores_, probs_, output_);
           if (blocks_left_ == 0) break;
           first_key_ += C::kKeys;
           step();
@@ -48,7 +49,7 @@ class Consumer {
         } else {
           last_step();
         }
-        close_tile({softmax.weight(0), softmax.weight(1)});
+        close_tile({softmax.stats(0), softmax.stats(1)});
       }
     }
   }
@@ -58,27 +59,27 @@ class Consumer {
   static constexpr bool kHasFp8 = C::kFp8 != Fp8::none;
   /// Among three or more, a warpgroup is ready before its turn.
   static constexpr bool kHasSlack = C::kSlabs > 2;
-  static constexpr int kFirstTurnBarrier = 1;
+  static constexpr int kFirstPingPongBarrier = 1;
 
   enum class Work { ended, none, some };
 
   FOVEAL_DEVICE void step() {
     shared_.key_ring.await_full(key_at_);
     if constexpr (kHasSlack) shared_.value_ring.await_full(value_at_);
-    await_turn();
+    await_pingpong_turn();
     multiply_keys();
     if constexpr (!kHasSlack) shared_.value_ring.await_full(value_at_);
     multiply_values();
-    pass_turn();
+    pass_pingpong_turn();
     await_scores<1>();
     await_output();
   }
 
   FOVEAL_DEVICE void first_step() {
     shared_.key_ring.await_full(key_at_);
-    await_turn();
+    await_pingpong_turn();
     multiply_keys();
-    pass_turn();
+    pass_pingpong_turn();
     await_scores<0>();
   }
 
@@ -101,8 +102,8 @@ class Consumer {
       query_at_.advance();
       shared_.query_rings[slab_].skip(output_at_);
       for (; blocks_left_ > 0; --blocks_left_) {
-        await_turn();
-        pass_turn();
+        await_pingpong_turn();
+        pass_pingpong_turn();
         if constexpr (!C::kHasOneRing) shared_.key_ring.skip(key_at_);
         shared_.value_ring.skip(value_at_);
       }
@@ -142,14 +143,13 @@ class Consumer {
         DotScales(factors, C::kScores == Scores::plain, C::kFp8 == Fp8::all ? 1 : 0x1p30F);
   }
 
-  FOVEAL_DEVICE void close_tile(const Weight (&totals)[2]) {
+  FOVEAL_DEVICE void close_tile(const RowStats (&totals)[2]) {
     const Tile& tile = shared_.tiles[tile_at_.stage];
     if constexpr (kHasFp8) {
       const float of_values = cache_scale(p_, p_.v, tile);
       // An empty row stays 0, whatever the scale of a sequence with no keys holds.
-      output_.for_each([&](int row, int, float& x) {
-        x = __fmul_rn(x, totals[row].total == 0 ? 0 : of_values);
-      });
+      output_.for_each(
+          [&](int row, int, float& x) { x = __fmul_rn(x, totals[row].sum == 0 ? 0 : of_values); });
     }
     if constexpr (C::kStagesOutput) {
       auto& buffer = shared_.queries[output_at_.stage][slab_];
@@ -191,7 +191,7 @@ class Consumer {
   }
 
   FOVEAL_DEVICE void multiply_values() {
-    start_output<C::kDv>(output_, weights_, shared_.values[value_at_.stage].rows);
+    start_output<C::kDv>(output_, probs_, shared_.values[value_at_.stage].rows);
   }
 
   FOVEAL_DEVICE void await_output() {
@@ -201,12 +201,12 @@ class Consumer {
 
   /// The warpgroups start their products in turn, so that they do not all want the same unit at
   /// once.
-  FOVEAL_DEVICE void await_turn() const {
-    if constexpr (C::kTakesTurns) sync_named<2 * kWarpgroupThreads>(kFirstTurnBarrier + slab_);
+  FOVEAL_DEVICE void await_pingpong_turn() const {
+    if constexpr (C::kPingPongs) sync_named<2 * kWarpgroupThreads>(kFirstPingPongBarrier + slab_);
   }
-  FOVEAL_DEVICE void pass_turn() const {
+  FOVEAL_DEVICE void pass_pingpong_turn() const {
     const int next = slab_ == C::kSlabs - 1 ? 0 : slab_ + 1;
-    if constexpr (C::kTakesTurns) arrive_named<2 * kWarpgroupThreads>(kFirstTurnBarrier + next);
+    if constexpr (C::kPingPongs) arrive_named<2 * kWarpgroupThreads>(kFirstPingPongBarrier + next);
   }
 
   const Problem& p_;
@@ -231,7 +231,7 @@ class Consumer {
   DotScales dot_scales_;
 
   Fragment<C::kKeys> scores_;
-  Operand<typename C::Factor, C::kKeys> weights_;
+  Operand<typename C::Factor, C::kKeys> probs_;
   Fragment<C::kDv> output_;
 };
 

@@ -3,9 +3,9 @@
 // transpose the values. The scales go into the softmax's unit and the output.
 #pragma once
 
-#include "cuda/encoders.cuh"
-#include "cuda/sm90/shared_tile.cuh"
-#include "cuda/tiles.cuh"
+#include "cuda/ptx/encoders.cuh"
+#include "cuda/schedule/tiles.cuh"
+#include "cuda/tma/shared_tile.cuh"
 
 namespace foveal::cuda::sm90 {
 
@@ -52,7 +52,7 @@ FOVEAL_DEVICE void widen_block(SharedTile<Keys, kFp8Channels>& block) {
 /// Weights in e4m3, as the left operand of a product. Of every 16 keys a lane holds two pairs,
 /// which the instruction takes for four adjacent keys. `transpose_values` orders its keys to match.
 template <int Keys>
-struct Fp8Weights {
+struct Fp8Probs {
   uint32_t codes[Keys / 8];
 
   FOVEAL_DEVICE void assign(const Fragment<Keys>& from) {

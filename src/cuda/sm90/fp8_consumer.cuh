@@ -15,13 +15,13 @@ namespace foveal::cuda::sm90 {
 template <bool IsBounded>
 class BlockSoftmax {
  public:
-  /// A row's scores are its unit, which is positive, times the numbers that `weigh` gets.
+  /// A row's scores are its unit, which is positive, times the numbers that `update` gets.
   FOVEAL_DEVICE explicit BlockSoftmax(const float (&units)[2])
       : to_log2_{units[0] * kLog2E, units[1] * kLog2E} {}
 
   /// Turns a block's scores into weights whose largest is 256.
   template <int Keys>
-  FOVEAL_DEVICE void weigh(Fragment<Keys>& scores, Fp8Weights<Keys>& weights) {
+  FOVEAL_DEVICE void update(Fragment<Keys>& scores, Fp8Probs<Keys>& probs) {
     // In this order the compiler runs one row's exponentials under the other's maximum.
     float next[2];
     next[1] = next_level(scores, 1);
@@ -36,7 +36,7 @@ class BlockSoftmax {
       x = fast_exp2(IsBounded ? fmaf(x, to_log2[row], -levels_[row])
                               : fmaf(x - levels_[row], kLog2E, kLift));
     });
-    weights.assign(scores);
+    probs.assign(scores);
   }
 
   /// Adds the product of the last weights. Its further columns are the weights' sums.
@@ -49,7 +49,7 @@ class BlockSoftmax {
       sums_[row] = fmaf(sums_[row], corrections_[row], block(row, output.kPerRow));
   }
 
-  FOVEAL_DEVICE Weight weight(int row) const {
+  FOVEAL_DEVICE RowStats stats(int row) const {
     if (sums_[row] == 0) return {};
     return {IsBounded ? __fmul_rn(levels_[row], kLn2) : levels_[row] - kLift * kLn2, sums_[row]};
   }
@@ -104,12 +104,12 @@ class Fp8Consumer : Consumer<C> {
         ring.await_full(this->value_at_);
         multiply_keys();
         if (!bare.contains(this->first_key_)) this->finish_scores();
-        Fp8Weights<C::kKeys> weights;
-        softmax.weigh(this->scores_, weights);
-        softmax.add(product_with_values(weights), this->output_);
+        Fp8Probs<C::kKeys> probs;
+        softmax.update(this->scores_, probs);
+        softmax.add(product_with_values(probs), this->output_);
         ring.release(this->value_at_);
       } while ((this->first_key_ += C::kKeys) != end);
-      this->close_tile({softmax.weight(0), softmax.weight(1)});
+      this->close_tile({softmax.stats(0), softmax.stats(1)});
     }
   }
 
@@ -132,9 +132,9 @@ class Fp8Consumer : Consumer<C> {
     await_product<0>(this->scores_);
   }
 
-  FOVEAL_DEVICE Fragment<C::kDv + 8> product_with_values(const Fp8Weights<C::kKeys>& weights) {
+  FOVEAL_DEVICE Fragment<C::kDv + 8> product_with_values(const Fp8Probs<C::kKeys>& probs) {
     Fragment<C::kDv + 8> product;
-    start_fp8_product(product, weights.codes, this->shared_.values[this->value_at_.stage].rows);
+    start_fp8_product(product, probs.codes, this->shared_.values[this->value_at_.stage].rows);
     await_product<0>(product);
     return product;
   }

@@ -7,7 +7,7 @@
 namespace foveal::cuda::sm90 {
 
 template <class C>
-FOVEAL_DEVICE void load_fp8_block(const Arguments& args, Storage<C>& shared, const Tile& tile,
+FOVEAL_DEVICE void load_fp8_block(const TmaArguments& args, Storage<C>& shared, const Tile& tile,
                                   int first_key, Cursor<C::kKeyStages> at) {
   // Codes that will be widened go to the second panel.
   constexpr bool kWidens = C::kFp8 == Fp8::cache;
@@ -22,7 +22,7 @@ FOVEAL_DEVICE void load_fp8_block(const Arguments& args, Storage<C>& shared, con
 }
 
 template <class C>
-FOVEAL_DEVICE void draw_and_load(const Arguments& args, Storage<C>& shared) {
+FOVEAL_DEVICE void draw_and_load(const TmaArguments& args, Storage<C>& shared) {
   TileWalk walk(args.problem, args.schedule);
   Tile tile;
   Cursor<C::kKeyStages> at;

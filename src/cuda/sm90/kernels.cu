@@ -9,7 +9,7 @@ namespace foveal::cuda::sm90 {
 
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, 1)
-    attention_kernel(const __grid_constant__ Arguments args) {
+    attention_kernel(const __grid_constant__ TmaArguments args) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Storage<C>*>(memory);
   admit_next_kernel();

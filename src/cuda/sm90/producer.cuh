@@ -1,15 +1,15 @@
 // The producer warps that draw tiles, load keys and load values.
 #pragma once
 
-#include "cuda/sm90/corners.cuh"
 #include "cuda/sm90/storage.cuh"
+#include "cuda/tma/coordinates.cuh"
 
 namespace foveal::cuda::sm90 {
 
 /// Fetches the first block into L2, which is harmless even while the previous kernel writes it.
 /// More would still be on their way when they are loaded, and be read twice.
 template <class C>
-FOVEAL_DEVICE void prefetch_tile(const Arguments& args, const Tile& tile) {
+FOVEAL_DEVICE void prefetch_tile(const TmaArguments& args, const Tile& tile) {
   if (!elected()) return;
   const Slot slot = key_slot(args.problem, tile.sequence, tile.first_key);
   prefetch_rows<C::kD>(args.k, {slot.outer, slot.token, tile.kv_head});
@@ -17,7 +17,7 @@ FOVEAL_DEVICE void prefetch_tile(const Arguments& args, const Tile& tile) {
 }
 
 template <class C>
-FOVEAL_DEVICE void draw_tiles(const Arguments& args, Storage<C>& shared) {
+FOVEAL_DEVICE void draw_tiles(const TmaArguments& args, Storage<C>& shared) {
   TileWalk walk(args.problem, args.schedule);
   Tile tile;
   Cursor<1> wanted_at;
@@ -35,7 +35,7 @@ FOVEAL_DEVICE void draw_tiles(const Arguments& args, Storage<C>& shared) {
 /// Where the lane's first box of a block starts. The page table is read while the slot is still in
 /// use.
 template <int Keys>
-FOVEAL_DEVICE Slot first_box_slot(const Arguments& args, const Tile& tile, int first_key) {
+FOVEAL_DEVICE Slot first_box_slot(const TmaArguments& args, const Tile& tile, int first_key) {
   const int row = lane_index() * args.box_keys;
   return row < Keys ? box_slot(args, tile, first_key + row) : Slot{};
 }
@@ -43,13 +43,13 @@ FOVEAL_DEVICE Slot first_box_slot(const Arguments& args, const Tile& tile, int f
 /// Waits for a free slot and copies a block of keys or values into it, a box a lane.
 template <int Keys, int Channels, int Stages>
 FOVEAL_DEVICE void load_block(SharedTile<Keys, Channels>& to, Ring<Stages>& ring, Cursor<Stages> at,
-                              Barrier& landed, const CUtensorMap& map, const Arguments& args,
+                              Barrier& landed, const CUtensorMap& map, const TmaArguments& args,
                               const Tile& tile, int first_key, Slot slot) {
   int row = lane_index() * args.box_keys;
   ring.await_empty(at);
   if (lane_index() == 0) landed.arrive_expecting(sizeof(to));
   while (row < Keys) {
-    copy_rows(to, row, map, Corner{slot.outer, slot.token, tile.kv_head}, landed,
+    copy_rows(to, row, map, BoxCoord{slot.outer, slot.token, tile.kv_head}, landed,
               tile.is_only_reader);
     row += kWarpSize * args.box_keys;
     if (row < Keys) slot = box_slot(args, tile, first_key + row);
@@ -76,7 +76,7 @@ FOVEAL_DEVICE void for_each_block(Storage<C>& shared, Load load) {
 }
 
 template <class C>
-FOVEAL_DEVICE void load_keys(const Arguments& args, Storage<C>& shared) {
+FOVEAL_DEVICE void load_keys(const TmaArguments& args, Storage<C>& shared) {
   for_each_block<C, true>(shared, [&](const Tile& tile, int first_key, Cursor<C::kKeyStages> at) {
     load_block(shared.keys[at.stage], shared.key_ring, at, shared.key_ring.full[at.stage], args.k,
                args, tile, first_key, first_box_slot<C::kKeys>(args, tile, first_key));
@@ -85,7 +85,7 @@ FOVEAL_DEVICE void load_keys(const Arguments& args, Storage<C>& shared) {
 
 /// A block's bias shares its values' slot, which is the one in use during the softmax.
 template <class C>
-FOVEAL_DEVICE void load_bias(const Arguments& args, Storage<C>& shared, const Tile& tile,
+FOVEAL_DEVICE void load_bias(const TmaArguments& args, Storage<C>& shared, const Tile& tile,
                              int first_key, Cursor<C::kKeyStages> at) {
   const Tiling& tiling = args.schedule.tiling;
   Barrier& landed = shared.value_ring.full[at.stage];
@@ -103,7 +103,7 @@ FOVEAL_DEVICE void load_bias(const Arguments& args, Storage<C>& shared, const Ti
 }
 
 template <class C>
-FOVEAL_DEVICE void load_values(const Arguments& args, Storage<C>& shared) {
+FOVEAL_DEVICE void load_values(const TmaArguments& args, Storage<C>& shared) {
   const Problem& p = args.problem;
   uint32_t tails = 0;
   for_each_block<C, false>(shared, [&](const Tile& tile, int first_key, Cursor<C::kKeyStages> at) {

@@ -4,9 +4,8 @@
 #include <utility>
 
 #include "core/fail.hpp"
-#include "cuda/sm90/arguments.hpp"
-#include "cuda/sm90/shapes.hpp"
-#include "cuda/variants.hpp"
+#include "cuda/schedule/variants.hpp"
+#include "cuda/sm90/kernels.hpp"
 
 namespace foveal::cuda::sm90 {
 namespace {
@@ -139,7 +138,7 @@ void launch_variant(const Problem& p, Variant variant, std::byte* workspace,
   const Schedule schedule =
       begin_schedule(p, tile_shape(p, variant.tile), variant.splits, workspace, context);
   const Shape& shape = kShapes[variant.tile];
-  Arguments arguments = describe(p, schedule, box_keys(p, shape.block_keys));
+  TmaArguments arguments = describe(p, schedule, box_keys(p, shape.block_keys));
   if (shape.has_spare_queries()) describe_output(arguments);
   if (scores_of(p, shape) == Scores::biased) describe_bias(arguments);
   const Kernel kernel = kernel_for(p, variant.tile);

@@ -3,16 +3,9 @@
 
 #include <array>
 
-#include "core/portable.hpp"
+#include "cuda/tma/layout.hpp"
 
 namespace foveal::cuda::sm90 {
-
-/// The rows that one warpgroup computes.
-inline constexpr int kSlabRows = 64;
-/// Tiles lie in shared memory as panels whose rows are one 128-byte swizzle wide.
-inline constexpr int kPanelChannels = 64;
-inline constexpr int kPanelRowBytes = 128;
-inline constexpr int kSharedLimit = 227 * 1024;
 
 /// What a kernel does to the dot products, as bits: only scale them, add a 16-bit bias that TMA
 /// brings, or apply any of the options.

@@ -1,18 +1,18 @@
 // The producer warp that brings a tile's queries in and takes its output away.
 #pragma once
 
-#include "cuda/sm90/corners.cuh"
 #include "cuda/sm90/storage.cuh"
+#include "cuda/tma/coordinates.cuh"
 
 namespace foveal::cuda::sm90 {
 
 template <class C>
-FOVEAL_DEVICE void load_queries(const Arguments& args, Storage<C>& shared, const Tile& tile,
+FOVEAL_DEVICE void load_queries(const TmaArguments& args, Storage<C>& shared, const Tile& tile,
                                 Cursor<C::kQueryStages> at) {
   // Where the buffer is still in use, the queries wait in L2.
   if (!C::kStagesOutput && elected()) {
     for (int slab = 0; slab < tile.slabs; ++slab) {
-      prefetch_rows<C::kQueryWidth>(args.q, slab_corner(args, tile, slab));
+      prefetch_rows<C::kQueryWidth>(args.q, slab_coord(args, tile, slab));
     }
   }
   for (int slab = 0; slab < C::kSlabs; ++slab) {
@@ -22,29 +22,29 @@ FOVEAL_DEVICE void load_queries(const Arguments& args, Storage<C>& shared, const
       landed.arrive_expecting(slab < tile.slabs ? args.slab_bytes<C::kQueryWidth>() : 0);
       if (slab >= tile.slabs) continue;
       copy_rows(shared.queries[at.stage][slab].template part<C::kQueryWidth>(0), 0, args.q,
-                slab_corner(args, tile, slab), landed);
+                slab_coord(args, tile, slab), landed);
     }
   }
 }
 
 /// Stores the output that the consumers leave in place of a tile's queries.
 template <class C>
-FOVEAL_DEVICE void store_output(const Arguments& args, Storage<C>& shared, const Tile& tile,
+FOVEAL_DEVICE void store_output(const TmaArguments& args, Storage<C>& shared, const Tile& tile,
                                 Cursor<C::kQueryStages> at) {
   const Tiling& tiling = args.schedule.tiling;
   for (int slab = 0; slab < (tile.is_partial() ? 0 : tile.slabs); ++slab) {
     const auto& output = shared.queries[at.stage][slab];
-    Corner corner = slab_corner(args, tile, slab);
+    BoxCoord coord = slab_coord(args, tile, slab);
     const int queries = tile.sequence.queries - tiling.first_query(tile.first_slab + slab);
     shared.query_rings[slab].await_released(at);
     if (queries >= tiling.slab_queries || !args.problem.q_offsets) {
-      if (elected()) store_rows<C::kDv>(output, 0, args.out, corner);
+      if (elected()) store_rows<C::kDv>(output, 0, args.out, coord);
       continue;
     }
     // The rest of the slab would overwrite the next sequence.
     for (int query = lane_index(); query < queries; query += kWarpSize) {
       store_rows<C::kDv>(output, query * tiling.slab_heads.value(), args.out_by_query,
-                         {corner.outer, corner.token + query, corner.head});
+                         {coord.outer, coord.token + query, coord.head});
     }
   }
   await_stores_read();
@@ -52,7 +52,7 @@ FOVEAL_DEVICE void store_output(const Arguments& args, Storage<C>& shared, const
 }
 
 template <class C>
-FOVEAL_DEVICE void move_slabs(const Arguments& args, Storage<C>& shared) {
+FOVEAL_DEVICE void move_slabs(const TmaArguments& args, Storage<C>& shared) {
   // A tile stays open from its queries to its output.
   constexpr int kMostOpen = C::kStagesOutput ? C::kQueryStages : 1;
   Cursor<kTileStages> next_tile;

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "cuda/sm90/fp8.cuh"
-#include "cuda/sm90/rings.cuh"
+#include "cuda/sm90/shapes.hpp"
 #include "cuda/sm90/wgmma.cuh"
+#include "cuda/tma/rings.cuh"
 
 namespace foveal::cuda::sm90 {
 
@@ -24,7 +25,7 @@ struct Config {
   static constexpr int kKeys = kShapes[Index].block_keys;
   static constexpr int kKeyStages = kShapes[Index].key_stages;
   static constexpr int kQueryStages = kShapes[Index].query_stages;
-  static constexpr bool kTakesTurns = kSlabs > 1 && kFp8 != Fp8::all;
+  static constexpr bool kPingPongs = kSlabs > 1 && kFp8 != Fp8::all;
   /// Whether a block's keys share their values' slot of `value_ring`.
   static constexpr bool kHasOneRing = kFp8 == Fp8::all;
   /// Whether the next tile's queries can be there before this tile ends.

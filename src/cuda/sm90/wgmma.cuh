@@ -1,8 +1,8 @@
 // A warpgroup's asynchronous products.
 #pragma once
 
-#include "cuda/sm90/shared_tile.cuh"
 #include "cuda/sm90/wgmma_instructions.cuh"
+#include "cuda/tma/shared_tile.cuh"
 
 namespace foveal::cuda::sm90 {
 
@@ -52,7 +52,7 @@ FOVEAL_DEVICE void start_scores(Fragment<Keys>& scores,
 /// Starts `output += weights * values`, in instructions of `Width` channels. One instruction's
 /// registers have to fit in those that the kernel is launched with.
 template <int Width, class T, int Keys, int Channels>
-FOVEAL_DEVICE void start_output(Fragment<Channels>& output, const Operand<T, Keys>& weights,
+FOVEAL_DEVICE void start_output(Fragment<Channels>& output, const Operand<T, Keys>& probs,
                                 const SharedTile<Keys, Channels>& values) {
   begin_product(output);
   FOVEAL_UNROLL
@@ -60,7 +60,7 @@ FOVEAL_DEVICE void start_output(Fragment<Channels>& output, const Operand<T, Key
     FOVEAL_UNROLL
     for (int n = 0; n < Channels / Width; ++n) {
       Wgmma<T, Width>::template issue<true, true>(
-          output.template part<Width>(n), &weights.pairs[key / 4],
+          output.template part<Width>(n), &probs.pairs[key / 4],
           values.token_slice(key, n * Width / kPanelChannels));
     }
   }

@@ -1,7 +1,7 @@
 // wgmma.mma_async for each width. Inline PTX has to name every accumulator, hence the macros.
 #pragma once
 
-#include "cuda/fragment.cuh"
+#include "cuda/ptx/fragment.cuh"
 
 namespace foveal::cuda::sm90 {
 

@@ -5,7 +5,7 @@
 
 #include <cstdio>
 
-#include "cuda/ptx.cuh"
+#include "cuda/ptx/ptx.cuh"
 #include "layouts.hpp"
 
 namespace foveal::model {

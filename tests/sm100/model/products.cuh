@@ -1,7 +1,7 @@
 // tcgen05.mma in software: the issuing warp decodes the descriptors and multiplies with mma.sync.
 #pragma once
 
-#include "cuda/fragment.cuh"
+#include "cuda/ptx/fragment.cuh"
 #include "machine.cuh"
 
 namespace foveal::model {

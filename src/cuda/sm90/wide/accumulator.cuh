@@ -29,18 +29,18 @@ class Accumulator {
         if constexpr (!kWidens) shared_.halves[half_].await_full(value_at_);
         // Values that are keys too have passed the scorers' fence.
         if (Kind == Loads::rows && !args_.shares_values) fence_async_proxy();
-        take_weights();
-        await_turn();
+        take_probs();
+        await_pingpong_turn();
         if (!is_last) release_handoff();
         if (Kind == Loads::boxes && keys_left < kKeys) zero_values_from(keys_left);
         multiply_values();
-        pass_turn();
+        pass_pingpong_turn();
         if (kWidens && !is_last) widen_block(shared_, value_at_.next(), half_, warp_);
         await_output();
       }
 
-      const Weight(&kept)[2] = shared_.handoffs[warp_].totals[lane_index() / 4];
-      const Weight totals[2] = {kept[0], kept[1]};
+      const RowStats(&kept)[2] = shared_.handoffs[warp_].totals[lane_index() / 4];
+      const RowStats totals[2] = {kept[0], kept[1]};
       release_handoff();
       finish(tile, totals);
       shared_.release_tile(tile_at);
@@ -54,7 +54,7 @@ class Accumulator {
     return {rank_in_cluster() * kSlabRows + warp_ * 16, half_, kHalves};
   }
 
-  FOVEAL_DEVICE void finish(const Tile& tile, const Weight (&totals)[2]) {
+  FOVEAL_DEVICE void finish(const Tile& tile, const RowStats (&totals)[2]) {
     if constexpr (Transforms) {
       // The shuffles keep the addresses from being worked out early and spilled around the loop.
       const Share own{uniform(share().first_row), uniform(half_), kHalves};
@@ -67,14 +67,14 @@ class Accumulator {
     }
   }
 
-  FOVEAL_DEVICE void take_weights() {
+  FOVEAL_DEVICE void take_probs() {
     const Handoff& handoff = shared_.handoffs[warp_];
     shared_.handoff_rings[warp_].await_full(handoff_at_);
     const float2 factors = handoff.corrections[lane_index() / 4];
     FOVEAL_UNROLL
     for (int i = 0; i < kKeys / 16; ++i) {
-      const uint4 pairs = handoff.weights[i][lane_index()];
-      memcpy(&weights_.pairs[i * 4], &pairs, sizeof(pairs));
+      const uint4 pairs = handoff.probs[i][lane_index()];
+      memcpy(&probs_.pairs[i * 4], &pairs, sizeof(pairs));
     }
     if (__any_sync(kWholeWarp, factors.x != 1 || factors.y != 1))
       output_.scale_rows({factors.x, factors.y});
@@ -96,23 +96,23 @@ class Accumulator {
   /// Where the products are the limit, the first half's goes first. Its buffer is then free sooner,
   /// and the next keys are multiplied from that half on.
   FOVEAL_DEVICE bool takes_turns() const {
-    return Kind == Loads::rows || (Kind == Loads::boxes && args_.team > 1);
+    return Kind == Loads::rows || (Kind == Loads::boxes && args_.cluster_size > 1);
   }
-  FOVEAL_DEVICE void await_turn() const {
+  FOVEAL_DEVICE void await_pingpong_turn() const {
     if (takes_turns() && half_ == 1) sync_named<kHalves * kWarpgroupThreads>(kTurnBarrier);
   }
-  FOVEAL_DEVICE void pass_turn() const {
+  FOVEAL_DEVICE void pass_pingpong_turn() const {
     if (takes_turns() && half_ == 0) arrive_named<kHalves * kWarpgroupThreads>(kTurnBarrier);
   }
 
   FOVEAL_DEVICE void multiply_values() {
     start_output<kHalfChannels / 2>(
-        output_, weights_, shared_.buffers[value_at_.stage].template part<kHalfChannels>(half_));
+        output_, probs_, shared_.buffers[value_at_.stage].template part<kHalfChannels>(half_));
   }
 
   FOVEAL_DEVICE void await_output() {
     await_product<0>(output_);
-    shared_.release_half(half_, value_at_, args_.team);
+    shared_.release_half(half_, value_at_, args_.cluster_size);
     advance_block(value_at_, args_);
   }
 
@@ -124,7 +124,7 @@ class Accumulator {
 
   Cursor<kBuffers> value_at_;
   Cursor<1> handoff_at_;
-  Operand<T, kKeys> weights_;
+  Operand<T, kKeys> probs_;
   Fragment<kHalfChannels> output_;
 };
 

@@ -1,8 +1,8 @@
 // Fills a buffer a row at a time: for listed keys, and for pages too small for TMA.
 #pragma once
 
-#include "cuda/gathered_rows.cuh"
 #include "cuda/sm90/wide/loaders.cuh"
+#include "cuda/tma/gathered_rows.cuh"
 
 namespace foveal::cuda::sm90::wide {
 

@@ -21,14 +21,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = *reinterpret_cast<Storage*>(memory);
   admit_next_kernel();
   const int warp = warp_index();
-  if (warp == 2 && elected()) shared.init(args.team, Kind != Loads::boxes);
+  if (warp == 2 && elected()) shared.init(args.cluster_size, Kind != Loads::boxes);
   if (warp == 1 && elected()) {
     prefetch_map(args.q);
     prefetch_map(args.k);
     prefetch_map(args.v);
   }
   arrive_in_cluster();
-  if (Kind == Loads::boxes && warp == kWarpgroupWarps && args.team == 1)
+  if (Kind == Loads::boxes && warp == kWarpgroupWarps && args.cluster_size == 1)
     prefetch_first_keys(args, kKeys, !args.shares_values);
   // Warp 0 finds the first tile meanwhile.
   if (warp != 0) {

@@ -2,14 +2,15 @@
 // buffers.
 #pragma once
 
-#include "cuda/sm90/corners.cuh"
 #include "cuda/sm90/wide/storage.cuh"
+#include "cuda/tma/coordinates.cuh"
 
 namespace foveal::cuda::sm90::wide {
 
 template <bool Gathers>
 FOVEAL_DEVICE void draw_tiles(const WideArguments& args, Storage& shared) {
-  TileWalk walk(args.problem, args.schedule, static_cast<int>(blockIdx.x) / args.team, true);
+  TileWalk walk(args.problem, args.schedule, static_cast<int>(blockIdx.x) / args.cluster_size,
+                true);
   const Tiling& tiling = args.schedule.tiling;
   const int panels = ceil_div(args.problem.d, kPanelChannels);
   Tile tile;
@@ -27,15 +28,15 @@ FOVEAL_DEVICE void draw_tiles(const WideArguments& args, Storage& shared) {
     shared.publish_tile(at, tile);
     if (tile.blocks == 0) return;
 
-    Corner corner = slab_corner(args, tile, rank_in_cluster());
-    corner.channel = lane_index() * kPanelChannels;
-    if (!is_first && lane_index() < panels) prefetch_box(args.q, corner);
+    BoxCoord coord = slab_coord(args, tile, rank_in_cluster());
+    coord.channel = lane_index() * kPanelChannels;
+    if (!is_first && lane_index() < panels) prefetch_box(args.q, coord);
     await_previous_kernel();
     shared.query_ring.await_empty(query_at);
     Barrier& landed = shared.query_ring.full[0];
     if (lane_index() == 0) landed.arrive_expecting(panels * args.slab_bytes<kPanelChannels>());
     if (lane_index() < panels)
-      copy_box(shared.queries.panels[lane_index()], args.q, corner, landed, !tile.is_partial());
+      copy_box(shared.queries.panels[lane_index()], args.q, coord, landed, !tile.is_partial());
     __syncwarp();
   }
 }
@@ -69,7 +70,7 @@ class Boxes {
   FOVEAL_DEVICE void copy() const {
     // Nothing can start before the first block is there, so the second must not hold it up.
     if (load_.is_early && load_.at.stage == 1) shared_.halves[0].await_full({});
-    if (args_.team == 1) return stream();
+    if (args_.cluster_size == 1) return stream();
     if (!load_.is_early && load_.tile.is_only_reader) prefetch();
     for (int half = 0; half < kHalves; ++half) multicast(half);
   }
@@ -105,21 +106,21 @@ class Boxes {
     __syncwarp();
   }
 
-  /// A team computes for long enough that its next block can reach L2 before the buffer is free.
+  /// A cluster computes for long enough that its next block can reach L2 before the buffer is free.
   FOVEAL_DEVICE void prefetch() const {
     shared_.halves[1].await_full({load_.at.stage, load_.at.parity ^ 1});
     for (int panel = rank_in_cluster(); row_ < kKeys && panel * kPanelChannels < channels_;
-         panel += args_.team) {
-      prefetch_box(map_, corner(panel));
+         panel += args_.cluster_size) {
+      prefetch_box(map_, coord(panel));
     }
   }
 
   FOVEAL_DEVICE void multicast(int half) const {
     const Panels panels = open(half);
     for (int panel = panels.first + rank_in_cluster(); row_ < kKeys && panel < panels.end;
-         panel += args_.team) {
-      multicast_box(shared_.buffers[load_.at.stage].panels[panel][row_], map_, corner(panel),
-                    landed(half), args_.team);
+         panel += args_.cluster_size) {
+      multicast_box(shared_.buffers[load_.at.stage].panels[panel][row_], map_, coord(panel),
+                    landed(half), args_.cluster_size);
     }
     __syncwarp();
   }
@@ -127,7 +128,7 @@ class Boxes {
   FOVEAL_DEVICE Barrier& landed(int half) const {
     return shared_.halves[half].full[load_.at.stage];
   }
-  FOVEAL_DEVICE Corner corner(int panel) const {
+  FOVEAL_DEVICE BoxCoord coord(int panel) const {
     return {slot_.outer, slot_.token, load_.tile.kv_head, panel * kPanelChannels};
   }
 
@@ -158,7 +159,7 @@ FOVEAL_DEVICE void for_each_load(const WideArguments& args, Storage& shared, Fil
     }
     shared.release_tile(tile_at);
   }
-  // A block's barriers have to outlive its team's last arrivals.
+  // A block's barriers have to outlive its cluster's last arrivals.
   for (int n = 0; n < kBuffers; ++n, at.advance()) {
     for (auto& ring : shared.halves) ring.await_empty(at);
   }

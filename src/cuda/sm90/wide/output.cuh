@@ -2,8 +2,8 @@
 // run this and nothing overlaps it, so its time is its count of instructions.
 #pragma once
 
-#include "cuda/epilogue.cuh"
-#include "cuda/output_runs.cuh"
+#include "cuda/epilogue/epilogue.cuh"
+#include "cuda/epilogue/output_runs.cuh"
 #include "cuda/sm90/wide/arguments.hpp"
 
 namespace foveal::cuda::sm90::wide {

@@ -1,37 +1,37 @@
 #include <algorithm>
 #include <array>
 
+#include "cuda/schedule/variants.hpp"
 #include "cuda/sm90/routes.hpp"
 #include "cuda/sm90/wide/arguments.hpp"
-#include "cuda/sm90/wide/rules.hpp"
-#include "cuda/variants.hpp"
+#include "cuda/tma/wide_rules.hpp"
 
 namespace foveal::cuda::sm90::wide {
 namespace {
 
-/// The share of the tensor cores' peak, by team.
+/// The share of the tensor cores' peak, by cluster.
 constexpr std::array kEfficiency{0.0, 0.62, 0.7};
 /// A block by itself is bound by memory, which prefers to be read a few whole rows at a time.
 constexpr int kStreamedBoxKeys = 32;
 
-/// `Variant::tile` is the team.
-TileShape tile_shape(const Problem& p, int team) {
+/// `Variant::tile` is the cluster.
+TileShape tile_shape(const Problem& p, int cluster_size) {
   const double flops = 2.0 * kSlabRows * kKeys * (std::max(p.d, kMaxDv) + kMaxDv);
-  const double bytes = 2.0 * kKeys * (p.d + (shares_values(p) ? 0 : p.dv)) / team;
+  const double bytes = 2.0 * kKeys * (p.d + (shares_values(p) ? 0 : p.dv)) / cluster_size;
   const int alignment = p.page_table && !gathers(p) ? box_keys(p, kKeys) : 1;
-  return {
-      .slab_rows = kSlabRows,
-      .slabs = team,
-      .block_keys = kKeys,
-      .key_alignment = alignment,
-      .workers = gpu(p.device).multiprocessors / team,
-      .block_seconds = std::max(flops / (kEfficiency.at(team) * kFlopRate), bytes / kBusyLoadRate),
-      .tile_seconds = 2.5e-6,
-      .memory_share = 1,
-      .most_queries = p.lists_keys() ? 1 : kMaxCount,
-      .channel_parts = kHalves,
-      .has_equal_tiles = p.lists_keys(),
-      .streaming_jobs = 2};
+  return {.slab_rows = kSlabRows,
+          .slabs = cluster_size,
+          .block_keys = kKeys,
+          .key_alignment = alignment,
+          .workers = gpu(p.device).multiprocessors / cluster_size,
+          .block_seconds =
+              std::max(flops / (kEfficiency.at(cluster_size) * kFlopRate), bytes / kBusyLoadRate),
+          .tile_seconds = 2.5e-6,
+          .memory_share = 1,
+          .most_queries = p.lists_keys() ? 1 : kMaxCount,
+          .channel_parts = kHalves,
+          .has_equal_tiles = p.lists_keys(),
+          .streaming_jobs = 2};
 }
 
 Kernel kernel_for(const Problem& p) {
@@ -66,17 +66,19 @@ void launch_variant(const Problem& source, Variant variant, std::byte* workspace
                     const Context& context) {
   const DeviceScope scope(source.device);
   const Problem p = as_scheduled(source);
-  const int team = variant.tile;
+  const int cluster_size = variant.tile;
   const Schedule schedule =
-      begin_schedule(p, tile_shape(source, team), variant.splits, workspace, context);
-  const Arguments described =
-      gathers(source) ? describe_for_gathering(p, schedule)
-                      : describe(p, schedule, box_keys(p, team == 1 ? kStreamedBoxKeys : kKeys));
-  const WideArguments arguments{described, team, shares_all_values(p), !has_plain_scores(p),
+      begin_schedule(p, tile_shape(source, cluster_size), variant.splits, workspace, context);
+  const TmaArguments described =
+      gathers(source)
+          ? describe_for_gathering(p, schedule)
+          : describe(p, schedule, box_keys(p, cluster_size == 1 ? kStreamedBoxKeys : kKeys));
+  const WideArguments arguments{described, cluster_size, shares_all_values(p), !has_plain_scores(p),
                                 source};
   const Kernel kernel = kernel_for(source);
   launch(kernel.function, &arguments,
-         {schedule.workers * team, kernel.threads, kernel.shared_bytes, team}, p.device, context);
+         {schedule.workers * cluster_size, kernel.threads, kernel.shared_bytes, cluster_size},
+         p.device, context);
   finish_schedule(p, schedule, context);
 }
 
@@ -98,7 +100,7 @@ Route wide_route() {
           .launch = wide::launch_variant,
           .reads_extra = true,
           .reads_scale_bytes = true,
-          .transforms_output = wide::transforms_output};
+          .transforms_output = cuda::wide::transforms_output};
 }
 
 }  // namespace foveal::cuda::sm90

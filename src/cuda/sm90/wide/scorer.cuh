@@ -1,11 +1,11 @@
 // The warpgroup that turns queries and keys into weights.
 #pragma once
 
-#include "cuda/gathered_rows.cuh"
-#include "cuda/scores.cuh"
 #include "cuda/sm90/wide/output.cuh"
 #include "cuda/sm90/wide/storage.cuh"
-#include "cuda/softmax.cuh"
+#include "cuda/softmax/online_softmax.cuh"
+#include "cuda/softmax/scores.cuh"
+#include "cuda/tma/gathered_rows.cuh"
 
 namespace foveal::cuda::sm90::wide {
 
@@ -45,7 +45,7 @@ class Scorer {
     const Row rows[2] = {row_of(args_.schedule.tiling, tile, first_row + row_in_warp(0)),
                          row_of(args_.schedule.tiling, tile, first_row + row_in_warp(1))};
     const KeyRange visible[2] = {visible_keys(p_, tile, rows[0]), visible_keys(p_, tile, rows[1])};
-    Softmax softmax(args_.general_scores ? 1 : p_.scale);
+    OnlineSoftmax softmax(args_.general_scores ? 1 : p_.scale);
     shared_.query_ring.await_full(query_at_);
 
     for (int first_key = uniform(tile.first_key); blocks-- > 0; first_key += kKeys) {
@@ -56,10 +56,10 @@ class Scorer {
       hide_outside(scores_, visible, first_key);
       if constexpr (kGathers) hide_unlisted(scores_, listed);
 
-      Operand<T, kKeys> weights;
+      Operand<T, kKeys> probs;
       Corrections corrections;
-      softmax.weigh(scores_, weights, corrections);
-      hand_over(weights, corrections, softmax, blocks == 0);
+      softmax.update(scores_, probs, corrections);
+      hand_over(probs, corrections, softmax, blocks == 0);
     }
   }
 
@@ -81,9 +81,9 @@ class Scorer {
     const uint2 listed = kGathers ? shared_.listed[key_at_.stage] : uint2{};
     // Keys that are values too are freed by the accumulators.
     await_products<1>();
-    if (!args_.shares_values) shared_.release_half(0, key_at_, args_.team);
+    if (!args_.shares_values) shared_.release_half(0, key_at_, args_.cluster_size);
     await_product<0>(scores_);
-    if (!args_.shares_values) shared_.release_half(1, key_at_, args_.team);
+    if (!args_.shares_values) shared_.release_half(1, key_at_, args_.cluster_size);
     advance_block(key_at_, args_);
     return listed;
   }
@@ -100,20 +100,20 @@ class Scorer {
     end_product();
   }
 
-  FOVEAL_DEVICE void hand_over(const Operand<T, kKeys>& weights, Corrections corrections,
-                               const Softmax& softmax, bool is_last) {
+  FOVEAL_DEVICE void hand_over(const Operand<T, kKeys>& probs, Corrections corrections,
+                               const OnlineSoftmax& softmax, bool is_last) {
     Handoff& handoff = shared_.handoffs[warp_];
     const int quad = lane_index() / 4;
     shared_.handoff_rings[warp_].await_empty(handoff_at_);
     FOVEAL_UNROLL
     for (int i = 0; i < kKeys / 16; ++i) {
-      const uint32_t* pairs = &weights.pairs[i * 4];
-      handoff.weights[i][lane_index()] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+      const uint32_t* pairs = &probs.pairs[i * 4];
+      handoff.probs[i][lane_index()] = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
     handoff.corrections[quad] = corrections.factors;
     if (is_last) {
-      handoff.totals[quad][0] = softmax.weight(0);
-      handoff.totals[quad][1] = softmax.weight(1);
+      handoff.totals[quad][0] = softmax.stats(0);
+      handoff.totals[quad][1] = softmax.stats(1);
     }
     __syncwarp();
     if (elected()) shared_.handoff_rings[warp_].full[0].arrive();

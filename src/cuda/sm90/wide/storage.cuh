@@ -1,11 +1,11 @@
 // The wide kernel's shared memory.
 #pragma once
 
-#include "cuda/gathered_rows.cuh"
-#include "cuda/sm90/rings.cuh"
 #include "cuda/sm90/wgmma.cuh"
 #include "cuda/sm90/wide/arguments.hpp"
-#include "cuda/weight.cuh"
+#include "cuda/softmax/row_stats.cuh"
+#include "cuda/tma/gathered_rows.cuh"
+#include "cuda/tma/rings.cuh"
 
 namespace foveal::cuda::sm90::wide {
 
@@ -39,10 +39,10 @@ FOVEAL_DEVICE void advance_block(Cursor<kBuffers>& at, const WideArguments& args
 
 /// What a scoring warp hands the two warps that accumulate its rows, in the order of its registers.
 struct Handoff {
-  uint4 weights[kKeys / 16][kWarpSize];
+  uint4 probs[kKeys / 16][kWarpSize];
   /// By quad: what the output so far is multiplied by, and after a tile's last block the totals.
   float2 corrections[kWarpSize / 4];
-  Weight totals[kWarpSize / 4][2];
+  RowStats totals[kWarpSize / 4][2];
 };
 
 struct Storage : TileQueue {
@@ -60,21 +60,21 @@ struct Storage : TileQueue {
   /// A half of fp8_bf16 has become bf16.
   Barrier widened[kHalves][kBuffers];
 
-  FOVEAL_DEVICE void init(int team, bool gathers) {
+  FOVEAL_DEVICE void init(int cluster_size, bool gathers) {
     tile_ring.init((1 + kHalves) * kWarpgroupWarps + kLoadingWarps);
     query_ring.init(kWarpgroupWarps);
     // A gathering warp arrives once for each lane's copies, and once for its `listed` bits.
     const int writers = gathers ? kLoadingWarps * (kWarpSize + 1) : 1;
-    for (auto& ring : halves) ring.init(team * kWarpgroupWarps, writers);
+    for (auto& ring : halves) ring.init(cluster_size * kWarpgroupWarps, writers);
     for (int i = 0; gathers && i < kHalves * kBuffers; ++i)
       widened[i / kBuffers][i % kBuffers].init(kWarpgroupWarps);
     for (auto& ring : handoff_rings) ring.init(kHalves);
     fence_async_proxy();
   }
 
-  /// Tells every block of the team that this warp is done with a half.
-  FOVEAL_DEVICE void release_half(int half, Cursor<kBuffers> at, int team) {
-    if (lane_index() < team) halves[half].empty[at.stage].arrive_in_block(lane_index());
+  /// Tells every block of the cluster that this warp is done with a half.
+  FOVEAL_DEVICE void release_half(int half, Cursor<kBuffers> at, int cluster_size) {
+    if (lane_index() < cluster_size) halves[half].empty[at.stage].arrive_in_block(lane_index());
   }
 };
 

@@ -3,13 +3,11 @@
 #pragma once
 
 #include "blocks.cuh"
-#include "cuda/sm90/async.cuh"
+#include "cuda/tma/async.cuh"
 
 namespace foveal::cuda::sm100 {
 
 using model::Mailbox;
-using sm90::Barrier;
-
 inline constexpr int kArchitecture = 90;
 
 class TensorMemory {
@@ -61,7 +59,7 @@ FOVEAL_DEVICE void await(Barrier& barrier, uint32_t parity, int line = __builtin
 FOVEAL_DEVICE void arrive(Barrier& barrier) {
   __syncwarp();
   model::tell(model::clock_of(barrier.address()), model::this_warp().heard);
-  if (sm90::elected()) barrier.arrive();
+  if (elected()) barrier.arrive();
   __syncwarp();
 }
 
@@ -139,7 +137,7 @@ FOVEAL_DEVICE void start_product(uint32_t sum, uint32_t left, uint64_t right, ui
 FOVEAL_DEVICE void commit(Barrier& barrier) {
   model::require_whole_warp(barrier.address());
   model::commit(model::clock_of(barrier.address()));
-  if (sm90::elected()) barrier.arrive();
+  if (elected()) barrier.arrive();
   __syncwarp();
 }
 

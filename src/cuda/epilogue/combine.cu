@@ -1,0 +1,206 @@
+// Joins the partial results of split keys, and zeroes the padding of a packed batch.
+#include <algorithm>
+
+#include "cuda/epilogue/epilogue.cuh"
+#include "cuda/ptx/encoders.cuh"
+#include "cuda/runtime/runtime.hpp"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kResidentBlocks = 8;
+constexpr int kChannelsPerThread = 4;
+/// Splits whose loads are in flight together.
+constexpr int kBurst = 4;
+constexpr int kMaxLanes = 8;
+
+/// Some channels of an output row.
+struct Piece {
+  int query;
+  int head;
+  int channel;
+};
+
+struct Arguments : ScheduledProblem {
+  int blocks_per_sequence;
+  /// Adjacent lanes that share out a piece's splits: a power of two. One joins them in key order.
+  int lanes;
+  Divisor pieces_per_row;
+  Divisor heads;
+};
+
+/// Shares the pieces of `queries` queries among `blocks` thread blocks.
+template <class Visit>
+FOVEAL_DEVICE void for_each_piece(const Arguments& args, int queries, int block, int blocks,
+                                  Visit visit) {
+  const int pieces = args.pieces_per_row.value();
+  const int shift = __ffs(args.lanes) - 1;
+  const int step = blocks * kThreads >> shift;
+  const int rows_per_step = args.pieces_per_row.quotient(step);
+  const int first = (block * kThreads + static_cast<int>(threadIdx.x)) >> shift;
+  int row = args.pieces_per_row.quotient(first);
+  for (int piece = first - row * pieces; row < queries * args.heads.value();) {
+    visit(Piece{args.heads.quotient(row), args.heads.remainder(row), piece * kChannelsPerThread});
+    piece += step - rows_per_step * pieces;
+    row += rows_per_step + (piece >= pieces ? 1 : 0);
+    piece -= piece >= pieces ? pieces : 0;
+  }
+}
+
+/// The whole warp calls this, on adjacent pieces of one row.
+template <class Block>
+FOVEAL_DEVICE void write_quantized(const Rows& out, Slot slot, Piece piece,
+                                   const float (&values)[kChannelsPerThread]) {
+  float largest = 0;
+  for (const float x : values) largest = Block::larger(largest, x);
+  const Block block(largest_across<Block, Block::kChannels / kChannelsPerThread>(largest),
+                    out.divisor());
+  store(out.row(slot, piece.head) + piece.channel * Block::kBits / 8, block.encode(values));
+  if (piece.channel % Block::kChannels != 0) return;
+  store(out.scale_at(slot, piece.head, piece.channel / Block::kChannels), block.scale);
+}
+
+template <class T>
+FOVEAL_DEVICE uint2 pack_four(float4 x) {
+  return {pack<T>(x.x, x.y), pack<T>(x.z, x.w)};
+}
+
+/// Where a piece goes, if one store of 16-bit numbers can write it.
+FOVEAL_DEVICE std::byte* packed_place(const Problem& p, Slot slot, Piece piece) {
+  std::byte* to = p.out.row(slot, piece.head) + piece.channel * 2;
+  const bool fits = (p.out.dtype == DType::f16 || p.out.dtype == DType::bf16) &&
+                    p.out.channel_stride == 2 && piece.channel + kChannelsPerThread <= p.dv &&
+                    reinterpret_cast<uintptr_t>(to) % sizeof(uint2) == 0;
+  return fits ? to : nullptr;
+}
+
+FOVEAL_DEVICE void write(const Problem& p, Slot slot, Piece piece, float4 output, float lse,
+                         std::byte* packed = nullptr) {
+  const float values[] = {output.x, output.y, output.z, output.w};
+  if (p.lse && piece.channel == 0) store(p.lse.at(slot.outer, slot.token, piece.head), lse);
+  if (packed != nullptr) {
+    const bool is_f16 = p.out.dtype == DType::f16;
+    return store(packed, is_f16 ? pack_four<Half>(output) : pack_four<BFloat>(output));
+  }
+  if (p.out.dtype == DType::fp8) return write_quantized<Fp8Block>(p.out, slot, piece, values);
+  if (p.out.dtype == DType::nvfp4) return write_quantized<Nvfp4Block>(p.out, slot, piece, values);
+  std::byte* row = p.out.row(slot, piece.head);
+  FOVEAL_UNROLL
+  for (int i = 0; i < kChannelsPerThread; ++i) {
+    const int channel = piece.channel + i;
+    if (channel < p.dv) store_number(row + channel * p.out.channel_stride, p.out.dtype, values[i]);
+  }
+}
+
+/// A piece of a result over some keys. It starts empty, and joining an empty one changes no bit.
+struct Partial {
+  RowStats stats;
+  float4 sum{};
+
+  FOVEAL_DEVICE void join(const Partial& later) {
+    const Join join(stats, later.stats);
+    stats = join.stats;
+    sum = {join(sum.x, later.sum.x), join(sum.y, later.sum.y), join(sum.z, later.sum.z),
+           join(sum.w, later.sum.w)};
+  }
+
+  FOVEAL_DEVICE Partial of_lane(uint32_t lanes, int distance) const {
+    const auto get = [&](float x) { return __shfl_xor_sync(lanes, x, distance); };
+    return {{get(stats.max), get(stats.sum)}, {get(sum.x), get(sum.y), get(sum.z), get(sum.w)}};
+  }
+};
+
+FOVEAL_DEVICE void combine(const Arguments& args, const Split& split, Piece piece) {
+  const Sequence& s = split.sequence;
+  const Problem& p = args.problem;
+  const Partials& partials = args.schedule.partials;
+  const int lane = lane_index() & (args.lanes - 1);
+  const int own_parts = (split.count - lane + args.lanes - 1) >> (__ffs(args.lanes) - 1);
+  const int rows = s.queries * p.heads;
+  const int64_t first =
+      split.first_partial + int64_t{lane} * rows + (piece.query * p.heads + piece.head);
+  const int64_t step = int64_t{args.lanes} * rows;
+  const RowStats* stats = &partial_stats(partials, first);
+  const float* channels = partials.outputs + first * partials.stride + piece.channel;
+  const Slot slot = query_slot(p, s, piece.query);
+  std::byte* packed = packed_place(p, slot, piece);
+
+  // Nothing overlaps what follows, so its time is its count of instructions.
+  await_previous_kernel();
+  Partial whole;
+  for (int left = own_parts; left > 0; left -= kBurst) {
+    Partial parts[kBurst];
+    FOVEAL_UNROLL
+    for (int n = 0; n < kBurst; ++n, stats += step, channels += step * partials.stride) {
+      if (n < left) parts[n] = {*stats, *reinterpret_cast<const float4*>(channels)};
+    }
+    FOVEAL_UNROLL
+    for (int n = 0; n < kBurst && n < left; ++n) whole.join(parts[n]);
+  }
+  const uint32_t peers = ((1U << args.lanes) - 1) << (lane_index() - lane);
+  for (int distance = 1; distance < args.lanes; distance *= 2)
+    whole.join(whole.of_lane(peers, distance));
+  if (lane != 0) return;
+
+  const Normalizer normalizer(p, piece.head, whole.stats);
+  const float factor = normalizer.factor;
+  const float4 sum = whole.sum;
+  float4 output{sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
+  if (p.out_rotation.pairs > 0) {
+    const Angles angles(p, slot, piece.channel);
+    angles.unrotate(0, output.x, output.y);
+    angles.unrotate(1, output.z, output.w);
+  }
+  write(p, slot, piece, output, normalizer.lse, packed);
+}
+
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    combine_kernel(const __grid_constant__ Arguments args) {
+  const Problem& p = args.problem;
+  const int blocks_each = args.blocks_per_sequence;
+  const int block = static_cast<int>(blockIdx.x);
+  const int blocks = static_cast<int>(gridDim.x);
+  // Without metadata a thread finds its first piece while the attention kernel still runs. It
+  // uses nothing of a sequence but where its queries are.
+  admit_next_kernel();
+  if (args.schedule.metadata.splits != nullptr || p.q_offsets) await_previous_kernel();
+  const int first_split = args.schedule.whole_sequences;
+  for (int index = first_split + block / blocks_each; index < p.batch;
+       index += blocks / blocks_each) {
+    const Split split = split_of(p, args.schedule, index);
+    if (split.count == 1) continue;
+    for_each_piece(args, split.sequence.queries, block % blocks_each, blocks_each,
+                   [&](Piece piece) { combine(args, split, piece); });
+  }
+  if (!p.q_offsets) return;
+  const int padding = first_padding_token(p);
+  for_each_piece(args, p.q.token_count - padding, block, blocks, [&](Piece piece) {
+    write(p, {0, padding + piece.query}, piece, {}, -kInfinity);
+  });
+}
+
+}  // namespace
+
+void finish_schedule(const Problem& p, const Schedule& schedule, const Context& context) {
+  if (schedule.splits == 1 && !p.q_offsets) return;
+  const int most_blocks = kResidentBlocks * gpu(p.device).multiprocessors;
+  const int sequences = clamp(p.batch - schedule.whole_sequences, 1, most_blocks);
+  const int pieces_per_row = ceil_div(p.dv, kChannelsPerThread);
+  const int64_t pieces = int64_t{p.max_queries} * p.heads * pieces_per_row;
+  // More lanes shorten the chain of joins, as long as the device has threads to spare.
+  const int splits = schedule.splits == 0 ? kMaxLanes * kBurst : schedule.splits;
+  int lanes = 1;
+  while (!p.batch_invariant && !is_quantized(p.out.dtype) && lanes < kMaxLanes &&
+         lanes * kBurst < splits &&
+         2 * lanes * pieces <= int64_t{most_blocks / sequences} * kThreads) {
+    lanes *= 2;
+  }
+  const auto blocks_each = static_cast<int>(
+      clamp<int64_t>(ceil_div<int64_t>(pieces * lanes, kThreads), 1, most_blocks / sequences));
+  launch(combine_kernel,
+         {{p, schedule}, blocks_each, lanes, Divisor(pieces_per_row), Divisor(p.heads)},
+         {sequences * blocks_each, kThreads}, p.device, context);
+}
+
+}  // namespace foveal::cuda

@@ -1,0 +1,40 @@
+// Kernels in which a warp takes one row at a time.
+#pragma once
+
+#include "cuda/ptx/ptx.cuh"
+#include "cuda/runtime/runtime.hpp"
+
+namespace foveal::cuda {
+
+inline constexpr int kRowWarps = 4;
+inline constexpr int kRowThreads = kRowWarps * kWarpSize;
+
+FOVEAL_SHARED int64_t row_count(const Rows& rows, int heads) {
+  return int64_t{rows.outer_count} * rows.token_count * heads;
+}
+
+inline Grid grid_for_rows(int64_t rows, Device device) {
+  const int most_blocks = 16 * gpu(device).multiprocessors;
+  return {static_cast<int>(clamp<int64_t>(ceil_div<int64_t>(rows, kRowWarps), 1, most_blocks)),
+          kRowThreads};
+}
+
+/// Calls `visit(slot, head)` on this warp's share of the rows.
+template <class Visit>
+FOVEAL_DEVICE void for_each_row(const Rows& rows, int heads, Visit visit) {
+  for (int64_t row = blockIdx.x * kRowWarps + warp_index(); row < row_count(rows, heads);
+       row += gridDim.x * kRowWarps) {
+    const int64_t token = row / heads;
+    visit(Slot{static_cast<int>(token / rows.token_count),
+               static_cast<int>(token % rows.token_count)},
+          static_cast<int>(row % heads));
+  }
+}
+
+/// Calls `visit(channel)` on this lane's share of a row.
+template <class Visit>
+FOVEAL_DEVICE void for_each_channel(int channels, Visit visit) {
+  for (int channel = lane_index(); channel < channels; channel += kWarpSize) visit(channel);
+}
+
+}  // namespace foveal::cuda

@@ -1,0 +1,170 @@
+// Plans a ragged batch on the device, so that a captured graph follows the lengths it is replayed
+// with: long sequences are split, and the costliest jobs are dealt first.
+#include "cuda/runtime/runtime.hpp"
+#include "cuda/schedule/tiles.cuh"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+/// Jobs are sorted by cost into this many ranks: the first half dense, the second streaming.
+constexpr int kRanks = 2 * kWarpSize;
+/// Up to this many rows a key head, a job is bound by memory and its partial result is small.
+constexpr int kStreamingRows = 32;
+constexpr int kLeastBlocksPerJob = 2;
+
+using Count = unsigned long long;
+
+/// What one sequence asks for.
+struct Demand {
+  Sequence s;
+  int tiles = 0;
+  int rows = 0;
+  int most_blocks = 0;
+  int chunks = 0;
+  Count blocks = 0;
+  bool streams = true;
+
+  Demand() = default;
+  FOVEAL_DEVICE Demand(const Problem& p, const Tiling& tiling, int index)
+      : s(sequence_of(p, index)) {
+    if (s.queries == 0) return;
+    const int row_tiles = tiling.row_tiles(s.queries);
+    const KeyRange first = tiling.window(p, s, 0);
+    const KeyRange last = tiling.window(p, s, row_tiles - 1);
+    tiles = row_tiles * p.kv_heads;
+    rows = s.queries * p.heads;
+    most_blocks = max(tiling.blocks(first), tiling.blocks(last));
+    chunks = tiling.chunks({first.lo, last.hi}).size();
+    blocks = Count{1} * tiles * (tiling.blocks(first) + tiling.blocks(last)) / 2;
+    streams = rows <= kStreamingRows * p.kv_heads;
+  }
+
+  /// `share` is the blocks that each worker would get in a perfect balance.
+  FOVEAL_DEVICE int splits(const Problem& p, const Schedule& schedule, int share) const {
+    if (schedule.splits != 0) return schedule.splits;
+    // Splitting a dense job costs more than a little imbalance.
+    const int longest = streams ? share / schedule.streaming_jobs : share + share / 4;
+    const int limit = max(longest, kLeastBlocksPerJob);
+    if (most_blocks <= limit) return 1;
+    return p.batch_invariant ? chunks : ceil_div(most_blocks, limit);
+  }
+};
+
+class Planner {
+ public:
+  FOVEAL_DEVICE Planner(const Problem& p, const Schedule& schedule) : p_(p), schedule_(schedule) {
+    if (threadIdx.x < p.batch) own_ = Demand(p, schedule.tiling, static_cast<int>(threadIdx.x));
+  }
+
+  /// Calls `visit(index, demand)` on this thread's sequences.
+  template <class Visit>
+  FOVEAL_DEVICE void for_each(Visit visit) const {
+    for (int index = static_cast<int>(threadIdx.x); index < p_.batch; index += kThreads) {
+      visit(index, index < kThreads ? own_ : Demand(p_, schedule_.tiling, index));
+    }
+  }
+
+  /// The sum of `term(demand)` over the batch, in every thread.
+  template <class Term>
+  FOVEAL_DEVICE Count sum(Term term) const {
+    __shared__ Count by_warp[kThreads / kWarpSize];
+    Count total = 0;
+    for_each([&](int, const Demand& demand) { total += term(demand); });
+    for (int step = 1; step < kWarpSize; step *= 2)
+      total += __shfl_xor_sync(kWholeWarp, total, step);
+    __syncthreads();
+    by_warp[threadIdx.x / kWarpSize] = total;
+    __syncthreads();
+    total = 0;
+    for (const Count part : by_warp) total += part;
+    return total;
+  }
+
+ private:
+  const Problem& p_;
+  const Schedule& schedule_;
+  Demand own_;
+};
+
+/// Steps of a quarter octave, the costliest first.
+FOVEAL_DEVICE int rank_of(const Demand& demand, int splits) {
+  const float blocks =
+      __fdividef(static_cast<float>(demand.most_blocks), static_cast<float>(splits));
+  const int steps = static_cast<int>(4 * __log2f(fmaxf(blocks, 1)));
+  return (demand.streams ? kRanks : kRanks / 2) - 1 - min(steps, kRanks / 2 - 1);
+}
+
+/// Turns each rank's count into the sum of those before it. One warp calls it.
+FOVEAL_DEVICE Metadata::Totals accumulate(Count (&ranks)[kRanks]) {
+  Count totals[2];
+  Count earlier = 0;
+  FOVEAL_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    Count& rank = ranks[half * kWarpSize + lane_index()];
+    Count running = rank;
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      const Count below = __shfl_up_sync(kWholeWarp, running, step);
+      if (lane_index() >= step) running += below;
+    }
+    rank = earlier + running - rank;
+    totals[half] = earlier += __shfl_sync(kWholeWarp, running, kWarpSize - 1);
+  }
+  return {.jobs = static_cast<int>(totals[1]), .dense_jobs = static_cast<int>(totals[0])};
+}
+
+__global__ void __launch_bounds__(kThreads)
+    balance_kernel(const __grid_constant__ ScheduledProblem arguments) {
+  const Problem& p = arguments.problem;
+  const Schedule& schedule = arguments.schedule;
+  // A rank counts sequences in its high half and jobs in its low half: one atomic hands out both.
+  __shared__ Count ranks[kRanks];
+  __shared__ Count partial_rows;
+  if (threadIdx.x < kRanks) ranks[threadIdx.x] = 0;
+  if (threadIdx.x == 0) partial_rows = 0;
+  await_previous_kernel();
+  if (threadIdx.x == 0) *schedule.counter = 0;
+  if (schedule.metadata.entries == nullptr) return;
+
+  const Planner planner(p, schedule);
+  const Count blocks = planner.sum([](const Demand& demand) { return demand.blocks; });
+  constexpr int kMaxShare = kMaxCount / 2;
+  int share = static_cast<int>(fminf(static_cast<float>(blocks) / schedule.workers + 1, kMaxShare));
+  const auto partials_of = [&](const Demand& demand) {
+    const int splits = demand.splits(p, schedule, share);
+    return splits > 1 ? Count{1} * demand.rows * splits : 0;
+  };
+  const auto entry_of = [&](const Demand& demand, int splits) {
+    return atomicAdd(&ranks[rank_of(demand, splits)], Count{1} << 32 | demand.tiles * splits);
+  };
+
+  // Offsets that overlap can claim more than the whole batch has room for: then nothing runs.
+  if (planner.sum([](const Demand& demand) { return demand.rows; }) > p.query_tokens() * p.heads) {
+    if (threadIdx.x == 0) *schedule.metadata.totals = {};
+    planner.for_each([&](int index, const Demand&) { schedule.metadata.splits[index] = {}; });
+    return;
+  }
+  while (planner.sum(partials_of) > schedule.partials.capacity) share *= 2;
+
+  planner.for_each([&](int index, const Demand& demand) {
+    const int splits = demand.splits(p, schedule, share);
+    const Count first_partial = splits > 1 ? atomicAdd(&partial_rows, partials_of(demand)) : 0;
+    schedule.metadata.splits[index] = {demand.s, static_cast<int64_t>(first_partial), splits};
+    entry_of(demand, splits);
+  });
+  __syncthreads();
+  if (threadIdx.x < kWarpSize) *schedule.metadata.totals = accumulate(ranks);
+  __syncthreads();
+  planner.for_each([&](int index, const Demand& demand) {
+    const Count place = entry_of(demand, demand.splits(p, schedule, share));
+    schedule.metadata.entries[place >> 32] = {static_cast<int>(place), index};
+  });
+}
+
+}  // namespace
+
+void balance(const Problem& p, const Schedule& schedule, const Context& context) {
+  launch(balance_kernel, {p, schedule}, {.threads = kThreads}, p.device, context);
+}
+
+}  // namespace foveal::cuda

@@ -1,0 +1,152 @@
+#include "cuda/schedule/schedule.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/fail.hpp"
+#include "core/step.hpp"
+#include "cuda/runtime/runtime.hpp"
+#include "cuda/schedule/tile_stats.hpp"
+
+namespace foveal::cuda {
+namespace {
+
+/// Hands out aligned pieces of the workspace. With a null one it only counts.
+class Carver {
+ public:
+  explicit Carver(std::byte* workspace) : workspace_(workspace) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    std::byte* piece = workspace_ == nullptr ? nullptr : workspace_ + used_;
+    used_ += round_up(count * sizeof(T), kWorkspaceAlignment);
+    return reinterpret_cast<T*>(piece);
+  }
+  [[nodiscard]] size_t used() const { return used_; }
+
+ private:
+  std::byte* workspace_;
+  size_t used_ = 0;
+};
+
+/// The part of a schedule that `balance` writes.
+void lay_out_plan(const Problem& p, Schedule& schedule, Carver& carver) {
+  schedule.counter = carver.take<uint32_t>(1);
+  if (schedule.jobs > 0) return;
+  schedule.metadata = {carver.take<Metadata::Totals>(1), carver.take<Metadata::Entry>(p.batch),
+                       carver.take<Split>(p.batch)};
+}
+
+Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& carver) {
+  Schedule schedule{.tiling = tiling_of(p, shape),
+                    .workers = shape.workers,
+                    .streaming_jobs = shape.streaming_jobs,
+                    .splits = splits};
+  const int64_t rows = p.query_tokens() * p.heads;
+  const int64_t resident_rows = int64_t{shape.workers} * schedule.tiling.tile_rows();
+  Partials& partials = schedule.partials;
+  const bool is_static = splits != 0 && can_split_statically(p, shape);
+
+  if (has_use_for_metadata(p, shape) && !is_static) {
+    lay_out_plan(p, schedule, carver);
+    const int most_blocks = ceil_div(p.max_keys, shape.block_keys);
+    if (splits > 1) partials.capacity = rows * splits;
+    if (splits == 0) partials.capacity = std::min(rows * most_blocks, 2 * resident_rows);
+  } else {
+    const TileStats tile_stats(p, shape);
+    schedule.jobs = static_cast<int>(tile_stats.jobs(splits));
+    if (splits > 1) {
+      schedule.whole_sequences = tile_stats.whole_sequences;
+      partials.capacity =
+          int64_t{p.batch - tile_stats.whole_sequences} * p.max_queries * p.heads * splits;
+    }
+    schedule.row_tiles = schedule.tiling.row_tiles(p.max_queries);
+    if (is_static) schedule.workers = static_split_workers(p, shape, splits);
+    schedule.workers = std::min(schedule.workers, schedule.jobs);
+    const bool is_even = tile_stats.is_even() && !p.key_ranges;
+    if (is_even) schedule.tiling.section_heads = Divisor(1);
+    if (!is_even && schedule.jobs > schedule.workers) lay_out_plan(p, schedule, carver);
+  }
+
+  const int64_t partial_rows =
+      partials.capacity + (p.batch_invariant ? resident_rows * shape.channel_parts : 0);
+  partials.stride = round_up(p.dv, 8);
+  partials.stats = carver.take<float>(partial_rows * 2);
+  partials.outputs = carver.take<float>(partial_rows * partials.stride);
+  return schedule;
+}
+
+Step::State::Kind kind_of(const Problem& p, const Schedule& schedule, const Context& context) {
+  const auto address = [](const void* pointer) { return reinterpret_cast<int64_t>(pointer); };
+  const Tiling& tiling = schedule.tiling;
+  // A graph has to make its own schedule, since it is replayed with other lengths.
+  Step::State::Kind kind{p.device.index, address(context.stream), capture_id(context)};
+  kind.insert(kind.end(), {p.batch, p.heads, p.kv_heads, p.max_queries, p.max_keys, p.q.token_count,
+                           p.k.token_count});
+  kind.insert(kind.end(), {p.before, p.after, p.has_q_start, p.q_start, p.batch_invariant});
+  kind.insert(kind.end(), {tiling.slabs, tiling.slab_queries, tiling.slab_heads.value(),
+                           tiling.block_keys.value(), tiling.key_alignment.value()});
+  kind.insert(kind.end(), {schedule.workers, schedule.streaming_jobs, schedule.splits,
+                           schedule.partials.capacity});
+  for (const View<1>& array : {p.q_offsets, p.kv_offsets, p.kv_lengths, p.q_starts}) {
+    kind.insert(kind.end(), {address(array.data), array.strides[0]});
+  }
+  return kind;
+}
+
+/// Moves the plan into the step's memory, and makes it unless an earlier call has.
+void balance_once(const Problem& p, Schedule& schedule, Step::State& step, const Context& context) {
+  const Step::State::Kind kind = kind_of(p, schedule, context);
+  if (const auto known = step.schedules.find(kind); known != step.schedules.end()) {
+    Carver carver(known->second);
+    return lay_out_plan(p, schedule, carver);
+  }
+  Schedule sized = schedule;
+  Carver measure(nullptr);
+  lay_out_plan(p, sized, measure);
+  std::byte* memory = step.take(measure.used());
+  if (memory == nullptr) return balance(p, schedule, context);
+  Carver carver(memory);
+  lay_out_plan(p, schedule, carver);
+  balance(p, schedule, context);
+  step.schedules.emplace(kind, memory);
+}
+
+}  // namespace
+
+Divisor::Divisor(int value)
+    : value_(value), shift_(31 + static_cast<int>(std::bit_width(value - 1U))) {
+  multiplier_ = static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift_, value));
+}
+
+bool shares_values(const Problem& p) {
+  return p.v.data == p.k.data && p.dv <= p.d && p.v.outer_stride == p.k.outer_stride &&
+         p.v.token_stride == p.k.token_stride && p.v.head_stride == p.k.head_stride;
+}
+
+Refusal too_many_rows(const Problem& p) {
+  if (p.query_tokens() * p.heads <= kMaxCount) return std::nullopt;
+  return fmt::format("it takes at most {} query rows, not {}", kMaxCount,
+                     p.query_tokens() * p.heads);
+}
+
+size_t schedule_bytes(const Problem& p, const TileShape& shape, int splits) {
+  Carver carver(nullptr);
+  lay_out(p, shape, splits, carver);
+  return carver.used();
+}
+
+Schedule begin_schedule(const Problem& p, const TileShape& shape, int splits, std::byte* workspace,
+                        const Context& context) {
+  Carver carver(workspace);
+  Schedule schedule = lay_out(p, shape, splits, carver);
+  if (schedule.counter == nullptr) return schedule;
+  if (context.step == nullptr) {
+    balance(p, schedule, context);
+  } else {
+    balance_once(p, schedule, context.step->state(), context);
+  }
+  return schedule;
+}
+
+}  // namespace foveal::cuda

@@ -1,0 +1,42 @@
+// What the host knows of a problem's tiles, for its estimates and for its schedule.
+#pragma once
+
+#include "cuda/schedule/schedule.hpp"
+
+namespace foveal::cuda {
+
+int64_t bytes_per_key(const Problem& p);
+
+/// What the host can guess of a sequence.
+Sequence typical_sequence(const Problem& p);
+
+Tiling tiling_of(const Problem& p, const TileShape& shape);
+
+/// Whether the device can decide on splits and order, from lengths that only it may know.
+bool has_use_for_metadata(const Problem& p, const TileShape& shape);
+
+/// Whether it can do without that by splitting each sequence alike, whatever its length.
+bool can_split_statically(const Problem& p, const TileShape& shape);
+
+/// The workers of a static split: a multiple of a sequence's jobs, so that each round shares out
+/// whole sequences.
+int static_split_workers(const Problem& p, const TileShape& shape, int splits);
+
+/// The tiles of a problem before its keys are split.
+struct TileStats {
+  int64_t tiles = 0;
+  int most_blocks = 1;
+  double mean_blocks = 0;
+  /// The first sequences, which fill rounds of the workers without being split, and their tiles.
+  int whole_sequences = 0;
+  int64_t whole_tiles = 0;
+
+  TileStats(const Problem& p, const TileShape& shape);
+
+  [[nodiscard]] bool is_even() const { return mean_blocks > 0.9 * most_blocks; }
+  [[nodiscard]] int64_t jobs(int splits) const {
+    return whole_tiles + (tiles - whole_tiles) * splits;
+  }
+};
+
+}  // namespace foveal::cuda

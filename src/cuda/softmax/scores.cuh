@@ -1,0 +1,135 @@
+// From a block of dot products to the scores that the softmax sees.
+#pragma once
+
+#include "cuda/ptx/fragment.cuh"
+#include "cuda/schedule/tiles.cuh"
+
+namespace foveal::cuda {
+
+/// Sets the scores outside each row's range to -inf. Blocks inside all ranges cost one vote.
+template <int Keys>
+FOVEAL_DEVICE void hide_outside(Fragment<Keys>& scores, const KeyRange (&visible)[2],
+                                int first_key) {
+  const bool inside = first_key >= max(visible[0].lo, visible[1].lo) &&
+                      first_key + Keys <= min(visible[0].hi, visible[1].hi);
+  if (__all_sync(kWholeWarp, inside)) return;
+
+  // One bit per element: the compiler turns the tests into a single move to predicates.
+  constexpr int kWords = ceil_div(Fragment<Keys>::kPerRow, 32);
+  const auto elements_before = [&](int key, int word) {
+    const int column = key - first_key - first_column();
+    const int count = (column >> 3) * 2 + min(column & 7, 2) - word * 32;
+    return __funnelshift_lc(~0U, 0, max(count, 0));
+  };
+  FOVEAL_UNROLL
+  for (int row = 0; row < 2; ++row) {
+    FOVEAL_UNROLL
+    for (int word = 0; word < kWords; ++word) {
+      const uint32_t shown =
+          elements_before(visible[row].hi, word) & ~elements_before(visible[row].lo, word);
+      FOVEAL_UNROLL
+      for (int n = word * 32; n < min(Fragment<Keys>::kPerRow, word * 32 + 32); ++n) {
+        if ((shown & 1U << n % 32) == 0) scores(row, n) = -kInfinity;
+      }
+    }
+  }
+}
+
+/// Calls `apply(score, address)` with each score's element of a bias or mask.
+template <int Keys, class Apply>
+FOVEAL_DEVICE void for_each_entry(Fragment<Keys>& scores, const View<4>& table, const Sequence& s,
+                                  const Row (&rows)[2], int first_key, Apply apply) {
+  const int key = first_key + first_column();
+  const std::byte* entries[2] = {table.at(s.index, rows[0].head, rows[0].query, key),
+                                 table.at(s.index, rows[1].head, rows[1].query, key)};
+  scores.for_each([&](int row, int n, float& x) {
+    if (column_step(n) < s.keys - key) apply(x, entries[row] + column_step(n) * table.strides[3]);
+  });
+}
+
+/// Adds a whole block of an aligned bias, two keys a load.
+template <class Element, int Keys>
+FOVEAL_DEVICE void add_bias_pairs(Fragment<Keys>& scores, const View<4>& bias, const Sequence& s,
+                                  const Row (&rows)[2], int first_key) {
+  FOVEAL_UNROLL
+  for (int row = 0; row < 2; ++row) {
+    const std::byte* entries =
+        bias.at(s.index, rows[row].head, rows[row].query, first_key + first_column());
+    FOVEAL_UNROLL
+    for (int n = 0; n < Fragment<Keys>::kPerRow; n += 2) {
+      const std::byte* at = entries + column_step(n) * sizeof(Element);
+      float2 pair;
+      if constexpr (sizeof(Element) == 4) {
+        pair = __ldg(reinterpret_cast<const float2*>(at));
+      } else {
+        pair = unpack<Element>(__ldg(reinterpret_cast<const uint32_t*>(at)));
+      }
+      scores(row, n) = __fadd_rn(scores(row, n), pair.x);
+      scores(row, n + 1) = __fadd_rn(scores(row, n + 1), pair.y);
+    }
+  }
+}
+
+template <class Element, int Keys>
+FOVEAL_DEVICE void add_bias(Fragment<Keys>& scores, const View<4>& bias, const Sequence& s,
+                            const Row (&rows)[2], int first_key) {
+  const auto offsets = reinterpret_cast<uint64_t>(bias.at(0, 0, 0, first_key)) | bias.strides[0] |
+                       bias.strides[1] | bias.strides[2];
+  const bool in_pairs = bias.strides[3] == sizeof(Element) && offsets % (2 * sizeof(Element)) == 0;
+  if (in_pairs && first_key + Keys <= s.keys) {
+    add_bias_pairs<Element>(scores, bias, s, rows, first_key);
+  } else {
+    for_each_entry(scores, bias, s, rows, first_key, [](float& x, const std::byte* entry) {
+      x = __fadd_rn(x, static_cast<float>(load<Element>(entry)));
+    });
+  }
+}
+
+/// Applies scale, softcap, alibi, bias and mask. `T` is q's type, which a bias may have.
+template <class T, int Keys>
+FOVEAL_DEVICE void apply_score_options(Fragment<Keys>& scores, const Problem& p, const Sequence& s,
+                                       const Row (&rows)[2], int first_key) {
+  // The quick tanh is off by 2e-7 of the cap, which 16-bit weights do not notice up to here.
+  constexpr float kLargestQuickCap = sizeof(T) == 2 ? 128 : 0;
+  if (p.softcap > 0 && p.softcap <= kLargestQuickCap) {
+    const float slope = __fdividef(2 * kLog2E * p.scale, p.softcap);
+    scores.for_each([&](int, int, float& x) {
+      x = fmaf(-2 * p.softcap, fast_reciprocal(fast_exp2(x * slope) + 1), p.softcap);
+    });
+  } else if (p.softcap != 0) {
+    const float slope = __fdividef(p.scale, p.softcap);
+    scores.for_each([&](int, int, float& x) { x = __fmul_rn(p.softcap, tanhf(x * slope)); });
+  } else {
+    scores.for_each([&](int, int, float& x) { x = __fmul_rn(x, p.scale); });
+  }
+  if (p.alibi) {
+    const int64_t lead = s.q_start - first_key - first_column();
+    const float slopes[2] = {p.alibi.number(rows[0].head), p.alibi.number(rows[1].head)};
+    const float leads[2] = {__ll2float_rn(lead + rows[0].query),
+                            __ll2float_rn(lead + rows[1].query)};
+    scores.for_each([&](int row, int n, float& x) {
+      x = fmaf(-slopes[row], fabsf(leads[row] - static_cast<float>(column_step(n))), x);
+    });
+  }
+  if (p.bias) {
+    if (p.bias.dtype == DType::f32) {
+      add_bias<float>(scores, p.bias, s, rows, first_key);
+    } else if constexpr (std::is_same_v<T, float>) {
+      // 16-bit queries that were widened.
+      for_each_entry(scores, p.bias, s, rows, first_key, [&](float& x, const std::byte* entry) {
+        const bool is_half = p.bias.dtype == DType::f16;
+        x = __fadd_rn(x,
+                      is_half ? __half2float(load<Half>(entry)) : from_bf16(load<uint16_t>(entry)));
+      });
+    } else {
+      add_bias<T>(scores, p.bias, s, rows, first_key);
+    }
+  }
+  if (p.mask) {
+    for_each_entry(scores, p.mask, s, rows, first_key, [](float& x, const std::byte* entry) {
+      x = load<uint8_t>(entry) != 0 ? x : -kInfinity;
+    });
+  }
+}
+
+}  // namespace foveal::cuda
