@@ -17,6 +17,7 @@ struct Framework {
         admit(method("admit")),
         empty(method("empty")),
         empty_like(method("empty_like")),
+        mark_written(method("mark_written")),
         dtype_name(method("dtype_name")),
         describe(method("describe")),
         is_mutable(nb::cast<bool>(adapter.attr("is_mutable"))),
@@ -38,6 +39,8 @@ struct Framework {
   nb::handle empty;
   /// A quicker `empty`, for a result that is laid out as the given array is.
   nb::handle empty_like;
+  /// Tells a framework that counts an array's changes of one.
+  nb::handle mark_written;
   /// Only for NumPy, whose arrays are read as buffers.
   nb::handle dtype_name;
   /// Only for foveal.webgpu, whose arrays have no memory that a protocol could point to.
@@ -204,6 +207,7 @@ Memory Arrays::open(std::string_view name, nb::handle array, Access access) {
   if (access == Access::write && !(memory.writable && framework.is_mutable && admitted.is(array))) {
     refuse(PyExc_ValueError, "{} cannot be written in place, expected a writable array", name);
   }
+  if (access == Access::write && framework.mark_written) written_.push_back(admitted);
   return memory;
 }
 
@@ -275,6 +279,10 @@ Context Arrays::context() {
     return workspace.tensor.data;
   };
   return context;
+}
+
+void Arrays::mark_written() const {
+  for (const nb::handle array : written_) framework_of(array.type()).mark_written(array);
 }
 
 nb::object Arrays::finish(const Result& result) {

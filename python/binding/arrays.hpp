@@ -56,8 +56,11 @@ class Arrays {
   template <class Work>
   void run(const Work& work) {
     Context context = this->context();
-    const nb::gil_scoped_release unlocked;
-    work(context);
+    {
+      const nb::gil_scoped_release unlocked;
+      work(context);
+    }
+    mark_written();
   }
   /// What to return for a result whose work has been queued.
   nb::object finish(const Result& result);
@@ -67,6 +70,7 @@ class Arrays {
   Memory open_admitted(std::string_view name, const Framework& framework, nb::handle array);
   nb::object empty(DType dtype, std::span<const std::int64_t> shape);
   Context context();
+  void mark_written() const;
 
   nb::handle first_;
   /// Set once the first array is known to be a plain one.
@@ -75,6 +79,8 @@ class Arrays {
   bool on_host_ = true;
   void* stream_ = nullptr;
   std::vector<nb::object> kept_;
+  /// Those of `kept_` that the call writes, if their framework wants to know.
+  std::vector<nb::handle> written_;
 };
 
 /// The quantized dtype that `format` names.

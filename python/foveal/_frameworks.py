@@ -99,6 +99,8 @@ class PyTorch(Adapter):
     def __init__(self, torch: Any) -> None:
         self.torch = torch
         self.empty_like = torch.empty_like
+        # Autograd then refuses a backward pass that saved the old values.
+        self.mark_written = torch.autograd.graph.increment_version
         self.exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 
     def admit(self, name: str, array: Array) -> Array:
