@@ -4,6 +4,7 @@ through DLPack, so one build serves every version of PyTorch."""
 import ctypes
 import functools
 import inspect
+import math
 from typing import Any, Sequence  # noqa: UP035  (older schemas are inferred from this one only)
 
 import torch
@@ -36,7 +37,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, heads_first: bool 
     """`foveal.attention`, through the dispatcher if that has anything to do. Its round trip costs
     as much as four small calls. `heads_first` is the order of the result in memory."""
     if forward_ad._current_level >= 0:
-        _refuse_tangents(q, k, v, *options.values())
+        refuse_tangents(q, k, v, *options.values())
     if not _needs_dispatcher(q, k, v, options):
         return _compute(q, k, v, options, heads_first)
     given = {name: value for name, value in options.items() if value is not None}
@@ -67,7 +68,7 @@ def _require_grad(*inputs: Any) -> bool:
     return any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
 
 
-def _refuse_tangents(*inputs: Any) -> None:
+def refuse_tangents(*inputs: Any) -> None:
     """An operator's tangents would be dropped, and read as zeros."""
     if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in inputs):
         raise NotImplementedError("Foveal has no forward-mode derivative: it is for inference")
@@ -138,15 +139,23 @@ def _attention_shapes(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[T
 
 
 def _autocast_attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Any:
-    """q, k and v take the autocast type. f32 biases, slopes and sinks keep their precision."""
-    dtype = torch.get_autocast_dtype(q.device.type)
-    q, k, v = (x.to(dtype) if x.dtype in (torch.float32, *_HALVES) else x for x in (q, k, v))
+    """The result takes the autocast type. f32 biases, slopes and sinks keep their precision."""
+    result_dtype = dtype = torch.get_autocast_dtype(q.device.type)
+    if not all(x.dtype in (torch.float32, *_HALVES) for x in (q, k, v)):
+        result_dtype = dtype = q.dtype
+    elif math.prod(k.shape[:-2]) > math.prod(q.shape[:-2]):
+        # More keys than queries may be a cache, whose copy would cost more than the attention.
+        dtype = k.dtype if k.dtype == v.dtype else torch.float32
+        q = q.to(dtype)
+    else:
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     rest = [
         x.float() if isinstance(x, Tensor) and x.dtype in _HALVES and x.dtype != dtype else x
         for x in options
     ]
     with torch.autocast(q.device.type, enabled=False):
-        return torch.ops.foveal.attention(q, k, v, *rest)
+        out, lse = torch.ops.foveal.attention(q, k, v, *rest)
+    return (out if dtype == result_dtype else out.to(result_dtype)), lse
 
 
 @torch.library.custom_op("foveal::no_gradient", mutates_args=())  # type: ignore[untyped-decorator]
@@ -179,7 +188,27 @@ def append(
     cos: Tensor | None,
     sin: Tensor | None,
     interleaved: bool,
+    q: Tensor | None = None,
+    slopes: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    window: Sequence[int] | None = None,
 ) -> None:
+    """`foveal.append`. From `q` on, the arguments describe the attention that follows. It is
+    planned first, so that a step which it would refuse writes nothing."""
+    if q is not None:
+        lengths = kv_lengths
+        # Only values on the host are checked. A lack of room is left for `append` to name.
+        if lengths.is_cpu and k.ndim == 4:
+            pages = 1 if page_table is None else page_table.shape[-1]
+            lengths = (lengths + k.shape[1]).clamp(0, pages * k_cache.shape[1])
+        if slopes is not None and slopes.ndim == 2:
+            slopes = slopes[0] if len(slopes) else None
+        foveal.workspace_bytes(
+            q, k_cache, v_cache, kv_lengths=lengths, page_table=page_table, alibi=slopes,
+            key_ranges=key_ranges, scale=scale, softcap=softcap, window=window,
+        )  # fmt: skip
     rotary = None if cos is None else foveal.Rotary(cos, sin, interleaved)
     foveal.append(
         k_cache, v_cache, k, v, kv_lengths=kv_lengths, page_table=page_table, rotary=rotary

@@ -1,12 +1,15 @@
 """The functions of the flash_attn package, version 2, on any device. docs/flash-attn.md is the
-manual. `deterministic`, `num_splits` and the keys' greatest length are accepted and not needed."""
+manual. `deterministic` and `num_splits` are accepted and not needed."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from foveal._operators import Options, append, attend, refuse_dropout
+from foveal._flash_conventions import UNBOUNDED, attend_with_slopes, check_slopes, read_scores
+from foveal._operators import append, refuse_dropout, refuse_tangents
 
 __all__ = [
     "flash_attn_func",
@@ -18,9 +21,24 @@ __all__ = [
     "flash_attn_with_kvcache",
 ]
 
-_UNBOUNDED = 2**31 - 1
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+def _ignoring_autocast(function: _Function) -> _Function:
+    """flash_attn computes in the type that it is given."""
+
+    @functools.wraps(function)
+    def call(q: Tensor, *arguments: Any, **options: Any) -> Any:
+        device = "cpu" if q.is_cpu else "cuda"
+        if not torch.is_autocast_enabled(device):
+            return function(q, *arguments, **options)
+        with torch.autocast(device, enabled=False):
+            return function(q, *arguments, **options)
+
+    return cast(_Function, call)
+
+
+@_ignoring_autocast
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -39,11 +57,14 @@ def flash_attn_func(
     With `return_attn_probs` the result is `(out, lse [b, h, sq], an empty tensor)`.
     """
     refuse_dropout("dropout_p", dropout_p)
-    options = _score_options(softmax_scale, causal, window_size, softcap)
-    out, lse = _attend_with_slopes(q, k, v, alibi_slopes, return_attn_probs, options)
+    if q.ndim != 4 or k.ndim != 4:
+        raise ValueError(f"q and k have {q.ndim} and {k.ndim} axes, expected 4")
+    scores = read_scores(softmax_scale, causal, window_size, softcap, q.shape[1], k.shape[1])
+    out, lse = attend_with_slopes(q, k, v, alibi_slopes, return_attn_probs, scores)
     return (out, lse, q.new_empty(0)) if return_attn_probs else out
 
 
+@_ignoring_autocast
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -65,13 +86,14 @@ def flash_attn_varlen_func(
     """Attention of packed q [total_q, h, d] over k and v [total_k, hkv, d], or over pages
     [pages, page, hkv, d] with `block_table`. Its `lse` is [h, total_q]."""
     refuse_dropout("dropout_p", dropout_p)
-    options = _score_options(softmax_scale, causal, window_size, softcap)
+    scores = read_scores(softmax_scale, causal, window_size, softcap, max_seqlen_q, max_seqlen_k)
+    options = scores.options
     options.update({"q_offsets": cu_seqlens_q, "max_q": int(max_seqlen_q)})
     if block_table is None:
         options.update({"kv_offsets": cu_seqlens_k})
     else:
         options.update({"page_table": block_table, "kv_lengths": cu_seqlens_k.diff()})
-    out, lse = _attend_with_slopes(q, k, v, alibi_slopes, return_attn_probs, options)
+    out, lse = attend_with_slopes(q, k, v, alibi_slopes, return_attn_probs, scores)
     return (out, lse, q.new_empty(0)) if return_attn_probs else out
 
 
@@ -103,6 +125,7 @@ def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **op
     return flash_attn_varlen_func(q, k, v, *arguments, **options)
 
 
+@_ignoring_autocast
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -153,30 +176,39 @@ def flash_attn_with_kvcache(
     page_table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
     if page_table is None and k_cache.shape[0] > q.shape[0]:
         k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
-    if cache_seqlens is None and page_table is not None:
-        cache_seqlens = page_table.shape[-1] * k_cache.shape[1]
     lengths: Any = cache_seqlens
+    capacity = k_cache.shape[1] * (1 if page_table is None else page_table.shape[-1])
+    if lengths is None and page_table is not None:
+        lengths = capacity
     if lengths is not None and not isinstance(lengths, Tensor):
         lengths = q.new_full((q.shape[0],), lengths, dtype=torch.int32)
 
-    options = _score_options(softmax_scale, causal, window_size, softcap)
+    scores = read_scores(softmax_scale, causal, window_size, softcap, q.shape[1], capacity)
+    options = scores.options
+    options["page_table"] = page_table
+    if cache_leftpad is not None:
+        ranges = torch.nn.functional.pad(cache_leftpad[:, None, None], (0, 1), value=UNBOUNDED)
+        options["key_ranges"] = ranges.expand(-1, q.shape[1], -1)
+    check_slopes(alibi_slopes, q.shape[0], q.shape[2])
     if k is not None and v is not None:
+        refuse_tangents(q, k, v, alibi_slopes)
         if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
             # The caches would hide them from a backward pass, which has to fail. This adds 0.
             q = q + k[:0].sum() + v[:0].sum()
         append(
-            k_cache, v_cache, k, v, lengths, page_table, rotary_cos, rotary_sin, rotary_interleaved
-        )
+            k_cache, v_cache, k, v, lengths, page_table, rotary_cos, rotary_sin,
+            bool(rotary_interleaved), q, alibi_slopes, options.get("key_ranges"), options["scale"],
+            options["softcap"], options["window"],
+        )  # fmt: skip
         if rotary_cos is not None:
-            steps = q.shape[1] if causal or options["window"] is not None else 1
+            steps = 1 if scores.window == (-1, -1) else q.shape[1]
             positions = lengths[:, None] + torch.arange(steps, device=q.device)
-            q = _rotated(q, rotary_cos, rotary_sin, positions, rotary_interleaved)
+            q = _rotated(
+                q, rotary_cos, rotary_sin, positions, rotary_interleaved, steps > k.shape[1]
+            )
         lengths = lengths + k.shape[1]
-    options.update({"kv_lengths": lengths, "page_table": page_table})
-    if cache_leftpad is not None:
-        ranges = torch.nn.functional.pad(cache_leftpad[:, None, None], (0, 1), value=_UNBOUNDED)
-        options.update({"key_ranges": ranges.expand(-1, q.shape[1], -1)})
-    out, lse = _attend_with_slopes(q, k_cache, v_cache, alibi_slopes, return_softmax_lse, options)
+    options["kv_lengths"] = lengths
+    out, lse = attend_with_slopes(q, k_cache, v_cache, alibi_slopes, return_softmax_lse, scores)
     return (out, lse) if return_softmax_lse else out
 
 
@@ -186,65 +218,15 @@ def _unpack(name: str, packed: Tensor, parts: int) -> Any:
     return packed.unbind(-3)
 
 
-def _score_options(
-    scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float
-) -> Options:
-    before, after = window_size
-    window = (_UNBOUNDED if before < 0 else before, _UNBOUNDED if after < 0 else after)
-    return {
-        "scale": scale,
-        "causal": causal,
-        "window": None if before < 0 and after < 0 else window,
-        "softcap": softcap if softcap > 0 else None,
-    }
-
-
-def _rotated(q: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
+def _rotated(
+    q: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool, may_pass_table: bool
+) -> Tensor:
+    """`append` refuses keys past the table. A query beyond the last key that passes it is NaN."""
     rows = positions.clamp(0, cos.shape[0] - 1)[:, :, None]
     cos, sin, pairs = cos[rows].float(), sin[rows].float(), cos.shape[1]
+    if may_pass_table:
+        cos = cos.masked_fill((rows[..., 0] != positions)[..., None, None], torch.nan)
     axis, halves = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
     x, y = q[..., : 2 * pairs].unflatten(-1, halves).unbind(axis)
     turned = torch.stack([x * cos - y * sin, x * sin + y * cos], axis).flatten(-2)
     return torch.cat([turned.to(q.dtype), q[..., 2 * pairs :]], -1)
-
-
-def _attend_with_slopes(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    slopes: Tensor | None,
-    return_lse: bool,
-    options: Options,
-) -> tuple[Tensor, Tensor | None]:
-    if slopes is not None and slopes.ndim == 2:
-        out, lse = _attend_with_own_slopes(q, k, v, slopes, options)
-    elif return_lse:
-        out, lse = attend(q, k, v, {**options, "alibi": slopes, "return_lse": True})
-    else:
-        return attend(q, k, v, {**options, "alibi": slopes}), None
-    # flash_attn puts the heads first, and marks a row without keys with +inf.
-    return out, lse.masked_fill(lse.isneginf(), torch.inf).transpose(-1, -2).contiguous()
-
-
-def _attend_with_own_slopes(
-    q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, options: Options
-) -> tuple[Tensor, Tensor]:
-    """A call has one set of slopes, so each sequence gets a call in which the others have no keys.
-    That needs no lengths on the host."""
-    lengths = options.get("kv_lengths")
-    if "kv_offsets" in options:
-        lengths = options["kv_offsets"].diff()
-    elif lengths is None:
-        lengths = q.new_full((q.shape[0],), k.shape[1], dtype=torch.int32)
-    if len(slopes) != len(lengths):
-        raise ValueError(
-            f"alibi_slopes has shape {list(slopes.shape)}, expected [h] or [{len(lengths)}, h]"
-        )
-    out = q.new_zeros((*q.shape[:-1], v.shape[-1]))
-    lse = q.new_full(q.shape[:-1], -torch.inf, dtype=torch.float32)
-    for own_slopes, own_lengths in zip(slopes, lengths.diag(), strict=True):
-        own = {"alibi": own_slopes, "kv_lengths": own_lengths, "return_lse": True}
-        part = attend(q, k, v, {**options, **own})
-        out = out.to(part[0].dtype) + part[0]  # Autocast may have chosen another type.
-        lse = lse.maximum(part[1])
-    return out, lse

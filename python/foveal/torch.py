@@ -76,9 +76,11 @@ def scaled_dot_product_attention(
         if x.ndim < 2:
             raise ValueError(f"{name} has shape {list(x.shape)}, expected [..., tokens, channels]")
     q_start: int | None = 0
-    # The masks of torch.nn.attention.bias hold no values.
-    if (variant := getattr(attn_mask, "variant", None)) is not None:
-        attn_mask, is_causal, q_start = None, True, None if variant.name == "LOWER_RIGHT" else 0
+    if hasattr(attn_mask, "variant"):
+        if is_causal:
+            raise ValueError("attn_mask is a CausalBias and is_causal is set, expected only one")
+        attn_mask, q_start = _read_causal_bias(attn_mask, query, key)
+        is_causal = attn_mask is None
 
     batch, heads, kv_heads = _broadcast_sizes(query, key, value, enable_gqa)
     shape = (*batch, heads, query.shape[-2], value.shape[-1])
@@ -94,10 +96,42 @@ def scaled_dot_product_attention(
     if isinstance(scale, Tensor):
         scale = scale.item()
     options = {"scale": scale, "causal": is_causal, "q_start": q_start, "mask": mask, "bias": bias}
-    # As with PyTorch's kernels, a contiguous query gives a contiguous result.
-    heads_first = shape[-2] > 1 and query.is_contiguous()
+    if query.is_contiguous() or not _follows_query(query, key, value, attn_mask):
+        out = attend(q, k, v, options, heads_first=shape[-2] > 1).transpose(1, 2)
+        return out if rank == 4 else out.view(shape[-rank:])
+    # `empty_like` keeps the order of the query's axes, and closes the gaps of a slice.
+    layout = query if q.is_contiguous() else torch.empty_like(query, device="meta")
+    heads_first = layout.is_contiguous()
     out = attend(q, k, v, options, heads_first).transpose(1, 2)
-    return out if rank == 4 else out.view(shape[-rank:])
+    out = out if rank == 4 else out[0]
+    if heads_first or layout.transpose(-2, -3).is_contiguous():
+        return out
+    return torch.empty_like(query, dtype=out.dtype).copy_(out)
+
+
+def _read_causal_bias(bias: Any, query: Tensor, key: Tensor) -> tuple[Tensor | None, int | None]:
+    """A mask of torch.nn.attention.bias, which holds no values, as a mask or else a `q_start`."""
+    rows, columns = bias.seq_len_q, bias.seq_len_kv
+    if bias.variant.name == "UPPER_LEFT" or rows == columns:
+        return None, 0
+    if (rows, columns) == (query.shape[-2], key.shape[-2]):
+        return None, None
+    return query.new_ones((rows, columns), dtype=torch.bool).tril(columns - rows), 0
+
+
+def _follows_query(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Whether PyTorch would run a fused kernel, whose result has its axes in the query's order.
+    Its other results are contiguous."""
+    q, k, v = query.shape, key.shape, value.shape
+    if len(q) not in (3, 4) or k != v or len(k) != len(q) or q[:-3] != k[:-3] or q[-3] < k[-3]:
+        return False
+    if k[-2] == 0 or not query.stride(-1) == key.stride(-1) == value.stride(-1) == 1:
+        return False
+    if len(q) == 4:
+        return mask is None or mask.ndim != 3 or not query.is_cpu
+    # Only its later versions fuse inputs of three axes.
+    tiny = torch.zeros(2, 2, 8, device="cpu").transpose(0, 1)
+    return not torch.ops.aten.scaled_dot_product_attention(tiny, tiny, tiny).is_contiguous()
 
 
 def _broadcast_sizes(

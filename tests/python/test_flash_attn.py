@@ -25,6 +25,10 @@ OPTIONS = [
     {"window_size": (3, -1), "causal": True},
     {"alibi_slopes": (4,)},
     {"alibi_slopes": (3, 4), "causal": True},
+    {"alibi_slopes": (4,), "window_size": (-1, 0)},
+    {"alibi_slopes": (4,), "window_size": (12, 3), "causal": True},
+    {"alibi_slopes": (4,), "window_size": (4, 0)},
+    {"window_size": (12, 12)},
 ]
 with_each_option = pytest.mark.parametrize("options", OPTIONS, ids=str)
 
@@ -35,26 +39,34 @@ def with_slopes(options, device):
     return {**options, "alibi_slopes": randn(*options["alibi_slopes"], device=device).abs()}
 
 
-def one_sequence(index, q, k, v, options):
+def window_of(options, max_keys):
+    """As that package's C++ hands it to its kernels."""
+    left, right = (
+        -1 if side >= max_keys else side for side in options.get("window_size", (-1, -1))
+    )
+    return left, 0 if options.get("causal") else right
+
+
+def one_sequence(index, q, k, v, options, max_keys):
     """`(out [sq, h, d], lse [h, sq])` in float64."""
     q, k, v = (x.double().repeat_interleave(4 // x.shape[1], 1) for x in (q, k, v))
     scores = torch.einsum("ihd,jhd->hij", q, k) * options.get("softmax_scale", q.shape[-1] ** -0.5)
     if cap := options.get("softcap"):
         scores = cap * (scores / cap).tanh()
     ahead = (torch.arange(len(k)) - torch.arange(len(q))[:, None] - len(k) + len(q)).to(q.device)
+    left, right = window_of(options, max_keys)
     if "alibi_slopes" in options:
-        scores -= options["alibi_slopes"].expand(3, 4)[index, :, None, None] * ahead.abs()
-    left, right = options.get("window_size", (-1, -1))
-    right = 0 if options.get("causal") else right
+        terms = torch.arange(len(k), device=q.device) if (left, right) == (-1, 0) else -ahead.abs()
+        scores += options["alibi_slopes"].double().expand(3, 4)[index, :, None, None] * terms
     hidden = ((ahead < -left) & (left >= 0)) | ((ahead > right) & (right >= 0))
     scores = scores.masked_fill(hidden, -torch.inf)
     out = torch.einsum("hij,jhd->ihd", scores.softmax(-1).nan_to_num(), v)
     return out, scores.logsumexp(-1).masked_fill(hidden.all(-1), torch.inf)
 
 
-def check(outs, lses, queries, keys, values, options):
+def check(outs, lses, queries, keys, values, options, max_keys):
     expected = [
-        one_sequence(index, *operands, options)
+        one_sequence(index, *operands, options, max_keys)
         for index, operands in enumerate(zip(queries, keys, values, strict=True))
     ]
     assert_same(torch.cat(list(outs)), torch.cat([out for out, _ in expected]))
@@ -80,7 +92,7 @@ def test_dense(device, options, sq, sk, dtype):
     q, k, v = qkv(3, sq, sk, device=device, dtype=dtype)
     options = with_slopes(options, device)
     out, lse, _ = flash_attn.flash_attn_func(q, k, v, **options, return_attn_probs=True)
-    check(out, lse, q, k, v, options)
+    check(out, lse, q, k, v, options, sk)
     assert torch.equal(flash_attn.flash_attn_func(q, k, v, **options), out)
 
 
@@ -100,7 +112,8 @@ def test_varlen(device, options, page):
         q, k, v, offsets(q_lengths, device), offsets(k_lengths, device), 7, 9,
         **options, return_attn_probs=True, block_table=table,
     )  # fmt: skip
-    check(out.split(q_lengths), lse.split(q_lengths, 1), q.split(q_lengths), keys, values, options)
+    outs, lses = out.split(q_lengths), lse.split(q_lengths, 1)
+    check(outs, lses, q.split(q_lengths), keys, values, options, 9)
 
 
 def test_packed_forms_take_their_arguments_in_order():
@@ -167,7 +180,7 @@ def test_kvcache_appends_in_place(device, options, layout, interleaved):
     )
 
     queries, keys, values = [], [], []
-    steps = 2 if "causal" in options or "window_size" in options else 1
+    steps = 1 if window_of(options, 12) == (-1, -1) else 2
     for n, (row, pad, at) in enumerate(zip(rows, pads, lengths, strict=True)):
         is_plain = interleaved is None
         queries.append(q[n] if is_plain else turned(q[n], angles[at : at + steps], interleaved))
@@ -175,7 +188,7 @@ def test_kvcache_appends_in_place(device, options, layout, interleaved):
         caches[0][row, at : at + 2], caches[1][row, at : at + 2] = new_keys, v[n]
         keys.append(caches[0][row, pad : at + 2])
         values.append(caches[1][row, pad : at + 2])
-    check(out, lse, queries, keys, values, options)
+    check(out, lse, queries, keys, values, options, 12)
     torch.testing.assert_close(actual, [stored(cache) for cache in caches])
     assert given["cache_seqlens"].tolist() == lengths
 
@@ -236,14 +249,6 @@ def test_a_captured_step_replays_at_other_lengths():
         graph.replay()
         assert torch.equal(out, step(*copies, lengths))
     assert all(map(torch.equal, caches, copies))
-
-
-@pytest.mark.parametrize("shape", [(4,), (3, 4)])
-def test_autocast_decides_the_type_with_any_slopes(shape):
-    x = torch.ones(3, 5, 4, 8)
-    with torch.autocast("cpu", torch.bfloat16):
-        out = flash_attn.flash_attn_func(x, x, x, alibi_slopes=torch.ones(shape))
-    assert out.dtype == torch.bfloat16
 
 
 def test_refusals_name_their_cause():

@@ -1,5 +1,7 @@
 """foveal.torch.scaled_dot_product_attention beside PyTorch's own in float64."""
 
+import itertools
+
 import pytest
 from torch_support import assert_same, compiled, on_each_device, randn, torch
 
@@ -65,21 +67,57 @@ def test_masks_broadcast(device, axes, shape):
     check(*inputs, bias.masked_fill(bias < -0.3, -torch.inf))
 
 
-def test_causal_bias_objects():
+@on_each_device
+@pytest.mark.filterwarnings("ignore:.*(NaN|kernel)")
+@pytest.mark.parametrize("sizes", [(5, 9), (9, 9), (2, 2), (1, 9), (5, 1), (4, 9), (5, 7)], ids=str)
+def test_causal_bias_objects(device, sizes):
     from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
-    for make, diagonal in (causal_lower_right, 4), (causal_upper_left, 0):
-        mask = torch.ones(5, 9, dtype=torch.bool).tril(diagonal)
-        assert_same(ours(*operands(), make(5, 9)), theirs(*operands(), mask))
+    for bias in causal_lower_right(*sizes), causal_upper_left(*sizes):
+        with pytest.raises(ValueError, match="CausalBias and is_causal"):
+            ours(*operands(device=device), bias, is_causal=True)
+        try:
+            expected = theirs(*operands(), bias)
+        except RuntimeError:
+            with pytest.raises(ValueError, match=rf"mask has shape \[{sizes[0]}, {sizes[1]}\]"):
+                ours(*operands(device=device), bias)
+        else:
+            assert_same(ours(*operands(device=device), bias), expected)
+
+
+@on_each_device
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+@pytest.mark.parametrize(
+    "form", ["dense", "chunked", "narrow values", "three axes", "shared keys", "one row"]
+)
+def test_the_result_has_pytorchs_strides(device, order, form):
+    def laid_out(x):
+        return x.permute(*order, 3).contiguous().permute(*map(order.index, range(3)), 3)
+
+    q, k, v = laid_out(randn(2, 4, 5, 48, device=device)).chunk(3, -1)
+    inputs = {
+        "dense": [laid_out(x) for x in (q, k, v)],
+        "chunked": [q, k, v],
+        "narrow values": [q, k, v[..., :8]],
+        "three axes": [q[0], k[0], v[0]],
+        "one row": [q[:, :, :1].expand_as(q), k, v],
+        "shared keys": [q, k[:1], v[:1]],
+    }[form]
+    # On a GPU PyTorch's own strides depend on the kernel that it picks.
+    on_host = [torch.empty_strided(x.shape, x.stride()).copy_(x) for x in inputs]
+    assert ours(*inputs).stride() == theirs(*on_host).stride()
+    check(*inputs)
 
 
 @on_each_device
 def test_the_result_is_laid_out_as_the_query(device):
-    q, k, v = operands(device=device)
+    q, k, _ = operands(device=device)
+    v = k.flip(2)
     tokens_first = q.transpose(1, 2).contiguous().transpose(1, 2)
     for function in ours, compiled(ours, device):
         assert function(q, k, v).is_contiguous()
         assert function(tokens_first, k, v).transpose(1, 2).is_contiguous()
+        assert function(*randn(2, 4, 5, 48, device=device).chunk(3, -1)).is_contiguous()
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ from torch_support import (
 
 import foveal
 import foveal.torch
+from foveal.flash_attn import flash_attn_with_kvcache
+from foveal.onnx import multi_head_attention
 from foveal.torch import attention, scaled_dot_product_attention
 
 
@@ -119,6 +121,64 @@ def test_autocast(device, dtype):
     for out in layer(), compiled(layer, device)():
         assert out.dtype == dtype
         assert_same(out, expected)
+
+
+@on_each_device
+@pytest.mark.parametrize("cache_dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_autocast_copies_no_cache(device, cache_dtype):
+    q, (_, k, v) = randn(2, 1, 4, 16, device=device), qkv(sk=300, device=device, dtype=cache_dtype)
+    lengths = ints([300, 17], device)
+    with torch.autocast(device, torch.bfloat16), torch.profiler.profile(record_shapes=True) as run:
+        out = attention(q, k, v, kv_lengths=lengths)
+        plain = scaled_dot_product_attention(
+            *(x.transpose(1, 2) for x in (q, k, v)), enable_gqa=True
+        )
+    copied = [event.input_shapes[0] for event in run.events() if event.name == "aten::copy_"]
+    assert copied
+    assert not any(300 in shape for shape in copied)
+    assert out.dtype == plain.dtype == torch.bfloat16
+    assert_same(out, foveal.attention(q.to(cache_dtype).float(), k, v, kv_lengths=lengths))
+
+
+def writers(device):
+    """For each function that writes to a caller's tensor, that tensor and a call."""
+    q, k, v = qkv(device=device)
+    new, lengths = randn(2, 1, 2, 16, device=device), ints([1, 2], device)
+    out, other_k, other_v = torch.zeros_like(q), k.clone(), v.clone()
+    fp8 = foveal.quantize(k, "fp8", per="token")
+    past, token = torch.zeros(2, 2, 2, 9, 16, device=device), new.flatten(2)
+    layer = {"num_heads": 2, "past_key": past[0], "past_value": past[1], "past_sequence_length": 1}
+    return [
+        (out, lambda: foveal.attention(q, k, v, out=out)),
+        (k, lambda: foveal.append(k[:, :4], v[:, :4], new, new, kv_lengths=lengths)),
+        (v, lambda: foveal.append(other_k, v, new, new, kv_lengths=lengths)),
+        (fp8.scales, lambda: foveal.append(fp8, None, new, None, kv_lengths=lengths)),
+        (other_v, lambda: flash_attn_with_kvcache(q, k, other_v, new, new, cache_seqlens=lengths)),
+        (past, lambda: multi_head_attention(token, token, token, **layer)),
+    ]
+
+
+@on_each_device
+def test_autograd_learns_that_a_saved_tensor_was_written(device):
+    weight = torch.ones((), device=device, requires_grad=True)
+    for saved, write in writers(device):
+        loss = (weight * saved).sum()
+        write()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    with torch.inference_mode():  # Its tensors have no version.
+        for _, write in writers(device):
+            write()
+
+
+def test_a_tensor_that_is_not_written_keeps_its_version():
+    q, k, v = qkv()
+    out = torch.empty_like(q)
+    foveal.explain(q, k, v, out=out)
+    with pytest.raises(ValueError, match="window is 0"):
+        foveal.attention(q, k, v, out=out, window=0)
+    foveal.attention(q, k, v)
+    assert [x._version for x in (q, k, v, out)] == [0] * 4
 
 
 @on_each_device

@@ -1,0 +1,105 @@
+"""What flash_attn's kernels make of their options, and how they report the log-sum-exp."""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from foveal._operators import Options, attend
+
+UNBOUNDED = 2**31 - 1
+
+
+class Scores(NamedTuple):
+    options: Options
+    window: tuple[int, int]
+    """As flash_attn's kernels get it: causality is (-1, 0), and no window is (-1, -1)."""
+
+
+def read_scores(
+    scale: Any, causal: Any, window_size: Any, softcap: Any, max_queries: Any, max_keys: Any
+) -> Scores:
+    """Any of the arguments may be a tensor."""
+    left, right = window = tuple(max(operator.index(side), -1) for side in window_size)
+    if left >= 0 or right >= 0:
+        # flash_attn drops a side that is as long as the keys. That shows more keys only to queries
+        # further than that before the first key, so a `max_keys` that is too low lifts no window.
+        window = tuple(-1 if side >= int(max_keys) else side for side in window)
+        if window[1] < 0 <= right < int(max_queries) - 1 and max_queries > max_keys:
+            right = -1
+    sides = (UNBOUNDED if left < 0 else left, UNBOUNDED if right < 0 else right)
+    options = {
+        "scale": None if scale is None else float(scale),
+        "causal": bool(causal),
+        "window": None if left < 0 and right < 0 else sides,
+        "softcap": float(softcap) if softcap > 0 else None,
+    }
+    return Scores(options, (window[0], 0 if causal else window[1]))
+
+
+def check_slopes(slopes: Tensor | None, sequences: int, heads: int) -> None:
+    if slopes is not None and slopes.shape not in ((heads,), (sequences, heads)):
+        raise ValueError(
+            f"alibi_slopes has shape {list(slopes.shape)}, expected [{heads}] or "
+            f"[{sequences}, {heads}]"
+        )
+
+
+def attend_with_slopes(
+    q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, return_lse: bool, scores: Scores
+) -> tuple[Tensor, Tensor | None]:
+    """`(out, lse)`, with slopes as [h] or [b, h]."""
+    options = scores.options
+    if slopes is not None and slopes.ndim == 2:
+        out, lse = _attend_with_own_slopes(q, k, v, slopes, options)
+    elif return_lse:
+        out, lse = attend(q, k, v, {**options, "alibi": slopes, "return_lse": True})
+    else:
+        out, lse = attend(q, k, v, {**options, "alibi": slopes}), None
+    if not return_lse:
+        return out, None
+    if slopes is not None and scores.window == (-1, 0):
+        lse = lse + _causal_alibi_shift(q, k, slopes, options)
+    # flash_attn puts the heads first, and marks a row without keys with +inf.
+    return out, lse.masked_fill(lse.isneginf(), torch.inf).transpose(-1, -2).contiguous()
+
+
+def _key_counts(q: Tensor, k: Tensor, options: Options) -> Tensor:
+    if "kv_offsets" in options:
+        return options["kv_offsets"].diff()
+    if options.get("kv_lengths") is None:
+        return q.new_full((q.shape[0],), k.shape[1], dtype=torch.int32)
+    return options["kv_lengths"]
+
+
+def _causal_alibi_shift(q: Tensor, k: Tensor, slopes: Tensor, options: Options) -> Tensor:
+    """Under causality flash_attn adds slope * j to a score, in place of slope * (j - p). The
+    softmax is the same, and the log-sum-exp of the query at position p is higher by slope * p."""
+    keys = _key_counts(q, k, options)
+    slopes = slopes.float().expand(len(keys), -1)
+    rows = torch.arange(q.shape[-3], dtype=torch.int32, device=q.device)
+    if "q_offsets" in options:
+        ends = options["q_offsets"][1:].contiguous()
+        owners = torch.searchsorted(ends[:-1], rows, right=True)
+        return slopes[owners] * (rows + (keys - ends)[owners])[:, None]
+    positions = rows + keys[:, None] - q.shape[1]
+    if "key_ranges" in options:  # They count from the end of the left padding.
+        positions = positions - options["key_ranges"][..., 0]
+    return slopes[:, None] * positions[..., None]
+
+
+def _attend_with_own_slopes(
+    q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, options: Options
+) -> tuple[Tensor, Tensor]:
+    """A call has one set of slopes, so each sequence gets a call in which the others have no keys.
+    That needs no lengths on the host."""
+    lengths = _key_counts(q, k, options)
+    check_slopes(slopes, len(lengths), q.shape[-2])
+    out = q.new_zeros((*q.shape[:-1], v.shape[-1]))
+    lse = q.new_full(q.shape[:-1], -torch.inf, dtype=torch.float32)
+    for own_slopes, own_lengths in zip(slopes, lengths.diag(), strict=True):
+        own = {"alibi": own_slopes, "kv_lengths": own_lengths, "return_lse": True}
+        part = attend(q, k, v, {**options, **own})
+        out, lse = out + part[0], lse.maximum(part[1])
+    return out, lse
