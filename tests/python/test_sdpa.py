@@ -104,7 +104,7 @@ def test_the_result_has_pytorchs_strides(device, order, form):
         "shared keys": [q, k[:1], v[:1]],
     }[form]
     # On a GPU PyTorch's own strides depend on the kernel that it picks.
-    on_host = [torch.empty_strided(x.shape, x.stride()).copy_(x) for x in inputs]
+    on_host = [torch.zeros(2 * 4 * 5 * 48).as_strided(x.shape, x.stride()) for x in inputs]
     assert ours(*inputs).stride() == theirs(*on_host).stride()
     check(*inputs)
 
