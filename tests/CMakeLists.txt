@@ -28,6 +28,16 @@ endif()
 if(NOT FOVEAL_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   include(decomposed/decomposed.cmake)
 endif()
+if(NOT FOVEAL_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+  # All that threads share, alone, since ThreadSanitizer has to compile each of its sources.
+  add_executable(foveal_race_tests EXCLUDE_FROM_ALL races/races.cpp ../src/core/settings.cpp
+    ../src/cpu/cancellation.cpp ../src/cpu/thread_pool.cpp ../src/platform/cpus.cpp
+    ../src/platform/fork.cpp)
+  target_include_directories(foveal_race_tests PRIVATE ../include ../src)
+  target_compile_options(foveal_race_tests PRIVATE -fsanitize=thread -O1 -g1)
+  target_link_options(foveal_race_tests PRIVATE -fsanitize=thread)
+  target_link_libraries(foveal_race_tests PRIVATE fmt::fmt GTest::gtest_main Threads::Threads)
+endif()
 if(FOVEAL_MODEL_TESTS)
   add_subdirectory(shader)
 endif()

@@ -100,7 +100,7 @@ FOVEAL_API void attention(const Call& call, const Context& context = {});
 
 /// The same function in float64, for checking: host arrays in, f64 `out` and `lse`. It stops
 /// before `out_format` quantizes.
-FOVEAL_API void reference(const Call& call);
+FOVEAL_API void reference(const Call& call, const Context& context = {});
 
 /// The dtype, device and shape of a call's output, row-major and with null data.
 FOVEAL_API Tensor result_layout(const Call& call);

@@ -23,7 +23,7 @@ class FOVEAL_API ThreadPool {
 };
 
 /// Sets the size of the built-in pool. Zero restores the default: `FOVEAL_NUM_THREADS`, else the
-/// number of CPUs that the process may run on.
+/// least of `OMP_NUM_THREADS`, the CPUs that the process may run on and its CPU quota.
 FOVEAL_API void set_num_threads(int count);
 FOVEAL_API int num_threads();
 
@@ -41,6 +41,9 @@ struct Context {
   std::function<void*(std::size_t bytes)> allocate{};
   /// Shares one schedule among the layers of a model step.
   Step* step = nullptr;
+  /// Called on the calling thread about ten times a second while the CPU computes attention. An
+  /// exception that it throws ends the call, and leaves the outputs partly written.
+  std::function<void()> check_interrupt{};
 };
 
 }  // namespace foveal

@@ -1,9 +1,7 @@
 target_sources(foveal_objects PRIVATE
   argument.cpp
   faults.cpp
-  files.cpp
   footprint.cpp
-  passes.cpp
   settings.cpp
   step.cpp
   stopwatch.cpp

@@ -3,6 +3,7 @@ set(kernels isa/avx512.cpp isa/avx2.cpp isa/baseline.cpp)
 target_sources(foveal_objects PRIVATE
   ${kernels}
   backend.cpp
+  cancellation.cpp
   cost.cpp
   isa.cpp
   launch.cpp

@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <memory>
 
+#include "cpu/cancellation.hpp"
 #include "cpu/thread_pool.hpp"
 #include "cpu/workspace.hpp"
 
 namespace foveal::cpu {
 namespace {
+
+/// A call that is estimated to be shorter ends soon enough, and is spared the checks.
+constexpr double kSecondsWorthInterrupting = 0.01;
 
 /// Short tasks are claimed several at a time, which also lets a worker read memory in order.
 double seconds_per_claim(double seconds_per_worker) {
@@ -38,16 +42,22 @@ void launch(AttentionKernel kernel, const Problem& p, const Schedule& schedule, 
   const auto grain =
       static_cast<int64_t>(1 + count * seconds_per_claim(seconds / workers) / (seconds + 1e-9));
   std::atomic<int64_t> claimed = 0;
-  const auto work = [&](int worker) {
-    TaskFeed feed(tasks, claimed, grain, workers);
+  const auto work = [&](int worker, Cancellation* cancellation) {
+    TaskFeed feed(tasks, claimed, grain, workers, cancellation);
     Scratch scratch = workspace.scratch(worker);
     scratch.feed = &feed;
     while (const std::optional<Task> task = feed.take()) kernel(workspace.job, *task, scratch);
   };
-  if (workers > 1) {
-    run_workers(pool_of(context), workers, work);
+  const auto on_each_worker = [&](const auto& body) {
+    workers > 1 ? run_workers(pool_of(context), workers, body) : body(0);
+  };
+  if (seconds < kSecondsWorthInterrupting || !context.check_interrupt) {
+    on_each_worker([&](int worker) { work(worker, nullptr); });
   } else {
-    work(0);
+    Cancellation cancellation(context);
+    on_each_worker(
+        [&](int worker) { cancellation.run_worker([&] { work(worker, &cancellation); }); });
+    cancellation.rethrow();
   }
   clear_padding(p);
 }

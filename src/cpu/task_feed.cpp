@@ -2,9 +2,18 @@
 
 #include <utility>
 
+#include "cpu/cancellation.hpp"
+
 namespace foveal::cpu {
 
-std::optional<Task> TaskFeed::take() { return peeked_ ? std::exchange(peeked_, {}) : draw(); }
+std::optional<Task> TaskFeed::take() {
+  if (is_cancelled()) return {};
+  return peeked_ ? std::exchange(peeked_, {}) : draw();
+}
+
+bool TaskFeed::is_cancelled() const {
+  return cancellation_ != nullptr && cancellation_->is_requested();
+}
 
 const Task* TaskFeed::peek() {
   const auto leaves_enough = [&] {

@@ -1,12 +1,5 @@
 #include "cpu/thread_pool.hpp"
 
-#ifndef _WIN32
-#include <pthread.h>
-#endif
-#ifdef __linux__
-#include <sched.h>
-#endif
-
 #include <algorithm>
 #include <cfenv>
 #include <chrono>
@@ -19,6 +12,8 @@
 #include <vector>
 
 #include "core/fail.hpp"
+#include "platform/cpus.hpp"
+#include "platform/fork.hpp"
 
 namespace foveal::cpu {
 namespace {
@@ -26,44 +21,20 @@ namespace {
 constexpr double kSecondsWorthAThread = 12e-6;
 /// A thread stays awake this long, which carries it from one layer's call to the next.
 constexpr std::chrono::microseconds kSpinTime{100};
-/// It waits this long for the rest of its call. A virtual CPU can take as long to wake.
-constexpr std::chrono::microseconds kWaitTime{3000};
 
-int usable_cpus() {
-#ifdef __linux__
-  cpu_set_t cpus;
-  if (sched_getaffinity(0, sizeof(cpus), &cpus) == 0) return CPU_COUNT(&cpus);
-#endif
-  return std::clamp(static_cast<int>(std::thread::hardware_concurrency()), 1, kMaxThreads);
-}
-
-/// Negative where the system does not tell.
-int current_cpu() {
-#ifdef __linux__
-  return sched_getcpu();
-#else
-  return -1;
-#endif
-}
-
-/// With no CPU idle, Linux may wake a helper on the caller's, and leave both there for a whole
-/// call.
-void move_away_from([[maybe_unused]] int cpu) {
-#ifdef __linux__
-  cpu_set_t allowed;
-  if (cpu < 0 || cpu != current_cpu() || sched_getaffinity(0, sizeof(allowed), &allowed) != 0)
-    return;
-  cpu_set_t others = allowed;
-  CPU_CLR(cpu, &others);
-  if (sched_setaffinity(0, sizeof(others), &others) == 0) {
-    sched_setaffinity(0, sizeof(allowed), &allowed);
-  }
-#endif
+/// The first count in OpenMP's list. A value that is none is OpenMP's to complain of.
+int openmp_limit() {
+  const char* setting = std::getenv("OMP_NUM_THREADS");
+  int count = 0;
+  if (setting != nullptr) std::istringstream(setting) >> count;
+  return count < 1 ? kMaxThreads : std::min(count, kMaxThreads);
 }
 
 int default_size() {
   const char* setting = std::getenv("FOVEAL_NUM_THREADS");
-  if (setting == nullptr || *setting == '\0') return usable_cpus();
+  if (setting == nullptr || *setting == '\0') {
+    return std::min(platform::usable_cpus(), openmp_limit());
+  }
   std::istringstream text(setting);
   int count = 0;
   std::string rest;
@@ -74,12 +45,6 @@ int default_size() {
   return count;
 }
 
-template <class Ready>
-void spin_until(const Ready& ready, std::chrono::microseconds patience) {
-  const auto deadline = std::chrono::steady_clock::now() + patience;
-  while (!ready() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
-}
-
 /// Helpers start on demand and serve any number of callers. A caller works on its own job too, so
 /// a job finishes even when every helper is busy or none could be started.
 class BuiltInPool final : public ThreadPool {
@@ -88,10 +53,8 @@ class BuiltInPool final : public ThreadPool {
     // Never destroyed: other threads may still be in a call when the process exits.
     alignas(BuiltInPool) static std::byte storage[sizeof(BuiltInPool)];
     static BuiltInPool* const pool = [] {
-#ifndef _WIN32
       // A child has no helpers, and the lock may belong to a thread that it lacks.
-      pthread_atfork(nullptr, nullptr, [] { new (storage) BuiltInPool(pool->requested_); });
-#endif
+      platform::after_fork_in_child([] { new (storage) BuiltInPool(pool->requested_); });
       return new (storage) BuiltInPool(0);
     }();
     return *pool;
@@ -114,7 +77,7 @@ class BuiltInPool final : public ThreadPool {
 
   void run(int workers, const std::function<void(int)>& work) override {
     if (workers < 1) return;
-    Job job{&work, workers, 0, workers, current_cpu()};
+    Job job{&work, workers, 0, workers, platform::current_cpu()};
     const int helpers = std::min(workers, size()) - 1;
     std::unique_lock lock(mutex_);
     start_helpers(helpers);
@@ -158,7 +121,8 @@ class BuiltInPool final : public ThreadPool {
     if (job.claimed == job.workers) std::erase(jobs_, &job);
     has_jobs_ = !jobs_.empty();
     lock.unlock();
-    if (is_helper) move_away_from(job.callers_cpu);
+    // With no CPU idle, Linux may wake a helper on the caller's, and leave both there for the call.
+    if (is_helper) platform::move_away_from(job.callers_cpu);
     (*job.work)(worker);
     lock.lock();
     if (--job.unfinished > 0) return;

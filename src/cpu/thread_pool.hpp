@@ -1,13 +1,24 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
+#include <thread>
 
 #include "foveal/context.hpp"
 
 namespace foveal::cpu {
 
 inline constexpr int kMaxThreads = 1024;
+/// A thread waits this long for the rest of its call before it sleeps. A virtual CPU can take as
+/// long to wake.
+inline constexpr std::chrono::microseconds kWaitTime{3000};
+
+template <class Ready>
+void spin_until(const Ready& ready, std::chrono::microseconds patience) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  while (!ready() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+}
 
 /// The context's pool, else the built-in one.
 ThreadPool& pool_of(const Context& context);

@@ -38,7 +38,7 @@ struct CublasLt {
       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, kGemmAlignment},
       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, kGemmAlignment}};
 
-  SharedLibrary library;
+  platform::SharedLibrary library;
   FOVEAL_LOAD(get_version, cublasLtGetVersion);
   FOVEAL_LOAD(create, cublasLtCreate);
   FOVEAL_LOAD(create_product, cublasLtMatmulDescCreate);

@@ -47,7 +47,7 @@ struct HipblasLt {
   template <class Object>
   using Setter = Status (*)(Object, Enumerator attribute, const void* value, size_t bytes);
 
-  SharedLibrary library;
+  platform::SharedLibrary library;
   Status (*get_version)(Handle, int*) = library["hipblasLtGetVersion"];
   Status (*create)(Handle*) = library["hipblasLtCreate"];
   Status (*create_product)(Product*, Enumerator compute,

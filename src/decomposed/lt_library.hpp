@@ -1,47 +1,19 @@
 // cuBLASLt and hipBLASLt take the same calls. An `Api` gives one's types, constants and functions.
 #pragma once
 
-#include <dlfcn.h>
-
 #include <map>
 #include <mutex>
 
 #include "core/fail.hpp"
 #include "decomposed/gemm.hpp"
+#include "platform/shared_library.hpp"
 
 namespace foveal::decomposed {
-
-/// A library that stays loaded.
-class SharedLibrary {
- public:
-  /// Converts to the function pointer that it initializes.
-  struct Symbol {
-    void* address;
-
-    template <class Function>
-    operator Function*() const {
-      return reinterpret_cast<Function*>(address);
-    }
-  };
-
-  explicit SharedLibrary(const char* file) : handle_(dlopen(file, RTLD_NOW | RTLD_LOCAL)) {
-    if (handle_ == nullptr) fail(ErrorKind::unsupported, "it cannot load {}", dlerror());
-  }
-
-  Symbol operator[](const char* name) const {
-    void* address = dlsym(handle_, name);
-    if (address == nullptr) fail(ErrorKind::unsupported, "it cannot use {}", dlerror());
-    return {address};
-  }
-
- private:
-  void* handle_;
-};
 
 template <class Api>
 class LtLibrary final : public GemmLibrary {
  public:
-  explicit LtLibrary(const char* file) : api_{SharedLibrary(file)} {}
+  explicit LtLibrary(const char* file) : api_{platform::SharedLibrary(file)} {}
 
   [[nodiscard]] std::string name_and_version(const Queue& queue) const override {
     return fmt::format("{} {}", Api::kName, api_.version(handle(queue)));

@@ -4,8 +4,8 @@
 #include <charconv>
 
 #include "core/fail.hpp"
-#include "core/files.hpp"
 #include "core/settings.hpp"
+#include "platform/files.hpp"
 #include "tuning/memo.hpp"
 #include "tuning/race.hpp"
 #include "tuning/store.hpp"

@@ -4,6 +4,7 @@ target_sources(foveal_objects PRIVATE
   backends.cpp
   convert.cpp
   devices.cpp
+  doctor_records.cpp
   merge.cpp
   planner.cpp
   results.cpp

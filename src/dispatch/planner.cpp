@@ -6,8 +6,8 @@
 
 #include "core/buffer.hpp"
 #include "core/fail.hpp"
-#include "core/passes.hpp"
 #include "core/validate.hpp"
+#include "dispatch/doctor_records.hpp"
 #include "dispatch/plans.hpp"
 #include "tuning/winners.hpp"
 

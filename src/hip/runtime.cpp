@@ -1,6 +1,5 @@
 #include "hip/runtime.hpp"
 
-#include <dlfcn.h>
 #include <fmt/ranges.h>
 #include <hip/hip_version.h>
 
@@ -9,6 +8,7 @@
 
 #include "core/fail.hpp"
 #include "hip/backend.hpp"
+#include "platform/shared_library.hpp"
 
 // Each line of the file is FOVEAL_CODE_OBJECT(architecture, "its path").
 #define FOVEAL_CODE_OBJECT(architecture, path)                                         \
@@ -30,10 +30,9 @@ const std::map<std::string, const void*>& code_objects() {
 }
 
 /// By this name it is the copy that PyTorch has loaded, if any, whose streams and memory it knows.
-void* library() {
-  static void* const handle =
-      dlopen(fmt::format("libamdhip64.so.{}", HIP_VERSION_MAJOR).c_str(), RTLD_NOW);
-  return handle;
+const platform::SharedLibrary& library() {
+  static const platform::SharedLibrary runtime(fmt::format("libamdhip64.so.{}", HIP_VERSION_MAJOR));
+  return runtime;
 }
 
 hipDeviceProp_t properties_of(int index) {
@@ -86,7 +85,7 @@ hipFunction_t function_of(const std::string& kernel, int device) {
 }  // namespace
 
 void* runtime_symbol(const char* name) {
-  void* symbol = library() == nullptr ? nullptr : dlsym(library(), name);
+  void* symbol = library().find(name);
   if (symbol == nullptr) {
     fail(ErrorKind::device, "there is no libamdhip64.so.{} with {}", HIP_VERSION_MAJOR, name);
   }
@@ -104,7 +103,7 @@ void check(hipError_t status, const char* action) {
 std::span<const Gpu> gpus() {
   static const std::vector<Gpu> all = [] {
     int count = 0;
-    if (library() == nullptr || FOVEAL_HIP(hipGetDeviceCount)(&count) != hipSuccess) count = 0;
+    if (library().failure() || FOVEAL_HIP(hipGetDeviceCount)(&count) != hipSuccess) count = 0;
     std::vector<Gpu> found(count);
     for (int index = 0; index < count; ++index) found[index] = describe(index);
     return found;

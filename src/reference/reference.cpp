@@ -7,6 +7,7 @@
 #include <span>
 
 #include "core/fail.hpp"
+#include "core/interrupt.hpp"
 #include "core/read_biased.hpp"
 #include "core/validate.hpp"
 
@@ -114,16 +115,18 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
   return row;
 }
 
-void reference(const Call& call) {
+void reference(const Call& call, const Context& context) {
   if (!call.out) bad_value("out is missing, expected an f64 tensor");
   if (call.q.device.kind != DeviceKind::cpu) {
     bad_value("q is on {}, expected cpu for the reference", name(call.q.device));
   }
   const Problem p = validate(call, Precision::f64);
+  InterruptCheck interrupt(context);
   for (int head = 0; head < p.heads; ++head) {
     for (int index = 0; index < p.batch; ++index) {
       const Sequence s = sequence_of(p, index);
       for (int query = 0; query < s.queries; ++query) {
+        if (interrupt.is_due()) interrupt.run();
         write(p, query_slot(p, s, query), head, attend_exactly(p, s, query, head));
       }
     }

@@ -1,4 +1,4 @@
-// What this process knows of the tuning cache. It takes no lock, which a `fork` could leave held.
+// What this process knows of the cache folder. It takes no lock, which a `fork` could leave held.
 #pragma once
 
 #include <algorithm>

@@ -1,9 +1,9 @@
 #include "tuning/store.hpp"
 
 #include "core/fail.hpp"
-#include "core/files.hpp"
 #include "foveal/doctor.hpp"
 #include "foveal/tuning.hpp"
+#include "platform/files.hpp"
 #include "tuning/memo.hpp"
 
 namespace foveal::tuning {

@@ -3,8 +3,8 @@
 #include <sstream>
 
 #include "core/fail.hpp"
-#include "core/files.hpp"
 #include "core/settings.hpp"
+#include "platform/files.hpp"
 #include "tuning/memo.hpp"
 #include "tuning/store.hpp"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
-#include "core/passes.hpp"
+#include "dispatch/doctor_records.hpp"
 #include "verify/trial.hpp"
 
 namespace foveal {

@@ -19,6 +19,5 @@ add_custom_command(OUTPUT webgpu_pieces.cpp
 file(GLOB portable CONFIGURE_DEPENDS ${folder}/*.cpp)
 file(GLOB native CONFIGURE_DEPENDS ${folder}/native/*.cpp)
 target_sources(foveal_objects PRIVATE ${portable} ${native} webgpu_pieces.cpp)
-target_link_libraries(foveal_objects PUBLIC ${CMAKE_DL_LIBS})
 set_property(SOURCE ${native} APPEND PROPERTY COMPILE_OPTIONS -isystem${FOVEAL_WEBGPU_HEADERS})
 set_property(SOURCE src/dispatch/backends.cpp APPEND PROPERTY COMPILE_DEFINITIONS FOVEAL_WITH_WEBGPU)

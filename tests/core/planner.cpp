@@ -1,5 +1,5 @@
-#include "core/passes.hpp"
 #include "core/support.hpp"
+#include "dispatch/doctor_records.hpp"
 
 namespace foveal::verify {
 namespace {

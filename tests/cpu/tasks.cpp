@@ -30,7 +30,7 @@ class CpuTasks : public testing::Test {
 std::map<std::tuple<int, int, int>, int> count_rows(const cpu::TaskList& tasks, int grain) {
   constexpr int kWorkers = 3;
   std::atomic<int64_t> claimed = 0;
-  std::vector<cpu::TaskFeed> feeds(kWorkers, {tasks, claimed, grain, kWorkers});
+  std::vector<cpu::TaskFeed> feeds(kWorkers, {tasks, claimed, grain, kWorkers, nullptr});
   std::map<std::tuple<int, int, int>, int> counts;
   for (int turn = 0; turn < kWorkers * tasks.size(); ++turn) {
     cpu::TaskFeed& feed = feeds[turn % kWorkers];

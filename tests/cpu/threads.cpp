@@ -8,6 +8,8 @@
 
 #include "core/support.hpp"
 #include "cpu/thread_pool.hpp"
+#include "platform/cpus.hpp"
+#include "platform/files.hpp"
 
 namespace foveal::verify {
 namespace {
@@ -130,6 +132,64 @@ TEST_F(CpuThreads, TheDefaultFollowsAffinityUnlessTheSettingIsGiven) {
     return num_threads() == 6;
   });
   EXPECT_TRUE(child.succeeds());
+}
+
+TEST_F(CpuThreads, OpenMpsSettingLimitsTheDefault) {
+  const Child child([] {
+    unsetenv("FOVEAL_NUM_THREADS");
+    const auto threads_under = [](const char* setting) {
+      setenv("OMP_NUM_THREADS", setting, 1);
+      set_num_threads(0);
+      return num_threads();
+    };
+    const int all = platform::usable_cpus();
+    if (threads_under("1") != 1 || threads_under(" 1,4") != 1) return false;
+    if (threads_under("1000") != all || threads_under("many") != all) return false;
+    setenv("FOVEAL_NUM_THREADS", "3", 1);
+    return threads_under("1") == 3;
+  });
+  EXPECT_TRUE(child.succeeds());
+}
+
+/// A folder that stands for both /proc/self and /sys/fs/cgroup.
+class CpuQuota : public WithCacheDir {
+ protected:
+  void write(const std::string& file, const std::string& text) {
+    write_atomically(folder_ / file, text);
+  }
+  /// As the kernel does, it writes the space in the folder's name in octal.
+  void mount(const std::string& root, const std::string& kind) {
+    std::string folder = folder_ / "tree";
+    folder.replace(folder.rfind(' '), 1, "\\040");
+    write("mountinfo", "1 0 8:1 / / rw - ext4 /dev/sda rw\n2 1 0:9 " + root + " " + folder +
+                           " rw shared:4 - " + kind + "\n");
+  }
+  std::optional<double> quota() { return platform::cpu_quota(folder_); }
+};
+
+TEST_F(CpuQuota, InVersionTwoIsTheLeastOfAGroupAndThoseAboveIt) {
+  EXPECT_EQ(quota(), std::nullopt);
+  mount("/", "cgroup2 cgroup2 rw");
+  write("cgroup", "0::/pod/task\n");
+  write("tree/pod/task/cpu.max", "max 100000\n");
+  EXPECT_EQ(quota(), std::nullopt);
+  write("tree/pod/cpu.max", "250000 100000\n");
+  write("tree/cpu.max", "800000 100000\n");
+  EXPECT_EQ(quota(), 2.5);
+  write("tree/pod/task/cpu.max", "25000 50000\n");
+  EXPECT_EQ(quota(), 0.5);
+}
+
+TEST_F(CpuQuota, InVersionOneIsFoundInAContainersOwnPartOfTheTree) {
+  mount("/docker/1f", "cgroup cgroup rw,cpu,cpuacct");
+  write("cgroup", "5:cpuset:/other\n4:cpu,cpuacct:/docker/1f\n0::/\n");
+  write("tree/cpu.cfs_period_us", "100000\n");
+  write("tree/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(quota(), std::nullopt);
+  write("tree/cpu.cfs_quota_us", "300000\n");
+  EXPECT_EQ(quota(), 3);
+  mount("/docker/1f", "cgroup cgroup rw,cpuset");
+  EXPECT_EQ(quota(), std::nullopt);
 }
 
 TEST_F(CpuThreads, BadCountsAreRefused) {

@@ -1,8 +1,8 @@
 // Entries as version 1 of the format stored them. These texts never change.
 #include "core/fail.hpp"
-#include "core/files.hpp"
 #include "core/support.hpp"
 #include "core/validate.hpp"
+#include "platform/files.hpp"
 #include "tuning/memo.hpp"
 #include "tuning/store.hpp"
 #include "tuning/winners.hpp"

@@ -6,12 +6,12 @@
 #include <csignal>
 #include <fstream>
 
-#include "core/files.hpp"
 #include "core/support.hpp"
 #include "core/validate.hpp"
 #include "dispatch/plans.hpp"
 #include "dispatch/tune.hpp"
 #include "foveal/foveal.h"
+#include "platform/files.hpp"
 #include "tuning/memo.hpp"
 #include "tuning/store.hpp"
 

@@ -31,11 +31,13 @@ class Attention {
     const Partials total = splits == 1 ? scratch_.total : partials_of(task_.split);
     clear(total, task_.rows(), p_.dv);
     for (int start = keys.lo & -kSegmentKeys; start < keys.hi; start += kSegmentKeys) {
+      if (scratch_.feed->is_cancelled()) return;
       sweep_segment(engine, overlap(keys, {start, start + kSegmentKeys}));
       fold(total, scratch_.segment, task_.rows(), p_.dv);
     }
     tiles_[0].is_extra = tiles_[1].is_extra = true;
     for (int start = 0; start < p_.extra.index_count; start += kSegmentKeys) {
+      if (scratch_.feed->is_cancelled()) return;
       sweep_segment(engine, overlap({0, p_.extra.index_count}, {start, start + kSegmentKeys}));
       fold(total, scratch_.segment, task_.rows(), p_.dv);
     }

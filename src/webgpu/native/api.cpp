@@ -1,14 +1,15 @@
 #include "webgpu/native/api.hpp"
 
-#include <dlfcn.h>
-
 #include <cstdlib>
 #include <mutex>
 
 #include "core/fail.hpp"
+#include "platform/shared_library.hpp"
 
 namespace foveal::webgpu {
 namespace {
+
+using platform::SharedLibrary;
 
 /// Enumerations and structures change between releases of wgpu-native.
 constexpr unsigned kRelease = 29;
@@ -26,30 +27,31 @@ std::string& suggested() {
   return path;
 }
 
-void* open_library() {
+SharedLibrary open_library() {
   // A caller's device only works with the copy of the library that made it.
-  if (dlsym(RTLD_DEFAULT, "wgpuGetVersion") != nullptr) return RTLD_DEFAULT;
+  if (SharedLibrary own = SharedLibrary::of_process(); own.find("wgpuGetVersion") != nullptr) {
+    return own;
+  }
   const std::scoped_lock lock(suggesting);
   const char* named = std::getenv("FOVEAL_WEBGPU_LIBRARY");
-  void* library =
-      dlopen(named != nullptr && *named != '\0' ? named : suggested().c_str(), RTLD_NOW);
-  if (library != nullptr) return library;
+  SharedLibrary library(named != nullptr && *named != '\0' ? named : suggested());
+  if (!library.failure()) return library;
   fail(ErrorKind::unsupported,
        "wgpu-native {} could not be loaded ({}); `pip install foveal[webgpu]` brings it, or "
        "FOVEAL_WEBGPU_LIBRARY names it",
-       kRelease, dlerror());
+       kRelease, *library.failure());
 }
 
 template <class Function>
-void find(void* library, const char* symbol, Function& function) {
-  function = reinterpret_cast<Function>(dlsym(library, symbol));
+void find(const SharedLibrary& library, const char* symbol, Function& function) {
+  function = reinterpret_cast<Function>(library.find(symbol));
   if (function != nullptr) return;
   fail(ErrorKind::unsupported, "the WebGPU library has no {}, expected wgpu-native {}", symbol,
        kRelease);
 }
 
 Api load() {
-  void* library = open_library();
+  const SharedLibrary library = open_library();
   decltype(&wgpuGetVersion) version = nullptr;
   find(library, "wgpuGetVersion", version);
   // A build from source has no version.

@@ -1,7 +1,5 @@
 #include "webgpu/native/device.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstring>
@@ -9,6 +7,7 @@
 #include <utility>
 
 #include "core/fail.hpp"
+#include "platform/fork.hpp"
 #include "webgpu/native/driver_thread.hpp"
 #include "webgpu/native/errors.hpp"
 
@@ -146,7 +145,7 @@ class NativeDriver final : public Driver {
 
  private:
   void on_thread(const std::function<void()>& work) {
-    if (getpid() != process_) {
+    if (platform::process_id() != process_) {
       fail(ErrorKind::device, "the WebGPU device was opened before a fork, and cannot follow it");
     }
     found_usable_.clear();
@@ -280,7 +279,7 @@ class NativeDriver final : public Driver {
     }
   }
 
-  const pid_t process_ = getpid();
+  const int process_ = platform::process_id();
   DriverThread thread_;
   /// The caller's buffers that the thread's present work has checked.
   std::set<WGPUBuffer> found_usable_;

@@ -1,13 +1,11 @@
 // Each pass is a file of its own that appears by a rename. Processes therefore need no lock, and
 // none can undo the pass of another route or device.
-#include "core/passes.hpp"
-
-#include <atomic>
-#include <cstdlib>
+#include "dispatch/doctor_records.hpp"
 
 #include "core/fail.hpp"
-#include "core/files.hpp"
 #include "foveal/doctor.hpp"
+#include "platform/files.hpp"
+#include "tuning/memo.hpp"
 
 namespace foveal {
 namespace {
@@ -27,42 +25,15 @@ struct Record {
   fs::path path;
 };
 
-/// A list that only grows at its head and takes no lock, which a `fork` could leave held.
-struct Known {
-  std::string route;
-  Device device;
-  bool passed = false;
-  const Known* next = nullptr;
-};
-std::atomic<const Known*> newest = nullptr;
+/// Whether each route has a pass on each device.
+tuning::Memo<bool> passes;
 
-bool remember(const Route& route, Device device, bool passed) {
-  auto* known = new Known{std::string(route.name), device, passed, newest};
-  while (!newest.compare_exchange_weak(known->next, known)) {
-  }
-  return passed;
-}
-
-bool recall(const Route& route, Device device) {
-  for (const Known* known = newest; known != nullptr; known = known->next) {
-    if (known->device == device && known->route == route.name) return known->passed;
-  }
-  return remember(route, device, load_pass(route, device));
+uint64_t id_of(const Route& route, Device device) {
+  return tuning::hash_of({static_cast<int64_t>(stable_hash(route.name)),
+                          static_cast<int64_t>(device.kind), device.index});
 }
 
 }  // namespace
-
-fs::path cache_dir() {
-  for (const auto& [variable, below] : {std::pair{"FOVEAL_CACHE_DIR", ""},
-                                        {"XDG_CACHE_HOME", "foveal"},
-                                        {"LOCALAPPDATA", "foveal"},
-                                        {"HOME", ".cache/foveal"}}) {
-    const char* folder = std::getenv(variable);
-    if (folder == nullptr || *folder == '\0') continue;
-    return *below == '\0' ? fs::path(folder) : fs::path(folder) / below;
-  }
-  return {};
-}
 
 bool load_pass(const Route& route, Device device) {
   if (cache_dir().empty()) return false;
@@ -84,13 +55,15 @@ void store_pass(const Route& route, Device device, bool passed) {
   // Devices of one model share the record.
   const auto count = static_cast<int>(backend_for(device.kind).device_names().size());
   for (Device each{device.kind, 0}; each.index < count; ++each.index) {
-    remember(route, each, load_pass(route, each));
+    passes.put(id_of(route, each), load_pass(route, each));
   }
 }
 
 Evidence evidence_on(const Route& route, Device device) {
-  if (route.evidence == Evidence::hardware || recall(route, device)) return Evidence::hardware;
-  return route.evidence;
+  if (route.evidence == Evidence::hardware) return route.evidence;
+  const bool has_passed =
+      passes.find_or(id_of(route, device), [&] { return load_pass(route, device); });
+  return has_passed ? Evidence::hardware : route.evidence;
 }
 
 }  // namespace foveal

@@ -1,14 +1,29 @@
-#include "core/files.hpp"
+#include "platform/files.hpp"
 
 #include <fmt/format.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <fstream>
 #include <random>
+
+#include "foveal/doctor.hpp"
 
 namespace foveal {
 
 namespace fs = std::filesystem;
+
+fs::path cache_dir() {
+  for (const auto& [variable, below] : {std::pair{"FOVEAL_CACHE_DIR", ""},
+                                        {"XDG_CACHE_HOME", "foveal"},
+                                        {"LOCALAPPDATA", "foveal"},
+                                        {"HOME", ".cache/foveal"}}) {
+    const char* folder = std::getenv(variable);
+    if (folder == nullptr || *folder == '\0') continue;
+    return *below == '\0' ? fs::path(folder) : fs::path(folder) / below;
+  }
+  return {};
+}
 
 void write_atomically(const fs::path& path, std::string_view text) {
   fs::create_directories(path.parent_path());

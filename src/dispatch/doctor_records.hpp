@@ -1,4 +1,4 @@
-// The passes that `foveal doctor` has recorded.
+// Doctor's records: which routes have passed `foveal doctor` on which devices.
 #pragma once
 
 #include "core/route.hpp"
