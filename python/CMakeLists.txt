@@ -7,10 +7,12 @@ nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/arrays.cpp
   binding/cache.cpp
   binding/doctor.cpp
+  binding/gil.cpp
   binding/memory.cpp
   binding/module.cpp
   binding/onnx.cpp
   binding/options.cpp
+  binding/origins.cpp
   binding/step.cpp
   binding/tuning.cpp)
 target_link_libraries(foveal_python PRIVATE foveal::foveal)

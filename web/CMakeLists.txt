@@ -29,7 +29,8 @@ function(add_sources folder)
   list(TRANSFORM ARGN REPLACE .+ ${root}/src/${folder}/\\0.cpp)
   set(sources ${sources} ${ARGN} PARENT_SCOPE)
 endfunction()
-add_sources(core argument faults footprint stopwatch tensor validate validate_outputs)
+add_sources(core append_slots argument faults footprint stopwatch tensor validate validate_outputs
+  value_range)
 add_sources(dispatch append attention backends convert devices planner staging)
 add_sources(verify case draw judge memory placement sample values)
 

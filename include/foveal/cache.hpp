@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "foveal/context.hpp"
+#include "foveal/error.hpp"
 #include "foveal/tensor.hpp"
 
 namespace foveal {
@@ -16,6 +17,15 @@ struct Cache {
   std::optional<Tensor> scales{};
   /// One f32 that nvfp4 values are divided by. Without it that is 1.
   std::optional<Tensor> global_scale{};
+  /// Says that the scales which tokens share are calibrated, so that values beyond their range may
+  /// saturate or underflow. Otherwise `append` refuses such values in host memory.
+  bool may_saturate = false;
+};
+
+/// Values that a cache would saturate or underflow. Nothing has been written.
+class FOVEAL_API RangeError : public Error {
+ public:
+  explicit RangeError(const std::string& message) : Error(ErrorKind::invalid_value, message) {}
 };
 
 /// The order of nvfp4 scales. Swizzled ones have one axis, and are what GEMM libraries take for a

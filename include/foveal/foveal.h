@@ -230,6 +230,9 @@ typedef struct foveal_append_call {
   intptr_t rotary_interleaved;
   const foveal_tensor* k_global_scale;
   const foveal_tensor* v_global_scale;
+  /* Nonzero says that the scales which tokens share are calibrated, so that values beyond their
+   * range may saturate or underflow. Otherwise such values are refused in host memory. */
+  intptr_t may_saturate;
 } foveal_append_call;
 
 /* Writes new keys and values after those in the cache, rotated and quantized on the way. */

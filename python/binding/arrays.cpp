@@ -7,6 +7,7 @@
 
 #include "errors.hpp"
 #include "memory.hpp"
+#include "origins.hpp"
 
 namespace foveal::python {
 
@@ -102,8 +103,10 @@ Tensor typed(const Parameter& parameter, Memory memory) {
 
 /// Bytes in a quantized format, with the last axis counting channels.
 Tensor formatted(std::string_view name, Memory memory, DType format) {
-  if (memory.dtype != "uint8" && memory.dtype != "int8" &&
-      (memory.dtype != "float8_e4m3fn" || format == q8_0 || format == q4_0)) {
+  // int8 data called fp8, or fp8 data called nvfp4, is another format's.
+  const bool holds_e4m3 = format == fp8 || format == fp8_bf16 || format == e8m0;
+  if (memory.dtype != "uint8" && (memory.dtype != "int8" || format == fp8) &&
+      (memory.dtype != "float8_e4m3fn" || !holds_e4m3)) {
     refuse(PyExc_TypeError, "{} has {} data of dtype {}, expected uint8", name,
            foveal::name(format), memory.dtype);
   }
@@ -237,6 +240,11 @@ Cache Arrays::view_cache(std::string_view name, nb::handle array, Access access)
     }
     cache.global_scale = view({std::string(name) + ".global_scale", "f32"}, global);
   }
+  check_wrapping(name, cache);
+  if (!on_host_ && has_fitted_scales(cache) &&
+      nb::cast<bool>(framework_->adapter.attr("is_capturing")(first_))) {
+    note_capture(cache);
+  }
   return cache;
 }
 
@@ -269,6 +277,7 @@ Result Arrays::allocate(DType dtype, std::span<const std::int64_t> shape) {
 
 Context Arrays::context() {
   Context context{.stream = stream_};
+  if (on_host_) context.check_interrupt = check_interrupt;
   if (on_host_ || !framework_->lends_workspace) return context;
   // A framework's allocator orders reuse on the stream, and knows when a graph is being captured.
   context.allocate = [this](std::size_t bytes) {

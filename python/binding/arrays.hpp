@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "foveal/foveal.hpp"
+#include "gil.hpp"
 
 namespace foveal::python {
 
@@ -56,9 +57,13 @@ class Arrays {
   template <class Work>
   void run(const Work& work) {
     Context context = this->context();
-    {
-      const nb::gil_scoped_release unlocked;
+    try {
+      const WithoutGil unlocked;
       work(context);
+    } catch (const nb::python_error&) {
+      // An interrupted call has written some of its results.
+      mark_written();
+      throw;
     }
     mark_written();
   }
@@ -72,6 +77,7 @@ class Arrays {
   Context context();
   void mark_written() const;
 
+  InCall call_;
   nb::handle first_;
   /// Set once the first array is known to be a plain one.
   std::optional<Tensor> first_layout_;

@@ -4,6 +4,7 @@
 
 #include "errors.hpp"
 #include "options.hpp"
+#include "origins.hpp"
 
 namespace foveal::python {
 namespace {
@@ -45,9 +46,8 @@ void check_quantizable(const Tensor& x, DType format, nb::handle per, nb::handle
   }
 }
 
-/// Returns `(data, scales, global_scale)`.
-nb::tuple call_quantize(nb::handle array, nb::handle format_name, nb::handle per,
-                        nb::handle given_scales, nb::handle given_global, nb::handle swizzle) {
+nb::object call_quantize(nb::handle array, nb::handle format_name, nb::handle per,
+                         nb::handle given_scales, nb::handle given_global, nb::handle swizzle) {
   Arrays arrays;
   const Tensor x = arrays.view({"x"}, array);
   const DType format = format_named(format_name);
@@ -78,9 +78,12 @@ nb::tuple call_quantize(nb::handle array, nb::handle format_name, nb::handle per
   arrays.run([&](const Context& context) {
     quantize(x, out, fits ? Scaling::fit : Scaling::keep, context);
   });
-  return nb::make_tuple(arrays.finish(data),
-                        scales.array ? arrays.finish(scales) : nb::borrow(given_scales),
-                        global.array ? arrays.finish(global) : nb::borrow(given_global));
+  nb::object result =
+      quantized_type()(arrays.finish(data), format_name,
+                       scales.array ? arrays.finish(scales) : nb::borrow(given_scales),
+                       global.array ? arrays.finish(global) : nb::borrow(given_global));
+  note_origin(result, out, fits);
+  return result;
 }
 
 nb::object call_dequantize(nb::handle array, nb::handle dtype) {
@@ -101,28 +104,114 @@ Rotary to_rotary(Arrays& arrays, nb::handle value) {
           nb::len(value) == 3 && to_flag("rotary's interleaved", value[2])};
 }
 
+/// Only scales that the caller gave may saturate.
+Cache view_written_cache(Arrays& arrays, const char* name, nb::handle array) {
+  Cache cache = arrays.view_cache(name, array, Arrays::Access::write);
+  const bool has_scales =
+      cache.data.dtype == DType::fp8 ? cache.scales.has_value() : cache.global_scale.has_value();
+  cache.may_saturate = has_scales && !has_fitted_scales(cache);
+  return cache;
+}
+
+/// Spreads fitted scales that tokens share over all tokens, if it can. The stored numbers stay as
+/// they are, and new tokens then get scales of their own. Updates `cache`, and tells whether it
+/// did.
+bool spread_scales(Arrays& arrays, const char* name, nb::handle array, Cache& cache) {
+  if (cache.data.rank != Tensor::kMaxRank || !can_replace_scales(array, cache)) return false;
+  std::array shape = cache.data.shape;
+  shape.back() = 1;
+  const nb::object spread = arrays.allocate(DType::f32, shape).array;
+  if (!nb::hasattr(spread, "__setitem__")) return false;
+  spread[nb::ellipsis()] = array.attr("scales");
+  replace_scales(array, cache, spread);
+  cache = view_written_cache(arrays, name, array);
+  return true;
+}
+
+/// In device memory the new tokens cannot be checked against fitted scales, so those have to go.
+void replace_fitted_scales(Arrays& arrays, const char* name, nb::handle array, Cache& cache) {
+  if (!has_fitted_scales(cache) || spread_scales(arrays, name, array, cache)) return;
+  refuse(PyExc_ValueError,
+         "{} has scales that were fitted to other data, and new tokens could saturate them: make "
+         "it with {}",
+         name,
+         cache.data.dtype == DType::fp8
+             ? "per=\"token\", or with calibrated scales="
+             : "a calibrated global_scale= of about 2688 over the largest magnitude to come");
+}
+
 void call_append(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle v,
                  nb::handle kv_lengths, nb::handle page_table, nb::handle q_offsets,
                  nb::handle rotary) {
-  using enum Arrays::Access;
   Arrays arrays;
   Append call;
-  call.k_cache = arrays.view_cache("k_cache", k_cache, write);
-  if (!v_cache.is_none()) call.v_cache = arrays.view_cache("v_cache", v_cache, write);
+  call.k_cache = view_written_cache(arrays, "k_cache", k_cache);
+  if (!v_cache.is_none()) call.v_cache = view_written_cache(arrays, "v_cache", v_cache);
   call.k = arrays.view({"k"}, k);
   if (!v.is_none()) call.v = arrays.view({"v"}, v);
   call.kv_lengths = arrays.view({"kv_lengths", "int32"}, kv_lengths);
   if (!page_table.is_none()) call.page_table = arrays.view({"page_table", "int32"}, page_table);
   if (!q_offsets.is_none()) call.q_offsets = arrays.view({"q_offsets", "int32"}, q_offsets);
   if (!rotary.is_none()) call.rotary = to_rotary(arrays, rotary);
-  arrays.run([&](const Context& context) { append(call, context); });
+  if (call.k_cache.data.device.kind != DeviceKind::cpu) {
+    replace_fitted_scales(arrays, "k_cache", k_cache, call.k_cache);
+    if (call.v_cache) replace_fitted_scales(arrays, "v_cache", v_cache, *call.v_cache);
+  }
+  const auto work = [&](const Context& context) { append(call, context); };
+  try {
+    return arrays.run(work);
+  } catch (const RangeError&) {
+    const bool spread_k = spread_scales(arrays, "k_cache", k_cache, call.k_cache);
+    const bool spread_v = call.v_cache && spread_scales(arrays, "v_cache", v_cache, *call.v_cache);
+    if (!spread_k && !spread_v) throw;
+  }
+  arrays.run(work);
+}
+
+bool call_has_fitted_scales(nb::handle quantized) {
+  return has_fitted_scales(Arrays().view_cache("the cache", quantized));
+}
+
+void note_fitted_scales(nb::handle quantized) {
+  const Cache cache = Arrays().view_cache("the cache", quantized);
+  // A shallow copy has the arrays of its original.
+  if (!has_fitted_scales(cache)) note_origin(quantized, cache, /*is_fitted=*/true);
 }
 
 }  // namespace
 
+nb::object quantize_output(nb::handle plain, nb::handle swizzle, bool batch_invariant) {
+  const nb::str format("nvfp4");
+  Arrays arrays;
+  const Tensor x = arrays.view({"out"}, plain);
+  if (x.device.kind == DeviceKind::cpu) {
+    const Result data = arrays.allocate(DType::nvfp4, x.sizes());
+    const Tensor layout =
+        scales_layout(data.tensor, to_scale_order("out_swizzle", swizzle, DType::nvfp4));
+    const Result scales = arrays.allocate(layout.dtype, layout.sizes());
+    const Cache out{data.tensor, scales.tensor};
+    try {
+      arrays.run([&](const Context& context) { quantize(x, out, Scaling::fit, context); });
+      nb::object result = quantized_type()(data.array, format, scales.array);
+      note_origin(result, out, /*is_fitted=*/false);
+      return result;
+    } catch (const RangeError&) {
+      // It needs a global scale.
+    }
+  }
+  if (batch_invariant) {
+    refuse(PyExc_ValueError,
+           "out_global_scale is missing, and one that is fitted to the batch would not be "
+           "batch_invariant: give one of about 2688 over the largest magnitude");
+  }
+  return call_quantize(plain, format, nb::none(), nb::none(), nb::none(), swizzle);
+}
+
 void define_cache_functions(nb::module_& module) {
   const auto any = nb::arg().none();
   module.def("quantize", call_quantize, any, any, any, any, any, any);
+  module.def("has_fitted_scales", call_has_fitted_scales);
+  module.def("note_fitted_scales", note_fitted_scales);
   module.def("dequantize", call_dequantize, any, any);
   module.def("append", call_append, any, any, any, any, any, any, any, any);
 }

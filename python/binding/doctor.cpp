@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "foveal/doctor.hpp"
+#include "gil.hpp"
 #include "os_errors.hpp"
 
 namespace foveal::python {
@@ -12,7 +13,7 @@ namespace {
 
 nb::tuple call_check_route(std::string_view route, int device_index) {
   const Checkup checkup = [&] {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     return check_route(route, device_index);
   }();
   return nb::make_tuple(name(checkup.device), checkup.cases, checkup.error, checkup.failures,

@@ -8,9 +8,11 @@
 #include "cache.hpp"
 #include "doctor.hpp"
 #include "errors.hpp"
+#include "fork.hpp"
 #include "onnx.hpp"
 #include "openmp.hpp"
 #include "options.hpp"
+#include "origins.hpp"
 #include "step.hpp"
 #include "tuning.hpp"
 #include "webgpu.hpp"
@@ -24,7 +26,8 @@ nb::object compute(Request& request, std::optional<DType> dtype, const Work& wor
   Arrays& arrays = request.arrays;
   Call& call = request.call;
   const Tensor layout = result_layout(call);
-  const ScaleOrder order = to_scale_order("out_swizzle", request.out_swizzle, call.out_format);
+  const ScaleOrder order = to_scale_order("out_swizzle", request.out_swizzle,
+                                          request.defers_nvfp4 ? DType::nvfp4 : call.out_format);
   Result out;
   Result scales;
   Result lse;
@@ -46,6 +49,10 @@ nb::object compute(Request& request, std::optional<DType> dtype, const Work& wor
   if (scales.array) {
     result = quantized_type()(result, name(layout.dtype), arrays.finish(scales),
                               request.out_global_scale);
+    note_origin(result, {out.tensor, scales.tensor}, /*is_fitted=*/false);
+  }
+  if (request.defers_nvfp4 && !dtype) {
+    result = quantize_output(result, request.out_swizzle, call.batch_invariant);
   }
   return request.return_lse ? nb::make_tuple(result, arrays.finish(lse)) : result;
 }
@@ -69,7 +76,8 @@ nb::object call_reference(Request& request) {
     refuse(PyExc_ValueError, "q is on {}, expected cpu for the reference", name(device));
   }
   request.arrays.return_numpy();
-  return compute(request, DType::f64, [&](const Context&) { reference(request.call); });
+  return compute(request, DType::f64,
+                 [&](const Context& context) { reference(request.call, context); });
 }
 
 nb::tuple call_explain(Request& request) {
@@ -122,7 +130,7 @@ void call_set_num_threads(nb::handle value) {
   if (count < 0 || count > std::numeric_limits<int>::max()) {
     refuse(PyExc_ValueError, "count is {}, expected a number of threads, or 0", value);
   }
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   set_num_threads(static_cast<int>(count));
 }
 
@@ -131,6 +139,7 @@ void define_openmp_pool(nb::module_& module) {
     new (pool) OpenMpPool(std::bit_cast<OpenMpPool::Parallel>(parallel), size);
   };
   nb::class_<OpenMpPool>(module, "OpenMpPool").def("__init__", create);
+  after_fork_in_child([] { OpenMpPool::is_forked = true; });
 }
 
 void translate(const std::exception_ptr& thrown, void* unsupported) {
@@ -163,6 +172,8 @@ void define(nb::module_& module) {
   module.attr("UnsupportedError") = nb::handle(unsupported);
   nb::register_exception_translator(translate, unsupported);
 
+  register_exit_handler();
+
   module.attr("version") = version();
   define_request<call_attention>(module, "attention");
   define_request<call_reference>(module, "reference");
@@ -178,7 +189,7 @@ void define(nb::module_& module) {
 #ifdef FOVEAL_WITH_WEBGPU
   define_webgpu(module);
 #endif
-  module.def("check", check, nb::call_guard<nb::gil_scoped_release>());
+  module.def("check", check, nb::call_guard<WithoutGil>());
   module.def("devices", list_devices);
   module.def("routes", list_routes);
   module.def("num_threads", [] { return num_threads(); });

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <foveal/context.hpp>
+#include <thread>
 
 namespace foveal::python {
 
@@ -14,12 +15,21 @@ class OpenMpPool final : public ThreadPool {
 
   OpenMpPool(Parallel parallel, int size) : parallel_(parallel), size_(size) {}
 
+  /// GNU's runtime in a forked child waits for ever for the threads that only its parent has.
+  static inline bool is_forked = false;
+
+  /// Null stands for Foveal's own pool.
+  ThreadPool* if_usable() { return is_forked && size_ > 1 ? nullptr : this; }
+
   [[nodiscard]] int size() const override { return size_; }
 
   void run(int workers, const std::function<void(int)>& work) override {
-    std::atomic<int> next = 0;
+    // The calling thread is sure of a turn, since it alone checks for interrupts.
+    const std::thread::id caller = std::this_thread::get_id();
+    std::atomic<int> next = 1;
     auto take_turns = [&] {
-      for (int worker = next++; worker < workers; worker = next++) work(worker);
+      int worker = std::this_thread::get_id() == caller ? 0 : next++;
+      for (; worker < workers; worker = next++) work(worker);
     };
     if (workers <= 1) return take_turns();
     // Always the whole team: GNU's runtime ends the threads that a smaller one leaves out.

@@ -139,7 +139,7 @@ void read_option(std::string_view name, nb::handle value, Request& request) {
     if (given && !nb::isinstance<OwnedStep>(value)) wrong_type(name, value, "a foveal.Step");
     if (given) request.step = value;
   } else if (name == "_threads") {
-    if (given) request.threads = nb::cast<OpenMpPool*>(value);
+    if (given) request.threads = nb::cast<OpenMpPool&>(value).if_usable();
   } else {
     const auto is_named = [&](const ArrayOption& option) { return option.parameter.name == name; };
     const auto* option = std::ranges::find_if(kArrayOptions, is_named);
@@ -168,6 +168,11 @@ Request::Request(nb::handle q, nb::handle k, nb::handle v, const nb::dict& optio
     read_option(nb::cast<std::string_view>(name), value, *this);
   }
   if (out) read_out(*this);
+  defers_nvfp4 = !out && call.out_format == DType::nvfp4 && !call.out_global_scale;
+  if (!defers_nvfp4) return;
+  // Refuses a head size that the format cannot hold.
+  result_layout(call);
+  call.out_format.reset();
 }
 
 bool to_flag(std::string_view name, nb::handle value) {

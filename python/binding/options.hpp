@@ -13,6 +13,9 @@ struct Request {
   bool return_lse = false;
   nb::handle out_global_scale = Py_None;
   nb::handle out_swizzle = Py_None;
+  /// No fixed global scale suits all results. So without one, `call` is for a plain result, and
+  /// nvfp4 is made from that.
+  bool defers_nvfp4 = false;
   nb::handle step;
   /// Not a public option: foveal.torch lends the threads of PyTorch through it.
   ThreadPool* threads = nullptr;

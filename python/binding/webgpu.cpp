@@ -5,6 +5,7 @@
 #include <nanobind/stl/filesystem.h>
 
 #include "foveal/webgpu.hpp"
+#include "gil.hpp"
 
 namespace foveal::python {
 namespace {
@@ -15,12 +16,12 @@ using webgpu::Buffer;
 template <class Byte>
 using Bytes = nb::ndarray<Byte, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 /// A thread that waits for the device must not keep the one that has it from the interpreter.
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using Unlocked = nb::call_guard<WithoutGil>;
 
 std::shared_ptr<Buffer> allocate(std::size_t bytes, int device) {
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   return {new Buffer(bytes, {DeviceKind::webgpu, device}), [](Buffer* buffer) {
-            const nb::gil_scoped_release while_released;
+            const WithoutGil while_released;
             delete buffer;
           }};
 }
@@ -32,7 +33,7 @@ struct OwnedBuffer {
 };
 
 double kernel_seconds(int device, const nb::callable& calls) {
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   return webgpu::kernel_seconds({DeviceKind::webgpu, device}, [&] {
     const nb::gil_scoped_acquire locked;
     calls();

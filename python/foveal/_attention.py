@@ -89,7 +89,8 @@ def attention(
         out_rotary: (cos, sin), each [b, sq, r / 2]. Undoes a rotary embedding on the output's last
             r channels, in adjacent pairs.
         out_format: Returns a `Quantized`: "fp8" with a scale for each 128 channels, or "nvfp4".
-        out_global_scale: One f32, the global scale of an nvfp4 output. The default is 1.
+        out_global_scale: One f32, the global scale of an nvfp4 output. By default it is
+            fitted where 1 may not do.
         out_swizzle: Orders an nvfp4 output's scales as GEMM libraries take them.
         return_lse: Also return each row's log-sum-exp, in f32.
         out: An array or a `Quantized` to write the result into.

@@ -25,6 +25,15 @@ class Quantized:
     scales: Array | None = None
     global_scale: Array | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A deep copy or a pickle still knows that its scales were fitted and not given."""
+        return {**vars(self), "fitted": _core.has_fitted_scales(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if vars(self).pop("fitted", False):
+            _core.note_fitted_scales(self)
+
     @classmethod
     def from_flashmla(cls, pages: Array) -> "Quantized":
         """Views of FlashMLA's fp8 cache for DeepSeek V4, which is [pages, page, 1, 584] bytes."""
@@ -70,14 +79,15 @@ def quantize(
         format: "fp8" (e4m3), or for a d that is a multiple of 32 "q8_0" or "q4_0", of 16 "nvfp4"
             and of 64 "fp8_bf16".
         per: What shares an fp8 scale: the "tensor", a "head" (the default), one "token" of one
-            head, or this number of channels of one token and head.
+            head, or this number of channels of one token and head. `append` gives each token its
+            own scale where a shared one may not do.
         scales: fp8 scales to use instead of fitting new ones. Values beyond their range saturate.
-        global_scale: An nvfp4 global scale to use instead of fitting one.
+        global_scale: An nvfp4 global scale to use instead of fitting one. Give it for a cache that
+            will be appended to: about 2688 over the largest magnitude to come.
         swizzle: Orders nvfp4 scales as GEMM libraries take them, for a matrix with a row for each
             token of x [..., tokens, heads, d].
     """
-    data, scales, global_scale = _core.quantize(x, format, per, scales, global_scale, swizzle)
-    return Quantized(data, format, scales, global_scale)
+    return _core.quantize(x, format, per, scales, global_scale, swizzle)
 
 
 def dequantize(x: Quantized, dtype: Any = "float32") -> Array:
@@ -100,7 +110,8 @@ def append(
 
     Args:
         k_cache: [b, capacity, hkv, d], or [pages, page, hkv, d] with `page_table`. fp8 scales with
-            an entry for each token and head are fitted to the new tokens. Any others are kept.
+            an entry for each token and head are fitted to the new tokens. Shared ones that
+            `quantize` fitted become such where needed. Only scales that you gave may saturate.
         v_cache: As k_cache, with any head size. None, with `v`, if V is a view of K.
         k: [b, s, hkv, d], or [total, hkv, d] with `q_offsets`.
         v: As k, with v_cache's head size.

@@ -46,6 +46,10 @@ class Adapter:
         """The stream to work on."""
         return 0
 
+    def is_capturing(self, array: Array) -> bool:
+        """Whether that stream's work goes into a graph."""
+        return False
+
     def export(self, array: Array, stream: int) -> object:
         """A DLPack capsule whose memory is ready for work on `stream`."""
         options = {}
@@ -114,6 +118,9 @@ class PyTorch(Adapter):
     def stream(self, array: Array) -> int:
         return self.torch.cuda.current_stream(array.device).cuda_stream if array.is_cuda else 0
 
+    def is_capturing(self, array: Array) -> bool:
+        return bool(array.is_cuda and self.torch.cuda.is_current_stream_capturing())
+
     def export(self, array: Array, stream: int) -> object:
         with self.torch.cuda.device_of(array):
             return super().export(array.detach(), stream)
@@ -131,6 +138,9 @@ class CuPy(Adapter):
     def stream(self, array: Array) -> int:
         with array.device:
             return int(self.cupy.cuda.get_current_stream().ptr)
+
+    def is_capturing(self, array: Array) -> bool:
+        return bool(self.cupy.cuda.get_current_stream().is_capturing())
 
     def export(self, array: Array, stream: int) -> object:
         with array.device:

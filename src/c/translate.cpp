@@ -138,6 +138,8 @@ Append append_from(const foveal_append_call* call) {
   if (given.v_cache != nullptr || given.v_scales != nullptr || given.v_global_scale != nullptr) {
     result.v_cache = cache_from("v_cache", given.v_cache, given.v_scales, given.v_global_scale);
   }
+  result.k_cache.may_saturate = given.may_saturate != 0;
+  if (result.v_cache) result.v_cache->may_saturate = result.k_cache.may_saturate;
   if (given.rotary_cos != nullptr || given.rotary_sin != nullptr) {
     result.rotary = {tensor_from("rotary_cos", given.rotary_cos),
                      tensor_from("rotary_sin", given.rotary_sin), given.rotary_interleaved != 0};

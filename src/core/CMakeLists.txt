@@ -1,4 +1,5 @@
 target_sources(foveal_objects PRIVATE
+  append_slots.cpp
   argument.cpp
   faults.cpp
   footprint.cpp
@@ -7,5 +8,6 @@ target_sources(foveal_objects PRIVATE
   stopwatch.cpp
   tensor.cpp
   validate.cpp
-  validate_outputs.cpp)
+  validate_outputs.cpp
+  value_range.cpp)
 target_compile_definitions(foveal_objects PRIVATE FOVEAL_VERSION="${PROJECT_VERSION}")

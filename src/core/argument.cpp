@@ -65,6 +65,25 @@ void check_memory(std::string_view name, const Tensor& t) {
   }
 }
 
+/// Swizzled scales count rows through the whole batch, so a slice of each sequence's tokens would
+/// be read with the scales of other rows.
+bool skips_tokens(const Rows& rows) {
+  return rows.outer_count > 1 && rows.token_count > 1 && rows.token_stride > rows.head_stride &&
+         rows.outer_stride > rows.token_count * rows.token_stride &&
+         rows.outer_stride % rows.token_stride == 0;
+}
+
+/// Whether fp8 scales could be meant without an axis of channel blocks, as `[hkv]` for each head
+/// or `[b, hkv]` for each sequence and head: their sizes are then some of the data's, in order.
+bool may_lack_channel_axis(const Tensor& scales, const Tensor& data) {
+  if (scales.rank == 0 || scales.rank >= data.rank || scales.sizes().back() == 1) return false;
+  int matched = 0;
+  for (int axis = 0; axis < data.rank - 1 && matched < scales.rank; ++axis) {
+    if (scales.shape[matched] == data.shape[axis] || scales.shape[matched] == 1) ++matched;
+  }
+  return matched == scales.rank;
+}
+
 }  // namespace
 
 Argument::Argument(std::string_view name, const Tensor& tensor, Device device,
@@ -171,6 +190,12 @@ void Argument::read_scale_bytes(std::string_view scales_name, const std::optiona
   if (is_swizzled && scales->elements() > 0 && scales->strides[0] != 1) {
     bad_value("{} has stride {}, expected 1 when swizzled", scales_name, scales->strides[0]);
   }
+  if (is_swizzled && skips_tokens(cache)) {
+    bad_value(
+        "{} is a slice of each sequence's tokens, expected all the rows that the swizzled {} were "
+        "made for: pass it whole with kv_lengths, or use plain scales",
+        name_, scales_name);
+  }
   cache.scales = bytes.view<4>();
   cache.channels_per_scale = block_channels(cache.dtype);
   cache.scales_per_row =
@@ -202,8 +227,14 @@ Rows Argument::cache_rows(std::string_view scales_name, const std::optional<Tens
   std::array shape = tensor_->shape;
   shape[tensor_->rank - 1] = kAny;
   const Argument factors(scales_name, *scales, tensor_->device, name_);
-  factors.expect_dtype({DType::f32})
-      .expect_broadcast(std::span(shape.data(), tensor_->rank), "[..., heads, channel blocks]");
+  factors.expect_dtype({DType::f32});
+  if (may_lack_channel_axis(*scales, *tensor_)) {
+    bad_value(
+        "{} has shape {}, whose last axis could count channel blocks or another axis of {}'s {}: "
+        "expected [heads, 1] for each head, or all {} axes",
+        scales_name, scales->sizes(), name_, tensor_->sizes(), tensor_->rank);
+  }
+  factors.expect_broadcast(std::span(shape.data(), tensor_->rank), "[..., heads, channel blocks]");
   if (factors.size(-1) == 0 || size(-1) % factors.size(-1) != 0) {
     bad_value("{} has {} channel blocks, expected a divisor of the head size {}", scales_name,
               factors.size(-1), size(-1));

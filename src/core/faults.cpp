@@ -44,6 +44,12 @@ std::string describe(const Fault& f) {
     case append_rotary:
       return fmt::format("rotary has {} positions, expected at least {} for sequence {}", f.most,
                          f.value, f.sequence);
+    case append_repeated_page:
+      return fmt::format(
+          "page_table[{}, {}] is {}, a page that the sequence has twice, so new keys would "
+          "overwrite others: expected different pages, and -1 for one that a window has left "
+          "behind",
+          f.sequence, f.entry, f.value);
     case none:
       break;
   }
@@ -75,6 +81,8 @@ std::string_view cause_of(FaultKind kind) {
       return "kv_lengths was negative or left no room for the new keys";
     case append_rotary:
       return "rotary had no row for a new key's position";
+    case append_repeated_page:
+      return "page_table named a page twice that new keys went into";
     case none:
       break;
   }

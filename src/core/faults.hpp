@@ -21,6 +21,7 @@ enum class FaultKind : uint32_t {
   append_capacity,
   append_page,
   append_rotary,
+  append_repeated_page,
 };
 
 /// A fault's kind in the low bits and its sequence in the rest. It is one word, so that a kernel
@@ -136,6 +137,26 @@ FOVEAL_SHARED Fault find_listed_fault(const Problem& p, const Sequence& s, int q
   return search(FaultKind::extra_indices, p.extra.indices, p.extra.index_count, p.extra.keys);
 }
 
+/// Whether a sequence's table has the first or the last page that it writes a second time, among
+/// the latest entries in use. A kernel cannot afford to compare them all, and the host does that.
+FOVEAL_SHARED Fault find_repeated_page(const AppendProblem& p, int sequence, KeyRange added,
+                                       Searcher searcher) {
+  constexpr int kMostEntries = 256;
+  const int first = added.lo / p.k.to.token_count;
+  const int last = (added.hi - 1) / p.k.to.token_count;
+  const int first_page = p.page_table.integer(sequence, first);
+  const int last_page = p.page_table.integer(sequence, last);
+  Fault found;
+  for (int entry = clamp(last + 1 - kMostEntries, 0, last) + searcher.index; entry <= last;
+       entry += searcher.count) {
+    const int page = p.page_table.integer(sequence, entry);
+    const bool repeats =
+        (page == first_page && entry != first) || (page == last_page && entry != last);
+    if (repeats && !found) found = {FaultKind::append_repeated_page, sequence, entry, page};
+  }
+  return found;
+}
+
 /// In what one sequence of an `append` needs: room, pages and rows of the rotary table.
 FOVEAL_SHARED Fault find_append_fault(const AppendProblem& p, int index, Searcher searcher = {}) {
   using Kind = FaultKind;
@@ -155,8 +176,12 @@ FOVEAL_SHARED Fault find_append_fault(const AppendProblem& p, int index, Searche
     return {Kind::append_rotary, index, index, length + added, 0, p.rotation.positions};
   }
   if (!p.page_table) return {};
-  return find_page_fault(Kind::append_page, p.page_table, p.k.to, index, {length, length + added},
-                         searcher);
+  const KeyRange keys{length, length + added};
+  if (const Fault f =
+          find_page_fault(Kind::append_page, p.page_table, p.k.to, index, keys, searcher)) {
+    return f;
+  }
+  return find_repeated_page(p, index, keys, searcher);
 }
 
 }  // namespace foveal

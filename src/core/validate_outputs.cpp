@@ -43,6 +43,11 @@ Rows quantized_rows(const Argument& out, const Call& call) {
   if (out.tensor().dtype == fp8) {
     scales.expect_shape(scales_layout(out.tensor()).sizes(), "[..., h, dv / 128]");
   }
+  if (out.tensor().dtype == nvfp4 && !call.out_global_scale) {
+    bad_value(
+        "out is nvfp4 without a global scale, which would lose small and large results: give one "
+        "of about 2688 over the largest magnitude, or quantize a plain result");
+  }
   return out.cache_rows("out_scales", call.out_scales, call.out_global_scale);
 }
 

@@ -1,9 +1,11 @@
 #include <algorithm>
 #include <vector>
 
+#include "core/append_slots.hpp"
 #include "core/argument.hpp"
 #include "core/fail.hpp"
 #include "core/validate.hpp"
+#include "core/value_range.hpp"
 #include "foveal/cache.hpp"
 
 namespace foveal {
@@ -136,7 +138,12 @@ void Backend::append(const AppendProblem& /*problem*/, const Context& /*context*
 
 void append(const Append& call, const Context& context) {
   const AppendProblem p = AppendReader(call).read();
-  if (p.device.kind == DeviceKind::cpu) check_index_values(p);
+  if (p.device.kind == DeviceKind::cpu) {
+    check_index_values(p);
+    expect_free_slots(p);
+  }
+  if (!call.k_cache.may_saturate) expect_keys_in_range(p);
+  if (call.v_cache && !call.v_cache->may_saturate) expect_values_in_range(p);
   const Backend& backend = backend_for(p.device.kind);
   raise_reported_fault(backend, p.device);
   if (p.batch == 0 || call.k.elements() == 0) return;

@@ -3,6 +3,7 @@
 #include "core/argument.hpp"
 #include "core/fail.hpp"
 #include "core/validate.hpp"
+#include "core/value_range.hpp"
 #include "foveal/cache.hpp"
 
 namespace foveal {
@@ -64,6 +65,7 @@ void quantize(const Tensor& x, const Cache& out, Scaling scaling, const Context&
     }
   }
   if (scaling == Scaling::fit) plan_fitting(source, out, p);
+  if (scaling == Scaling::fit && !out.may_saturate) expect_in_range(p);
   const Backend& backend = backend_for(p.device.kind);
   raise_reported_fault(backend, p.device);
   if (x.elements() > 0) return backend.convert(p, context);

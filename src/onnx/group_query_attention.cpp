@@ -227,14 +227,16 @@ class Translation {
       if (angles) {
         angles->cos = slice(angles->cos, 0, position(sequence, first), count);
         angles->sin = slice(angles->sin, 0, position(sequence, first), count);
-        append({.k_cache = {part(call.q, first, count)},
+        // As in ONNX Runtime, a turned value that overflows is no error.
+        append({.k_cache = {.data = part(call.q, first, count), .may_saturate = true},
                 .k = part(operands_.q, first, count),
                 .kv_lengths = none,
                 .rotary = angles},
                context_);
       }
       if (operands_.new_keys() == 0) continue;
-      append({.k_cache = {part(call.k, starts_[sequence] + first, count)},
+      append({.k_cache = {.data = part(call.k, starts_[sequence] + first, count),
+                          .may_saturate = true},
               .v_cache = Cache{part(call.v, starts_[sequence] + first, count)},
               .k = part(operands_.k, first, count),
               .v = part(operands_.v, first, count),

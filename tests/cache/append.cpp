@@ -1,5 +1,6 @@
 #include <cmath>
 #include <complex>
+#include <set>
 
 #include "cache/support.hpp"
 
@@ -191,6 +192,40 @@ TEST_P(Caches, AppendStaysInItsCacheWhateverTheIndexArraysHold) {
     placed.refresh(call.k_cache.data);
     EXPECT_FALSE(has_stray_writes(placed.collect(call.k_cache.data), call.k_cache.data));
   }
+}
+
+/// Whether a new token's slot is also another new or old token's, found slot by slot.
+bool has_collision(const Append& call) {
+  std::multiset<std::pair<int, int>> held;
+  std::vector<std::pair<int, int>> written;
+  for (int sequence = 0; sequence < 3; ++sequence) {
+    const int length = load<int32_t>(address_of(call.kv_lengths, {sequence}));
+    for (int at = 0; at < length + kOffsets[sequence + 1] - kOffsets[sequence]; ++at) {
+      const int page = load<int32_t>(address_of(*call.page_table, {sequence, at / kPage}));
+      held.emplace(page, at % kPage);
+      if (at >= length) written.emplace_back(page, at % kPage);
+    }
+  }
+  return std::ranges::any_of(written, [&](const auto& slot) { return held.count(slot) > 1; });
+}
+
+TEST(Append, RefusesExactlyTheTablesThatWouldOverwriteTokens) {
+  Random random(5);
+  int refused = 0;
+  for (int round = 0; round < 300; ++round) {
+    Memory memory;
+    const Append call = packed_call(memory, f16, true);
+    fill(call.kv_lengths, [&](const Index&) { return random.between(0, 7); });
+    for (int change = 0; change < 3; ++change) {
+      store<int32_t>(address_of(*call.page_table, {random.between(0, 2), random.between(0, 3)}),
+                     random.between(0, 11));
+    }
+    const std::string message = error_from([&] { append(call); });
+    ASSERT_EQ(message.starts_with("page_table["), has_collision(call)) << message;
+    EXPECT_EQ(written_rows(call.k_cache.data), has_collision(call) ? 0 : kOffsets.back() * kHeads);
+    refused += has_collision(call) ? 1 : 0;
+  }
+  EXPECT_THAT(refused, testing::AllOf(testing::Gt(50), testing::Lt(250)));
 }
 
 TEST(Append, RefusesBadInputBeforeWriting) {

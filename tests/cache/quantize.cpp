@@ -36,7 +36,7 @@ TEST_P(Caches, Fp8RoundsToTheNearestEvenCodeAndSaturates) {
   const Tensor x = memory_.input(f32, {std::ssize(values)});
   fill(x, [&](const Index& i) { return values[i[0]]; });
   const Tensor out = memory_.output(fp8, {std::ssize(values)});
-  quantize_there(x, {out});
+  quantize_there(x, {.data = out, .may_saturate = true});
   EXPECT_THAT(row_at(out, {}), ElementsAreArray(expected));
 }
 
@@ -82,7 +82,7 @@ TEST_P(Caches, BlocksEqualThoseOfTheHostEncoder) {
 }
 
 TEST_P(Caches, FittedScalesMapTheLargestElementThatTheyCoverTo448) {
-  for (const Shape& shape : {Shape{}, {3, 1}, {2, 1, 1, 1}, {3}, {2, 5, 3, 1}, {2, 5, 3, 6}}) {
+  for (const Shape& shape : {Shape{}, {3, 1}, {2, 1, 1, 1}, {6}, {2, 5, 3, 1}, {2, 5, 3, 6}}) {
     const Tensor x = random_input(bf16, kShape, Layout::padded, 30);
     const foveal::Cache out{memory_.output(fp8, kShape), memory_.output(f32, shape)};
     quantize_there(x, out);
@@ -156,6 +156,16 @@ TEST_P(Caches, DequantizeRoundsEachStoredNumberOnce) {
         ASSERT_EQ(number_at({output.view(out)}, i), load_number(rounded, dtype));
       });
     }
+  }
+}
+
+TEST(Quantize, RefusesValuesThatNoFittedScaleCovers) {
+  Memory memory;
+  const Tensor x = memory.input(f32, {4, 64});
+  for (const auto& [format, value] :
+       {std::pair{fp8, 500.0}, {fp8, 1e-3}, {q8_0, 1e7}, {q4_0, 1e6}}) {
+    fill(x, value);
+    EXPECT_THROW(quantize(x, {memory.output(format, {4, 64})}), RangeError) << name(format);
   }
 }
 

@@ -27,7 +27,7 @@ class Arrays {
   }
   /// In fp8 with no scales, or ones for the tensor, each head, each row or each half row.
   foveal::Cache cache(DType dtype, const Shape& shape) {
-    foveal::Cache cache{output(dtype, shape)};
+    foveal::Cache cache{.data = output(dtype, shape), .may_saturate = true};
     if (has_scale_bytes(dtype)) {
       const Tensor scales = scales_layout(cache.data);
       cache.scales = output(scales.dtype, {scales.sizes().begin(), scales.sizes().end()});
@@ -85,7 +85,7 @@ std::optional<Tensor> on(const Placement& placed, const std::optional<Tensor>& t
 }
 
 foveal::Cache on(const Placement& placed, const foveal::Cache& c) {
-  return {placed(c.data), on(placed, c.scales), on(placed, c.global_scale)};
+  return {placed(c.data), on(placed, c.scales), on(placed, c.global_scale), c.may_saturate};
 }
 
 std::vector<Bytes> round_trip(Arrays arrays, Device device) {

@@ -331,12 +331,18 @@ TEST_F(CAbi, Appends) {
                           to_(array(f32, {2, 2}, 1)),
                           1,
                           nullptr,
-                          nullptr};
+                          nullptr,
+                          0};
   ASSERT_EQ(foveal_append(&call, nullptr), FOVEAL_OK) << foveal_last_error();
   // A quarter turn takes the pair (1, 2) to (-2, 1).
   EXPECT_EQ(number(k_cache, {1, 1, 0, 0}), -2);
   EXPECT_EQ(number(k_cache, {1, 1, 0, 1}), 1);
   EXPECT_EQ(load_number(address_of(v_cache, {1, 1}), fp8), 3);
+  call.v = to_(array(f32, {1, 1, 4}, 1000));
+  EXPECT_THAT(refusal(foveal_append(&call, nullptr)), HasSubstr("may_saturate"));
+  call.may_saturate = 1;
+  ASSERT_EQ(foveal_append(&call, nullptr), FOVEAL_OK) << foveal_last_error();
+  EXPECT_EQ(load_number(address_of(v_cache, {1, 1}), fp8), 448);
   call.rotary_sin = nullptr;
   EXPECT_THAT(refusal(foveal_append(&call, nullptr)), HasSubstr("rotary_sin is null"));
 }

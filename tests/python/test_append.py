@@ -65,6 +65,23 @@ def test_appending_equals_quantizing_the_whole(format, per):
         np.testing.assert_array_equal(cache.scales, expected.scales)
 
 
+def test_new_tokens_never_land_on_others():
+    pages, new = np.zeros((3, 4, 2, 64), np.float32), normal(2, 9, 2, 64)
+
+    def append(new, lengths, table):
+        foveal.append(pages, None, new, None, kv_lengths=int32(lengths), page_table=int32(table))
+
+    with pytest.raises(ValueError, match="a page that the sequence has twice"):
+        append(new[:1], [0], [[0, 0, 0]])
+    with pytest.raises(ValueError, match="would overwrite new keys of sequence 0"):
+        append(new[:, :1], [2, 2], [[0], [0]])
+    with pytest.raises(ValueError, match="would overwrite old keys of sequence 1"):
+        append(new[:, :1], [2, 4], [[0, 1], [0, 2]])
+    assert not pages.any()
+    append(new[:, :1], [4, 4], [[0, 1], [0, 2]])
+    np.testing.assert_array_equal(pages[1:, 0], new[:, 0])
+
+
 def test_a_pytorch_cache_is_written_in_place():
     torch = pytest.importorskip("torch")
     cache = torch.zeros(2, 2, 8, 64).transpose(1, 2)

@@ -168,6 +168,7 @@ def test_a_batch_invariant_token_has_its_bits_from_the_prompt(backend, format):
             extra=(entries[keys[0]], entries[keys[0]], listed[queries]),
             out_rotary=(np.cos(angles)[queries], np.sin(angles)[queries]),
             out_format=format,
+            out_global_scale=np.array(500, np.float32) if format == "nvfp4" else None,
             batch_invariant=True,
             backend=backend,
         )

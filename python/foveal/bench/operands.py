@@ -84,6 +84,9 @@ def _options(
         angles = 2 * np.pi * rng.random((*q_rows, w.out_rotary // 2), np.float32)
         options["out_rotary"] = rig.upload(np.cos(angles)), rig.upload(np.sin(angles))
     options |= {name: rig.upload(array.astype(np.int32)) for name, array in indices.items()}
+    if w.out_format == "nvfp4":
+        # A kernel writes the format itself only under a given scale. The results are below 8.
+        options["out_global_scale"] = rig.upload(np.array([448 * 6 / 8], np.float32))
     if w.window:
         options["window"] = w.window
     if w.bias:

@@ -1,0 +1,189 @@
+#include "core/value_range.hpp"
+
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "foveal/cache.hpp"
+
+namespace foveal {
+namespace {
+
+using enum DType;
+
+constexpr float kLargestF16 = 65504;
+
+/// Where the largest magnitude of a row has to lie for the format's usual error. Below `least` the
+/// codes or block scales are subnormal with too few bits. Up to `most` clipping is only rounding.
+struct Range {
+  float least = 0;
+  float most = kInfinity;
+};
+
+Range range_of(const Rows& to, Slot slot, int head, int block) {
+  switch (to.dtype) {
+    case fp8: {
+      const float scale =
+          to.scales ? std::abs(to.scales.number(slot.outer, slot.token, head, block)) : 1;
+      return {0x1p-4F * scale, (kLargestFp8 + 16) * scale};
+    }
+    case nvfp4:
+      return {0x1p-7F * kLargestFp4 / to.divisor(), kLargestFp8 * (kLargestFp4 + 1) / to.divisor()};
+    case q8_0:
+      return {0x1p-20F * 127, kLargestF16 * 127};
+    case q4_0:
+      return {0x1p-22F * 8, kLargestF16 * 8};
+    case fp8_bf16:
+      return {0x1p-17F, kInfinity};
+    case f16:
+      return {0x1p-14F, kLargestF16 + 15};
+    default:
+      return {};
+  }
+}
+
+std::string_view remedy_for(DType format) {
+  if (format == fp8) {
+    return "give it a scale for each token (per=\"token\"), or calibrated scales that may saturate "
+           "(scales=, or may_saturate in C++ and C)";
+  }
+  if (format == nvfp4) {
+    return "give it a calibrated global scale of about 2688 over the largest magnitude to come "
+           "(global_scale=, with may_saturate in C++ and C)";
+  }
+  return "use bf16, or fp8 with a scale for each token";
+}
+
+/// Magnitudes order as their bits do, and compilers vectorize this loop.
+template <class Bits>
+float largest_adjacent(const std::byte* numbers, int count, DType dtype) {
+  Bits largest = 0;
+  for (int c = 0; c < count; ++c) {
+    const auto bits = load<Bits>(numbers + c * sizeof(Bits));
+    largest = std::max(largest, static_cast<Bits>(bits & std::numeric_limits<Bits>::max()));
+  }
+  return load_number(reinterpret_cast<const std::byte*>(&largest), dtype);
+}
+
+class RangeCheck {
+ public:
+  RangeCheck(const Transfer& rows, int heads, std::string_view source, std::string_view target)
+      : rows_(rows),
+        heads_(heads),
+        width_(rows.to.dtype == fp8 && rows.to.scales ? rows.to.channels_per_scale : rows.channels),
+        source_(source),
+        target_(target) {}
+
+  /// Whether the tokens are to be checked one by one.
+  [[nodiscard]] bool reads_values_on(Device device) const {
+    const DType format = rows_.to.dtype;
+    if (device.kind == DeviceKind::cpu)
+      return !rows_.fits_scales && format != f32 && format != bf16;
+    if (format != nvfp4 || rows_.to.global_scale != nullptr) return false;
+    throw RangeError(
+        fmt::format("{} is nvfp4 without a global scale, and values on {} cannot be checked "
+                    "against its range: {}",
+                    target_, name(device), remedy_for(format)));
+  }
+
+  /// `rotation` has no pairs unless the token is a key that is turned.
+  void check_token(Slot from, const Destination& to, const Rotation& rotation,
+                   bool may_underflow) const {
+    // The caller picks the range of these formats, so it has to suit each head. The others have no
+    // remedy but another format, which one faint head among strong ones does not call for.
+    const bool judges_each_head = rows_.to.dtype == fp8 || rows_.to.dtype == nvfp4;
+    float faint = 0;
+    bool has_strong = may_underflow;
+    for (int head = 0; head < heads_; ++head) {
+      Range range;
+      for (int first = 0; first < rows_.channels; first += width_) {
+        range = range_of(rows_.to, to.slot, head, first / width_);
+        const float largest = largest_in(from, head, first, rotation, to.position, range);
+        if (!(largest <= range.most)) refuse(largest, range);
+        has_strong = has_strong || largest >= range.least;
+        faint = std::max(faint, largest);
+      }
+      if (!judges_each_head && head < heads_ - 1) continue;
+      if (!has_strong && faint > 0) refuse(faint, range);
+      faint = 0;
+      has_strong = may_underflow;
+    }
+  }
+
+ private:
+  /// The largest finite magnitude among the channels that share a scale with `first`.
+  [[nodiscard]] float largest_in(Slot slot, int head, int first, const Rotation& rotation,
+                                 int position, Range range) const {
+    const Rows& from = rows_.from;
+    if (from.has_adjacent_channels() && width_ == rows_.channels) {
+      const std::byte* row = from.row(slot, head);
+      const float largest = from.dtype == f32 ? largest_adjacent<int32_t>(row, width_, f32)
+                                              : largest_adjacent<int16_t>(row, width_, from.dtype);
+      // Turning changes it by less than this factor, so it only matters near the limit.
+      const float margin = rotation.pairs > 0 ? 4 : 1;
+      if (largest * margin < range.most) return largest;
+    }
+    const auto read = [&](int c) { return from.number(slot, head, c); };
+    float largest = 0;
+    for (int c = first; c < first + width_; ++c) {
+      largest = std::max(largest, finite_magnitude(rotated(rotation, position, c, read)));
+    }
+    return largest;
+  }
+
+  [[noreturn]] void refuse(float largest, Range range) const {
+    throw RangeError(
+        fmt::format("{} has a token whose largest magnitude is {:.3g}, expected {:.3g} to {:.3g} "
+                    "for {} in {}: {}",
+                    source_, largest, range.least, range.most, target_, name(rows_.to.dtype),
+                    remedy_for(rows_.to.dtype)));
+  }
+
+  const Transfer& rows_;
+  int heads_;
+  /// The channels that have one range.
+  int width_;
+  std::string_view source_;
+  std::string_view target_;
+};
+
+template <class Visit>
+void for_each_slot(const Rows& rows, const Visit& visit) {
+  for (int outer = 0; outer < rows.outer_count; ++outer) {
+    for (int token = 0; token < rows.token_count; ++token) visit(Slot{outer, token});
+  }
+}
+
+void check_new_tokens(const AppendProblem& p, const Transfer& rows, const Rotation& rotation,
+                      std::string_view source, std::string_view target) {
+  const RangeCheck check(rows, p.heads, source, target);
+  const bool is_same_dtype = rows.from.dtype == rows.to.dtype;
+  if ((is_same_dtype && rotation.pairs == 0) || !check.reads_values_on(p.device)) return;
+  if (p.batch == 0 || p.heads == 0) return;
+  for_each_slot(rows.from, [&](Slot from) {
+    const Destination to = destination_of(p, from);
+    if (to.exists) check.check_token(from, to, rotation, /*may_underflow=*/is_same_dtype);
+  });
+}
+
+}  // namespace
+
+void expect_keys_in_range(const AppendProblem& p) {
+  check_new_tokens(p, p.k, p.rotation, "k", "k_cache");
+}
+
+void expect_values_in_range(const AppendProblem& p) {
+  check_new_tokens(p, p.v, {}, "v", "v_cache");
+}
+
+void expect_in_range(const ConvertProblem& p) {
+  const DType format = p.rows.to.dtype;
+  const RangeCheck check(p.rows, p.heads, "x", "the result");
+  if (p.fits_shared_scales || format == fp8_bf16 || p.heads == 0) return;
+  if (!check.reads_values_on(p.device)) return;
+  for_each_slot(p.rows.from, [&](Slot slot) {
+    // ggml's formats are encoded as ggml does it, however faint a block is.
+    check.check_token(slot, {true, slot}, {}, /*may_underflow=*/is_blocked(format));
+  });
+}
+
+}  // namespace foveal
