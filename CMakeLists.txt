@@ -11,6 +11,10 @@ set(FOVEAL_HIP_ARCHITECTURES "$ENV{FOVEAL_HIP_ARCHITECTURES}" CACHE STRING
     "AMD GPUs to build for, such as gfx1100;gfx942. Empty leaves HIP out.")
 set(FOVEAL_METAL_CPP "$ENV{FOVEAL_METAL_CPP}" CACHE PATH
     "The folder of Apple's metal-cpp. Empty leaves Metal out.")
+set(FOVEAL_DLPACK_HEADERS "$ENV{FOVEAL_DLPACK_HEADERS}" CACHE PATH
+    "The folder with dlpack.h, 1.3 or newer. Empty finds or downloads it.")
+set(FOVEAL_ONNXRUNTIME_HEADERS "$ENV{FOVEAL_ONNXRUNTIME_HEADERS}" CACHE PATH
+    "The folder with onnxruntime_c_api.h, 1.17 or newer. Empty finds or downloads it.")
 option(FOVEAL_PYTHON "Build the Python module" OFF)
 option(FOVEAL_TESTS "Build the C++ tests" OFF)
 option(FOVEAL_MODEL_TESTS "With the tests and Python, build Metal and HIP for a software model" OFF)

@@ -12,6 +12,47 @@ function(foveal_require package minimum repository tag)
   endif()
 endfunction()
 
+# Sets `result` to a folder with a C header that is new enough to declare NEEDS, or to nothing. It is
+# the folder GIVEN, an installed package's, or else a download: from conda-forge where micromamba is
+# installed, since that also reaches mirrors, and from the header's makers otherwise.
+function(foveal_find_header result header)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "GIVEN;NEEDS;CONDA;URL" "HINTS;SUFFIXES")
+  set(download ${PROJECT_BINARY_DIR}/_deps/${header})
+  macro(return_if_found)
+    unset(folder)
+    find_path(folder ${header} ${ARGN} PATH_SUFFIXES ${arg_SUFFIXES} NO_CACHE NO_CMAKE_FIND_ROOT_PATH)
+    if(folder)
+      file(STRINGS ${folder}/${header} declaration REGEX ${arg_NEEDS} LIMIT_COUNT 1)
+      if(declaration)
+        set(${result} ${folder} PARENT_SCOPE)
+        return()
+      endif()
+    endif()
+  endmacro()
+
+  if(arg_GIVEN)
+    return_if_found(PATHS ${arg_GIVEN} NO_DEFAULT_PATH)
+    message(FATAL_ERROR "${arg_GIVEN} has no ${header} that declares ${arg_NEEDS}.")
+  endif()
+  return_if_found(HINTS ${arg_HINTS} ${download}/include)
+  return_if_found(PATHS ${download}/include NO_DEFAULT_PATH)
+  find_program(micromamba micromamba NO_CACHE)
+  if(micromamba)
+    # The header is the same on every platform.
+    execute_process(TIMEOUT 300 OUTPUT_QUIET COMMAND ${micromamba} create --quiet --yes --no-deps
+      --prefix ${download} --channel conda-forge --platform linux-64 ${arg_CONDA})
+    return_if_found(PATHS ${download}/include NO_DEFAULT_PATH)
+  endif()
+  file(DOWNLOAD ${arg_URL} ${download}/partial TLS_VERIFY ON TIMEOUT 60 STATUS status)
+  if(status MATCHES "^0;")
+    file(MAKE_DIRECTORY ${download}/include)
+    file(RENAME ${download}/partial ${download}/include/${header})
+    return_if_found(PATHS ${download}/include NO_DEFAULT_PATH)
+  endif()
+  file(REMOVE_RECURSE ${download})
+  set(${result} "" PARENT_SCOPE)
+endfunction()
+
 set(FMT_INSTALL OFF)
 foveal_require(fmt 9.1 https://github.com/fmtlib/fmt.git 11.1.4)
 

@@ -3,6 +3,18 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
+# The build requirement apache-tvm-ffi, from DLPack's maintainers, brings its header.
+execute_process(COMMAND ${Python_EXECUTABLE} -c
+  "import importlib.util; print(*importlib.util.find_spec('tvm_ffi').submodule_search_locations)"
+  OUTPUT_VARIABLE tvm_ffi OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+foveal_find_header(dlpack_headers dlpack.h NEEDS DLPackExchangeAPIHeader
+  GIVEN "${FOVEAL_DLPACK_HEADERS}" HINTS ${tvm_ffi} SUFFIXES dlpack include/dlpack CONDA dlpack=1.3
+  URL https://raw.githubusercontent.com/dmlc/dlpack/v1.3/include/dlpack/dlpack.h)
+if(NOT dlpack_headers)
+  message(FATAL_ERROR "There is no dlpack.h of version 1.3 or newer, and it cannot be downloaded. "
+    "Run `pip install apache-tvm-ffi`, or set FOVEAL_DLPACK_HEADERS to its folder.")
+endif()
+
 nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/arrays.cpp
   binding/cache.cpp
@@ -15,6 +27,7 @@ nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/origins.cpp
   binding/step.cpp
   binding/tuning.cpp)
+target_include_directories(foveal_python SYSTEM PRIVATE ${dlpack_headers})
 target_link_libraries(foveal_python PRIVATE foveal::foveal)
 set_target_properties(foveal_python PROPERTIES OUTPUT_NAME _core)
 if(FOVEAL_WEBGPU_HEADERS)

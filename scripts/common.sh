@@ -53,6 +53,8 @@ print(*functools.reduce(dict.__getitem__, sys.argv[1].split("."), project), sep=
     [[ $wanted != "$(cat "$root/.venv/$key.txt" 2>/dev/null)" ]] || continue
     echo "Installing ${wanted//$'\n'/ }"
     "$python" -m pip install --quiet --disable-pip-version-check --no-compile -r /dev/stdin <<<"$wanted"
+    # A new file, since a copied environment may share the old one through a hard link.
+    rm -f "$root/.venv/$key.txt"
     echo "$wanted" >"$root/.venv/$key.txt"
   done
 }

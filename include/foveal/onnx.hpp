@@ -35,6 +35,10 @@ struct MultiHeadAttention {
   /// As in `Call`.
   std::string backend{};
   std::string route{};
+
+  /// Reads `unidirectional` as ONNX Runtime's CPU provider does, which leaves the last query
+  /// unmasked. That matters with more new keys than queries, which then need host arrays.
+  bool last_query_sees_all_keys = false;
 };
 
 struct Outputs {

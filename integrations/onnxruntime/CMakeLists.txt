@@ -1,6 +1,16 @@
+foveal_find_header(headers onnxruntime_c_api.h NEEDS KernelContext_ParallelFor
+  GIVEN "${FOVEAL_ONNXRUNTIME_HEADERS}" SUFFIXES onnxruntime onnxruntime/core/session
+  CONDA onnxruntime-cpp=1.20.1=*cpu
+  URL https://raw.githubusercontent.com/microsoft/onnxruntime/v1.20.1/include/onnxruntime/core/session/onnxruntime_c_api.h)
+if(NOT headers)
+  message(WARNING "The libraries for ONNX Runtime are left out: there is no onnxruntime_c_api.h of "
+    "version 1.17 or newer, and it cannot be downloaded. Set FOVEAL_ONNXRUNTIME_HEADERS to its folder.")
+  return()
+endif()
+
 # ONNX Runtime loads these libraries and hands them all that they call, so they link only Foveal.
 add_library(foveal_onnxruntime_objects OBJECT library.cpp runtime.cpp)
-target_include_directories(foveal_onnxruntime_objects PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(foveal_onnxruntime_objects SYSTEM PUBLIC ${headers})
 target_link_libraries(foveal_onnxruntime_objects PUBLIC foveal::foveal)
 
 function(foveal_add_operator_library target domains)

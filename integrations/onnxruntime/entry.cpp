@@ -4,7 +4,8 @@
 
 namespace foveal::ort {
 
-extern "C" FOVEAL_API Status* RegisterCustomOps(SessionOptions* options, const ApiBase* base) {
+extern "C" FOVEAL_API OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
+                                                   const OrtApiBase* base) {
   return register_operators(options, base, Domains::FOVEAL_DOMAINS);
 }
 

@@ -6,24 +6,26 @@
 namespace foveal::ort {
 namespace {
 
+/// ONNX Runtime 1.17, which first lent its threads to custom operators. The API only grows at its
+/// end, so any later header serves.
+constexpr std::uint32_t kApiVersion = 17;
 constexpr std::size_t kOutputs = 4;
 
 /// No exception may cross the ABI.
 template <class Work>
-Status* guarded(const Api* api, const Work& work) {
-  const auto status = [&](Code code, const std::exception& error) {
-    return CreateStatus(api, code, (std::string("Foveal: ") + error.what()).c_str());
+OrtStatus* guarded(const OrtApi* api, const Work& work) {
+  const auto status = [&](OrtErrorCode code, const std::exception& error) {
+    return api->CreateStatus(code, (std::string("Foveal: ") + error.what()).c_str());
   };
   try {
     work();
     return nullptr;
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::out_of_memory) return status(Code::fail, error);
+    if (error.kind() == ErrorKind::out_of_memory) return status(ORT_FAIL, error);
     return status(
-        error.kind() == ErrorKind::unsupported ? Code::not_implemented : Code::invalid_argument,
-        error);
+        error.kind() == ErrorKind::unsupported ? ORT_NOT_IMPLEMENTED : ORT_INVALID_ARGUMENT, error);
   } catch (const std::exception& error) {
-    return status(Code::fail, error);
+    return status(ORT_FAIL, error);
   }
 }
 
@@ -31,12 +33,12 @@ Status* guarded(const Api* api, const Work& work) {
 template <class Operator>
 class Kernel {
  public:
-  Kernel(const Api* api, const Definition& definition)
+  Kernel(const OrtApi* api, const Definition& definition)
       : api_(api), attributes_(Operator::define(definition)) {
     for (std::size_t i = 0; i < kOutputs; ++i) has_output_[i] = definition.has_output(i);
   }
 
-  Status* compute(KernelContext* context) const {
+  OrtStatus* compute(OrtKernelContext* context) const {
     return guarded(api_, [&] {
       Invocation invocation(api_, context, Operator::kInputs);
       typename Operator::Node node = attributes_;
@@ -54,64 +56,95 @@ class Kernel {
   }
 
  private:
-  const Api* api_;
+  const OrtApi* api_;
   typename Operator::Node attributes_;
   std::array<bool, kOutputs> has_output_{};
 };
 
-Presence only_first_required(const CustomOp* /*op*/, std::size_t index) {
-  return index == 0 ? Presence::required : Presence::optional;
+/// An operator that declares no operands, and so matches a node of any types.
+template <class Operator>
+constexpr OrtCustomOp kernel_of() {
+  OrtCustomOp op{};
+  op.version = kApiVersion;
+  op.GetName = [](const OrtCustomOp*) { return Operator::kName; };
+  op.GetExecutionProviderType = [](const OrtCustomOp*) { return "CPUExecutionProvider"; };
+  op.GetInputTypeCount = op.GetOutputTypeCount = [](const OrtCustomOp*) { return std::size_t{0}; };
+  op.GetInputMemoryType = [](const OrtCustomOp*, std::size_t) { return OrtMemTypeDefault; };
+  op.CreateKernelV2 = [](const OrtCustomOp*, const OrtApi* api, const OrtKernelInfo* info,
+                         void** kernel) {
+    return guarded(api, [&] { *kernel = new Kernel<Operator>(api, {api, info}); });
+  };
+  op.KernelComputeV2 = [](void* kernel, OrtKernelContext* context) {
+    return static_cast<const Kernel<Operator>*>(kernel)->compute(context);
+  };
+  op.KernelDestroy = [](void* kernel) { delete static_cast<Kernel<Operator>*>(kernel); };
+  return op;
 }
 
-/// The first input has type `T`, and so have the outputs. The other inputs may have any, so that
-/// one which is not served gets an error with its name.
-template <class Operator, Element T>
-constexpr CustomOp kCustomOp{
-    .name = [](const CustomOp*) { return Operator::kName; },
-    .provider = [](const CustomOp*) { return "CPUExecutionProvider"; },
-    .input_type = [](const CustomOp*, std::size_t index) { return index == 0 ? T : Element::any; },
-    .input_count = [](const CustomOp*) { return Operator::kInputs.size(); },
-    .output_type = [](const CustomOp*, std::size_t) { return T; },
-    .output_count = [](const CustomOp*) { return kOutputs; },
-    .destroy = [](void* kernel) { delete static_cast<Kernel<Operator>*>(kernel); },
-    .input_presence = only_first_required,
-    .output_presence = only_first_required,
-    .input_memory = [](const CustomOp*, std::size_t) { return 0; },
-    .create =
-        [](const CustomOp*, const Api* api, const KernelInfo* info, void** kernel) {
-          return guarded(api, [&] { *kernel = new Kernel<Operator>(api, {api, info}); });
-        },
-    .compute =
-        [](void* kernel, KernelContext* context) {
-          return static_cast<const Kernel<Operator>*>(kernel)->compute(context);
-        },
-    .first_opset = [](const CustomOp*) { return Operator::kFirstOpset; }};
+/// An operator with a schema of its own, in which the first input has type `T`, and so have the
+/// outputs. The other inputs may have any, so that one which is not served gets an error with its
+/// name.
+template <class Operator, ONNXTensorElementDataType T>
+constexpr OrtCustomOp kTyped = [] {
+  OrtCustomOp op = kernel_of<Operator>();
+  op.GetInputTypeCount = [](const OrtCustomOp*) { return Operator::kInputs.size(); };
+  op.GetOutputTypeCount = [](const OrtCustomOp*) { return kOutputs; };
+  op.GetInputType = [](const OrtCustomOp*, std::size_t index) {
+    return index == 0 ? T : ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+  };
+  op.GetOutputType = [](const OrtCustomOp*, std::size_t) { return T; };
+  op.GetInputCharacteristic =
+      op.GetOutputCharacteristic = [](const OrtCustomOp*, std::size_t index) {
+        return index == 0 ? INPUT_OUTPUT_REQUIRED : INPUT_OUTPUT_OPTIONAL;
+      };
+  return op;
+}();
+
+/// The standard operator, for the nodes whose schema dates from `First` to `Last`.
+template <int First, int Last>
+constexpr OrtCustomOp kStandard = [] {
+  OrtCustomOp op = kernel_of<Standard<First>>();
+  op.GetStartVersion = [](const OrtCustomOp*) { return First; };
+  op.GetEndVersion = [](const OrtCustomOp*) { return Last; };
+  return op;
+}();
+
+OrtCustomOpDomain* make_domain(const OrtApi* api, const char* name,
+                               std::initializer_list<const OrtCustomOp*> operators) {
+  OrtCustomOpDomain* domain = nullptr;
+  check(api, api->CreateCustomOpDomain(name, &domain));
+  for (const OrtCustomOp* op : operators) check(api, api->CustomOpDomain_Add(domain, op));
+  return domain;
+}
+
+/// ONNX Runtime makes one schema for a name, from the first operator that has it, and a node under
+/// that schema no longer knows its opset. The first one here is for an opset that no model has, so
+/// nodes keep ONNX's own schemas, with their versions and their shape inference.
+OrtCustomOpDomain* make_standard_domain(const OrtApi* api) {
+  return make_domain(api, "", {&kStandard<1000, 1000>, &kStandard<23, 23>, &kStandard<24, 25>});
+}
 
 template <class... Operators>
-Domain* make_domain(const Api* api, const char* name) {
-  using enum Element;
-  Domain* domain = nullptr;
-  check(api, CreateCustomOpDomain(api, name, &domain));
-  for (const CustomOp* op : {&kCustomOp<Operators, f32>..., &kCustomOp<Operators, f16>...,
-                             &kCustomOp<Operators, bf16>...}) {
-    check(api, CustomOpDomain_Add(api, domain, op));
-  }
-  return domain;
+OrtCustomOpDomain* make_microsoft_domain(const OrtApi* api) {
+  return make_domain(api, "com.microsoft",
+                     {&kTyped<Operators, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT>...,
+                      &kTyped<Operators, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16>...,
+                      &kTyped<Operators, ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16>...});
 }
 
 }  // namespace
 
-Status* register_operators(SessionOptions* options, const ApiBase* base, Domains wanted) {
-  const Api* api = base->get_api(kApiVersion);
+OrtStatus* register_operators(OrtSessionOptions* options, const OrtApiBase* base, Domains wanted) {
+  const OrtApi* api = base->GetApi(kApiVersion);
   if (api == nullptr) {
-    return CreateStatus(base->get_api(1), Code::fail, "Foveal needs ONNX Runtime 1.17 or newer");
+    return base->GetApi(1)->CreateStatus(ORT_FAIL, "Foveal needs ONNX Runtime 1.17 or newer");
   }
   return guarded(api, [&] {
     // They have to outlive every session, so all sessions share them.
-    static Domain* const standard = make_domain<Standard>(api, "");
-    static Domain* const microsoft = make_domain<MultiHead, GroupQuery>(api, "com.microsoft");
-    check(api, AddCustomOpDomain(api, options, standard));
-    if (wanted == Domains::all) check(api, AddCustomOpDomain(api, options, microsoft));
+    static OrtCustomOpDomain* const standard = make_standard_domain(api);
+    static OrtCustomOpDomain* const microsoft = make_microsoft_domain<MultiHead, GroupQuery>(api);
+    check(api, api->AddCustomOpDomain(options, standard));
+    if (wanted == Domains::all) check(api, api->AddCustomOpDomain(options, microsoft));
   });
 }
 

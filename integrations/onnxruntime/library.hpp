@@ -1,6 +1,6 @@
 #pragma once
 
-#include "abi.hpp"
+#include <onnxruntime_c_api.h>
 
 namespace foveal::ort {
 
@@ -9,6 +9,6 @@ namespace foveal::ort {
 /// most models, so those that do not import that domain need a library which leaves it alone.
 enum class Domains { all, standard };
 
-Status* register_operators(SessionOptions* options, const ApiBase* base, Domains wanted);
+OrtStatus* register_operators(OrtSessionOptions* options, const OrtApiBase* base, Domains wanted);
 
 }  // namespace foveal::ort

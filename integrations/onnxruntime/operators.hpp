@@ -6,7 +6,7 @@
 #include <string>
 
 #include "foveal/error.hpp"
-#include "onnx/host_operators.hpp"
+#include "foveal/onnx_host.hpp"
 #include "runtime.hpp"
 
 namespace foveal::ort {
@@ -14,7 +14,6 @@ namespace foveal::ort {
 struct MultiHead {
   using Node = onnx::MultiHeadAttention;
   static constexpr const char* kName = "MultiHeadAttention";
-  static constexpr int kFirstOpset = 1;
   static constexpr auto kInputs = std::to_array<std::string_view>(
       {"query", "key", "value", "bias", "key_padding_mask", "attention_bias", "past_key",
        "past_value", "past_sequence_length", "cache_indirection"});
@@ -22,7 +21,8 @@ struct MultiHead {
   static Node define(const Definition& d) {
     Node node{.num_heads = d.integer("num_heads", 0),
               .scale = d.real("scale").value_or(0),
-              .unidirectional = d.integer("unidirectional", 0) == 1};
+              .unidirectional = d.integer("unidirectional", 0) == 1,
+              .last_query_sees_all_keys = true};
     node.mask_filter_value = d.real("mask_filter_value").value_or(node.mask_filter_value);
     return node;
   }
@@ -44,7 +44,6 @@ struct MultiHead {
 struct GroupQuery {
   using Node = onnx::GroupQueryAttention;
   static constexpr const char* kName = "GroupQueryAttention";
-  static constexpr int kFirstOpset = 1;
   static constexpr auto kInputs = std::to_array<std::string_view>(
       {"query", "key", "value", "past_key", "past_value", "seqlens_k", "total_sequence_length",
        "cos_cache", "sin_cache", "position_ids", "attention_bias", "head_sink", "k_scale",
@@ -86,10 +85,10 @@ struct GroupQuery {
   }
 };
 
+template <int Opset>
 struct Standard {
   using Node = onnx::Attention;
   static constexpr const char* kName = "Attention";
-  static constexpr int kFirstOpset = 23;
   static constexpr auto kInputs = std::to_array<std::string_view>(
       {"Q", "K", "V", "attn_mask", "past_key", "past_value", "nonpad_kv_seqlen"});
 
@@ -98,10 +97,11 @@ struct Standard {
             .kv_num_heads = d.integer("kv_num_heads", 0),
             .scale = d.real("scale"),
             .softcap = d.real("softcap").value_or(0),
-            .is_causal = d.integer("is_causal", 0) != 0,
+            .is_causal = d.integer("is_causal", 0) == 1,
             .left_window_size = d.integer("left_window_size", -1),
             .right_window_size = d.integer("right_window_size", -1),
-            .qk_matmul_output_mode = d.integer("qk_matmul_output_mode", 0)};
+            .qk_matmul_output_mode = d.integer("qk_matmul_output_mode", 0),
+            .opset = Opset};
   }
 
   static void bind(const Invocation& in, Node& node) {

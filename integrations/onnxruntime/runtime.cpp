@@ -14,22 +14,22 @@ namespace {
 }
 
 /// Reading an attribute fails if the node lacks it.
-bool succeeded(const Api* api, Status* status) {
-  if (status != nullptr) ReleaseStatus(api, status);
+bool succeeded(const OrtApi* api, OrtStatus* status) {
+  if (status != nullptr) api->ReleaseStatus(status);
   return status == nullptr;
 }
 
-DType dtype_of(std::string_view name, Element element) {
+DType dtype_of(std::string_view name, ONNXTensorElementDataType element) {
   switch (element) {
-    case Element::f32:
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT:
       return DType::f32;
-    case Element::f16:
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16:
       return DType::f16;
-    case Element::bf16:
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16:
       return DType::bf16;
-    case Element::i32:
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32:
       return DType::i32;
-    case Element::boolean:
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL:
       return DType::boolean;
     default:
       throw Error(ErrorKind::unsupported, std::string(name) + " has ONNX data type " +
@@ -40,54 +40,56 @@ DType dtype_of(std::string_view name, Element element) {
 
 }  // namespace
 
-void check(const Api* api, Status* status) {
+void check(const OrtApi* api, OrtStatus* status) {
   if (status == nullptr) return;
-  const std::string message = GetErrorMessage(api, status);
-  ReleaseStatus(api, status);
+  const std::string message = api->GetErrorMessage(status);
+  api->ReleaseStatus(status);
   throw std::runtime_error(message);
 }
 
 std::int64_t Definition::integer(const char* attribute, std::int64_t otherwise) const {
   std::int64_t value = 0;
-  return succeeded(api_, KernelInfoGetAttribute_int64(api_, info_, attribute, &value)) ? value
+  return succeeded(api_, api_->KernelInfoGetAttribute_int64(info_, attribute, &value)) ? value
                                                                                        : otherwise;
 }
 
 std::optional<float> Definition::real(const char* attribute) const {
   float value = 0;
-  if (!succeeded(api_, KernelInfoGetAttribute_float(api_, info_, attribute, &value))) return {};
+  if (!succeeded(api_, api_->KernelInfoGetAttribute_float(info_, attribute, &value))) return {};
   return value;
 }
 
 bool Definition::has_output(std::size_t index) const {
   std::size_t count = 0;
-  check(api_, KernelInfo_GetOutputCount(api_, info_, &count));
+  check(api_, api_->KernelInfo_GetOutputCount(info_, &count));
   if (index >= count) return false;
   // An output that is left out has an empty name, whose size counts the terminator.
   std::size_t size = 0;
-  check(api_, KernelInfo_GetOutputName(api_, info_, index, nullptr, &size));
+  check(api_, api_->KernelInfo_GetOutputName(info_, index, nullptr, &size));
   return size > 1;
 }
 
-const Value* Invocation::find(std::string_view name) const {
-  const Value* value = nullptr;
+const OrtValue* Invocation::find(std::string_view name) const {
+  const OrtValue* value = nullptr;
   const auto index = std::ranges::find(names_, name) - names_.begin();
-  check(api_, KernelContext_GetInput(api_, context_, index, &value));
+  check(api_, api_->KernelContext_GetInput(context_, index, &value));
   return value;
 }
 
 std::optional<Invocation::Input> Invocation::read(std::string_view name) const {
-  const Value* value = find(name);
+  const OrtValue* value = find(name);
   if (value == nullptr) return {};
-  TypeAndShape* info = nullptr;
-  check(api_, GetTensorTypeAndShape(api_, value, &info));
-  const auto release = [&](TypeAndShape* owned) { ReleaseTensorTypeAndShapeInfo(api_, owned); };
-  const std::unique_ptr<TypeAndShape, decltype(release)> owner(info, release);
+  OrtTensorTypeAndShapeInfo* info = nullptr;
+  check(api_, api_->GetTensorTypeAndShape(value, &info));
+  const auto release = [&](OrtTensorTypeAndShapeInfo* owned) {
+    api_->ReleaseTensorTypeAndShapeInfo(owned);
+  };
+  const std::unique_ptr<OrtTensorTypeAndShapeInfo, decltype(release)> owner(info, release);
 
   std::array<std::int64_t, Tensor::kMaxRank + 1> shape{};
   std::size_t rank = 0;
-  check(api_, GetDimensionsCount(api_, info, &rank));
-  check(api_, GetDimensions(api_, info, shape.data(), std::min(rank, shape.size())));
+  check(api_, api_->GetDimensionsCount(info, &rank));
+  check(api_, api_->GetDimensions(info, shape.data(), std::min(rank, shape.size())));
   const bool is_packed =
       rank == shape.size() && ((name == "query" && shape[3] == 3 && !has("key")) ||
                                (name == "key" && shape[3] == 2 && !has("value")));
@@ -97,8 +99,8 @@ std::optional<Invocation::Input> Invocation::read(std::string_view name) const {
 
   Input input;
   void* data = nullptr;
-  check(api_, GetTensorElementType(api_, info, &input.element));
-  check(api_, GetTensorMutableData(api_, value, &data));
+  check(api_, api_->GetTensorElementType(info, &input.element));
+  check(api_, api_->GetTensorMutableData(const_cast<OrtValue*>(value), &data));
   input.tensor = Tensor::contiguous(data, DType::f32, std::span(shape.data(), rank));
   return input;
 }
@@ -119,7 +121,7 @@ Tensor Invocation::required(std::string_view name) const {
 std::optional<std::int64_t> Invocation::scalar(std::string_view name) const {
   const std::optional<Input> given = read(name);
   if (!given) return {};
-  if (given->element != Element::i32 || given->tensor.elements() != 1)
+  if (given->element != ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32 || given->tensor.elements() != 1)
     refuse(name, "is not one int32");
   return *static_cast<const std::int32_t*>(given->tensor.data);
 }
@@ -127,15 +129,15 @@ std::optional<std::int64_t> Invocation::scalar(std::string_view name) const {
 std::optional<std::span<const std::int64_t>> Invocation::int64s(std::string_view name) const {
   const std::optional<Input> given = read(name);
   if (!given) return {};
-  if (given->element != Element::i64) refuse(name, "is not int64");
+  if (given->element != ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64) refuse(name, "is not int64");
   return std::span(static_cast<const std::int64_t*>(given->tensor.data), given->tensor.elements());
 }
 
 Tensor Invocation::output(std::size_t index, Tensor layout) const {
-  Value* value = nullptr;
+  OrtValue* value = nullptr;
   check(api_,
-        KernelContext_GetOutput(api_, context_, index, layout.shape.data(), layout.rank, &value));
-  check(api_, GetTensorMutableData(api_, value, &layout.data));
+        api_->KernelContext_GetOutput(context_, index, layout.shape.data(), layout.rank, &value));
+  check(api_, api_->GetTensorMutableData(value, &layout.data));
   return layout;
 }
 
@@ -145,7 +147,7 @@ void Invocation::run(int workers, const std::function<void(int)>& work) {
     (*static_cast<const Work*>(job))(static_cast<int>(worker));
   };
   check(api_,
-        KernelContext_ParallelFor(api_, context_, call, workers, 0, const_cast<Work*>(&work)));
+        api_->KernelContext_ParallelFor(context_, call, workers, 0, const_cast<Work*>(&work)));
 }
 
 }  // namespace foveal::ort

@@ -1,37 +1,38 @@
 // A node of ONNX Runtime in Foveal's terms.
 #pragma once
 
+#include <onnxruntime_c_api.h>
+
 #include <optional>
 #include <span>
 #include <string_view>
 
-#include "abi.hpp"
 #include "foveal/onnx.hpp"
 
 namespace foveal::ort {
 
 /// Throws the message of a status that is not success.
-void check(const Api* api, Status* status);
+void check(const OrtApi* api, OrtStatus* status);
 
 /// A node as a session loads it.
 class Definition {
  public:
-  Definition(const Api* api, const KernelInfo* info) : api_(api), info_(info) {}
+  Definition(const OrtApi* api, const OrtKernelInfo* info) : api_(api), info_(info) {}
 
   [[nodiscard]] std::int64_t integer(const char* attribute, std::int64_t otherwise) const;
   [[nodiscard]] std::optional<float> real(const char* attribute) const;
   [[nodiscard]] bool has_output(std::size_t index) const;
 
  private:
-  const Api* api_;
-  const KernelInfo* info_;
+  const OrtApi* api_;
+  const OrtKernelInfo* info_;
 };
 
 /// One run of a node, and the session's threads while it lasts.
 class Invocation final : public ThreadPool {
  public:
   /// `names` are those of the operator's inputs, in order.
-  Invocation(const Api* api, KernelContext* context, std::span<const std::string_view> names)
+  Invocation(const OrtApi* api, OrtKernelContext* context, std::span<const std::string_view> names)
       : api_(api), context_(context), names_(names) {}
 
   [[nodiscard]] bool has(std::string_view name) const { return find(name) != nullptr; }
@@ -50,16 +51,16 @@ class Invocation final : public ThreadPool {
 
  private:
   struct Input {
-    Element element = Element::any;
+    ONNXTensorElementDataType element = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
     /// Complete but for its dtype.
     Tensor tensor;
   };
 
-  [[nodiscard]] const Value* find(std::string_view name) const;
+  [[nodiscard]] const OrtValue* find(std::string_view name) const;
   [[nodiscard]] std::optional<Input> read(std::string_view name) const;
 
-  const Api* api_;
-  KernelContext* context_;
+  const OrtApi* api_;
+  OrtKernelContext* context_;
   std::span<const std::string_view> names_;
 };
 

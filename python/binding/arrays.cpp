@@ -25,9 +25,14 @@ struct Framework {
         lends_workspace(nb::cast<bool>(adapter.attr("lends_workspace"))) {
     const nb::object capsule = adapter.attr("exchange");
     if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return;
-    exchange = static_cast<const dlpack::Exchange*>(nb::borrow<nb::capsule>(capsule).data());
-    while (exchange != nullptr && exchange->version.major != 1) exchange = exchange->older;
-    if (exchange != nullptr && exchange->view == nullptr) exchange = nullptr;
+    // A table names the older ones that the framework also has.
+    const auto* table =
+        static_cast<const DLPackExchangeAPIHeader*>(nb::borrow<nb::capsule>(capsule).data());
+    while (table != nullptr && table->version.major != DLPACK_MAJOR_VERSION) {
+      table = table->prev_api;
+    }
+    const auto* api = reinterpret_cast<const DLPackExchangeAPI*>(table);
+    if (api != nullptr && api->dltensor_from_py_object_no_sync != nullptr) exchange = api;
   }
 
   /// Null if the adapter has none.
@@ -46,7 +51,7 @@ struct Framework {
   nb::handle dtype_name;
   /// Only for foveal.webgpu, whose arrays have no memory that a protocol could point to.
   nb::handle describe;
-  const dlpack::Exchange* exchange = nullptr;
+  const DLPackExchangeAPI* exchange = nullptr;
   bool is_mutable;
   bool lends_workspace;
 };
@@ -181,9 +186,8 @@ Memory Arrays::open_admitted(std::string_view name, const Framework& framework, 
     if (!is_first || (device.kind != DeviceKind::cuda && device.kind != DeviceKind::hip)) {
       return memory;
     }
-    const int type =
-        device.kind == DeviceKind::cuda ? nb::device::cuda::value : nb::device::rocm::value;
-    if (framework.exchange->current_stream(type, device.index, &stream_) != 0) {
+    const DLDeviceType type = device.kind == DeviceKind::cuda ? kDLCUDA : kDLROCM;
+    if (framework.exchange->current_work_stream(type, device.index, &stream_) != 0) {
       throw nb::python_error();
     }
     return memory;

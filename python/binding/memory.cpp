@@ -13,54 +13,53 @@ void check_rank(std::string_view name, int rank) {
   refuse(PyExc_ValueError, "{} has {} axes, expected at most {}", name, rank, Tensor::kMaxRank);
 }
 
-Device device_of(std::string_view name, nb::dlpack::device device) {
+Device device_of(std::string_view name, DLDevice device) {
   switch (device.device_type) {
-    case nb::device::cpu::value:
-    case nb::device::cuda_host::value:
-    case nb::device::rocm_host::value:
+    case kDLCPU:
+    case kDLCUDAHost:
+    case kDLROCMHost:
       return {};
-    case nb::device::cuda::value:
-    case nb::device::cuda_managed::value:
+    case kDLCUDA:
+    case kDLCUDAManaged:
       return {DeviceKind::cuda, device.device_id};
-    case nb::device::rocm::value:
+    case kDLROCM:
       return {DeviceKind::hip, device.device_id};
-    case nb::device::metal::value:
+    case kDLMetal:
       // DLPack names a buffer, and says nothing of the commands that are still to write it.
       refuse(PyExc_ValueError, "{} is in a Metal buffer, expected a host array and backend='metal'",
              name);
     default:
       refuse(PyExc_ValueError, "{} is on a device of DLPack type {}, expected the host or a GPU",
-             name, device.device_type);
+             name, static_cast<int>(device.device_type));
   }
 }
 
-std::string dtype_name(nb::dlpack::dtype dtype) {
-  using enum nb::dlpack::dtype_code;
+std::string dtype_name(DLDataType dtype) {
   if (dtype.lanes != 1) return "vector";
   const std::string bits = std::to_string(dtype.bits);
-  switch (static_cast<nb::dlpack::dtype_code>(dtype.code)) {
-    case Int:
+  switch (dtype.code) {
+    case kDLInt:
       return "int" + bits;
-    case UInt:
+    case kDLUInt:
       return "uint" + bits;
-    case Float:
+    case kDLFloat:
       return "float" + bits;
-    case Bfloat:
+    case kDLBfloat:
       return "bfloat" + bits;
-    case Complex:
+    case kDLComplex:
       return "complex" + bits;
-    case Bool:
+    case kDLBool:
       return "bool";
-    case Float8_E4M3FN:
+    case kDLFloat8_e4m3fn:
       return "float8_e4m3fn";
-    case Float8_E5M2:
+    case kDLFloat8_e5m2:
       return "float8_e5m2";
     default:
       return "DLPack code " + std::to_string(dtype.code);
   }
 }
 
-Memory from_dlpack(std::string_view name, const dlpack::Tensor& source) {
+Memory from_dlpack(std::string_view name, const DLTensor& source) {
   check_rank(name, source.ndim);
   Tensor tensor =
       Tensor::contiguous(static_cast<std::byte*>(source.data) + source.byte_offset, DType::f32,
@@ -86,25 +85,25 @@ Memory from_buffer(std::string_view name, nb::handle array, std::string_view dty
 }
 
 Memory from_capsule(std::string_view name, nb::handle capsule) {
-  using dlpack::VersionedTensor;
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
-    return from_dlpack(name,
-                       *static_cast<dlpack::Tensor*>(nb::borrow<nb::capsule>(capsule).data()));
+    return from_dlpack(
+        name, static_cast<DLManagedTensor*>(nb::borrow<nb::capsule>(capsule).data())->dl_tensor);
   }
-  const auto* source =
-      static_cast<VersionedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+  const auto* source = static_cast<DLManagedTensorVersioned*>(
+      PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
   if (source == nullptr) throw nb::python_error();
-  if (source->version.major != 1) {
+  if (source->version.major != DLPACK_MAJOR_VERSION) {
     refuse(PyExc_TypeError, "{} has DLPack version {}, expected 1", name, source->version.major);
   }
-  Memory memory = from_dlpack(name, source->tensor);
-  memory.writable = (source->flags & (VersionedTensor::kReadOnly | VersionedTensor::kCopied)) == 0;
+  Memory memory = from_dlpack(name, source->dl_tensor);
+  memory.writable =
+      (source->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) == 0;
   return memory;
 }
 
-Memory from_exchange(std::string_view name, nb::handle array, const dlpack::Exchange& api) {
-  dlpack::Tensor source;
-  if (api.view(array.ptr(), &source) != 0) throw nb::python_error();
+Memory from_exchange(std::string_view name, nb::handle array, const DLPackExchangeAPI& api) {
+  DLTensor source{};
+  if (api.dltensor_from_py_object_no_sync(array.ptr(), &source) != 0) throw nb::python_error();
   return from_dlpack(name, source);
 }
 

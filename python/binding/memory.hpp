@@ -1,10 +1,12 @@
 // Where an array's elements are, from each of the protocols that tell.
 #pragma once
 
+#include <dlpack.h>
+#include <nanobind/nanobind.h>
+
 #include <string>
 #include <string_view>
 
-#include "dlpack.hpp"
 #include "foveal/tensor.hpp"
 
 namespace foveal::python {
@@ -21,7 +23,7 @@ struct Memory {
 Memory from_buffer(std::string_view name, nanobind::handle array, std::string_view dtype);
 /// The capsule stays unconsumed, so it owns the memory.
 Memory from_capsule(std::string_view name, nanobind::handle capsule);
-Memory from_exchange(std::string_view name, nanobind::handle array, const dlpack::Exchange& api);
+Memory from_exchange(std::string_view name, nanobind::handle array, const DLPackExchangeAPI& api);
 /// From (address, device, dtype, shape, strides in elements).
 Memory from_webgpu(std::string_view name, nanobind::handle description);
 

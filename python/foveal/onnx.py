@@ -22,7 +22,13 @@ def library_path(model: Any = None) -> str:
             models once that domain has custom operators, so they get a library without those.
     """
     suffix = "" if model is None or _imports_microsoft_domain(_load(model)) else "_standard"
-    (library,) = Path(_core.__file__).parent.glob(f"*foveal_onnxruntime{suffix}.*")
+    library = next(Path(_core.__file__).parent.glob(f"*foveal_onnxruntime{suffix}.*"), None)
+    if library is None:
+        raise FileNotFoundError(
+            "this Foveal was built without ONNX Runtime's header, and so has no library for it: "
+            "install it again with FOVEAL_ONNXRUNTIME_HEADERS set to the folder of "
+            "onnxruntime_c_api.h"
+        )
     return str(library)
 
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
-#include "onnx/host_operators.hpp"
+#include "foveal/onnx_host.hpp"
 #include "onnx/operands.hpp"
 
 namespace foveal::onnx {
@@ -48,12 +48,12 @@ int64_t window_side(std::string_view name, int64_t size) {
   return size == -1 ? kUnbounded : size;
 }
 
-/// A mask whose last axis is short hides the keys beyond it.
-void add_mask(const Tensor& mask, Call& call) {
+/// From opset 24 on, a mask whose last axis is short hides the keys beyond it.
+void add_mask(const Tensor& mask, int opset, Call& call) {
   const Argument given("attn_mask", mask, {});
   given.expect_dtype({boolean, f32, call.q.dtype});
-  const int64_t keys =
-      std::min<int64_t>(mask.rank == 0 ? kMaxCount : given.size(-1), call.k.shape[1]);
+  const bool broadcasts = mask.rank == 0 || (opset < 24 && given.size(-1) == 1);
+  const int64_t keys = std::min<int64_t>(broadcasts ? kMaxCount : given.size(-1), call.k.shape[1]);
   given.expect_broadcast(std::array{call.q.shape[0], call.q.shape[2], call.q.shape[1], keys},
                          "[b, heads, s, total keys]");
   call.k = slice(call.k, 1, 0, keys);
@@ -122,7 +122,7 @@ void run(const Attention& node, const Outputs& outputs, const Context& context) 
   call.q_start = operands.past_capacity();
   call.window = {window_side("left_window_size", node.left_window_size),
                  window_side("right_window_size", node.right_window_size)};
-  if (node.attn_mask) add_mask(*node.attn_mask, call);
+  if (node.attn_mask) add_mask(*node.attn_mask, node.opset, call);
   UsedKeys used;
   if (node.nonpad_kv_seqlen) used.add(*node.nonpad_kv_seqlen, operands, call);
   attention(call, context);

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
-#include "onnx/host_operators.hpp"
+#include "foveal/onnx_host.hpp"
 #include "onnx/operands.hpp"
 
 namespace foveal::onnx {
@@ -179,7 +179,7 @@ class Translation {
   void add_score_options(Call& call) {
     if (node_.scale != 0) call.scale = node_.scale;
     if (node_.softcap > 0) call.softcap = node_.softcap;
-    if (node_.local_window_size != -1) {
+    if (node_.local_window_size >= 0) {
       if (node_.local_window_size < 1 || !node_.causal) {
         bad_value("local_window_size is {}, expected -1, or at least 1 if causal",
                   node_.local_window_size);

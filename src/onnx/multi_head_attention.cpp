@@ -61,6 +61,7 @@ class Translation {
       call.v = slice(swap_heads(*present_value), 1, 0, keys_);
       call.qkv_bias = {.q = bias_.q};
     }
+    if (call.causal && node_.last_query_sees_all_keys) unmask_last_query(call);
     if (mask_) add_mask(*mask_, outputs.qk.has_value(), bench, call);
     if (has_beams()) follow_beams(*node_.cache_indirection, call);
 
@@ -176,6 +177,18 @@ class Translation {
     mask_ = mask;
   }
 
+  void unmask_last_query(Call& call) {
+    const int64_t queries = operands_.queries();
+    if (operands_.new_keys() <= queries) return;
+    call.causal = false;
+    if (queries <= 1) return;
+    for (int64_t i = 1; i <= queries; ++i) {
+      ranges_.insert(ranges_.end(), {0, static_cast<int>(i < queries ? past_length_ + i : keys_)});
+    }
+    call.key_ranges = Tensor::contiguous(ranges_.data(), i32, {operands_.batch(), queries, 2});
+    call.key_ranges->strides[0] = 0;
+  }
+
   /// Whether a mask on the host pads on the right alone, and leaves each sequence a key.
   bool find_lengths(const Tensor& mask) {
     if (device_.kind != DeviceKind::cpu || (mask.rank == 4 && mask.shape[2] != 1)) return false;
@@ -260,6 +273,7 @@ class Translation {
   int64_t keys_ = 0;
   std::vector<int> lengths_;
   std::vector<int> pages_;
+  std::vector<int> ranges_;
 };
 
 }  // namespace

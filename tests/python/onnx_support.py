@@ -44,7 +44,8 @@ def model_of(operator, inputs, outputs=OUTPUTS[:1], **attributes):
         [helper.make_tensor_value_info(name, types[name], x.shape) for name, x in inputs.items()],
         [helper.make_tensor_value_info(name, types[names[0]], None) for name in outputs if name],
     )
-    opsets = [helper.make_opsetid("", 24), helper.make_opsetid("com.microsoft", 1)]
+    opset = 25 if {"left_window_size", "right_window_size"} & set(attributes) else 24
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 

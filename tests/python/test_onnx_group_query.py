@@ -90,6 +90,11 @@ def test_scores(stage, options):
     assert_matches(run_node, inputs, outputs=OUTPUTS, qk_output=stage, **attributes, **options)
 
 
+def test_any_negative_window_is_none():
+    inputs, attributes = step([9], 4, 5)
+    assert_matches(run_node, inputs, outputs=OUTPUTS[:3], local_window_size=-2, **attributes)
+
+
 def test_float16():
     inputs, attributes = step([30, 8], 1, 32)
     inputs = {name: x.astype("float16") if x.ndim > 1 else x for name, x in inputs.items()}

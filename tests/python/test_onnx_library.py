@@ -12,6 +12,14 @@ from support import BF16, normal
 import foveal
 
 
+def need_schema_for(attributes):
+    """ONNX Runtime refuses attributes that are newer than its own copy of ONNX."""
+    schemas = onnxruntime.capi._pybind_state.get_all_operator_schema()
+    known = {name for s in schemas if s.name == "Attention" for name in s.attributes}
+    if unknown := set(attributes) - known:
+        pytest.skip(f"this ONNX Runtime does not know {unknown}")
+
+
 def node_tests():
     # Importing the module lists its cases. `collect_testcases` would make every operator's.
     importlib.import_module("onnx.backend.test.case.node.attention")
@@ -40,6 +48,8 @@ def run_bound(session, inputs, like_outputs):
 @pytest.mark.parametrize("case", node_tests(), ids=lambda case: case.name)
 def test_node(case):
     ((inputs, expected),) = case.data_sets
+    if case.model.opset_import[0].version >= 25:
+        need_schema_for(attribute.name for attribute in case.model.graph.node[0].attribute)
     results = run_bound(open_session(case.model), inputs, expected)
     for result, wanted in zip(results, expected, strict=True):
         # The tolerances of that package's own runner.
@@ -57,6 +67,34 @@ def test_the_result_is_foveals_own(opset):
     (out,) = open_session(model).run(None, HEAD_MAJOR)
     own = foveal.attention(*(x.swapaxes(1, 2) for x in HEAD_MAJOR.values()), causal=True)
     np.testing.assert_array_equal(out, own.swapaxes(1, 2))
+
+
+@pytest.mark.parametrize("opset", [23, 24, 25])
+@pytest.mark.parametrize("mask", [np.zeros((5, 1), np.float32), np.ones((1, 1, 1, 1), bool)])
+def test_a_mask_of_one_column_broadcasts_in_opset_23_and_is_padded_later(opset, mask):
+    inputs = {"Q": normal(1, 2, 5, 8), "K": normal(1, 2, 7, 8), "V": normal(1, 2, 7, 8, seed=1)}
+    seen = {name: x if opset == 23 or name == "Q" else x[:, :, :1] for name, x in inputs.items()}
+    expected = run_node("Attention", seen, with_foveal=False)
+    inputs["attn_mask"] = mask
+    model = model_of("Attention", inputs)
+    model.opset_import[0].version = opset
+    assert_all_close(open_session(model).run(None, inputs), expected)
+
+
+@pytest.mark.parametrize("attributes", [{"softcap": -1.5}, {"is_causal": 2}], ids=str)
+def test_odd_attributes_mean_what_they_do_in_onnx_runtime(attributes):
+    expected = run_node("Attention", HEAD_MAJOR, with_foveal=False, **attributes)
+    assert_all_close(run_node("Attention", HEAD_MAJOR, **attributes), expected)
+
+
+def test_a_standard_node_keeps_its_shape_inference():
+    assert open_session(model_of("Attention", HEAD_MAJOR)).get_outputs()[0].shape == [1, 4, 300, 32]
+
+
+def test_a_build_without_the_library_says_how_to_get_it(monkeypatch, tmp_path):
+    monkeypatch.setattr(foveal._core, "__file__", str(tmp_path / "_core.so"))
+    with pytest.raises(FileNotFoundError, match="FOVEAL_ONNXRUNTIME_HEADERS"):
+        foveal.onnx.library_path()
 
 
 @pytest.mark.parametrize("form", ["proto", "bytes", "path"])
@@ -146,10 +184,11 @@ def test_one_session_serves_many_threads():
         ({"K": normal(1, 300, 128)}, {}, "K has shape"),
         ({"K": normal(1, 3, 300, 64), "V": normal(1, 3, 300, 8)}, {}, "multiple of k's 3 heads"),
         ({"nonpad_kv_seqlen": np.array([301])}, {}, "nonpad_kv_seqlen holds 301"),
-        ({}, {"left_window_size": -2}, "left_window_size is -2"),
+        ({}, {"left_window_size": -2}, "left_window_size .* -2"),
         ({}, {"qk_matmul_output_mode": 4}, "qk_matmul_output_mode is 4"),
     ],
 )
 def test_refusals_name_the_cause(change, attributes, message):
+    need_schema_for(attributes)
     with pytest.raises(Exception, match=message):
         run_node("Attention", HEAD_MAJOR | change, **attributes)

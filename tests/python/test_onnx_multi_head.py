@@ -107,11 +107,25 @@ def test_unidirectional_is_aligned_top_left(s, keys):
     split = (x.reshape(B, -1, HEADS, D) for x in inputs.values())
     expected, _ = plain_attention(*split, visible=np.tri(s, keys))
     attributes = {"num_heads": HEADS, "unidirectional": 1}
-    results = [
-        multi_head_attention(**inputs, **attributes),
-        *run_node(OPERATOR, inputs, **attributes),
-    ]
-    assert_all_close(results, [expected.reshape(B, s, -1)] * 2)
+    assert_all_close([multi_head_attention(**inputs, **attributes)], [expected.reshape(B, s, -1)])
+
+
+@pytest.mark.parametrize(("s", "keys"), [(3, 5), (5, 3), (1, 7), (40, 150)])
+@pytest.mark.parametrize("more", ["nothing", "past", "padding", "projected"])
+def test_registering_keeps_onnx_runtimes_unidirectional(s, keys, more):
+    inputs = (
+        plain_inputs(s=s, keys=keys)
+        | {
+            "nothing": {},
+            "past": past_of(2),
+            "padding": {"key_padding_mask": int32([keys - 1, 2])},
+            "projected": dict(zip(("key", "value"), past_of(keys).values(), strict=True)),
+        }[more]
+    )
+    attributes = {"num_heads": HEADS, "unidirectional": 1}
+    for outputs in OUTPUTS[:3], OUTPUTS:
+        expected = run_node(OPERATOR, inputs, outputs, with_foveal=False, **attributes)
+        assert_all_close(run_node(OPERATOR, inputs, outputs, **attributes), expected)
 
 
 @pytest.mark.parametrize("parts", [("query", "key", "value"), ("key", "value")])

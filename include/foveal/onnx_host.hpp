@@ -1,4 +1,4 @@
-// The operators that only the ONNX Runtime library serves. Their arrays are on the host. Fields
+// The ONNX operators that take host arrays only, as the library for ONNX Runtime calls them. Fields
 // have their ONNX names, and the functions are those of foveal/onnx.hpp.
 #pragma once
 
@@ -55,6 +55,8 @@ struct Attention {
   std::int64_t left_window_size = -1;
   std::int64_t right_window_size = -1;
   std::int64_t qk_matmul_output_mode = 0;
+  /// In opset 23 a mask's last axis broadcasts. Later, a short one hides the keys beyond it.
+  int opset = 24;
 };
 
 FOVEAL_API Outputs output_layouts(const GroupQueryAttention& node);
