@@ -77,6 +77,8 @@ void register_exit_handler() {
   });
   const auto handler = nb::cpp_function([](nb::handle) { has_run = true; });
   nb::module_::import_("atexit").attr("register")(handler, last_act);
+  // A daemon thread's frames hold their objects for good, which nanobind would report as leaks.
+  nb::set_leak_warnings(false);
   after_fork_in_child([] { threads_in_calls = depth > 0 ? 1 : 0; });
 }
 

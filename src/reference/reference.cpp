@@ -68,7 +68,13 @@ std::vector<int> keys_seen(const Problem& p, const Sequence& s, int query, int h
   return keys;
 }
 
-ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head) {
+ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head,
+                        InterruptCheck* interrupt) {
+  // One row can take seconds.
+  const auto check_at_key = [&](size_t n) {
+    if (interrupt != nullptr && n % 1024 == 0 && interrupt->is_due()) interrupt->run();
+  };
+  check_at_key(0);
   const int kv_head = head / p.group();
   std::vector<double> q(p.d);
   std::vector<double> k(p.d);
@@ -78,6 +84,7 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
   std::vector<double> scores;
   std::vector<std::pair<const Rows*, Slot>> values;
   for (const int key : keys_seen(p, s, query, head)) {
+    check_at_key(scores.size() + 1);
     const Slot slot = key_slot(p, s, key);
     read_biased<double>(p.k, p.qkv_bias.k, slot, kv_head, k);
     scores.push_back(with_biases(capped_score(p, q, k), p, s, query, head, key));
@@ -102,6 +109,7 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
 
   double keys_weight = 0;
   for (size_t n = 0; n < values.size(); ++n) {
+    check_at_key(n + 1);
     const auto [rows, slot] = values[n];
     read_biased<double>(*rows, p.qkv_bias.v, slot, kv_head, v);
     const double weight = std::exp(scores[n] - top) / total;
@@ -126,8 +134,7 @@ void reference(const Call& call, const Context& context) {
     for (int index = 0; index < p.batch; ++index) {
       const Sequence s = sequence_of(p, index);
       for (int query = 0; query < s.queries; ++query) {
-        if (interrupt.is_due()) interrupt.run();
-        write(p, query_slot(p, s, query), head, attend_exactly(p, s, query, head));
+        write(p, query_slot(p, s, query), head, attend_exactly(p, s, query, head, &interrupt));
       }
     }
     for (int token = first_padding_token(p); token < p.q.token_count; ++token) {

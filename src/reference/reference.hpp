@@ -6,6 +6,8 @@
 
 namespace foveal {
 
+class InterruptCheck;
+
 /// From here on an f32 has no fraction left: the score rounds away, as it does in the kernels.
 inline constexpr double kSwampingBias = 0x1p24;
 
@@ -24,6 +26,7 @@ struct ExactRow {
 std::vector<int> keys_seen(const Problem& p, const Sequence& s, int query, int head);
 
 /// One row of the contract, in float64.
-ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head);
+ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head,
+                        InterruptCheck* interrupt = nullptr);
 
 }  // namespace foveal

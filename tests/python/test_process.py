@@ -73,7 +73,7 @@ def test_a_signal_ends_a_long_call_and_the_next_call_is_right():
                 print(name)
 
         for route in foveal.devices()[0].routes:
-            if route == "cpu.short":
+            if route == "cpu.short":  # Its calls are only long if their results are large.
                 continue
             operands = endless(64, dtype="bfloat16")
             interrupt(route, lambda: foveal.attention(*operands, route=route))
@@ -84,7 +84,7 @@ def test_a_signal_ends_a_long_call_and_the_next_call_is_right():
     assert {"cpu.prefill", "cpu.decode", "SIGTERM", "reference"} <= set(outcomes)
 
 
-def test_a_child_of_a_process_that_used_pytorch_s_threads_computes():
+def test_fork_and_exit_on_pytorch_s_threads():
     pytest.importorskip("torch")
     program = """
         import warnings, torch, foveal.torch
@@ -98,5 +98,12 @@ def test_a_child_of_a_process_that_used_pytorch_s_threads_computes():
             out = foveal.torch.scaled_dot_product_attention(x, x, x).numpy()
             os._exit(0 if np.allclose(out, expected, atol=1e-5) else 1)
         print(os.wait()[1])
+
+        def loop():
+            while True:
+                foveal.torch.scaled_dot_product_attention(x, x, x)
+
+        threading.Thread(target=loop, daemon=True).start()
+        time.sleep(0.05)
     """
     assert run(program) == ["0"]
