@@ -41,4 +41,4 @@ def test_typical_calls_find_their_winners_and_a_route_its_pass(tmp_path):
         command, env=os.environ | settings, capture_output=True, text=True, check=True
     )
     assert done.stderr == ""
-    assert done.stdout.splitlines() == ["untuned True", "untuned True", "True False"]
+    assert done.stdout.splitlines() == ["cpu.prefill True", "cpu.decode True", "True False"]
