@@ -16,6 +16,7 @@ if(NOT dlpack_headers)
 endif()
 
 nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS
+  binding/accuracy.cpp
   binding/arrays.cpp
   binding/cache.cpp
   binding/doctor.cpp

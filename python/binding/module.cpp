@@ -5,6 +5,7 @@
 #include <bit>
 #include <limits>
 
+#include "accuracy.hpp"
 #include "cache.hpp"
 #include "doctor.hpp"
 #include "errors.hpp"
@@ -180,6 +181,7 @@ void define(nb::module_& module) {
   define_request<call_explain>(module, "explain");
   define_request<call_workspace_bytes>(module, "workspace_bytes");
   module.def("merge", call_merge);
+  define_accuracy(module);
   define_doctor(module);
   define_step(module);
   define_openmp_pool(module);

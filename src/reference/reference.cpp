@@ -27,6 +27,10 @@ double capped_score(const Problem& p, std::span<const double> q, std::span<const
   return p.softcap == 0 ? score : p.softcap * std::tanh(score / p.softcap);
 }
 
+double mean_square(std::span<const double> x) {
+  return std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / static_cast<double>(x.size());
+}
+
 void undo_rotation(const OutRotation& r, Slot slot, std::vector<double>& out) {
   for (int pair = 0; pair < r.pairs; ++pair) {
     double* x = &out[out.size() - size_t{2} * (r.pairs - pair)];
@@ -69,7 +73,7 @@ std::vector<int> keys_seen(const Problem& p, const Sequence& s, int query, int h
 }
 
 ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head,
-                        InterruptCheck* interrupt) {
+                        InterruptCheck* interrupt, Sizes sizes) {
   // One row can take seconds.
   const auto check_at_key = [&](size_t n) {
     if (interrupt != nullptr && n % 1024 == 0 && interrupt->is_due()) interrupt->run();
@@ -81,6 +85,9 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
   std::vector<double> v(p.dv);
   read_biased<double>(p.q, p.qkv_bias.q, query_slot(p, s, query), head, q);
 
+  const bool measures = sizes == Sizes::measured;
+  double key_squares = 0;
+  double value_squares = 0;
   std::vector<double> scores;
   std::vector<std::pair<const Rows*, Slot>> values;
   for (const int key : keys_seen(p, s, query, head)) {
@@ -89,6 +96,7 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
     read_biased<double>(p.k, p.qkv_bias.k, slot, kv_head, k);
     scores.push_back(with_biases(capped_score(p, q, k), p, s, query, head, key));
     values.emplace_back(&p.v, slot);
+    if (measures) key_squares += mean_square(k);
   }
   for (int entry = 0; entry < p.extra.index_count; ++entry) {
     const int key = extra_key(p.extra, query_slot(p, s, query), entry);
@@ -97,6 +105,7 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
     read_biased<double>(p.extra.k, p.qkv_bias.k, slot, kv_head, k);
     scores.push_back(capped_score(p, q, k));
     values.emplace_back(&p.extra.v, slot);
+    if (measures) key_squares += mean_square(k);
   }
   scores.push_back(p.sinks ? p.sinks.number(head) : kHidden);
 
@@ -117,6 +126,12 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
     row.squared_weights += weight * weight;
     if (weight > 0) row.score_size += weight * std::abs(scores[n]);
     keys_weight += weight;
+    if (measures) value_squares += weight * weight * mean_square(v);
+  }
+  if (measures && row.squared_weights > 0) {
+    row.value_size = std::sqrt(value_squares / row.squared_weights);
+    key_squares /= static_cast<double>(values.size());
+    row.product_size = std::abs(p.scale) * std::sqrt(p.d * mean_square(q) * key_squares);
   }
   if (keys_weight > 0) row.score_size /= keys_weight;
   undo_rotation(p.out_rotation, query_slot(p, s, query), row.out);

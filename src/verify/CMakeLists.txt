@@ -1,4 +1,5 @@
 target_sources(foveal_objects PRIVATE
+  accuracy.cpp
   case.cpp
   doctor.cpp
   draw.cpp

@@ -18,11 +18,13 @@ constexpr int kRowsForMean = 8;
 constexpr int kElementsForMean = 256;
 /// What f32 itself loses of a score. It passes the contract's bound only for scores above 8.
 constexpr double kScoreRounding = 0x1p-22;
+/// What f32 loses in summing a dot product, even one whose terms cancel. It passes the contract's
+/// bound only for products above 2.
+constexpr double kProductRounding = 0x1p-20;
+/// Keeps that allowance under 1%, whatever the inputs are.
+constexpr double kLargestProduct = 4096;
 /// An fp8 q allows fp8 weights. An fp8 cache alone allows nothing.
 constexpr double kFp8QueryTolerance = 3.6e-2;
-
-/// How many times the bound on the mean one row may be off. Narrow rows scatter more.
-double row_allowance(int dv) { return 4 + 4 / std::sqrt(dv); }
 
 /// Smaller outputs underflow, and are judged as if they had this size.
 double smallest_output(DType dtype) { return dtype == DType::f16 ? 0x1p-12 : 0x1p-100; }
@@ -119,6 +121,10 @@ Judge::Judge(const Call& host, int64_t effort) : call_(host), p_(validate(host))
   for (const Row& row : rows_) {
     if (!is_finite(row.exact)) spoiled_[{row.sequence, row.query, row.head}] = true;
   }
+  add_padding_rows();
+}
+
+void Judge::add_padding_rows() {
   const int first = first_padding_token(p_);
   for (int token = first; token < p_.q.token_count; ++token) {
     for (int head = 0; head < p_.heads; ++head) {
@@ -162,38 +168,45 @@ bool Judge::is_spoiled(const Sequence& s, int query, int head) const {
   return entry->second;
 }
 
-double Judge::tolerance_of(const Row& row) const {
-  const double score_size = row.exact.score_size < kSwampingBias / 2 ? row.exact.score_size : 0;
-  const double of_queries = p_.q.dtype == DType::fp8 ? kFp8QueryTolerance : tolerance(p_.q.dtype);
-  return std::max(
-      {of_queries, tolerance(p_.k.dtype), tolerance(p_.v.dtype), kScoreRounding * score_size});
+bool Judge::counts_in_mean(const Row& row) {
+  return row.exact.squared_weights > 0 && is_finite(row.exact);
 }
 
-/// The relative L2 error, as a share of the tolerance. Where values of unit size happen to cancel,
-/// as they often do in narrow rows, it is relative to half the size that they usually come to.
-double Judge::error_of(const Row& row, const Got& got) const {
+double Judge::tolerance_of(const Row& row) const {
+  const double score_size = row.exact.score_size < largest_score_ ? row.exact.score_size : 0;
+  const double of_queries = p_.q.dtype == DType::fp8 ? kFp8QueryTolerance : tolerance(p_.q.dtype);
+  return std::max({of_queries, tolerance(p_.k.dtype), tolerance(p_.v.dtype),
+                   kScoreRounding * score_size,
+                   kProductRounding * std::fmin(row.exact.product_size, kLargestProduct)});
+}
+
+/// How many times the bound on the mean one row may be off. Narrow rows scatter more.
+double Judge::row_allowance() const { return 4 + 4 / std::sqrt(p_.dv); }
+
+/// Where values happen to cancel, as they often do in narrow rows, the L2 error is relative to half
+/// the size that they usually come to. A row that is finite on one side only has an infinite one.
+double Judge::relative_error(const Row& row, const Rows& out) const {
   double error = 0;
   double size = 0;
+  bool got_finite = true;
   for (int c = 0; c < p_.dv; ++c) {
     const double want = row.exact.out[c];
-    const double difference = got.out.number(row.slot, row.head, c) - want;
-    error += difference * difference;
+    const double got = out.number(row.slot, row.head, c);
+    error += (got - want) * (got - want);
     size += want * want;
+    got_finite = got_finite && std::isfinite(got);
   }
-  if (row.exact.squared_weights == 0 && size == 0) return error == 0 ? 0 : kInfinity;
-  const double least =
-      std::max(std::sqrt(row.exact.squared_weights) / 2, smallest_output(p_.q.dtype));
-  return std::sqrt(error / std::max(size, least * least * p_.dv)) / tolerance_of(row);
+  if (got_finite != is_finite(row.exact)) return kInfinity;
+  if (!got_finite || error == 0) return 0;
+  if (row.exact.squared_weights == 0 && size == 0) return kInfinity;
+  const double usual = std::sqrt(row.exact.squared_weights) * row.exact.value_size;
+  const double least = std::max(usual / 2, smallest_output(p_.q.dtype));
+  return std::sqrt(error / std::max(size, least * least * p_.dv));
 }
 
 std::string Judge::fault_in(const Row& row, const Got& got, double error) const {
-  const double allowance = row_allowance(p_.dv);
-  if (!is_finite(row.exact)) {
-    for (int c = 0; c < p_.dv; ++c) {
-      if (!std::isfinite(got.out.number(row.slot, row.head, c))) return "";
-    }
-    return "finite, expected a NaN or an infinity";
-  }
+  const double allowance = row_allowance();
+  if (!is_finite(row.exact)) return error == 0 ? "" : "finite, expected a NaN or an infinity";
   std::string fault;
   if (!(error <= allowance)) {
     fault = fmt::format("{:.3g} times the tolerance; {}. ", error,
@@ -249,10 +262,10 @@ Finding Judge::operator()(const Results& results) const {
   double total = 0;
   int counted = 0;
   for (const Row& row : rows_) {
-    const double error = error_of(row, got);
+    const double error = relative_error(row, got.out) / tolerance_of(row);
     const std::string fault = fault_in(row, got, error);
     if (!fault.empty()) faults.add(row.sequence, row.query, row.head, fault);
-    if (row.exact.squared_weights > 0 && is_finite(row.exact)) {
+    if (counts_in_mean(row)) {
       total += error;
       ++counted;
     }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "foveal/accuracy.hpp"
 #include "reference/reference.hpp"
 #include "verify/placement.hpp"
 
@@ -31,6 +32,13 @@ class Judge {
 
   [[nodiscard]] Finding operator()(const Results& results) const;
 
+  struct RowCount {
+    int64_t rows;
+  };
+  /// For `AccuracyCheck`, which says what these do. They are in accuracy.cpp.
+  Judge(const Call& host, RowCount count, const Context& context);
+  [[nodiscard]] Accuracy measure(const Tensor& out) const;
+
  private:
   struct Row {
     int sequence = 0;
@@ -42,14 +50,19 @@ class Judge {
   struct Got;
 
   void sample_rows(int64_t effort);
+  void add_padding_rows();
+  [[nodiscard]] static bool counts_in_mean(const Row& row);
   [[nodiscard]] double tolerance_of(const Row& row) const;
-  [[nodiscard]] double error_of(const Row& row, const Got& got) const;
+  [[nodiscard]] double row_allowance() const;
+  [[nodiscard]] double relative_error(const Row& row, const Rows& out) const;
   [[nodiscard]] std::string fault_in(const Row& row, const Got& got, double error) const;
   [[nodiscard]] std::string unwritten_rows(const Got& got) const;
   [[nodiscard]] bool is_spoiled(const Sequence& s, int query, int head) const;
 
   Call call_;
   Problem p_;
+  /// Larger scores come from a swamping bias, which the reference rounds as the kernels do.
+  double largest_score_ = kSwampingBias / 2;
   std::vector<Row> rows_;
   /// By sequence, query and head: whether the reference is not finite, where that is known.
   mutable std::map<std::array<int, 3>, bool> spoiled_;

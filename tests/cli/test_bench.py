@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -11,15 +10,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from foveal.bench import chart, memory, report, timing
-from foveal.bench.accuracy import Sample
+from foveal.bench import memory, timing, worker
+from foveal.bench.check import Check
 from foveal.bench.contender import DeclinedError, Entry, enter_foveal
+from foveal.bench.cpu_rig import CpuRig
 from foveal.bench.operands import random_operands
 from foveal.bench.peers import libggml, peer_named
 from foveal.bench.race import Case, contenders_on, race
-from foveal.bench.recorded import recording_for
-from foveal.bench.results import Measurement, Results, RowResult
-from foveal.bench.rig import CpuRig
+from foveal.bench.results import Measurement
 from foveal.bench.supervisor import Supervisor
 from foveal.bench.worker import Worker
 from foveal.bench.workload import Workload
@@ -45,24 +43,11 @@ def test_a_run_writes_its_files_and_a_failed_row_loses_no_other(cli):
     assert vast["foveal"]["status"] == "failed"
     assert "at most half" in vast["foveal"]["reason"]
     assert [m["status"] for m in cached.values()] == ["ok", "ok"]
+    assert stored["geometric_means"] == {"mine": None}
     assert "[3/3] mine/small-cache" in outcome.err
     assert "a|<b>[bold]$x_" in outcome.out
     assert r"| a\|\<b\>\[bold\]\$x\_ |" in Path("results/results.md").read_text()
     assert Path("results/results.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_a_run_that_is_ended_keeps_what_it_measured(tmp_path):
-    table = tmp_path / "table.toml"
-    table.write_text("[g]\n" + "".join(f"r{n} = {{ {ROW} }}\n" for n in range(100)))
-    flags = ["--table", table, "--peers", "none", "--no-chart", "-o", tmp_path]
-    command = [sys.executable, "-m", "foveal", "bench", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        assert process.stderr.readline().startswith(b"[1/100]")
-        process.terminate()
-        assert b"Stopped early" in process.communicate()[0]
-    stored = json.loads((tmp_path / "results.json").read_text())
-    assert not stored["complete"]
-    assert stored["rows"][0]["contenders"]["foveal"]["status"] == "ok"
 
 
 @pytest.mark.parametrize(
@@ -124,10 +109,12 @@ def eventful_race(progress, names, backend, route):
     return dict.fromkeys(names, Measurement())
 
 
-def test_a_peer_that_crashes_or_raises_costs_only_its_own_result():
+@pytest.mark.parametrize("start_method", dict.fromkeys([worker.START_METHOD, "spawn"]))
+def test_a_peer_that_crashes_or_raises_costs_only_its_own_result(monkeypatch, start_method):
+    monkeypatch.setattr(worker, "START_METHOD", start_method)
     names = ["foveal", "crashes", "raises", "sound"]
-    with Worker(time_limit=60) as worker:
-        results = Supervisor(worker, "cpu", None).race(eventful_race, names, progress=print)
+    with Worker(time_limit=60) as child:
+        results = Supervisor(child, "cpu", None).race(eventful_race, names, progress=print)
     assert [m.status for m in results.values()] == ["ok", "failed", "failed", "ok"]
     assert "signal 9" in results["crashes"].reason
     assert results["raises"].reason == "RuntimeError: illegal address"
@@ -139,36 +126,6 @@ def test_the_memory_figure_sees_memory_that_a_call_gives_back():
     point = memory.weigh(print, "decode", 40960, "cpu", None)
     assert point.input_bytes == (2 + 2 * 40960) * 64 * 4
     assert point.peak_bytes < point.input_bytes
-
-
-def test_measured_and_recorded_speedups_are_kept_apart(tmp_path):
-    device = "NVIDIA H100 80GB HBM3"
-    recorded = recording_for(device).rows
-    w = next(w for w in recorded if w.row == "llama-8k")
-    contenders = {
-        "foveal": Measurement(round_seconds=[9, 740.1e-6, 1e-6]),
-        "cudnn": Measurement(round_seconds=[901.5e-6 * 1.1]),
-        "fa2": Measurement(round_seconds=[1600e-6]),
-        "gemms": Measurement("wrong", error=float("inf")),
-    }
-    results = Results(device, {}, rows=[RowResult(w, contenders, recorded[w])])
-    report.save(results, tmp_path)
-    chart.draw(results, tmp_path / "results.png")
-    (row,) = json.loads((tmp_path / "results.json").read_text())["rows"]
-    assert (row["best_peer"], row["speedup"]) == ("cudnn", pytest.approx(1.34, abs=0.005))
-    assert (row["recorded"]["best"], row["recorded"]["speedup"]) == ("fa3", pytest.approx(1))
-    markdown = (tmp_path / "results.md").read_text()
-    assert "| fa3 | 740.1 us | 1.00x | cudnn | 1.10x |" in markdown
-
-
-def test_the_plain_row_beside_a_quantized_one_is_rated_by_its_own_bytes(tmp_path):
-    w = replace(SMALL, sq=1, sk=1_000_000, dtype="f16", cache="fp8")
-    second = Measurement(round_seconds=[1.0])
-    row = RowResult(w, {"foveal": second, "foveal-plain": second})
-    report.save(Results("a device", {}, rows=[row]), tmp_path)
-    markdown = (tmp_path / "results.md").read_text()
-    assert "| foveal | 1.00 s | 0.512 | 0.128 |" in markdown
-    assert "| foveal-plain | 1.00 s | 0.512 | 0.256 |" in markdown
 
 
 @pytest.mark.parametrize(
@@ -198,5 +155,5 @@ def test_peers_compute_the_same_function(name, fields):
         pytest.skip(f"needs {' and '.join(missing)}")
     call = random_operands(w, CpuRig())
     entry = peer.enter(w, [call])
-    errors = Sample(call, 48).errors(entry.restore(entry.calls[0]()))
-    assert errors.max() < (1e-5 if w.dtype == "f32" else entry.error_bound or 1e-2)
+    accuracy = Check(call, 48)(entry.restore(entry.calls[0]()))
+    assert accuracy.worst_error < (1e-5 if w.dtype == "f32" else entry.error_bound or 1e-2)

@@ -8,9 +8,9 @@ import pytest
 import foveal
 from foveal.bench import timing
 from foveal.bench.contender import enter_foveal
+from foveal.bench.cpu_rig import CpuRig
 from foveal.bench.operands import dense_mask, random_operands, stored, working_set
 from foveal.bench.race import contenders_on, race_row
-from foveal.bench.rig import CpuRig
 from foveal.bench.workload_table import SHIPPED_TABLE, load
 
 GROUPS = ("gpu-engine", "gpu-masks", "gpu-scores")

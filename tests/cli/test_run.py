@@ -39,6 +39,7 @@ SAVED_FORMS = {
     "fortran order": {name: np.asfortranarray(a) for name, a in QKV.items()},
     "float64": {name: a.astype(np.float64) for name, a in QKV.items()},
     "big endian": {name: a.astype(">f4") for name, a in QKV.items()},
+    "one prefix": {"xk": K, "xq": Q, "xv": V, "xo": Q},
     "unnamed": {"arr_0": Q, "arr_1": K, "arr_2": V},
     "other arrays": QKV | {"tokens": np.arange(3)},
 }
@@ -51,12 +52,40 @@ def test_saved_forms_give_the_same_result(cli, form):
     assert_wrote("out.npy")
 
 
-@pytest.mark.parametrize("files", [["a", "b", "c"], ["l0_q", "l0_k", "l0_v"], ["Q", "K", "V"]])
+@pytest.mark.parametrize(
+    "files",
+    [
+        "a b c",
+        "Q K V",
+        "l0_q l0_k l0_v",
+        "xq xk xv",
+        "Qcur-0 Kcur-0 Vcur-0",
+        "queryStates keyStates valueStates",
+        "querystates keystates valuestates",
+        "q_v2 k_v2 v_v2",
+        "q k_v2 v",
+        "xq Kcur value_cache",
+        "kv_q kv_k kv_v",
+        "qkv0 qkv1 qkv2",
+        "q/dump k/dump v/dump",
+        "v1/xq v1/xk v1/xv",
+    ],
+)
 def test_three_npy_files_in_the_order_that_a_shell_lists_them(cli, files):
-    for name, array in zip(files, QKV.values(), strict=True):
-        np.save(name, array)
-    assert cli("run", *sorted(Path().glob("*.npy"))).status == 0
+    paths = [Path(f"{name}.npy") for name in files.split()]
+    for path, array in zip(paths, QKV.values(), strict=True):
+        path.parent.mkdir(exist_ok=True)
+        np.save(path, array)
+    outcome = cli("run", *sorted(paths))
+    assert "q = {}, k = {}, v = {}\n".format(*paths) in outcome.out
     assert_wrote("foveal-out.npy")
+
+
+@pytest.mark.parametrize("files", ["Kcur a b", "xk xq yk", "l0_q l0_k l0_v l1_q l1_k l1_v"])
+def test_names_that_leave_the_assignment_open_are_refused(cli, files):
+    for name in files.split():
+        np.save(name, K)
+    cli("run", *(f"{name}.npy" for name in files.split())).assert_refused("--q ")
 
 
 def test_bf16_stays_bf16_in_safetensors_and_lse_is_written(cli):
@@ -103,6 +132,22 @@ def test_head_major_files_get_a_hint_and_then_work(cli):
     np.testing.assert_allclose(
         np.load("out.npy").swapaxes(1, 2), foveal.reference(Q, K, V), atol=1e-5
     )
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "tokens"), [(8, 8, 128), (12, 12, 50), (32, 8, 16)])
+def test_head_major_files_that_fit_both_layouts_need_the_flag(cli, heads, kv_heads, tokens):
+    q, k = (RNG.standard_normal((1, n, tokens, 8), np.float32) for n in (heads, kv_heads))
+    np.savez("in.npz", q=q, k=k, v=k)
+    cli("run", "in.npz").assert_refused("--layout bhsd", "--layout bshd")
+    assert cli("run", "in.npz", "--layout", "bshd", "-o", "out.npy").status == 0
+    np.testing.assert_allclose(np.load("out.npy"), foveal.reference(q, k, k), atol=1e-5)
+
+
+def test_the_default_layout_is_named_where_the_other_fits_too(cli):
+    np.savez("in.npz", q=K, k=K, v=V)
+    assert "would also fit --layout bhsd" in cli("run", "in.npz").out
+    np.savez("in.npz", **QKV)
+    assert "bhsd" not in cli("run", "in.npz").out
 
 
 def truncated(name, save):
@@ -196,6 +241,33 @@ def test_a_replaced_output_keeps_its_permissions(cli):
     assert Path("out.npy").stat().st_mode & 0o777 == 0o600
 
 
-def test_large_scores_in_f32_pass_the_check(cli):
-    np.savez("in.npz", q=Q + 20, k=K / 10 + 20, v=V)
-    assert cli("run", "in.npz", "--check").status == 0
+LONG = dict(zip("qkv", RNG.standard_normal((3, 1, 300, 2, 64), np.float32), strict=True))
+HALVES = {name: a.astype(np.float16) for name, a in LONG.items()}
+
+
+def padded(bias):
+    return LONG | {"causal": True, "bias": np.where(np.arange(300) < 100, bias, 0)}
+
+
+def with_cancelling_channels():
+    q, k = LONG["q"].copy(), LONG["k"].copy()
+    q[..., [0, -1]], k[..., [0, -1]] = (90.1, 90.1), (80.3, -80.3)
+    return LONG | {"q": q, "k": k}
+
+
+OWN_ROUNDING = {
+    "large scores": {"q": Q + 20, "k": K / 10 + 20, "v": V},
+    "cancelling channels": with_cancelling_channels(),
+    **{f"bias {bias:g}": padded(bias) for bias in (-1e2, -1e4, -65504, -1e7, -1e8, -1e9, -3e38)},
+    "alibi far away": LONG | {"alibi": [0.5, 0.25], "q_start": 100_000},
+    "f16 near 1e-4": HALVES | {"v": HALVES["v"] * np.float16(1e-4)},
+    "f16 near 1e-6": {name: a * np.float16(1e-6) for name, a in HALVES.items()},
+    "one channel of values": LONG | {"v": LONG["v"][..., :1]},
+}
+
+
+@pytest.mark.parametrize("case", OWN_ROUNDING)
+def test_the_inputs_own_rounding_passes_the_check(cli, case):
+    np.savez("in.npz", **OWN_ROUNDING[case])
+    outcome = cli("run", "in.npz", "--check")
+    assert outcome.status == 0, outcome.out

@@ -1,4 +1,4 @@
-"""Workload tables, the work that a row stands for, and the sampled check."""
+"""Workload tables, and the work that a row stands for."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,11 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import foveal
-from foveal.bench.accuracy import Sample, row_errors
-from foveal.bench.operands import Operands, random_operands, stored, working_set
+from foveal.bench.cpu_rig import CpuRig
+from foveal.bench.operands import stored, working_set
 from foveal.bench.recorded import recording_for
-from foveal.bench.rig import CpuRig
 from foveal.bench.workload import Workload, visible_pairs
 from foveal.bench.workload_table import SHIPPED_TABLE, load, select
 
@@ -70,6 +68,8 @@ def test_a_table_saved_on_windows_is_read(tmp_path, encoding):
     [
         ("", "has no rows"),
         ("[g", "not valid TOML"),
+        ("[g.r]\nb =\xa01", r"(at line 2, column 4) in 'b =\xa01'"),
+        ('[g.r]\nb = "1"', "without quotes"),
         (f"r = {{ {ROW} }}", "not a group"),
         ("[g]\nr = { b = 1 }", "g/r: the row lacks sq"),
         (f"[g]\nr = {{ {ROW}, casual = true }}", "'casual' is not a field"),
@@ -79,60 +79,16 @@ def test_a_table_saved_on_windows_is_read(tmp_path, encoding):
         (f"[g]\nr = {{ {ROW}, dv = 2000 }}", "from 1 to 1024"),
         (f"[g]\nr = {{ {ROW}, topk = 3 }}", "expected at most sk"),
         (f'[g]\nr = {{ {ROW}, out_format = "fp8" }}', "multiple of 128"),
+        (f"[g]\nr = {{ {ROW}, tree = true }}", "tree, which needs page"),
+        (f"[g]\nr = {{ {ROW}, page = 2, prefix = 1 }}", "multiple of page"),
+        (f'[g]\nr = {{ {ROW}, pattern = "frames" }}', "needs a span"),
+        (f"[g]\nr = {{ {ROW}, sdpa = true, ragged = true }}", "does not go with ragged"),
         (f"[g]\nllama-3.1 = {{ {ROW} }}", "put quotes"),
     ],
 )
 def test_a_bad_table_is_refused(cli, text, cause):
-    Path("table.toml").write_text(text)
+    Path("table.toml").write_text(text, "utf-8")
     cli("bench", "--table", "table.toml").assert_refused("table.toml", cause)
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"window": 7, "bias": True},
-        {"ragged": True, "dtype": "bf16"},
-        {"ragged": True, "page": 4, "sq": 1, "prompt": 9, "bias": True},
-        {"kv_shared": True, "dv": 16},
-        {"cache": "fp8", "page": 16},
-        {"cache": "q8_0"},
-        {"cache": "fp8", "fp8_q": True, "dtype": "bf16", "ragged": True},
-        {"cache": "nvfp4", "page": 16},
-        {"cache": "fp8_bf16", "d": 128, "dv": 128, "causal": False, "topk": 9, "out_rotary": 8},
-    ],
-    ids=str,
-)
-def test_sampled_rows_equal_those_of_the_whole_reference(fields):
-    call = random_operands(replace(SMALL, **fields), CpuRig())
-    whole = foveal.reference(call.q, call.k, call.v, **call.options)
-    sample = Sample(call, 20)
-    assert sample.errors(whole).max() < 1e-12
-    assert sample.errors(np.roll(whole, 1, axis=-2)).min() > 0.01
-
-
-def test_sampled_rows_follow_every_option():
-    rng = np.random.default_rng(0)
-    call = random_operands(SMALL, CpuRig())
-    options = {
-        "q_start": np.array([9, 20, 31], np.int32),
-        "kv_lengths": np.array([40, 25, 33], np.int32),
-        "window": (12, 3),
-        "scale": 0.3,
-        "softcap": 2.0,
-        "alibi": rng.random(4, np.float32),
-        "sinks": rng.random(4, np.float32),
-        "mask": rng.random((4, 1, 40)) < 0.8,
-        "key_ranges": np.sort(rng.integers(0, 40, (3, 6, 2), np.int32)),
-        "indices": rng.integers(-1, 25, (3, 6, 30), np.int32),
-    }
-    whole = foveal.reference(call.q, call.k, call.v, **options)
-    assert Sample(Operands(call.q, call.k, call.v, options), 72).errors(whole).max() < 1e-12
-
-
-def test_nan_on_one_side_is_an_infinite_error():
-    actual = np.array([[np.nan, 1], [1, 1], [np.nan, 1], [0, 0], [3, 4.5]])
-    expected = np.array([[1, 1], [np.nan, 1], [np.nan, 1], [0, 0], [3, 4]])
-    assert row_errors(actual, expected).tolist() == [np.inf, np.inf, 0, 0, 0.1]
 
 
 def test_input_sets_exceed_the_caches_and_share_no_memory():
@@ -145,24 +101,12 @@ def test_input_sets_exceed_the_caches_and_share_no_memory():
 
 @pytest.mark.parametrize(
     "fields",
-    [
-        {"dtype": "bf16", "bias": True, "q_gain": 4},
-        {"cache": "fp8", "engine": True, "heads_first": True, "tree": True},
-        {"dtype": "bf16", "fp8_q": True},
-    ],
+    [{"causal": False, "topk": 1024}, {"window": 64}, {"sk": 16, "page": 8192}],
     ids=str,
 )
-def test_tensors_as_a_gpu_benchmark_makes_them_are_checked_too(fields):
-    pytest.importorskip("torch")
-    from foveal.bench.cuda_rig import TorchArrays
-
-    rig = TorchArrays("cpu")
-    rig.memory_bytes = 1 << 30
-    call = random_operands(replace(SMALL, ragged=True, page=4, **fields), rig)
-    out = foveal.attention(call.q, call.k, call.v, **call.options)
-    sample = Sample(call, 20, rig.download)
-    assert sample.errors(out).mean() < 3.5e-3
-    assert sample.errors(out.roll(1, -2)).min() > 0.01
+def test_a_row_that_reads_little_of_its_cache_takes_no_more_memory(fields):
+    w = replace(SMALL, **{"b": 1, "sq": 1, "sk": 8192, "d": 64, "dv": 64} | fields)
+    assert 200e6 < sum(s.k.nbytes + s.v.nbytes for s in working_set(w, CpuRig())) < 210e6
 
 
 @pytest.mark.parametrize("causal", [False, True])

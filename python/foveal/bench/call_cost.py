@@ -10,7 +10,7 @@ from foveal.bench.operands import Operands, random_operands
 from foveal.bench.peers import peer_named
 from foveal.bench.race import Case, race
 from foveal.bench.results import Measurement
-from foveal.bench.rig import open_rig
+from foveal.bench.rigs import open_rig
 from foveal.bench.timing import EagerTimer
 from foveal.bench.worker import Progress
 from foveal.bench.workload import Workload

@@ -76,11 +76,12 @@ def _draw_row(row: RowResult, place: int, axes: Axes) -> float | None:
     if rivals:
         peer = min(rivals, key=rivals.__getitem__)
         bar = axes.barh(place + 0.2, 1, 0.38, color=_PEER if peer == row.best_peer else _RECORDED)
-        label = f"{peer}  {_speed(row.workload_of(peer), rivals[peer])}"
+        label = f"{peer}  {_speed(w, rivals[peer])}"
         axes.bar_label(bar, [label], padding=4, color="#555")
         speedup = rivals[peer] / own.seconds if own.status == "ok" else None
     if own.status == "ok":
-        length, label = speedup or 1, f"foveal {ratio(speedup)}  {_speed(w, own.seconds)}"
+        length = speedup or 0
+        label = f"foveal {ratio(speedup) or '(no peer)'}  {_speed(w, own.seconds)}"
     else:
         length, label = 0, f"foveal: {own.status}"
     bar = axes.barh(place - 0.2, length, 0.38, color=_FOVEAL)

@@ -42,8 +42,6 @@ def enter_foveal(w: Workload, sets: Sequence[Operands], route: str | None = None
     if w.engine:
         settings["step"] = foveal.Step()  # A timer's first call, which is not timed, fills it.
     calls = [partial(foveal.attention, s.q, s.k, s.v, **s.options, **settings) for s in sets]
-    if w.out_format:
-        return Entry(calls, foveal.dequantize, chosen)
     return Entry(calls, route=chosen)
 
 

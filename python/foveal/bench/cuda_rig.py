@@ -44,9 +44,6 @@ class TorchArrays:
     def heads_first(self, pages: Array) -> Array:
         return pages.transpose(1, 2).contiguous().transpose(1, 2)
 
-    def indexable(self, value: Any) -> Any:
-        return value
-
 
 class GraphTimer:
     """Replays calls from a CUDA graph, so that Python's cost is no part of their time."""

@@ -15,7 +15,7 @@ from foveal.bench.operands import Operands
 from foveal.bench.peers import peer_named
 from foveal.bench.race import Case, race
 from foveal.bench.results import DecomposedPoint, Measurement
-from foveal.bench.rig import open_rig
+from foveal.bench.rigs import open_rig
 from foveal.bench.timing import Call
 from foveal.bench.worker import Progress
 from foveal.bench.workload import Workload

@@ -7,7 +7,7 @@ import foveal
 from foveal.bench.contender import DeclinedError, chosen_route
 from foveal.bench.operands import random_operands
 from foveal.bench.results import MemoryPoint
-from foveal.bench.rig import open_rig
+from foveal.bench.rigs import open_rig
 from foveal.bench.worker import Progress
 from foveal.bench.workload import Workload
 

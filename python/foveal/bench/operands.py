@@ -1,7 +1,7 @@
 """The arguments of an attention call, and random ones for a workload."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import product
 from typing import Any
 
@@ -15,6 +15,7 @@ from foveal.bench.timing import input_sets
 from foveal.bench.workload import Workload
 
 _MASK_ROWS_AT_ONCE = 64
+_COPIES_ALWAYS_ALLOWED = 3
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,18 @@ class Operands:
 def stored(operand: Array) -> Array:
     """The array that holds q, k or v, quantized or not."""
     return operand.data if isinstance(operand, foveal.Quantized) else operand
+
+
+def map_arrays(change: Callable[[Array], Any], value: Any) -> Any:
+    """`value` with `change` applied to each array in it. Everything else stays as it is."""
+    if isinstance(value, foveal.Quantized):
+        parts = {part.name: getattr(value, part.name) for part in fields(value) if part.init}
+        return replace(value, **map_arrays(change, parts))
+    if isinstance(value, dict):
+        return {name: map_arrays(change, each) for name, each in value.items()}
+    if isinstance(value, tuple | list):
+        return tuple(map_arrays(change, each) for each in value)
+    return change(value) if hasattr(value, "ndim") and not np.isscalar(value) else value
 
 
 def random_operands(w: Workload, rig: Rig) -> Operands:
@@ -58,13 +71,16 @@ def working_set(w: Workload, rig: Rig) -> list[Operands]:
     first = random_operands(w, rig)
 
     def duplicate() -> Operands:
-        k = _each_array(first.k, rig.copy)
-        v = _values_in(w, k) if w.kv_shared else _each_array(first.v, rig.copy)
+        k = map_arrays(rig.copy, first.k)
+        v = _values_in(w, k) if w.kv_shared else map_arrays(rig.copy, first.v)
         dense = {name: rig.copy(x) for name, x in first.options.items() if name in ("bias", "mask")}
-        return Operands(_each_array(first.q, rig.copy), k, v, first.options | dense)
+        return Operands(map_arrays(rig.copy, first.q), k, v, first.options | dense)
 
-    # Under a window a call reads far less than its arrays hold.
-    count = min(input_sets(w.traffic()), rig.memory_bytes // (2 * w.held_bytes()))
+    # With a window or listed keys a call reads a small part of its arrays. Then they are what has
+    # to exceed the working set, except that a few copies are always allowed.
+    held = sum(stored(x).nbytes for x in (first.q, first.k, *([] if w.kv_shared else [first.v])))
+    count = min(input_sets(w.traffic()), max(input_sets(held), _COPIES_ALWAYS_ALLOWED))
+    count = min(count, rig.memory_bytes // (2 * w.held_bytes()))
     return [first] + [duplicate() for _ in range(count - 1)]
 
 
@@ -128,20 +144,13 @@ def _as_cache(w: Workload, values: Array, rig: Rig) -> Array:
         values = foveal.quantize(values, w.cache, per=per)
     if not w.heads_first:
         return values
-    return _each_array(values, lambda x: rig.heads_first(x) if len(x.shape) == 4 else x)
+    return map_arrays(lambda x: rig.heads_first(x) if x.ndim == 4 else x, values)
 
 
 def _values_in(w: Workload, k: Array) -> Array:
     if w.dv == w.d:
         return k
     return replace(k, data=k.data[..., : w.dv]) if w.cache else k[..., : w.dv]
-
-
-def _each_array(operand: Array, change: Callable[[Array], Array]) -> Array:
-    if not isinstance(operand, foveal.Quantized):
-        return change(operand)
-    scales = None if operand.scales is None else change(operand.scales)
-    return replace(operand, data=change(operand.data), scales=scales)
 
 
 def _cache_layout(w: Workload) -> tuple[tuple[int, ...], dict[str, NDArray[Any]]]:

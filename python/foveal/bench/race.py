@@ -1,18 +1,17 @@
 """Checks contenders against float64, and then times the right ones in turns."""
 
-import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from foveal import UnsupportedError
-from foveal.bench.accuracy import Sample
+from foveal.bench.check import Check
 from foveal.bench.contender import Contender, DeclinedError, enter_foveal
-from foveal.bench.dtypes import ERROR_BOUNDS, FP8_Q_ERROR_BOUND
 from foveal.bench.operands import Operands, working_set
 from foveal.bench.peers import peer_named
 from foveal.bench.results import Measurement
-from foveal.bench.rig import Rig, open_rig
+from foveal.bench.rig import Rig
+from foveal.bench.rigs import open_rig
 from foveal.bench.timing import Call, Timer, take_turns
 from foveal.bench.worker import Progress, first_line
 from foveal.bench.workload import Workload
@@ -20,8 +19,6 @@ from foveal.bench.workload import Workload
 SAMPLED_ROWS = 48
 #: A peer that rounds more often than Foveal may is still a peer.
 PEER_ERROR_ALLOWANCE = 4
-#: The relative error that an output format itself adds to normal random values.
-FORMAT_ERRORS = {None: 0.0, "fp8": 0.03, "nvfp4": 0.11}
 
 
 @dataclass
@@ -36,8 +33,10 @@ class Case:
         return working_set(self.workload, self.rig)
 
     @cached_property
-    def sample(self) -> Sample:
-        return Sample(self.rig.indexable(self.sets[0]), SAMPLED_ROWS, self.rig.download)
+    def check(self) -> Check:
+        first = self.sets[0]
+        options = first.options | {"out_format": self.workload.out_format}
+        return Check(replace(first, options=options), SAMPLED_ROWS, self.rig.download)
 
 
 def contenders_on(w: Workload, peers: Sequence[str]) -> list[str]:
@@ -82,18 +81,15 @@ def race(
         except (DeclinedError, UnsupportedError) as refusal:
             results[name] = Measurement("declined", first_line(refusal))
             continue
-        output = case.rig.indexable(entry.restore(timer.output))
-        error = statistics.fmean(case.sample.errors(output))
+        accuracy = case.check(entry.restore(timer.output))
+        error = accuracy.mean_error
         allowance = 1 if name.startswith("foveal") else PEER_ERROR_ALLOWANCE
-        w = case.workload
-        bound = (FP8_Q_ERROR_BOUND if w.fp8_q else ERROR_BOUNDS[w.dtype]) * allowance
-        bound += FORMAT_ERRORS[w.out_format]
-        bound = entry.error_bound or bound
-        if error <= bound:
+        if error <= entry.error_bound if entry.error_bound else accuracy.share <= allowance:
             results[name] = Measurement(route=entry.route, error=error)
             timers[name] = timer
         else:
-            reason = f"error {error:.1e}, expected at most {bound:.1e}"
+            bound = entry.error_bound or accuracy.bound * allowance
+            reason = f"mean error {error:.1e} (bound {bound:.1e}), worst {accuracy.worst_error:.1e}"
             results[name] = Measurement("wrong", reason, entry.route, error)
     for name, seconds in take_turns(timers, progress).items():
         results[name].round_seconds = seconds

@@ -10,8 +10,12 @@ from foveal.bench.results import Measurement, Results, RowResult, geometric_mean
 from foveal.bench.table import FLOP_UNITS, Table, duration, figure, flop_unit, mean_label, ratio
 from foveal.bench.workload import Workload
 
+CHART = "results.png"
+
 
 def save(results: Results, folder: Path) -> None:
+    """A chart that is there shows other results, so it goes."""
+    (folder / CHART).unlink(missing_ok=True)
     tables = [settings_table(results), *summary(results), _contenders_table(results)]
     title = "# foveal bench" + ("" if results.complete else " (incomplete)")
     markdown = "\n".join([f"{title}\n", *(table.markdown() for table in tables if table.rows)])
@@ -46,15 +50,16 @@ def outcome_line(title: str, contenders: Mapping[str, Measurement]) -> str:
 def _group_table(group: str, rows: Sequence[RowResult]) -> Table:
     unit = _rate_unit(rows)
     columns = ["row", "route", *_rate_columns(unit), "best peer", "its time>", "speedup>"]
-    table = Table(group, columns, dispensable=["its time>", "error>", "route"])
+    table = Table(group, [*columns, "over plain>"], dispensable=["its time>", "error>", "route"])
     for row in rows:
         peer = row.best_peer
         rival = [peer, duration(row.contenders[peer].seconds)] if peer else ["", ""]
         rates = _rates(row.workload, row.foveal, unit)
-        table.add(row.workload.row, row.foveal.route, *rates, *rival, ratio(row.speedup))
+        speedups = ratio(row.speedup), ratio(row.plain_speedup)
+        table.add(row.workload.row, row.foveal.route, *rates, *rival, *speedups)
     _add_mean(table, [row.speedup for row in rows], column=8)
     if any("foveal-plain" in row.contenders for row in rows):
-        table.note = "foveal-plain is Foveal on the same row, unquantized and not batch-invariant."
+        table.note = "Plain is Foveal on the same row, unquantized and not batch-invariant."
     return table
 
 

@@ -1,18 +1,21 @@
-"""What a benchmark measured. `Results.as_json` is the stored format."""
+"""What a benchmark measured. `Results.as_json` is the stored format, which `load` reads."""
 
 import json
 import math
 import statistics
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
 from foveal.bench.recorded import RecordedRow
 from foveal.bench.workload import Workload
 
+_FORMAT = "foveal-bench"
 FORMAT_VERSION = 1
 
 Status = Literal["ok", "declined", "wrong", "failed"]
+Record = TypeVar("Record")
 
 
 @dataclass
@@ -50,21 +53,28 @@ class RowResult:
 
     @property
     def best_peer(self) -> str | None:
-        peers = (name for name in self.timed if name != "foveal")
+        peers = (name for name in self.timed if not name.startswith("foveal"))
         return min(peers, key=self.timed.__getitem__, default=None)
 
     @property
     def speedup(self) -> float | None:
         """Foveal's speed as a multiple of the best peer's."""
-        if self.best_peer is None or self.foveal.status != "ok":
-            return None
-        return self.contenders[self.best_peer].seconds / self.foveal.seconds
+        return self._speedup_over(self.best_peer)
+
+    @property
+    def plain_speedup(self) -> float | None:
+        """Foveal's speed as a multiple of its own on the plain row."""
+        return self._speedup_over("foveal-plain")
 
     @property
     def recorded_speedup(self) -> float | None:
         if self.recorded is None or self.foveal.status != "ok":
             return None
         return self.recorded.best_us / 1e6 / self.foveal.seconds
+
+    def _speedup_over(self, other: str | None) -> float | None:
+        times = self.timed
+        return times[other] / times["foveal"] if other in times and "foveal" in times else None
 
 
 @dataclass
@@ -117,7 +127,7 @@ class Results:
 
     def as_json(self) -> str:
         document = {
-            "format": "foveal-bench",
+            "format": _FORMAT,
             "version": FORMAT_VERSION,
             "complete": self.complete,
             "device": self.device,
@@ -135,6 +145,24 @@ class Results:
             ],
         }
         return json.dumps(document, indent=1, allow_nan=False) + "\n"
+
+
+def load(path: Path) -> Results:
+    """Reads a results.json. Ratios and means are worked out anew from its times."""
+    try:
+        document = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(document, dict) or document.get("format") != _FORMAT:
+        raise ValueError(f"{path} is not a results.json of `foveal bench`")
+    if (version := document.get("version")) != FORMAT_VERSION:
+        raise ValueError(f"{path} has version {version!r}, expected {FORMAT_VERSION}")
+    try:
+        results = _read_results(document)
+        results.as_json()  # Uses every number, so that a wrong one is found here.
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from None
+    return results
 
 
 def geometric_mean(ratios: Iterable[float | None]) -> float | None:
@@ -158,5 +186,33 @@ def _stored_row(row: RowResult) -> dict[str, Any]:
         "contenders": {name: _stored(m) for name, m in row.contenders.items()},
         "best_peer": row.best_peer,
         "speedup": row.speedup,
+        "plain_speedup": row.plain_speedup,
         "recorded": row.recorded and asdict(row.recorded) | {"speedup": row.recorded_speedup},
     }
+
+
+def _read_results(document: dict[str, Any]) -> Results:
+    def contenders(stored: dict[str, Any]) -> dict[str, Measurement]:
+        return {name: _record(Measurement, m) for name, m in stored.items()}
+
+    def row_result(row: dict[str, Any]) -> RowResult:
+        recorded = row["recorded"] and _record(RecordedRow, row["recorded"])
+        return RowResult(Workload(**row["workload"]), contenders(row["contenders"]), recorded)
+
+    return Results(
+        document["device"],
+        document["settings"],
+        document["complete"],
+        rows=list(map(row_result, document["rows"])),
+        memory=[MemoryPoint(**point) for point in document["memory"]],
+        call_cost=contenders(document["call_cost"]),
+        decomposed=[
+            DecomposedPoint(**point | {"contenders": contenders(point["contenders"])})
+            for point in document["decomposed"]
+        ],
+    )
+
+
+def _record(kind: type[Record], stored: dict[str, Any]) -> Record:
+    """Without the stored values that follow from the others."""
+    return kind(**{part.name: stored[part.name] for part in fields(kind)})  # type: ignore[arg-type]

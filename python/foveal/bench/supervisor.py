@@ -9,7 +9,7 @@ from typing import Any
 from foveal.bench import call_cost, decomposed, memory
 from foveal.bench.race import contenders_on, race_row
 from foveal.bench.results import DecomposedPoint, Measurement, MemoryPoint
-from foveal.bench.rig import open_rig
+from foveal.bench.rigs import open_rig
 from foveal.bench.worker import Progress, TaskError, Worker
 from foveal.bench.workload import Workload
 

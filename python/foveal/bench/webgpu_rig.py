@@ -4,14 +4,15 @@ import itertools
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 import foveal
 from foveal import webgpu
-from foveal.bench.rig import Array, CpuRig
+from foveal.bench.cpu_rig import CpuRig
+from foveal.bench.rig import Array
 from foveal.bench.timing import REST_SECONDS, Call, Timer, repeats_in_burst
 
 #: The host takes longer over a call than the device does over a small one.
@@ -55,22 +56,11 @@ class WebGpuRig(CpuRig):
         return webgpu.array(array)
 
     def copy(self, array: Array) -> Array:
-        return webgpu.array(array.numpy())
+        axes = np.argsort([-stride for stride in array.strides], kind="stable")
+        return webgpu.array(array.transpose(*axes)).transpose(*np.argsort(axes))
 
     def heads_first(self, pages: Array) -> Array:
-        raise foveal.UnsupportedError("the benchmark's WebGPU arrays have no heads_first layout")
-
-    def indexable(self, value: Any) -> Any:
-        if isinstance(value, webgpu.Array):
-            return value.numpy()
-        if isinstance(value, dict):
-            return {name: self.indexable(each) for name, each in value.items()}
-        if isinstance(value, tuple):
-            return tuple(map(self.indexable, value))
-        if is_dataclass(value) and not isinstance(value, type):
-            parts = {field.name: getattr(value, field.name) for field in fields(value)}
-            return replace(value, **self.indexable(parts))
-        return value
+        return webgpu.array(pages.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
 
     def timer(self, calls: Sequence[Call]) -> Timer:
         return TimestampTimer(calls)

@@ -2,7 +2,10 @@
 
 import multiprocessing
 import signal
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, Self, TypeVar
@@ -12,6 +15,9 @@ import foveal
 Result = TypeVar("Result")
 Progress = Callable[[str], None]
 
+#: On Linux children fork from a server that has done the slow imports and has touched no device.
+#: On macOS a forked child can lose its connection to Metal's compiler, and Windows cannot fork.
+START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
 _SECONDS_TO_EXIT = 5
 
 
@@ -28,9 +34,7 @@ class Worker:
 
     def __init__(self, time_limit: float, preload: Sequence[str] = ()) -> None:
         self._time_limit = time_limit
-        # Children fork from a server that has done the slow imports and has touched no device.
-        self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["foveal.cli", *preload])
+        self._preload = ["foveal.cli", *preload]
         self._child: tuple[BaseProcess, Connection] | None = None
 
     def __enter__(self) -> Self:
@@ -74,9 +78,17 @@ class Worker:
             pipe.close()
 
     def _start(self) -> tuple[BaseProcess, Connection]:
-        ours, theirs = self._context.Pipe()
-        process = self._context.Process(target=_serve, args=(theirs, foveal.num_threads()))
-        process.start()
+        context: Any = multiprocessing.get_context(START_METHOD)
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs, foveal.num_threads()))
+        if START_METHOD == "forkserver":
+            context.set_forkserver_preload(self._preload)
+            with _children_ignoring_interrupts():
+                forkserver.ensure_running()
+            process.start()  # Waits for the server's imports, so it has to be interruptible.
+        else:
+            with _children_ignoring_interrupts():
+                process.start()
         theirs.close()
         self._child = (process, ours)
         return self._child
@@ -86,8 +98,18 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
+@contextmanager
+def _children_ignoring_interrupts() -> Iterator[None]:
+    """A terminal sends Ctrl-C to the children too, but it is for the parent to end them."""
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
 def _serve(pipe: Connection, threads: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets it too, and ends this process.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     foveal.set_num_threads(threads)
     while True:
         try:

@@ -1,5 +1,6 @@
 """Reads a TOML table of workloads and selects rows from it."""
 
+import re
 import tomllib
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -47,12 +48,13 @@ _EXAMPLE = 'name = { b = 1, sq = 512, sk = 512, h = 8, d = 64, dtype = "f32" }'
 def load(path: Path) -> list[Workload]:
     """Raises ValueError with the file, the row and the cause."""
     try:
-        groups = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        groups = tomllib.loads(text)
         table = [row for name, rows in groups.items() for row in _read_group(name, rows)]
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text, which TOML requires") from None
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{path} is not valid TOML: {error}") from None
+        raise ValueError(f"{path} is not valid TOML: {error}{_line_of(error, text)}") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     if not table:
@@ -84,6 +86,13 @@ def _find(name: str, table: Sequence[Workload], usual: Sequence[Workload]) -> li
         groups = ", ".join(dict.fromkeys(row.group for row in table))
         raise ValueError(f"no group or row is named {name!r} (groups: {groups}; see --list)")
     return found
+
+
+def _line_of(error: tomllib.TOMLDecodeError, text: str) -> str:
+    """Escaped, so that a pasted no-break space or curly quote can be seen."""
+    found = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(found[1]) - 1] if found else ""
+    return f" in {line[:200]!a}" if line else ""
 
 
 def _read_group(group: str, rows: Any) -> list[Workload]:
@@ -179,4 +188,6 @@ def _read_field(field: str, value: Any) -> Any:
     else:
         known = ", ".join([*_LIMITS, *_CHOICES, *_SWITCHES])
         raise ValueError(f"{field!r} is not a field, expected one of {known}")
+    if isinstance(value, str) and field not in _CHOICES:
+        expected += ", without quotes"
     raise ValueError(f"{field} is {value!r}, expected {expected}")

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import shlex
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from foveal.bench import decomposed, peers, report, timing, workload_table
 from foveal.bench.recorded import recording_for
-from foveal.bench.results import Results, RowResult
+from foveal.bench.results import Results, RowResult, load
 from foveal.bench.supervisor import Supervisor
 from foveal.bench.table import Table
 from foveal.bench.worker import Worker
@@ -31,6 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--table", type=Path, metavar="FILE", help="your own workload table, in TOML")
     add("--list", action="store_true", help="show the table's rows and run nothing")
+    add(
+        "--show",
+        type=Path,
+        metavar="FILE",
+        help="print the tables of a results.json, draw its chart beside it, and run nothing",
+    )
     add(
         "--peers",
         type=lambda text: text.lower().replace(",", " ").split(),
@@ -60,6 +67,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    if options.show:
+        return _show_stored(options)
     start = time.perf_counter()
     table = workload_table.load(options.table or workload_table.SHIPPED_TABLE)
     if options.list:
@@ -90,12 +99,7 @@ def execute(options: argparse.Namespace) -> int:
             _measure(options, rows, [peer.name for peer in rivals], supervisor, results, folder)
         finally:
             worker.stop()
-            _conclude(
-                results,
-                folder,
-                not (options.no_chart or options.decomposed),
-                time.perf_counter() - start,
-            )
+            _conclude(results, folder, not options.no_chart, time.perf_counter() - start)
     return 1 if results.has_faults() else 0
 
 
@@ -133,16 +137,52 @@ def _conclude(results: Results, folder: Path, with_chart: bool, seconds: float) 
     if not (results.rows or results.memory or results.call_cost or results.decomposed):
         return
     report.save(results, folder)
-    console = terminal.console()
-    for table in report.summary(results):
-        table.show(console)
-    if with_chart:
-        from foveal.bench import chart  # Matplotlib takes a second to import.
-
-        chart.draw(results, folder / "results.png")
+    _show_summary(results)
+    # Drawing takes seconds, which someone who has pressed Ctrl-C does not want to wait.
+    is_drawn = with_chart and results.complete and _draw(results, folder / "results.json")
     saved = f"{'Done' if results.complete else 'Stopped early'} after {seconds:.0f} s. Wrote"
-    files = "results.md, results.json" + (", results.png" if with_chart else "")
-    console.print(f"\n{saved} {files} in {terminal.printable(str(folder))}", soft_wrap=True)
+    files = "results.md, results.json" + (f", {report.CHART}" if is_drawn else "")
+    _say(f"{saved} {files} in {folder}")
+
+
+def _show_stored(options: argparse.Namespace) -> int:
+    measuring = ("rows", "table", "list", "peers", "memory", "call_cost", "decomposed", "output")
+    if any(getattr(options, name) for name in (*measuring, "backend", "route", "threads")):
+        raise ValueError("--show runs nothing, expected no other argument than --no-chart")
+    path = options.show / "results.json" if options.show.is_dir() else options.show
+    results = load(path)
+    report.settings_table(results).show(terminal.console())
+    _show_summary(results)
+    if not results.complete:
+        _say("The run was stopped early.")
+    if not options.no_chart and _draw(results, path):
+        _say(f"Wrote {path.with_suffix('.png')}")
+    return 0
+
+
+def _show_summary(results: Results) -> None:
+    for table in report.summary(results):
+        table.show(terminal.console())
+
+
+def _draw(results: Results, stored: Path) -> bool:
+    """Puts the chart beside the stored results, or says how to get it."""
+    if not (results.rows or results.memory or results.call_cost):
+        return False
+    if not importlib.util.find_spec("matplotlib"):
+        _say(
+            "For the chart, install Foveal's extra `chart` or `pip install matplotlib`, and run "
+            f"`foveal bench --show {shlex.quote(str(stored))}`."
+        )
+        return False
+    from foveal.bench import chart
+
+    chart.draw(results, stored.with_suffix(".png"))
+    return True
+
+
+def _say(text: str) -> None:
+    terminal.console().print(f"\n{terminal.printable(text)}", soft_wrap=True)
 
 
 def _pin_to_decomposed(options: argparse.Namespace, backend: str) -> None:

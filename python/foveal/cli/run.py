@@ -22,8 +22,8 @@ CAPTURE = Path(__file__).with_name("capture") / "smollm2.safetensors"
 
 _TIMING_SECONDS = 0.2
 _MOST_CALLS = 101
-#: No common model has more, so beyond it the axes are probably swapped.
-_USUAL_HEADS = 128
+#: Keys with more heads than this, and fewer tokens than heads, probably have their axes swapped.
+_FEW_HEADS = 8
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -33,16 +33,19 @@ def execute(options: argparse.Namespace) -> int:
     call = read_call(options, sources)
     placement = {"backend": backend, "route": options.route}
     plan = _plan(call, placement, options.layout)
+    both_fit = not options.layout and _fits(swap_layout(call), placement)
+    if both_fit:
+        _refuse_head_major(call)
     output = _output_path(options, sources.paths)
 
     say = terminal.say
-    origin = ", ".join(map(str, dict.fromkeys(sources.paths)))
+    origin = ", ".join(f"{name} = {place}" for name, place in sources.origins.items())
     say("input", "one layer of HuggingFaceTB/SmolLM2-135M-Instruct" if uses_capture else origin)
     say("call", run_summary.describe(call))
     if unused := sources.unused():
         say("ignored", unused)
-    if not options.layout and call.q.shape[-2] > max(_USUAL_HEADS, call.q.shape[-3]):
-        say("warning", "more heads than tokens: if the axes are [b, h, s, d], pass --layout bhsd")
+    if both_fit and not uses_capture:
+        say("layout", "read as [b, s, h, d]; the shapes would also fit --layout bhsd")
     if plan.route:
         say("route", run_summary.route(plan))
     for verdict in plan.verdicts if options.explain else ():
@@ -72,18 +75,30 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _plan(call: Operands, placement: dict[str, Any], layout: str | None) -> foveal.Explanation:
-    def explain(c: Operands) -> foveal.Explanation:
-        return foveal.explain(c.q, c.k, c.v, **c.options, **placement)
-
     try:
-        return explain(call)
+        return foveal.explain(call.q, call.k, call.v, **call.options, **placement)
     except ValueError as error:
-        try:
-            explain(swap_layout(call))
-        except ValueError:
-            raise error from None
+        if not _fits(swap_layout(call), placement):
+            raise
         other = "bshd" if layout == "bhsd" else "bhsd"
         raise ValueError(f"{error} (the shapes fit --layout {other})") from None
+
+
+def _fits(call: Operands, placement: dict[str, Any]) -> bool:
+    try:
+        foveal.explain(call.q, call.k, call.v, **call.options, **placement)
+    except ValueError:
+        return False
+    return True
+
+
+def _refuse_head_major(call: Operands) -> None:
+    tokens, heads = call.k.shape[-3:-1]
+    if heads > max(tokens, _FEW_HEADS):
+        raise ValueError(
+            f"k has shape {list(call.k.shape)}: pass --layout bhsd if that is {tokens} heads of "
+            f"{heads} tokens, as PyTorch's SDPA has them, or --layout bshd for {heads} heads"
+        )
 
 
 def _output_path(options: argparse.Namespace, inputs: list[Path]) -> Path:

@@ -1,6 +1,5 @@
 """Finds the arguments of a call among the user's files and flags."""
 
-import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,15 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foveal.cli import roles
 from foveal.cli.array_files import SUFFIXES, Loader, format_of, open_arrays
+from foveal.cli.roles import QKV as QKV
 
-QKV = ("q", "k", "v")
-
-_SYNONYMS = {
-    **dict.fromkeys(("query", "queries"), "q"),
-    **dict.fromkeys(("key", "keys"), "k"),
-    **dict.fromkeys(("value", "values"), "v"),
-}
 _NAMES_SHOWN = 12
 
 
@@ -27,14 +21,10 @@ class Sources:
         self._arrays = [
             (path, name, load) for path in paths for name, load in open_arrays(path).items()
         ]
-        self._roles = [_role(path, name, arguments) for path, name, _ in self._arrays]
-        # Three arrays whose names do not say otherwise are q, k and v, in that order.
-        are_unnamed = [name for _, name, _ in self._arrays] == ["arr_0", "arr_1", "arr_2"]
-        if (are_unnamed or [format_of(path) for path in paths] == [".npy"] * 3) and all(
-            role in (None, expected) for role, expected in zip(self._roles, QKV, strict=True)
-        ):
-            self._roles = list(QKV)
+        self._roles = _roles([(path, name) for path, name, _ in self._arrays], arguments)
         self._used: set[int] = set()
+        #: Where each argument was taken from, unless it was typed.
+        self.origins: dict[str, str] = {}
         self.paths = list(paths)
 
     def find(self, argument: str) -> NDArray[Any] | None:
@@ -56,6 +46,7 @@ class Sources:
                 f"file, FILE:NAME or the name of an input array ({self.names()})"
             )
         self.paths.append(Path(file))
+        self.origins[argument] = source
         arrays = open_arrays(Path(file))
         return _only_array(arrays, name, argument, file)()
 
@@ -71,22 +62,38 @@ class Sources:
             both = " and ".join("{1!r} in {0}".format(*self._arrays[place]) for place in places[:2])
             raise ValueError(f"{argument} could be {both}: choose with {flag(argument)} FILE:NAME")
         self._used.add(places[0])
-        return self._arrays[places[0]][2]()
+        path, name, load = self._arrays[places[0]]
+        self.origins[argument] = _label(path, name)
+        return load()
 
 
 def flag(argument: str) -> str:
     return f"--{argument.replace('_', '-')}"
 
 
-def _role(path: Path, name: str, arguments: Collection[str]) -> str | None:
-    name = name.strip().lower().replace("-", "_")
-    if _SYNONYMS.get(name, name) in arguments:
-        return _SYNONYMS.get(name, name)
-    if format_of(path) != ".npy":
-        return None
-    # A shell lists layer0_*.npy as k, q, v, so a file's name counts before its place.
-    words = {_SYNONYMS.get(word, word) for word in re.findall("[a-z]+", name)}.intersection(QKV)
-    return words.pop() if len(words) == 1 else None
+def _label(path: Path, name: str) -> str:
+    return str(path) if format_of(path) == ".npy" else f"{path}:{name}"
+
+
+def _roles(arrays: Sequence[tuple[Path, str]], arguments: Collection[str]) -> list[str | None]:
+    """A shell lists x*.npy as xk, xq, xv, so a name counts before a place."""
+    names = [name for _, name in arrays]
+    spelled = (name.strip().lower().replace("-", "_") for name in names)
+    exact = [r if (r := roles.SYNONYMS.get(name, name)) in arguments else None for name in spelled]
+    if set(QKV) <= set(exact):
+        return exact
+    for texts in (names, [_label(*array) for array in arrays]):
+        if any(found := roles.by_contrast(texts)):
+            return [role or other for role, other in zip(exact, found, strict=True)]
+    if names == ["arr_0", "arr_1", "arr_2"]:
+        return list(QKV)
+    are_files = [format_of(path) == ".npy" for path, _ in arrays]
+    if are_files == [True] * 3 and set(exact) <= {*QKV, None} and (order := roles.of_three(names)):
+        return order
+    return [
+        role or (roles.by_word(name) if is_file else None)
+        for role, name, is_file in zip(exact, names, are_files, strict=True)
+    ]
 
 
 def _numbers(text: str) -> NDArray[Any] | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import foveal
 from foveal.bench import workload_table
 from foveal.bench.operands import random_operands
-from foveal.bench.rig import open_rig
+from foveal.bench.rigs import open_rig
 from foveal.bench.table import Table, duration, ratio
 from foveal.bench.workload import Workload
 from foveal.cli import shared, terminal
