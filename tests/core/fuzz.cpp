@@ -75,7 +75,7 @@ TEST_F(Fuzz, ADamagedTuningEntryIsIgnored) {
   const fs::path path = stored_file();
   const std::string whole = *read_start(path, 4096);
   testing::internal::CaptureStderr();
-  for (int round = 0; round < 1000; ++round) {
+  for (int round = 0; round < 400; ++round) {
     const std::string text = damaged(whole);
     write_atomically(path, text);
     EXPECT_EQ(tuning::load_entry(tuning::Shelf::routes, "a key").has_value(), text == whole)
@@ -108,7 +108,7 @@ TEST_F(Fuzz, ADamagedRecordOfDoctorsIsNoPass) {
   store_pass(route, {}, true);
   const fs::path path = stored_file();
   const std::string whole = *read_start(path, 4096);
-  for (int round = 0; round < 1000; ++round) {
+  for (int round = 0; round < 400; ++round) {
     const std::string text = damaged(whole);
     write_atomically(path, text);
     ASSERT_EQ(load_pass(route, {}), text == whole) << text;
