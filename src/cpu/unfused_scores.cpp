@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/argument.hpp"
+#include "core/masked.hpp"
 #include "core/read_biased.hpp"
 #include "core/validate.hpp"
 #include "cpu/thread_pool.hpp"
@@ -45,7 +46,7 @@ void write_head(const Problem& p, const Sequence& s, int head, ScoreOutput what,
       float score = p.scale * std::transform_reduce(room.query.begin(), room.query.end(),
                                                     key_row(key).begin(), 0.0F);
       if (p.softcap != 0) score = p.softcap * std::tanh(score / p.softcap);
-      room.scores[key] = p.bias ? score + p.bias.number(s.index, head, query, key) : score;
+      room.scores[key] = p.bias ? biased(score, p.bias.number(s.index, head, query, key)) : score;
     }
     if (what.is_normalized) normalize(room.scores, p.sinks ? p.sinks.number(head) : -kInfinity);
     for (int key = 0; key < std::ssize(room.scores); ++key) {

@@ -1,39 +1,10 @@
-// The route's kernels other than the softmax.
+// The route's kernels other than the softmax and the last one.
 #pragma once
 
+#include "decomposed/finish.hpp"
 #include "decomposed/softmax.hpp"
 
 namespace foveal::decomposed {
-
-/// The first `columns` of a matrix's `rows`, shared out among teams run by run.
-struct Runs {
-  static constexpr int kThreads = 256;
-  static constexpr int kMostTeams = 2048;
-
-  Matrix matrix;
-  int rows = 0;
-  int columns = 0;
-
-  [[nodiscard]] FOVEAL_SHARED int per_row() const { return ceil_div(columns, kRun); }
-  /// Short rows go together, so that a team has a run for each thread.
-  [[nodiscard]] FOVEAL_SHARED int rows_at_once() const { return ceil_div(kThreads, per_row()); }
-  [[nodiscard]] FOVEAL_SHARED int teams() const {
-    return clamp(ceil_div(rows, rows_at_once()), 1, kMostTeams);
-  }
-  [[nodiscard]] FOVEAL_SHARED static int threads() { return kThreads; }
-
-  /// Calls `visit(row, column)` on this thread's runs.
-  template <class Team, class Visit>
-  FOVEAL_SHARED void for_each(const Team& team, Visit visit) const {
-    const int step = rows_at_once();
-    for (int first = team.index * step; first < rows; first += teams() * step) {
-      const int count = clamp(rows - first, 0, step) * per_row();
-      for (int i = team.rank; i < count; i += team.size) {
-        visit(first + i / per_row(), i % per_row() * kRun);
-      }
-    }
-  }
-};
 
 /// Copies a slab of queries, keys or values into a matrix, dequantized and padded with zeros.
 struct Pack : Runs {
@@ -58,32 +29,6 @@ struct Pack : Runs {
         if (narrows) run.x[i] = saturated(run.x[i]);
       }
       store_run(matrix.at(row, column), matrix.dtype, run);
-    });
-  }
-};
-
-/// Normalizes a slab's weighted sums into the output.
-struct Finish : Runs {
-  const float* factors = nullptr;
-  Rows out;
-  Slab slab;
-
-  template <class Team>
-  FOVEAL_SHARED void run(const Team& team) const {
-    const bool is_aligned = has_aligned_runs(out, columns);
-    for_each(team, [&](int row, int column) {
-      const Place at = slab.place(row);
-      const float factor = factors[row];
-      Run run = load_run(matrix.at(row, column), DType::f32);
-      // The sums of a row that sees no key may hold anything.
-      FOVEAL_UNROLLED
-      for (float& x : run.x) x = factor == 0 ? 0 : x * factor;
-      std::byte* to = out.row(at.slot(), at.head) + column * out.channel_stride;
-      if (is_aligned) return store_run(to, out.dtype, run);
-      FOVEAL_UNROLLED
-      for (int i = 0; i < kRun; ++i) {
-        if (column + i < columns) store_number(to + i * out.channel_stride, out.dtype, run.x[i]);
-      }
     });
   }
 };

@@ -53,12 +53,6 @@ class Arena {
   size_t used_ = 0;
 };
 
-/// A slab's keys or values as a GEMM's left operand.
-struct Operand {
-  const std::byte* first_key;
-  Strides strides;
-};
-
 /// Keys or values: read in place if the library can, else from a copy.
 class CacheSource {
  public:
@@ -81,11 +75,11 @@ class CacheSource {
 
   [[nodiscard]] Operand from(int key, const Slab& slab) const {
     if (is_copied_) {
-      return {copy_.at(key - slab.first.token, 0), {copy_.pitch, slab.tokens * copy_.pitch}};
+      return {copy_.at(key - slab.first.token, 0), copy_.pitch, slab.tokens * copy_.pitch};
     }
     const int element = stride_bytes(rows_->dtype);
-    return {rows_->row({slab.first.sequence, key}, slab.first.head),
-            {rows_->token_stride / element, slab.units > 1 ? unit_stride(slab) / element : 0}};
+    return {rows_->row({slab.first.sequence, key}, slab.first.head), rows_->token_stride / element,
+            slab.units > 1 ? unit_stride(slab) / element : 0};
   }
 
  private:
@@ -163,8 +157,8 @@ class Pipeline {
                       const Matrix& right, const Matrix& result) {
     const int n = slab.unit_rows();
     const auto strides = [&](const Matrix& of) { return Strides{of.pitch, n * of.pitch}; };
-    return {{right.dtype, result.dtype, transposes_a, m, n, k, slab.units, left.strides,
-             strides(right), strides(result)},
+    return {{right.dtype, result.dtype, transposes_a, m, n, k, slab.units,
+             Strides{left.key_stride, left.unit_stride}, strides(right), strides(result)},
             left.first_key,
             right.data,
             result.data};
@@ -201,7 +195,7 @@ class Pipeline {
                               {weights.at(0, first), narrow, weights.pitch}, sums_));
     }
     steps.multiply(parts);
-    steps.launch(Finish{{sums_, slab.rows(), p_.dv}, factors_, p_.out, slab});
+    steps.launch(Finish{p_, slab, keys, weights, v_.from(keys.lo, cache), sums_, factors_});
   }
 
   const Problem& p_;

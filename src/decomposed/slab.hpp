@@ -126,4 +126,42 @@ struct Matrix {
   }
 };
 
+/// The first `columns` of a matrix's `rows`, shared out among teams run by run.
+struct Runs {
+  static constexpr int kThreads = 256;
+  static constexpr int kMostTeams = 2048;
+
+  Matrix matrix;
+  int rows = 0;
+  int columns = 0;
+
+  [[nodiscard]] FOVEAL_SHARED int per_row() const { return ceil_div(columns, kRun); }
+  /// Short rows go together, so that a team has a run for each thread.
+  [[nodiscard]] FOVEAL_SHARED int rows_at_once() const { return ceil_div(kThreads, per_row()); }
+  [[nodiscard]] FOVEAL_SHARED int teams() const {
+    return clamp(ceil_div(rows, rows_at_once()), 1, kMostTeams);
+  }
+  [[nodiscard]] FOVEAL_SHARED static int threads() { return kThreads; }
+
+  /// Calls `visit(row, column)` on this thread's runs.
+  template <class Team, class Visit>
+  FOVEAL_SHARED void for_each(const Team& team, Visit visit) const {
+    const int step = rows_at_once();
+    for (int first = team.index * step; first < rows; first += teams() * step) {
+      const int count = clamp(rows - first, 0, step) * per_row();
+      for (int i = team.rank; i < count; i += team.size) {
+        visit(first + i / per_row(), i % per_row() * kRun);
+      }
+    }
+  }
+};
+
+/// A slab's keys or values as a GEMM's left operand.
+struct Operand {
+  const std::byte* first_key = nullptr;
+  /// In elements.
+  int64_t key_stride = 0;
+  int64_t unit_stride = 0;
+};
+
 }  // namespace foveal::decomposed

@@ -2,6 +2,7 @@
 // registers between finding its maximum and writing it, so memory is read once and written once.
 #pragma once
 
+#include "core/masked.hpp"
 #include "decomposed/slab.hpp"
 
 namespace foveal::decomposed {
@@ -95,7 +96,7 @@ struct Softmax {
     if (p.bias) {
       const Run bias = entries(p.bias, row, first);
       FOVEAL_UNROLLED
-      for (int i = 0; i < kRun; ++i) run.x[i] += bias.x[i];
+      for (int i = 0; i < kRun; ++i) run.x[i] = biased(run.x[i], bias.x[i]);
     }
     if (p.mask) {
       const Run mask = entries(p.mask, row, first);

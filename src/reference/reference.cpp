@@ -8,6 +8,7 @@
 
 #include "core/fail.hpp"
 #include "core/interrupt.hpp"
+#include "core/masked.hpp"
 #include "core/read_biased.hpp"
 #include "core/validate.hpp"
 
@@ -15,12 +16,6 @@ namespace foveal {
 namespace {
 
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
-
-/// A bias of -inf hides a key exactly as the mask does.
-bool is_masked(const Problem& p, const Sequence& s, int query, int head, int key) {
-  return (p.mask && !p.mask.flag(s.index, head, query, key)) ||
-         (p.bias && p.bias.number(s.index, head, query, key) == -kInfinity);
-}
 
 double capped_score(const Problem& p, std::span<const double> q, std::span<const double> k) {
   const double score = p.scale * std::inner_product(q.begin(), q.end(), k.begin(), 0.0);
@@ -67,7 +62,7 @@ std::vector<int> keys_seen(const Problem& p, const Sequence& s, int query, int h
   std::vector<int> keys;
   for (int n = 0; n < (p.indices ? p.index_count : range.size()); ++n) {
     const int key = p.indices ? p.indices.integer(slot.outer, slot.token, n) : range.lo + n;
-    if (range.contains(key) && !is_masked(p, s, query, head, key)) keys.push_back(key);
+    if (range.contains(key) && !is_masked(p, s.index, head, query, key)) keys.push_back(key);
   }
   return keys;
 }

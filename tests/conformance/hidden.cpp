@@ -2,6 +2,7 @@
 // The judge expects the rows that do see one to be non-finite, and all others to be right.
 #include <algorithm>
 
+#include "conformance/spoil.hpp"
 #include "conformance/sweep.hpp"
 #include "core/validate.hpp"
 
@@ -9,99 +10,6 @@ namespace foveal::verify {
 namespace {
 
 using enum DType;
-
-constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
-
-float draw_poison(Random& random) { return random.pick({kNan, kNan, kInfinity, -kInfinity}); }
-
-/// Makes one row of K or V non-finite, in its elements or its scales. A score of -inf would only
-/// drop the key, so where a query sees the row, the poison is one that makes a dot product NaN.
-void spoil(const Rows& rows, Slot slot, int head, int width, bool is_seen, Random& random) {
-  const float poison = is_seen && is_quantized(rows.dtype) ? kNan : draw_poison(random);
-  std::byte* row = rows.row(slot, head);
-  const int channel = random.between(0, width - 1);
-  if (is_blocked(rows.dtype)) return store(row, to_f16(poison));
-  if (has_scale_bytes(rows.dtype)) return store(rows.scale_at(slot, head, 0), kPoison);
-  if (rows.dtype == fp8) {
-    if (!rows.scales || rows.scales.strides[1] == 0 || random.chance(0.5F)) {
-      return store(row + channel * rows.channel_stride, kPoison);
-    }
-    return store(rows.scales.at(slot.outer, slot.token, head, 0), poison);
-  }
-  const bool whole = (is_seen && std::isinf(poison)) || random.chance(0.5F);
-  for (int c = whole ? 0 : channel; c < (whole ? width : channel + 1); ++c) {
-    store_number(row + c * rows.channel_stride, rows.dtype, width < 16 ? kNan : poison);
-  }
-}
-
-/// Spoils keys and values: all that no row sees, and the two that the fewest rows see.
-void spoil_cache(const Problem& p, const Sequence& s, int kv_head, Random& random) {
-  std::vector<int> viewers(s.keys);
-  for (int query = 0; query < s.queries; ++query) {
-    for (int head = kv_head * p.group(); head < (kv_head + 1) * p.group(); ++head) {
-      for (const int key : keys_seen(p, s, query, head)) ++viewers[key];
-    }
-  }
-  const int operands = random.pick({1, 2, 2, 3});
-  const auto spoil_key = [&](int key) {
-    const Slot slot = key_slot(p, s, key);
-    if ((operands & 1) != 0) spoil(p.k, slot, kv_head, p.d, viewers[key] > 0, random);
-    if ((operands & 2) != 0) spoil(p.v, slot, kv_head, p.dv, viewers[key] > 0, random);
-  };
-  std::vector<std::pair<int, int>> rarely_seen;
-  // The entries of pages before the window are garbage, and may name the pages of others.
-  const int page = p.k.token_count;
-  const int first = p.page_table ? window_of(p, s, 0).lo / page * page : 0;
-  for (int key = first; key < s.keys; ++key) {
-    if (viewers[key] == 0) spoil_key(key);
-    if (viewers[key] > 0 && 2 * viewers[key] <= s.queries * p.group()) {
-      rarely_seen.emplace_back(viewers[key], key);
-    }
-  }
-  std::ranges::sort(rarely_seen);
-  if (rarely_seen.size() > 2) rarely_seen.resize(2);
-  for (const auto& [count, key] : rarely_seen) spoil_key(key);
-}
-
-/// Spoils a key of the second segment that the first query lists.
-void spoil_extra(const Problem& p, const Sequence& s, Random& random) {
-  const int key = extra_key(p.extra, query_slot(p, s, 0), 0);
-  if (key < 0) return;
-  const Slot slot = extra_slot(p.extra, s, key);
-  if (random.chance(0.3F)) spoil(p.extra.k, slot, 0, p.d, true, random);
-  spoil(p.extra.v, slot, 0, p.dv, true, random);
-}
-
-/// Spoils the bias of every key that something else hides.
-void spoil_bias(const Problem& p, const Sequence& s, Random& random) {
-  Problem unbiased = p;
-  unbiased.bias = {};
-  for (int head = 0; head < p.heads; ++head) {
-    for (int query = 0; query < s.queries; ++query) {
-      std::vector<char> is_seen(s.keys);
-      for (const int key : keys_seen(unbiased, s, query, head)) is_seen[key] = 1;
-      const float poison = draw_poison(random);
-      for (int key = 0; key < s.keys; ++key) {
-        if (is_seen[key] == 0)
-          store_number(p.bias.at(s.index, head, query, key), p.bias.dtype, poison);
-      }
-    }
-  }
-}
-
-void spoil_hidden(Sample& sample) {
-  const Problem p = validate(sample.call);
-  Random random(sample.spec.seed);
-  // A broadcast cache shows each key to every sequence.
-  if (sample.spec.kv_layout == Layout::broadcast) return;
-  for (int index = 0; index < p.batch; ++index) {
-    const Sequence s = sequence_of(p, index);
-    if (s.queries == 0) continue;
-    for (int kv_head = 0; kv_head < p.kv_heads; ++kv_head) spoil_cache(p, s, kv_head, random);
-    if (p.extra.index_count > 0 && s.queries > 1) spoil_extra(p, s, random);
-    if (sample.spec.bias == "bhqk") spoil_bias(p, s, random);
-  }
-}
 
 /// Prompts, draft tokens, single queries over keys that get split, short sequences and wide heads.
 const Cases kShapes{
@@ -261,6 +169,35 @@ TEST_P(Routes, HiddenInRandomCalls) {
   Cases cases;
   for (int seed = 0; seed < 40; ++seed) cases.push_back(draw_case(900'000 + seed));
   check(cases, spoil_hidden);
+}
+
+/// Keys `lo <= j < hi` of every sequence hold `value`, in K and in V.
+void fill_keys(const Call& call, KeyRange keys, float value) {
+  for (const Tensor& cache : {call.k, call.v}) fill(slice(cache, 1, keys.lo, keys.size()), value);
+}
+
+TEST_P(Routes, HiddenNanLeavesTheBitsOnTheCpu) {
+  if (on_gpu()) GTEST_SKIP() << "a GPU may redo such rows in another order";
+  for (const auto& [queries, keys] : {std::pair{1, 2100}, {60, 300}, {9, 20}}) {
+    for (const bool is_biased : {false, true}) {
+      Case shape{.queries = queries, .keys = keys, .heads = 4, .kv_heads = 2, .causal = true};
+      (is_biased ? shape.bias : shape.mask) = "k";
+      for (const Case& c : in_each_dtype(shape)) {
+        const Sample sample(c);
+        if (!accepts(sample)) continue;
+        const KeyRange padding{0, keys / 2};
+        const Tensor hider = is_biased ? *sample.call.bias : *sample.call.mask;
+        fill(slice(hider, 0, 0, padding.hi), is_biased ? -kInfinity : 0);
+        const auto results = [&](float value) {
+          fill_keys(sample.call, padding, value);
+          const Placement placed(sample.memory, device());
+          attention(forced(placed, sample));
+          return placed.collect(sample.call);
+        };
+        EXPECT_TRUE(results(std::nanf("")) == results(1)) << describe(c);
+      }
+    }
+  }
 }
 
 /// A row that sees no key is 0 whatever its query holds.

@@ -1,4 +1,5 @@
 // The decomposed route's shared source and the hipBLASLt layer, against the stand-in.
+#include "conformance/spoil.hpp"
 #include "conformance/suite.hpp"
 #include "core/support.hpp"
 #include "core/validate.hpp"
@@ -80,6 +81,24 @@ TEST_F(Decomposed, RandomCallsUnderRandomBudgets) {
     host().most_score_bytes = 0;
     accepted += expect_right(Sample(c)) ? 1 : 0;
     ASSERT_LE(host().most_score_bytes, budget) << describe(c);
+  }
+}
+
+TEST_F(Decomposed, HiddenKeysNeverAffectARow) {
+  int accepted = 0;
+  for (uint64_t seed = 0; accepted < scaled(60); ++seed) {
+    const Case c = draw_case(seed);
+    if (!c.causal && !c.window && c.mask.empty() && c.bias.empty()) continue;
+    if (int64_t{c.batch} * c.heads * c.queries * c.keys * (c.d + c.dv) > 1 << 22) continue;
+    Sample sample(c);
+    spoil_hidden(sample);
+    accepted += expect_right(sample) ? 1 : 0;
+  }
+  for (const Case& c : in_each_dtype({.queries = 3, .keys = 9000, .d = 32, .bias = "k"})) {
+    Sample sample(c);
+    fill(*sample.call.bias, [](const Index& at) { return at[0] % 9 == 0 ? -kInfinity : 0; });
+    spoil_hidden(sample);
+    EXPECT_TRUE(expect_right(sample));
   }
 }
 

@@ -5,11 +5,14 @@
 //   attend(tile, next, scorer, softmax)      adds the tile's weighted values to scratch.segment
 #pragma once
 
-#include "cpu/kernels/rows.hpp"
+#include "cpu/kernels/non_finite.hpp"
 #include "cpu/kernels/softmax.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
+
+/// Every engine starts its panels at multiples of this many rows of a key head.
+inline constexpr int kPanelRowMultiple = 8;
 
 template <class Engine>
 class Attention {
@@ -53,6 +56,25 @@ class Attention {
 
  private:
   void sweep_segment(Engine& engine, KeyRange keys) {
+    for (const bool is_careful : {false, true}) {
+      tiles_[0].is_careful = tiles_[1].is_careful = is_careful;
+      sweep_tiles(engine, keys);
+      if (is_segment_finite()) return;
+    }
+  }
+
+  [[nodiscard]] bool is_segment_finite() const {
+    // A non-finite value reaches every row of its panel, so one row of each panel tells of all.
+    const int per_head = task_.rows_per_head();
+    for (int first = 0; first < task_.rows(); first += per_head) {
+      Matrix sampled = scratch_.segment.outs.from(first);
+      sampled.stride *= kPanelRowMultiple;
+      if (!has_finite_sum(sampled, ceil_div(per_head, kPanelRowMultiple), p_.dv)) return false;
+    }
+    return !p_.bias || has_finite_sum({scratch_.lane_sums}, 1, task_.rows() * kLanes);
+  }
+
+  void sweep_tiles(Engine& engine, KeyRange keys) {
     const Scorer scorer(p_, task_, scratch_.rows);
     const OnlineSoftmax softmax(p_, task_, scratch_, scorer.unit());
     const int size = job_.schedule.tile_keys;
@@ -63,14 +85,22 @@ class Attention {
     for (; tile->first < keys.hi; std::swap(tile, next)) {
       next->locate(p_, task_, keys, tile->first + size, size);
       if (!tile->filled.empty()) engine.attend(*tile, *next, scorer, softmax);
+      if (tile->is_careful) add_non_finite(*tile);
     }
     softmax.end_segment();
   }
 
+  void add_non_finite(const KeyTile& tile) const {
+    const int per_head = task_.rows_per_head();
+    for (int h = 0, first = 0; h < task_.kv_heads.count; ++h, first += per_head) {
+      add_non_finite_values(p_, task_.sequence, tile, task_.kv_heads.first + h,
+                            std::span(scratch_.rows + first, per_head),
+                            scratch_.segment.outs.from(first));
+    }
+  }
+
   void write_results(Partials results) const {
     for (int r = 0; r < task_.rows(); ++r) {
-      // Even a weight of 0 lets in a NaN from a key that only other rows see.
-      if (results.masses[r].sum == 0) clear_vectors(results.outs[r], p_.dv);
       add_value_bias(p_, scratch_.rows[r], results.masses[r].sum, results.outs[r]);
       const float factor = close_row(p_, task_.sequence, scratch_.rows[r], results.masses[r]);
       write_numbers(results.outs[r], factor, p_.dv, row_of(p_.out, p_, task_, scratch_.rows[r]),

@@ -153,7 +153,7 @@ class Bf16Products {
     const int channels = round_up(p_.dv, kPairChannels);
     float* to = scratch_.values[row];
     const KeyRange filled = values.tile.filled;
-    if (is_stored_as_term(p_.v, p_.dv) && filled.contains(column) &&
+    if (is_stored_as_term(p_.v, p_.dv) && !values.clears_non_finite && filled.contains(column) &&
         filled.contains(column + kLanes)) {
       return pair_stored(values.row(column), values.row(column + kLanes), channels, to);
     }

@@ -15,16 +15,18 @@ class StreamReader {
       : cache_(cache),
         channels_(channels),
         staged_(staged),
-        is_in_place_(cache.has_adjacent_channels() && channels % kPairChannels == 0 &&
-                     (!cache.scales || cache.channels_per_scale % kPairChannels == 0)) {
+        can_read_in_place_(cache.has_adjacent_channels() && channels % kPairChannels == 0 &&
+                           (!cache.scales || cache.channels_per_scale % kPairChannels == 0)) {
     for (int j = 0; j < kStreamKeys; ++j) staged_rows_[j] = reinterpret_cast<std::byte*>(staged[j]);
   }
 
+  /// For the format in which the streams since `begin` come.
   [[nodiscard]] const StreamKernels& kernels() const {
-    return stream_kernels(is_in_place_ ? cache_.dtype : DType::f32);
+    return stream_kernels(is_in_place() ? cache_.dtype : DType::f32);
   }
 
-  void begin(const KeyTile& tile, const KeyTile& next) {
+  void begin(const KeyTile& tile, const KeyTile& next, bool clears_non_finite) {
+    clears_non_finite_ = clears_non_finite;
     const int count = round_up(tile.filled.size(), kStreamKeys);
     list_tokens(tile, count, tokens_);
     const bool has_long_tokens = std::abs(cache_.token_stride) >= kPageBytes / 4;
@@ -55,7 +57,7 @@ class StreamReader {
                   .tokens = tokens_ + first,
                   .ahead = ahead_ + first,
                   .factors = staged_.data};
-    if (!is_in_place_) {
+    if (!is_in_place()) {
       stage(stream, tile, first, head);
     } else if (cache_.dtype == DType::fp8) {
       read_factors(tile, first, head);
@@ -65,6 +67,9 @@ class StreamReader {
 
  private:
   static constexpr int kPageBytes = 4096;
+
+  /// Otherwise rows pass through `staged_`.
+  [[nodiscard]] bool is_in_place() const { return can_read_in_place_ && !clears_non_finite_; }
 
   static Slot slot_of(const KeyTile& tile, int index) {
     return tile.slots[std::min(tile.filled.lo + index, tile.filled.hi - 1)];
@@ -88,6 +93,7 @@ class StreamReader {
     for (int j = 0; j < kStreamKeys; ++j) {
       prefetch(stream.ahead[j] + stream.offset, bytes);
       read_row(cache_, slot_of(tile, first + j), head, channels_, staged_[j]);
+      if (clears_non_finite_) clear_non_finite(staged_[j], channels_);
     }
     stream.tokens = stream.ahead = staged_rows_;
     stream.offset = 0;
@@ -113,8 +119,8 @@ class StreamReader {
   const Rows& cache_;
   int channels_;
   Matrix staged_;
-  /// Otherwise rows pass through `staged_`.
-  bool is_in_place_;
+  bool can_read_in_place_;
+  bool clears_non_finite_ = false;
   const std::byte* staged_rows_[kStreamKeys];
   const std::byte* tokens_[kMaxTileKeys];
   const std::byte* ahead_[kMaxTileKeys];
@@ -133,8 +139,9 @@ class DecodeEngine {
   void attend(const KeyTile& tile, const KeyTile& next, const Scorer& scorer,
               const OnlineSoftmax& softmax) {
     const Matrix scores = scratch_.scores;
+    keys_.begin(tile, next, false);
     const StreamKernel* dot = keys_.kernels().dot_keys;
-    for_each_stream(keys_, tile, next, [&](const Stream& keys, int column, Span rows) {
+    for_each_stream(keys_, tile, [&](const Stream& keys, int column, Span rows) {
       dot[rows.count - 1](keys, scratch_.queries.from(rows.first), scores[rows.first] + column);
     });
 
@@ -144,8 +151,9 @@ class DecodeEngine {
     scorer.finish(tile, panel, scored, scores);
     softmax.weigh<WeightsInPlace>(panel.rows, scored, scores, scores);
 
+    values_.begin(tile, next, tile.is_careful);
     const StreamKernel* add = values_.kernels().add_values;
-    for_each_stream(values_, tile, next, [&](const Stream& values, int column, Span rows) {
+    for_each_stream(values_, tile, [&](const Stream& values, int column, Span rows) {
       add[rows.count - 1](values, scratch_.segment.outs.from(rows.first),
                           scores[rows.first] + column);
     });
@@ -153,10 +161,8 @@ class DecodeEngine {
 
  private:
   template <class Use>
-  HWY_INLINE void for_each_stream(StreamReader& reader, const KeyTile& tile, const KeyTile& next,
-                                  Use use) const {
+  HWY_INLINE void for_each_stream(StreamReader& reader, const KeyTile& tile, Use use) const {
     const int per_head = task_.rows_per_head();
-    reader.begin(tile, next);
     for (int first = 0; first < tile.filled.size(); first += kStreamKeys) {
       for (int h = 0; h < task_.kv_heads.count; ++h) {
         const Stream stream = reader.open(tile, first, task_.kv_heads.first + h);

@@ -24,6 +24,8 @@ struct KeyTile {
   bool is_extra = false;
   /// Whether adjacent columns are adjacent tokens of one array.
   bool is_evenly_spaced = false;
+  /// Whether a hidden key may hold a NaN or an infinity: see non_finite.hpp.
+  bool is_careful = false;
   /// The columns that hold a key.
   KeyRange filled;
   int keys[kMaxTileKeys];

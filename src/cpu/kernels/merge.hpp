@@ -7,8 +7,10 @@ HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
 
 inline void merge_row(const MergeProblem& p, Slot slot, int head) {
+  // flash_attn gives a row without keys an lse of +inf.
   const auto lse_of = [&](const MergePart& part) {
-    return part.lse.number(slot.outer, slot.token, head);
+    const float lse = part.lse.number(slot.outer, slot.token, head);
+    return lse == kInfinity ? -kInfinity : lse;
   };
   float top = -kInfinity;
   for (const MergePart& part : p.parts) top = std::max(top, lse_of(part));

@@ -10,6 +10,8 @@ namespace foveal::cpu::HWY_NAMESPACE {
 /// Its tasks have one key head.
 template <class Products>
 class PipelinedEngine {
+  static_assert(Products::kPanelRows % kPanelRowMultiple == 0);
+
  public:
   PipelinedEngine(const Job& job, const Task& task, const Scratch& scratch)
       : p_(*job.problem), task_(task), scratch_(scratch), products_(p_, task, scratch) {

@@ -79,6 +79,8 @@ inline int64_t foresee_after(const Problem& p, const Task& task, const Scratch& 
 
 template <class Products>
 class PrefillEngine {
+  static_assert(Products::kPanelRows % kPanelRowMultiple == 0);
+
  public:
   PrefillEngine(const Job& job, const Task& task, const Scratch& scratch)
       : p_(*job.problem),

@@ -124,17 +124,25 @@ struct Columns {
   int channels;
   const KeyTile& tile;
   int head;
+  /// Whether each NaN and infinity is read as 0.
+  bool clears_non_finite = false;
 
   [[nodiscard]] std::byte* row(int column) const { return cache.row(tile.slots[column], head); }
 
   /// The columns in `range` where they lie, if they can be used so.
   [[nodiscard]] std::optional<Matrix> view(KeyRange range) const {
-    if (!tile.is_evenly_spaced) return {};
+    if (!tile.is_evenly_spaced || clears_non_finite) return {};
     return in_place(cache, channels, row(range.lo), cache.token_stride);
   }
 
-  /// Dequantizes the columns in `range` into consecutive rows of `to`.
+  /// Reads the columns in `range` into consecutive rows of `to`.
   void read(KeyRange range, Matrix to) const {
+    dequantize(range, to);
+    if (!clears_non_finite) return;
+    for (int r = 0; r < range.size(); ++r) clear_non_finite(to[r], channels);
+  }
+
+  void dequantize(KeyRange range, Matrix to) const {
     if (is_plain(cache, channels)) {
       const auto row_at = [cache = cache, slots = tile.slots + range.lo, head = head](int r) {
         return cache.row(slots[r], head);
@@ -155,7 +163,7 @@ struct Columns {
       if (range.size() < kLanes) {
         for (int i = 0; i < kLanes; ++i) clear_vectors(staged[i], channels);
       }
-      if (!direct) read(range, staged.from(range.lo - j));
+      if (!direct) dequantize(range, staged.from(range.lo - j));
       transpose(direct.value_or(staged), channels, to.from(0, j));
     }
   }
@@ -174,7 +182,7 @@ HWY_INLINE Columns keys_of(const Problem& p, const KeyTile& tile, int head) {
   return {tile.is_extra ? p.extra.k : p.k, p.d, tile, head};
 }
 HWY_INLINE Columns values_of(const Problem& p, const KeyTile& tile, int head) {
-  return {tile.is_extra ? p.extra.v : p.v, p.dv, tile, head};
+  return {tile.is_extra ? p.extra.v : p.v, p.dv, tile, head, tile.is_careful};
 }
 
 /// Lists some rows of q or out.

@@ -1,6 +1,7 @@
 // From a row's dot products with a tile to its scores.
 #pragma once
 
+#include "core/masked.hpp"
 #include "cpu/kernels/exponential.hpp"
 #include "cpu/kernels/formats.hpp"
 #include "cpu/kernels/key_tile.hpp"
@@ -41,7 +42,7 @@ inline void add_bias(float* scores, KeyRange seen, const KeyTile& tile, const st
                      DType dtype, int64_t stride) {
   if (tile.is_listed) {
     for (int j = seen.lo; j < seen.hi; ++j) {
-      scores[j] += load_number(bias + tile.keys[j] * stride, dtype);
+      scores[j] = biased(scores[j], load_number(bias + tile.keys[j] * stride, dtype));
     }
     return;
   }
@@ -52,10 +53,17 @@ inline void add_bias(float* scores, KeyRange seen, const KeyTile& tile, const st
     terms = reinterpret_cast<const std::byte*>(converted);
   }
   int j = seen.lo;
+  if (tile.is_careful) {
+    for (; j + kLanes <= seen.hi; j += kLanes, terms += sizeof(Vec)) {
+      const Vec term = get_as<float>(terms);
+      put(scores + j, hn::IfThenElse(term == splat(-kInfinity), term, get(scores + j) + term));
+    }
+  }
   for (; j + kLanes <= seen.hi; j += kLanes, terms += sizeof(Vec)) {
     put(scores + j, get(scores + j) + get_as<float>(terms));
   }
-  for (; j < seen.hi; ++j, terms += sizeof(float)) scores[j] += load<float>(terms);
+  for (; j < seen.hi; ++j, terms += sizeof(float))
+    scores[j] = biased(scores[j], load<float>(terms));
 }
 
 /// `mask` is the row's entry for key 0.
@@ -149,7 +157,7 @@ class Scorer {
   HWY_INLINE void finish_row(const KeyTile& tile, int r, KeyRange scored, float* scores) const {
     const Row& row = rows_[r];
     const KeyRange seen = tile.columns_within(row.visible);
-    if (has_plain_bias_ && seen.size() == scored.size()) {
+    if (has_plain_bias_ && !tile.is_careful && seen.size() == scored.size()) {
       const std::byte* bias = p_.bias.at(task_.sequence.index, row.head, row.query, tile.first);
       const Vec factor = splat(factor_);
       for (int64_t j = scored.lo; j < scored.hi; j += kLanes) {

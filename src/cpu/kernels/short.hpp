@@ -4,7 +4,7 @@
 
 #include "cpu/kernels/foresight.hpp"
 #include "cpu/kernels/matmul.hpp"
-#include "cpu/kernels/rows.hpp"
+#include "cpu/kernels/non_finite.hpp"
 #include "cpu/kernels/softmax.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -22,11 +22,10 @@ class ShortAttention {
     if (const Task* next = scratch_.feed->peek()) foresee(*next);
     for (int h = 0; h < task_.kv_heads.count; ++h) {
       upcoming_.advance(per_head * tile_.filled.size() * kPassWork);
-      const Matrix values = load(task_.kv_heads.first + h);
-      for (int r = 0; r < per_head; r += kPanelRows) {
-        const Span rows{h * per_head + r, std::min(kPanelRows, per_head - r)};
-        attend_to_panel(scorer_.panel(tile_, rows), values);
-      }
+      if (attend_to_head(h)) continue;
+      // The later heads probably have the same padding, so the tile stays careful for them.
+      tile_.is_careful = true;
+      attend_to_head(h);
     }
   }
 
@@ -42,6 +41,17 @@ class ShortAttention {
     float factors[kMaxPanelRows];
   };
 
+  /// Returns false if the head has to be done again, carefully.
+  bool attend_to_head(int h) {
+    const int per_head = task_.rows_per_head();
+    const Matrix values = load(task_.kv_heads.first + h);
+    for (int r = 0; r < per_head; r += kPanelRows) {
+      const Span rows{h * per_head + r, std::min(kPanelRows, per_head - r)};
+      if (!attend_to_panel(scorer_.panel(tile_, rows), values)) return false;
+    }
+    return true;
+  }
+
   /// Transposes the keys. Returns the values, from the tile's first filled column.
   [[nodiscard]] Matrix load(int head) const {
     if (tile_.filled.empty()) return {};
@@ -55,7 +65,7 @@ class ShortAttention {
     return scratch_.values;
   }
 
-  void attend_to_panel(const Panel& panel, Matrix values) {
+  bool attend_to_panel(const Panel& panel, Matrix values) {
     const Row* rows = scratch_.rows + panel.rows.first;
     const int count = panel.rows.count;
     const std::optional<Matrix> direct = view(p_.out, p_.dv, rows);
@@ -63,7 +73,11 @@ class ShortAttention {
     RowStates states;
     clear_vectors(states.sums, count);
     if (panel.columns.empty()) {
-      for (int i = 0; i < count; ++i) close_row(p_, task_.sequence, rows[i], {});
+      for (int i = 0; i < count; ++i) {
+        close_row(p_, task_.sequence, rows[i], {});
+        clear_vectors(outs[i], p_.dv);
+        states.factors[i] = 0;
+      }
     } else {
       const auto between_blocks = [&](int work) { upcoming_.advance(work); };
       const KeyRange scored = whole_vectors(panel.columns);
@@ -85,20 +99,23 @@ class ShortAttention {
                 .c = outs,
                 .depth = panel.columns.size()},
                count, p_.dv, between_blocks);
-    }
-    const bool has_empty_rows = std::count(states.sums, states.sums + count, 0.0F) > 0;
-    if (direct && !has_empty_rows && !p_.qkv_bias.v) return;
-    for (int i = 0; i < count; ++i) {
-      // Even a weight of 0 lets in a NaN from a key that only other rows see.
-      if (states.sums[i] == 0) {
-        clear_vectors(outs[i], p_.dv);
-      } else {
-        add_value_bias(p_, rows[i], states.factors[i] * states.sums[i], outs[i]);
+      if (tile_.is_careful) {
+        add_non_finite_values(p_, task_.sequence, tile_, rows->head / p_.group(),
+                              std::span(rows, count), outs);
+      } else if (!panel.is_uniform || p_.mask || p_.bias) {
+        // A non-finite value has reached every row of the panel, so the first tells of all.
+        if (!has_finite_sum(outs, 1, p_.dv) || !has_finite_sum({states.sums}, 1, count))
+          return false;
       }
+    }
+    if (direct && !p_.qkv_bias.v) return true;
+    for (int i = 0; i < count; ++i) {
+      add_value_bias(p_, rows[i], states.factors[i] * states.sums[i], outs[i]);
       if (direct) continue;
       write_numbers(outs[i], 1, p_.dv, row_of(p_.out, p_, task_, rows[i]), p_.out.dtype,
                     p_.out.channel_stride);
     }
+    return true;
   }
 
   /// Replaces scores by normalized weights. Four rows at a time share the steps across lanes.

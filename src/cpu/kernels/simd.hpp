@@ -95,6 +95,13 @@ HWY_INLINE void clear_vectors(float* x, int count) {
   for (int c = 0; c < count; c += kLanes) put(x + c, zeros);
 }
 
+/// Replaces each NaN and infinity by 0, in whole vectors.
+HWY_INLINE void clear_non_finite(float* x, int count) {
+  for (int c = 0; c < count; c += kLanes) {
+    put(x + c, hn::IfThenElseZero(hn::IsFinite(get(x + c)), get(x + c)));
+  }
+}
+
 /// While it lives, results too small for a normal f32 are 0. Intel's cores take a hundred times as
 /// long to produce a subnormal, and the weights of distant keys would make many.
 class FlushToZero {

@@ -1,0 +1,16 @@
+// Puts NaN and infinities into samples.
+#pragma once
+
+#include "core/problem.hpp"
+#include "verify/sample.hpp"
+
+namespace foveal::verify {
+
+/// Makes one row of q, k or v non-finite, in its elements or its scales. A score of -inf would only
+/// drop the key, so where a query sees the row, the poison is one that makes a dot product NaN.
+void spoil(const Rows& rows, Slot slot, int head, int width, bool is_seen, Random& random);
+
+/// Spoils the keys, values and biases that no row sees, and a few keys that only some rows see.
+void spoil_hidden(Sample& sample);
+
+}  // namespace foveal::verify
