@@ -54,6 +54,24 @@ def test_greatest_lengths_that_are_too_low_change_nothing(device, longest):
 
 
 @on_each_device
+def test_parts_merge_when_one_has_no_keys(device):
+    q, k, v = qkv(device=device)
+    # Under causality the first three queries see none of the last two keys.
+    parts = [
+        flash_attn_func(q, k[:, keys], v[:, keys], return_attn_probs=True, **options)
+        for keys, options in [
+            (slice(0, 0), {}),
+            (slice(0, 7), {"window_size": (-1, 2)}),
+            (slice(7, 9), {"causal": True}),
+        ]
+    ]
+    assert parts[0][1].isposinf().all()
+    assert parts[2][1][..., :3].isposinf().all()
+    merged = foveal.merge([out for out, *_ in parts], [lse.mT for _, lse, _ in parts])
+    torch.testing.assert_close(merged, foveal.attention(q, k, v, causal=True, return_lse=True))
+
+
+@on_each_device
 @pytest.mark.parametrize("slopes", [(4,), (2, 4)], ids=str)
 def test_autocast_is_ignored(device, slopes):
     q, k, v = qkv(sq=9, device=device, dtype=torch.bfloat16)
