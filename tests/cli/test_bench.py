@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from foveal.bench import memory, timing, worker
+from foveal.bench import memory, timing
 from foveal.bench.check import Check
 from foveal.bench.contender import DeclinedError, Entry, enter_foveal
 from foveal.bench.cpu_rig import CpuRig
@@ -109,9 +109,7 @@ def eventful_race(progress, names, backend, route):
     return dict.fromkeys(names, Measurement())
 
 
-@pytest.mark.parametrize("start_method", dict.fromkeys([worker.START_METHOD, "spawn"]))
-def test_a_peer_that_crashes_or_raises_costs_only_its_own_result(monkeypatch, start_method):
-    monkeypatch.setattr(worker, "START_METHOD", start_method)
+def test_a_peer_that_crashes_or_raises_costs_only_its_own_result():
     names = ["foveal", "crashes", "raises", "sound"]
     with Worker(time_limit=60) as child:
         results = Supervisor(child, "cpu", None).race(eventful_race, names, progress=print)

@@ -27,6 +27,8 @@ def interrupted(tmp_path):
             stderr=subprocess.STDOUT,
             text=True,
             start_new_session=True,
+            # A shell starts its background jobs, and so perhaps pytest, with Ctrl-C ignored.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         ) as process:
             try:
                 assert any(line.startswith(marker) for line in process.stdout)

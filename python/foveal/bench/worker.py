@@ -1,11 +1,10 @@
 """Runs tasks in a child process, so that a crash, a GPU fault or a hang costs only one of them."""
 
+import importlib
 import multiprocessing
 import signal
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, Self, TypeVar
@@ -15,9 +14,6 @@ import foveal
 Result = TypeVar("Result")
 Progress = Callable[[str], None]
 
-#: On Linux children fork from a server that has done the slow imports and has touched no device.
-#: On macOS a forked child can lose its connection to Metal's compiler, and Windows cannot fork.
-START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
 _SECONDS_TO_EXIT = 5
 
 
@@ -30,11 +26,11 @@ class TaskError(RuntimeError):
 
 
 class Worker:
-    """Keeps one child for as long as its tasks succeed."""
+    """Keeps one child for as long as its tasks succeed. It imports `preload` with no time limit."""
 
     def __init__(self, time_limit: float, preload: Sequence[str] = ()) -> None:
         self._time_limit = time_limit
-        self._preload = ["foveal.cli", *preload]
+        self._preload = preload
         self._child: tuple[BaseProcess, Connection] | None = None
 
     def __enter__(self) -> Self:
@@ -47,10 +43,13 @@ class Worker:
         self, task: Callable[..., Result], *arguments: Any, progress: Progress = lambda _: None
     ) -> Result:
         """Calls `task(report, *arguments)`. Each call of `report` restarts the time limit."""
+        is_new = self._child is None
         process, pipe = self._child or self._start()
         kind, step = "", ""
         value: Any = f"no answer within {self._time_limit:g} s (see --time-limit)"
         try:
+            if is_new:
+                pipe.recv()  # The child has done its imports.
             pipe.send((task, arguments))
             while pipe.poll(self._time_limit):
                 kind, message = pipe.recv()
@@ -78,19 +77,14 @@ class Worker:
             pipe.close()
 
     def _start(self) -> tuple[BaseProcess, Connection]:
-        context: Any = multiprocessing.get_context(START_METHOD)
+        # Not a fork: on macOS a forked child can lose its connection to Metal's compiler.
+        context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs, foveal.num_threads()))
-        if START_METHOD == "forkserver":
-            context.set_forkserver_preload(self._preload)
-            with _children_ignoring_interrupts():
-                forkserver.ensure_running()
-            process.start()  # Waits for the server's imports, so it has to be interruptible.
-        else:
-            with _children_ignoring_interrupts():
-                process.start()
+        process = context.Process(target=_serve, args=(theirs, foveal.num_threads(), self._preload))
+        with _children_ignoring_interrupts():
+            process.start()
+            self._child = (process, ours)
         theirs.close()
-        self._child = (process, ours)
         return self._child
 
 
@@ -108,9 +102,12 @@ def _children_ignoring_interrupts() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
 
 
-def _serve(pipe: Connection, threads: int) -> None:
+def _serve(pipe: Connection, threads: int, preload: Sequence[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for module in preload:
+        importlib.import_module(module)
     foveal.set_num_threads(threads)
+    pipe.send(None)
     while True:
         try:
             task, arguments = pipe.recv()

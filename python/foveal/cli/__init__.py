@@ -1,6 +1,7 @@
 """The `foveal` command. docs/cli.md is its manual."""
 
 import argparse
+import importlib
 import io
 import re
 import signal
@@ -9,10 +10,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import foveal
-from foveal.cli import bench, devices, doctor, run, tune
-from foveal.cli.terminal import printable
 
-_COMMANDS = {"run": run, "devices": devices, "doctor": doctor, "bench": bench, "tune": tune}
+#: Modules of this package. `main` imports them, so that it can handle a Ctrl-C meanwhile.
+_COMMANDS = ("run", "devices", "doctor", "bench", "tune")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         options = _parser().parse_args(_with_negatives_joined(arguments) or ["run"])
-        status: int = _COMMANDS[options.command].execute(options)
+        status: int = options.execute(options)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
@@ -66,14 +66,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"foveal {foveal.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name in _COMMANDS:
+        module = importlib.import_module(f"{__name__}.{name}")
         summary = module.__doc__
-        module.add_arguments(
-            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        )
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(execute=module.execute)
+        module.add_arguments(command)
     return parser
 
 
 def _refuse(message: str, status: int) -> int:
+    from foveal.cli.terminal import printable
+
     print(f"foveal: {printable(' '.join(message.split()))}", file=sys.stderr)
     return status

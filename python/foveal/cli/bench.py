@@ -88,8 +88,8 @@ def execute(options: argparse.Namespace) -> int:
         raise ValueError(f"{folder} is a file, expected a folder for the results")
     folder.mkdir(parents=True, exist_ok=True)
     uses_torch = backend not in _EDGE_BACKENDS or options.call_cost
-    uses_torch = uses_torch or any("torch" in peer.needs for peer in rivals)
-    with Worker(options.time_limit, ["torch"] if uses_torch else []) as worker:
+    uses_torch = uses_torch or (rows and any("torch" in peer.needs for peer in rivals))
+    with Worker(options.time_limit, [__name__, "torch"] if uses_torch else [__name__]) as worker:
         supervisor = Supervisor(worker, backend, options.route)
         device, settings = supervisor.describe_device()
         results = Results(device, settings | _settings(options, backend, rivals))
