@@ -3,6 +3,8 @@
 #include "core/fail.hpp"
 #include "cuda/ops/operations.hpp"
 #include "cuda/ops/qkv_bias.hpp"
+#include "cuda/runtime/faults.hpp"
+#include "cuda/runtime/memory.hpp"
 #include "cuda/runtime/runtime.hpp"
 #include "cuda/sm100/routes.hpp"
 #include "cuda/sm80/routes.hpp"
@@ -12,8 +14,6 @@
 
 namespace foveal::cuda {
 namespace {
-
-cudaStream_t stream_of(const Context& context) { return static_cast<cudaStream_t>(context.stream); }
 
 class CudaBackend final : public Backend {
  public:
@@ -49,19 +49,11 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::byte* allocate(size_t bytes, Device device,
                                     const Context& context) const override {
-    const DeviceScope scope(device);
-    void* memory = nullptr;
-    check(cudaMallocAsync(&memory, bytes, stream_of(context)), "allocate memory");
-    return static_cast<std::byte*>(memory);
+    return allocate_memory(bytes, device, context);
   }
 
   void release(std::byte* memory, Device device, const Context& context) const noexcept override {
-    try {
-      const DeviceScope scope(device);
-      cudaFreeAsync(memory, stream_of(context));
-    } catch (const Error&) {
-      // The device is lost, and its memory with it.
-    }
+    release_memory(memory, device, context);
   }
 
   void copy(void* to, const void* from, size_t bytes, Device device,
@@ -81,6 +73,13 @@ class CudaBackend final : public Backend {
     cuda::append(p, context);
   }
   void sum(const SumProblem& p, const Context& context) const override { cuda::sum(p, context); }
+
+  [[nodiscard]] FaultCode take_fault(Device device) const override {
+    return cuda::take_fault(device);
+  }
+  [[nodiscard]] std::vector<Device> await_used_devices() const override {
+    return cuda::await_used_devices();
+  }
 
   [[nodiscard]] Stopwatch stopwatch(Device device, const Context& context,
                                     Operands operands) const override {

@@ -56,6 +56,8 @@ endif()
 
 target_sources(foveal_objects PRIVATE
   src/cuda/backend.cpp
+  src/cuda/runtime/faults.cpp
+  src/cuda/runtime/memory.cpp
   src/cuda/runtime/runtime.cpp
   src/cuda/schedule/tile_stats.cpp
   src/cuda/schedule/cost_model.cpp

@@ -1,16 +1,22 @@
 // What CUDA routes owe the caller's streams, graphs and memory.
 #include <cuda_runtime_api.h>
 
+#include <gmock/gmock.h>
+
 #include <algorithm>
+#include <thread>
 
 #include "conformance/suite.hpp"
 #include "core/operands.hpp"
 #include "core/validate.hpp"
+#include "cuda/runtime/runtime.hpp"
 #include "dispatch/planner.hpp"
 #include "foveal/error.hpp"
 
 namespace foveal::verify {
 namespace {
+
+const Context kDefaultContext;
 
 void succeed(cudaError_t status) {
   if (status != cudaSuccess) throw Error(ErrorKind::device, cudaGetErrorString(status));
@@ -62,6 +68,16 @@ class Graph {
   cudaGraph_t graph_ = nullptr;
   cudaGraphExec_t executable_ = nullptr;
 };
+
+/// Gives a placed sample the values of another, whose arrays have the same shapes.
+void overwrite(const Sample& sample, const Placement& placed, const Sample& from) {
+  for (size_t i = 0; i < sample.memory.blocks().size(); ++i) {
+    const Block& block = from.memory.blocks()[i];
+    ASSERT_EQ(block.bytes, sample.memory.blocks()[i].bytes);
+    std::memcpy(sample.memory.blocks()[i].data(), block.data(), block.bytes);
+  }
+  for_each_input(sample.call, [&](std::string_view, const Tensor& t) { placed.refresh(t); });
+}
 
 class CudaRoutes : public Routes {
  protected:
@@ -161,12 +177,7 @@ TEST_P(CudaRoutes, GraphReplaysWithOtherLengths) {
       graph.replay();
       expect_right(captured, placed.collect(captured.call));
 
-      for (size_t i = 0; i < captured.memory.blocks().size(); ++i) {
-        const Block& from = replayed.memory.blocks()[i];
-        ASSERT_EQ(from.bytes, captured.memory.blocks()[i].bytes);
-        std::memcpy(captured.memory.blocks()[i].data(), from.data(), from.bytes);
-      }
-      for_each_input(captured.call, [&](std::string_view, const Tensor& t) { placed.refresh(t); });
+      overwrite(captured, placed, replayed);
       graph.replay();
       const Results results = placed.collect(captured.call);
       expect_right(replayed, results);
@@ -222,6 +233,101 @@ TEST_P(CudaRoutes, LayersShareTheirStepsSchedule) {
     attention(call, {.stream = stream.handle, .step = &full});
     EXPECT_TRUE(placed.collect(sample.call) == results) << describe(c);
   }
+}
+
+/// Sequences grow, shrink, appear and vanish in place, and nobody resets the step.
+TEST_P(CudaRoutes, AStaleStepCostsOnlyTime) {
+  for (const int queries : {2, 8, 300}) {
+    for (const bool is_invariant : {false, true}) {
+      for (const DType cache : {DType::f16, DType::fp8}) {
+        const auto with_lengths = [&](std::vector<int> q_lengths, std::vector<int> k_lengths) {
+          return Sample({.batch = 3,
+                         .queries = queries,
+                         .keys = 9000,
+                         .heads = 8,
+                         .kv_heads = 2,
+                         .d = 128,
+                         .k_dtype = cache,
+                         .packed_q = true,
+                         .q_lengths = std::move(q_lengths),
+                         .max_q = true,
+                         .cache = Cache::partial,
+                         .k_lengths = std::move(k_lengths),
+                         .causal = true,
+                         .batch_invariant = is_invariant});
+        };
+        const Sample first = with_lengths({1, 0, queries}, {5000, 0, 400});
+        if (!accepts(first)) continue;
+        const Placement placed(first.memory, device());
+        const Call call = forced(placed, first);
+        const Buffer memory = allocate(backend(), Step::bytes(3), device(), kDefaultContext);
+        Step step({memory.get(), Step::bytes(3)});
+        attention(call, {.step = &step});
+        expect_right(first, placed.collect(first.call));
+
+        for (const Sample& later : {with_lengths({1, 0, queries}, {9000, 7, 8000}),
+                                    with_lengths({queries, 1, 0}, {3000, 9000, 0}),
+                                    with_lengths({0, queries, 1}, {1, 2500, 10})}) {
+          overwrite(first, placed, later);
+          attention(call, {.step = &step});
+          const Results stale = placed.collect(first.call);
+          expect_right(later, stale);
+          attention(call);
+          EXPECT_TRUE(!is_invariant || placed.collect(first.call) == stale) << describe(later.spec);
+        }
+      }
+    }
+  }
+}
+
+TEST_P(CudaRoutes, AReplayedGraphReportsFaults) {
+  for (const int queries : {1, 8, 100}) {
+    const Sample sample(
+        {.batch = 2, .queries = queries, .keys = 32, .d = 128, .cache = Cache::paged});
+    if (!accepts(sample)) continue;
+    const Stream stream;
+    const Context context{.stream = stream.handle};
+    const Placement placed(sample.memory, device(), context);
+    const Graph graph(forced(placed, sample), context);
+    graph.replay();
+    EXPECT_EQ(reported_fault(), "");
+    fill(*sample.call.kv_lengths, [](const Index& at) { return 32 + at[0]; });
+    fill(*sample.call.page_table, 0);
+    placed.refresh(*sample.call.kv_lengths);
+    placed.refresh(*sample.call.page_table);
+    graph.replay();
+    EXPECT_THAT(reported_fault(), testing::ContainsRegex("kv_lengths .* for sequence 1"));
+  }
+}
+
+/// A framework takes the thread's context for its current device.
+TEST_P(CudaRoutes, AThreadWithoutAContextIsLeftWithoutOne) {
+  for (const Case& c : typical_cases()) {
+    const Sample sample(c);
+    if (!accepts(sample)) continue;
+    const Placement placed(sample.memory, device());
+    CUcontext left = nullptr;
+    std::thread([&] {
+      attention(forced(placed, sample));
+      using cuda::driver_symbol;
+      FOVEAL_DRIVER(cuCtxGetCurrent)(&left);
+    }).join();
+    EXPECT_EQ(left, nullptr) << describe(c);
+    expect_right(sample, placed.collect(sample.call));
+  }
+}
+
+TEST_P(CudaRoutes, ADeviceWithoutMemoryPoolsIsServed) {
+  bool& has_pools = const_cast<cuda::Gpu&>(cuda::gpu(device())).has_memory_pools;
+  const bool had_pools = std::exchange(has_pools, false);
+  for (const Case& c : typical_cases()) {
+    const Sample sample(c);
+    if (!accepts(sample)) continue;
+    const Placement placed(sample.memory, device());
+    EXPECT_NO_THROW(attention(forced(placed, sample)));
+    expect_right(sample, placed.collect(sample.call));
+  }
+  has_pools = had_pools;
 }
 
 TEST_P(CudaRoutes, ASmallRaggedBatchTakesAtMostTwoKernels) {

@@ -28,6 +28,14 @@ def kernels_in(library):
     return dict(part.split("\n", 1) for part in listing.split("Function : ")[1:])
 
 
+def without_recomputation(code):
+    """Spoiled rows are recomputed out of line, with mma.sync and from a copy in local memory."""
+    callees = [int(target, 16) for target in re.findall(r"CALL\S* 0x([0-9a-f]+)", code)]
+    body = code.partition(f"/*{min(callees):04x}*/")[0] if callees else code
+    straight_runs = re.split(r"\bBRA\b", body)
+    return "".join(run for run in straight_runs if "CALL" not in run)
+
+
 def faults_in(library):
     kernels = kernels_in(library)
     if not kernels:
@@ -36,7 +44,8 @@ def faults_in(library):
         yield from (
             f"{name} lacks {what}" for what, it in WANTED.items() if not re.search(it, code)
         )
-        yield from (f"{name} has {what}" for what, it in UNWANTED.items() if re.search(it, code))
+        usual = without_recomputation(code)
+        yield from (f"{name} has {what}" for what, it in UNWANTED.items() if re.search(it, usual))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
-// Joins the partial results of split keys, and zeroes the padding of a packed batch.
+// The second half of split-KV (flash decoding): joins the partial results of split keys. It also
+// zeroes the padding of a packed batch.
 #include <algorithm>
 
 #include "cuda/epilogue/epilogue.cuh"
@@ -111,15 +112,15 @@ struct Partial {
   }
 };
 
-FOVEAL_DEVICE void combine(const Arguments& args, const Split& split, Piece piece) {
-  const Sequence& s = split.sequence;
+FOVEAL_DEVICE void combine(const Arguments& args, const Sequence& s, const Allotment& allotment,
+                           Piece piece) {
   const Problem& p = args.problem;
   const Partials& partials = args.schedule.partials;
   const int lane = lane_index() & (args.lanes - 1);
-  const int own_parts = (split.count - lane + args.lanes - 1) >> (__ffs(args.lanes) - 1);
+  const int own_parts = (allotment.splits - lane + args.lanes - 1) >> (__ffs(args.lanes) - 1);
   const int rows = s.queries * p.heads;
   const int64_t first =
-      split.first_partial + int64_t{lane} * rows + (piece.query * p.heads + piece.head);
+      allotment.first_partial + int64_t{lane} * rows + (piece.query * p.heads + piece.head);
   const int64_t step = int64_t{args.lanes} * rows;
   const RowStats* stats = &partial_stats(partials, first);
   const float* channels = partials.outputs + first * partials.stride + piece.channel;
@@ -164,14 +165,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   // Without metadata a thread finds its first piece while the attention kernel still runs. It
   // uses nothing of a sequence but where its queries are.
   admit_next_kernel();
-  if (args.schedule.metadata.splits != nullptr || p.q_offsets) await_previous_kernel();
+  if (args.schedule.metadata.allotments != nullptr || p.q_offsets) await_previous_kernel();
   const int first_split = args.schedule.whole_sequences;
   for (int index = first_split + block / blocks_each; index < p.batch;
        index += blocks / blocks_each) {
-    const Split split = split_of(p, args.schedule, index);
-    if (split.count == 1) continue;
-    for_each_piece(args, split.sequence.queries, block % blocks_each, blocks_each,
-                   [&](Piece piece) { combine(args, split, piece); });
+    const Sequence s = sequence_of(p, index);
+    const Allotment allotment = allotment_of(p, args.schedule, index);
+    if (splits_of(p, args.schedule.tiling, s, allotment) == 1) continue;
+    for_each_piece(args, s.queries, block % blocks_each, blocks_each,
+                   [&](Piece piece) { combine(args, s, allotment, piece); });
   }
   if (!p.q_offsets) return;
   const int padding = first_padding_token(p);
@@ -187,7 +189,7 @@ void finish_schedule(const Problem& p, const Schedule& schedule, const Context& 
   const int most_blocks = kResidentBlocks * gpu(p.device).multiprocessors;
   const int sequences = clamp(p.batch - schedule.whole_sequences, 1, most_blocks);
   const int pieces_per_row = ceil_div(p.dv, kChannelsPerThread);
-  const int64_t pieces = int64_t{p.max_queries} * p.heads * pieces_per_row;
+  const int64_t pieces = int64_t{planned_queries(p)} * p.heads * pieces_per_row;
   // More lanes shorten the chain of joins, as long as the device has threads to spare.
   const int splits = schedule.splits == 0 ? kMaxLanes * kBurst : schedule.splits;
   int lanes = 1;

@@ -1,6 +1,7 @@
 // Where a warp's rows go when their tile ends: to the output, or to a partial result.
 #pragma once
 
+#include "cuda/epilogue/recompute.cuh"
 #include "cuda/ptx/fragment.cuh"
 #include "cuda/schedule/tiles.cuh"
 #include "cuda/softmax/row_stats.cuh"
@@ -16,6 +17,8 @@ struct Share {
   int first_row;
   int part = 0;
   int parts = 1;
+  /// Where in V the launch starts, if several share out a wide head.
+  int first_value = 0;
 };
 
 template <int Channels>
@@ -136,9 +139,12 @@ template <int Channels, class Write>
 FOVEAL_DEVICE void end_tile(Fragment<Channels>& output, const RowStats (&totals)[2],
                             const Problem& p, const Schedule& schedule, const Tile& tile,
                             Share share, Write write) {
+  RowStats stats[2] = {totals[0], totals[1]};
+  const int first_channel = share.part * Channels;
+  recompute_if_spoiled(output, stats, p, schedule, tile, share.first_row,
+                       share.first_value + first_channel, min(p.dv - first_channel, Channels));
   const Row rows[2] = {row_of(schedule.tiling, tile, share.first_row + row_in_warp(0)),
                        row_of(schedule.tiling, tile, share.first_row + row_in_warp(1))};
-  RowStats stats[2] = {totals[0], totals[1]};
   if (__any_sync(kWholeWarp, tile.continues | tile.is_partial())) {
     if (!__any_sync(kWholeWarp, rows[0].exists)) return;
     const Carry carry(schedule, tile, share);
@@ -149,7 +155,7 @@ FOVEAL_DEVICE void end_tile(Fragment<Channels>& output, const RowStats (&totals)
       for (int row = 0; row < 2; ++row) {
         const int64_t index = partial_index(p, tile, rows[row]);
         if (rows[row].exists)
-          store_partial(output, row, stats[row], schedule.partials, index, share.part * Channels);
+          store_partial(output, row, stats[row], schedule.partials, index, first_channel);
       }
       return;
     }

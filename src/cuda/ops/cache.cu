@@ -2,6 +2,8 @@
 // writes it with the encoders that the CPU uses, so both give the same bytes.
 #include "cuda/ops/operations.hpp"
 #include "cuda/ops/row_kernel.cuh"
+#include "cuda/runtime/faults.hpp"
+#include "cuda/schedule/faults.cuh"
 
 namespace foveal::cuda {
 namespace {
@@ -93,9 +95,13 @@ __global__ void __launch_bounds__(kRowThreads)
   }
 }
 
+struct AppendArguments : AppendProblem {
+  FaultCode* fault_flag;
+};
+
 /// Each token has a row for each head of its key, and then of its value.
 __global__ void __launch_bounds__(kRowThreads)
-    append_kernel(const __grid_constant__ AppendProblem p) {
+    append_kernel(const __grid_constant__ AppendArguments p) {
   await_previous_kernel();
   for_each_row(p.k.from, 2 * p.heads, [&](Slot source, int index) {
     const bool is_key = index < p.heads;
@@ -109,6 +115,9 @@ __global__ void __launch_bounds__(kRowThreads)
     });
     write_row(rows, to.slot, head, x);
   });
+  search_sequences(
+      p.batch, row_warp(), row_warps(), p.fault_flag,
+      [&](int index, Searcher searcher) { return find_append_fault(p, index, searcher); });
 }
 
 }  // namespace
@@ -127,8 +136,8 @@ void convert(const ConvertProblem& p, const Context& context) {
 
 void append(const AppendProblem& p, const Context& context) {
   const DeviceScope scope(p.device);
-  launch(append_kernel, p, grid_for_rows(2 * row_count(p.k.from, p.heads), p.device), p.device,
-         context);
+  launch(append_kernel, {p, fault_flag(p.device)},
+         grid_for_rows(2 * row_count(p.k.from, p.heads), p.device), p.device, context);
 }
 
 }  // namespace foveal::cuda

@@ -34,8 +34,10 @@ __global__ void tabulate_kernel(const __grid_constant__ Parts parts) {
 
 FOVEAL_DEVICE void merge_row(const Arguments& args, const MergePart* parts, Slot slot, int head) {
   const int count = args.parts.count;
+  // flash_attn gives a row without keys an lse of +inf.
   const auto lse_of = [&](int n) {
-    return load<float>(parts[n].lse.at(slot.outer, slot.token, head));
+    const auto lse = load<float>(parts[n].lse.at(slot.outer, slot.token, head));
+    return lse == kInfinity ? -kInfinity : lse;
   };
   float top = -kInfinity;
   for (int n = 0; n < count; ++n) top = fmaxf(top, lse_of(n));

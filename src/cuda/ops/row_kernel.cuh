@@ -19,11 +19,14 @@ inline Grid grid_for_rows(int64_t rows, Device device) {
           kRowThreads};
 }
 
+/// This warp's number in the grid, and how many there are.
+FOVEAL_DEVICE int row_warp() { return static_cast<int>(blockIdx.x) * kRowWarps + warp_index(); }
+FOVEAL_DEVICE int row_warps() { return static_cast<int>(gridDim.x) * kRowWarps; }
+
 /// Calls `visit(slot, head)` on this warp's share of the rows.
 template <class Visit>
 FOVEAL_DEVICE void for_each_row(const Rows& rows, int heads, Visit visit) {
-  for (int64_t row = blockIdx.x * kRowWarps + warp_index(); row < row_count(rows, heads);
-       row += gridDim.x * kRowWarps) {
+  for (int64_t row = row_warp(); row < row_count(rows, heads); row += row_warps()) {
     const int64_t token = row / heads;
     visit(Slot{static_cast<int>(token / rows.token_count),
                static_cast<int>(token % rows.token_count)},

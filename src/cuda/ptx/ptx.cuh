@@ -27,19 +27,21 @@ FOVEAL_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0);
 
 FOVEAL_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x) / kWarpSize); }
 
-/// Lets the stream's next kernel start to set itself up.
+/// Programmatic dependent launch: lets the stream's next kernel start to set itself up. Only a
+/// kernel that follows one of our own may call this before `await_previous_kernel`. Otherwise a
+/// foreign kernel behind us could start while a foreign one ahead of us still writes.
 FOVEAL_DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-/// Waits for the stream's work before this kernel.
+/// Waits for the stream's work before this kernel, and then admits the next.
 FOVEAL_DEVICE void await_previous_kernel() {
-  admit_next_kernel();
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+  admit_next_kernel();
 }
 
 FOVEAL_DEVICE uint32_t shared_address(const void* pointer) {

@@ -1,5 +1,6 @@
 #include "cuda/runtime/runtime.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "core/fail.hpp"
@@ -8,7 +9,10 @@ namespace foveal::cuda {
 namespace {
 
 constexpr int kDefaultSharedBytes = 48 * 1024;
+/// Measured with a large copy on an H100.
 constexpr double kShareOfPeakMemoryRate = 0.91;
+/// For integrated GPUs, whose driver may give no memory clock.
+constexpr double kLeastMemoryRate = 50e9;
 
 Gpu describe(int index) {
   cudaDeviceProp properties{};
@@ -21,7 +25,8 @@ Gpu describe(int index) {
           properties.multiProcessorCount,
           static_cast<int>(properties.sharedMemPerBlockOptin),
           properties.l2CacheSize,
-          kShareOfPeakMemoryRate * peak_rate};
+          std::max(kShareOfPeakMemoryRate * peak_rate, kLeastMemoryRate),
+          properties.memoryPoolsSupported != 0};
 }
 
 }  // namespace
@@ -74,19 +79,20 @@ DeviceScope::DeviceScope(Device device) {
   CUdevice current = -1;
   if (current_context(&context) == CUDA_SUCCESS && context != nullptr) current_device(&current);
   if (current == device.index) return;
-  previous_ = context;
   check(cudaSetDevice(device.index), "select the device");
+  previous_ = context;
+  has_switched_ = true;
 }
 
 DeviceScope::~DeviceScope() {
-  if (previous_ != nullptr) FOVEAL_DRIVER(cuCtxSetCurrent)(previous_);
+  static const auto set_context = FOVEAL_DRIVER(cuCtxSetCurrent);
+  if (has_switched_) set_context(previous_);
 }
 
 int64_t capture_id(const Context& context) {
   cudaStreamCaptureStatus status{};
   unsigned long long id = 0;
-  check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(context.stream), &status, &id),
-        "query a stream");
+  check(cudaStreamGetCaptureInfo(stream_of(context), &status, &id), "query a stream");
   return status == cudaStreamCaptureStatusActive ? static_cast<int64_t>(id) : -1;
 }
 
@@ -99,20 +105,20 @@ void launch(const void* kernel, const void* argument, Grid grid, Device device,
           "reserve shared memory");
   }
   std::array<cudaLaunchAttribute, 2> attributes{};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  unsigned count = 0;
   // Only a GPU's own machine code is sure to hold the wait; another GPU may run older PTX.
   const int architecture = gpu(device).architecture;
-  const bool starts_early =
-      (FOVEAL_WITH_SM90 && architecture == 90) || (FOVEAL_WITH_SM100 && architecture == 100);
-  const cudaLaunchConfig_t config{dim3(grid.blocks),
-                                  dim3(grid.threads),
-                                  static_cast<size_t>(grid.shared_bytes),
-                                  static_cast<cudaStream_t>(context.stream),
-                                  attributes.data(),
-                                  (starts_early ? 1U : 0U) + (grid.cluster > 0 ? 1U : 0U)};
+  if ((FOVEAL_WITH_SM90 && architecture == 90) || (FOVEAL_WITH_SM100 && architecture == 100)) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 0) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  const cudaLaunchConfig_t config{
+      dim3(grid.blocks),  dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
+      stream_of(context), attributes.data(),  count};
   void* arguments = const_cast<void*>(argument);
   check(cudaLaunchKernelExC(&config, kernel, &arguments), "launch a kernel");
 }

@@ -18,6 +18,7 @@ struct Gpu {
   int shared_bytes = 0;  ///< The most that one block can have.
   int l2_bytes = 0;
   double memory_rate = 0;  ///< Bytes per second that a streaming kernel reaches.
+  bool has_memory_pools = false;
 };
 
 /// Empty without a driver. Creates no context.
@@ -43,8 +44,14 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
+  bool has_switched_ = false;
+  /// Null on a thread that had no context, whose current device counts as device 0.
   CUcontext previous_ = nullptr;
 };
+
+inline cudaStream_t stream_of(const Context& context) {
+  return static_cast<cudaStream_t>(context.stream);
+}
 
 /// Which graph capture the context's stream is in, or -1.
 int64_t capture_id(const Context& context);

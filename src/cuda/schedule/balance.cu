@@ -17,7 +17,7 @@ using Count = unsigned long long;
 
 /// What one sequence asks for.
 struct Demand {
-  Sequence s;
+  int queries = 0;
   int tiles = 0;
   int rows = 0;
   int most_blocks = 0;
@@ -26,14 +26,18 @@ struct Demand {
   bool streams = true;
 
   Demand() = default;
-  FOVEAL_DEVICE Demand(const Problem& p, const Tiling& tiling, int index)
-      : s(sequence_of(p, index)) {
-    if (s.queries == 0) return;
-    const int row_tiles = tiling.row_tiles(s.queries);
+  FOVEAL_DEVICE Demand(const Problem& p, const Schedule& schedule, const Sequence& s)
+      : queries(s.queries) {
+    if (queries == 0) {
+      tiles = schedule.metadata.is_reused ? p.kv_heads * schedule.tiling.row_tiles(1) : 0;
+      return;
+    }
+    const Tiling& tiling = schedule.tiling;
+    const int row_tiles = tiling.row_tiles(queries);
     const KeyRange first = tiling.window(p, s, 0);
     const KeyRange last = tiling.window(p, s, row_tiles - 1);
     tiles = row_tiles * p.kv_heads;
-    rows = s.queries * p.heads;
+    rows = queries * p.heads;
     most_blocks = max(tiling.blocks(first), tiling.blocks(last));
     chunks = tiling.chunks({first.lo, last.hi}).size();
     blocks = Count{1} * tiles * (tiling.blocks(first) + tiling.blocks(last)) / 2;
@@ -51,17 +55,23 @@ struct Demand {
   }
 };
 
-class Planner {
+class Balancer {
  public:
-  FOVEAL_DEVICE Planner(const Problem& p, const Schedule& schedule) : p_(p), schedule_(schedule) {
-    if (threadIdx.x < p.batch) own_ = Demand(p, schedule.tiling, static_cast<int>(threadIdx.x));
+  FOVEAL_DEVICE Balancer(const Problem& p, const Schedule& schedule) : p_(p), schedule_(schedule) {
+    if (threadIdx.x < p.batch) own_ = demand_of(static_cast<int>(threadIdx.x));
+  }
+
+  /// From now on every sequence counts as empty.
+  FOVEAL_DEVICE void ignore_lengths() {
+    ignores_lengths_ = true;
+    own_ = demand_of(0);
   }
 
   /// Calls `visit(index, demand)` on this thread's sequences.
   template <class Visit>
   FOVEAL_DEVICE void for_each(Visit visit) const {
     for (int index = static_cast<int>(threadIdx.x); index < p_.batch; index += kThreads) {
-      visit(index, index < kThreads ? own_ : Demand(p_, schedule_.tiling, index));
+      visit(index, index < kThreads ? own_ : demand_of(index));
     }
   }
 
@@ -82,8 +92,13 @@ class Planner {
   }
 
  private:
+  FOVEAL_DEVICE Demand demand_of(int index) const {
+    return {p_, schedule_, ignores_lengths_ ? Sequence{} : sequence_of(p_, index)};
+  }
+
   const Problem& p_;
   const Schedule& schedule_;
+  bool ignores_lengths_ = false;
   Demand own_;
 };
 
@@ -126,8 +141,12 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) *schedule.counter = 0;
   if (schedule.metadata.entries == nullptr) return;
 
-  const Planner planner(p, schedule);
-  const Count blocks = planner.sum([](const Demand& demand) { return demand.blocks; });
+  Balancer balancer(p, schedule);
+  // Offsets that overlap can claim more rows than the batch has room for. That is reported later.
+  if (balancer.sum([](const Demand& demand) { return demand.rows; }) > p.query_tokens() * p.heads) {
+    balancer.ignore_lengths();
+  }
+  const Count blocks = balancer.sum([](const Demand& demand) { return demand.blocks; });
   constexpr int kMaxShare = kMaxCount / 2;
   int share = static_cast<int>(fminf(static_cast<float>(blocks) / schedule.workers + 1, kMaxShare));
   const auto partials_of = [&](const Demand& demand) {
@@ -138,24 +157,19 @@ __global__ void __launch_bounds__(kThreads)
     return atomicAdd(&ranks[rank_of(demand, splits)], Count{1} << 32 | demand.tiles * splits);
   };
 
-  // Offsets that overlap can claim more than the whole batch has room for: then nothing runs.
-  if (planner.sum([](const Demand& demand) { return demand.rows; }) > p.query_tokens() * p.heads) {
-    if (threadIdx.x == 0) *schedule.metadata.totals = {};
-    planner.for_each([&](int index, const Demand&) { schedule.metadata.splits[index] = {}; });
-    return;
-  }
-  while (planner.sum(partials_of) > schedule.partials.capacity) share *= 2;
+  while (balancer.sum(partials_of) > schedule.partials.capacity) share *= 2;
 
-  planner.for_each([&](int index, const Demand& demand) {
+  balancer.for_each([&](int index, const Demand& demand) {
     const int splits = demand.splits(p, schedule, share);
     const Count first_partial = splits > 1 ? atomicAdd(&partial_rows, partials_of(demand)) : 0;
-    schedule.metadata.splits[index] = {demand.s, static_cast<int64_t>(first_partial), splits};
+    schedule.metadata.allotments[index] = {demand.queries, splits,
+                                           static_cast<int64_t>(first_partial)};
     entry_of(demand, splits);
   });
   __syncthreads();
   if (threadIdx.x < kWarpSize) *schedule.metadata.totals = accumulate(ranks);
   __syncthreads();
-  planner.for_each([&](int index, const Demand& demand) {
+  balancer.for_each([&](int index, const Demand& demand) {
     const Count place = entry_of(demand, demand.splits(p, schedule, share));
     schedule.metadata.entries[place >> 32] = {static_cast<int>(place), index};
   });

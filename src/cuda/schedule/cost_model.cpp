@@ -24,7 +24,7 @@ class CostModel {
         tile_stats_(tile_stats),
         runs_in_rounds_(tile_stats.is_even() && (shape.has_equal_tiles || !p.is_ragged())) {
     const Sequence s = typical_sequence(p);
-    const KeyRange read{window_of(p, s, 0).lo, window_of(p, s, s.queries - 1).hi};
+    const KeyRange read = Tiling::window(p, s);
     const double rows = static_cast<double>(p.query_tokens()) * p.heads;
     const double bytes =
         static_cast<double>(read.size() * bytes_per_key(p)) * p.kv_heads * p.batch +

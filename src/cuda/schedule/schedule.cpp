@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "core/step.hpp"
+#include "cuda/runtime/faults.hpp"
 #include "cuda/runtime/runtime.hpp"
 #include "cuda/schedule/tile_stats.hpp"
 
@@ -34,7 +35,7 @@ void lay_out_plan(const Problem& p, Schedule& schedule, Carver& carver) {
   schedule.counter = carver.take<uint32_t>(1);
   if (schedule.jobs > 0) return;
   schedule.metadata = {carver.take<Metadata::Totals>(1), carver.take<Metadata::Entry>(p.batch),
-                       carver.take<Split>(p.batch)};
+                       carver.take<Allotment>(p.batch)};
 }
 
 Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& carver) {
@@ -58,9 +59,9 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& c
     if (splits > 1) {
       schedule.whole_sequences = tile_stats.whole_sequences;
       partials.capacity =
-          int64_t{p.batch - tile_stats.whole_sequences} * p.max_queries * p.heads * splits;
+          int64_t{p.batch - tile_stats.whole_sequences} * planned_queries(p) * p.heads * splits;
     }
-    schedule.row_tiles = schedule.tiling.row_tiles(p.max_queries);
+    schedule.row_tiles = schedule.tiling.row_tiles(planned_queries(p));
     if (is_static) schedule.workers = static_split_workers(p, shape, splits);
     schedule.workers = std::min(schedule.workers, schedule.jobs);
     const bool is_even = tile_stats.is_even() && !p.key_ranges;
@@ -76,13 +77,19 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& c
   return schedule;
 }
 
+/// Keys past a sequence's end, and those that a query does not list, arrive as zeros.
+bool loads_hidden_keys(const Problem& p) {
+  const bool has_window = p.before != kUnbounded || p.after != kUnbounded;
+  return !p.lists_keys() && (has_window || p.key_ranges || p.mask || p.bias);
+}
+
 Step::State::Kind kind_of(const Problem& p, const Schedule& schedule, const Context& context) {
   const auto address = [](const void* pointer) { return reinterpret_cast<int64_t>(pointer); };
   const Tiling& tiling = schedule.tiling;
   // A graph has to make its own schedule, since it is replayed with other lengths.
   Step::State::Kind kind{p.device.index, address(context.stream), capture_id(context)};
-  kind.insert(kind.end(), {p.batch, p.heads, p.kv_heads, p.max_queries, p.max_keys, p.q.token_count,
-                           p.k.token_count});
+  kind.insert(kind.end(), {p.batch, p.heads, p.kv_heads, p.max_queries, p.expected_queries,
+                           p.max_keys, p.q.token_count, p.k.token_count});
   kind.insert(kind.end(), {p.before, p.after, p.has_q_start, p.q_start, p.batch_invariant});
   kind.insert(kind.end(), {tiling.slabs, tiling.slab_queries, tiling.slab_heads.value(),
                            tiling.block_keys.value(), tiling.key_alignment.value()});
@@ -108,6 +115,7 @@ void balance_once(const Problem& p, Schedule& schedule, Step::State& step, const
   if (memory == nullptr) return balance(p, schedule, context);
   Carver carver(memory);
   lay_out_plan(p, schedule, carver);
+  schedule.metadata.is_reused = true;
   balance(p, schedule, context);
   step.schedules.emplace(kind, memory);
 }
@@ -140,6 +148,8 @@ Schedule begin_schedule(const Problem& p, const TileShape& shape, int splits, st
                         const Context& context) {
   Carver carver(workspace);
   Schedule schedule = lay_out(p, shape, splits, carver);
+  schedule.loads_hidden_keys = loads_hidden_keys(p);
+  schedule.fault_flag = fault_flag(p.device);
   if (schedule.counter == nullptr) return schedule;
   if (context.step == nullptr) {
     balance(p, schedule, context);

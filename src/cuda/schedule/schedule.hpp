@@ -2,8 +2,8 @@
 // (query, head) pairs that share a key head, against some blocks of keys.
 #pragma once
 
+#include "core/faults.hpp"
 #include "core/route.hpp"
-#include "core/sequence.hpp"
 
 namespace foveal::cuda {
 
@@ -103,6 +103,10 @@ struct Tiling {
   [[nodiscard]] FOVEAL_SHARED int chunk_start(int chunk) const {
     return chunk * chunk_keys.value();
   }
+  /// The keys in the windows of all of a sequence's queries.
+  [[nodiscard]] FOVEAL_SHARED static KeyRange window(const Problem& p, const Sequence& s) {
+    return {window_of(p, s, 0).lo, window_of(p, s, s.queries - 1).hi};
+  }
   /// The chunks of a batch-invariant sum that `keys` touches, as a range of chunk numbers.
   [[nodiscard]] FOVEAL_SHARED KeyRange chunks(KeyRange keys) const {
     const int first = chunk_keys.quotient(keys.lo);
@@ -119,15 +123,17 @@ struct Partials {
   int64_t capacity = 0;
 };
 
-/// A sequence, and how its keys are split. Metadata keeps the sequence that it was made for, so it
-/// stays within bounds even if the index arrays change under it.
-struct Split {
-  Sequence sequence;
+/// What a schedule has set aside for a sequence. It may have been made for other lengths, by a low
+/// `max_q` or a stale `Step`, so kernels hold it against the sequence as it is (`splits_of`).
+struct Allotment {
+  /// The queries that it has jobs and partial rows for.
+  int queries = 0;
+  /// Into how many parts split-KV cuts the keys.
+  int splits = 1;
   int64_t first_partial = 0;
-  int count = 1;
 };
 
-/// A ragged batch's plan, which `balance` writes on the device.
+/// A ragged batch's scheduler metadata, which `balance` writes on the device.
 struct Metadata {
   struct Entry {
     int first_job;
@@ -140,8 +146,10 @@ struct Metadata {
   };
 
   Totals* totals = nullptr;
-  Entry* entries = nullptr;  ///< From the costliest jobs to the cheapest.
-  Split* splits = nullptr;   ///< By sequence.
+  Entry* entries = nullptr;         ///< From the costliest jobs to the cheapest.
+  Allotment* allotments = nullptr;  ///< By sequence.
+  /// Whether later calls reuse it. Even an empty sequence then gets jobs, in case it has grown.
+  bool is_reused = false;
 };
 
 /// A job is one row tile with one split of its keys.
@@ -160,7 +168,15 @@ struct Schedule {
   /// Deals jobs of unequal cost. It is back at zero when all are dealt. Null deals them in turn.
   uint32_t* counter = nullptr;
   Partials partials{};
+  /// Whether a block can hold keys that some of the tile's rows must not see.
+  bool loads_hidden_keys = false;
+  FaultCode* fault_flag = nullptr;
 };
+
+/// The queries of the longest sequence that a schedule without metadata has jobs for.
+FOVEAL_SHARED int planned_queries(const Problem& p) {
+  return p.expected_queries > 1 ? p.expected_queries : 1;
+}
 
 /// Whether the values are the keys' first channels.
 bool shares_values(const Problem& p);

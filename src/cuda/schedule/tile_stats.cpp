@@ -12,13 +12,14 @@ constexpr int kLeastChunkKeys = 2048;
 
 /// No more than there are: TMA is slow to fill in rows that are out of bounds.
 int queries_per_slab(const Problem& p, const TileShape& shape, int heads) {
-  return std::min({shape.slab_rows / heads, shape.most_queries, std::max(p.max_queries, 1)});
+  return std::min({shape.slab_rows / heads, shape.most_queries, planned_queries(p)});
 }
 
 /// The heads of a group that share a slab: as many as possible without leaving rows idle.
 int heads_per_slab(const Problem& p, const TileShape& shape) {
   const auto slabs_with = [&](int heads) {
-    return int64_t{p.group() / heads} * ceil_div(p.max_queries, queries_per_slab(p, shape, heads));
+    return int64_t{p.group() / heads} *
+           ceil_div(planned_queries(p), queries_per_slab(p, shape, heads));
   };
   int best = 1;
   for (int heads = 2; heads <= std::min(p.group(), shape.slab_rows); ++heads) {
@@ -40,9 +41,9 @@ int64_t bytes_per_key(const Problem& p) {
 
 Sequence typical_sequence(const Problem& p) {
   const int batch = std::max(p.batch, 1);
-  const int queries = p.q_offsets ? ceil_div(p.q.token_count, batch) : p.max_queries;
+  const int queries = p.q_offsets ? ceil_div(p.q.token_count, batch) : planned_queries(p);
   const int keys = p.kv_offsets ? ceil_div(p.k.token_count, batch) : p.max_keys;
-  Sequence s{.queries = std::max(std::min(queries, p.max_queries), 1), .keys = keys};
+  Sequence s{.queries = std::max(std::min(queries, planned_queries(p)), 1), .keys = keys};
   s.q_start = p.has_q_start ? p.q_start : s.keys - s.queries;
   return s;
 }
@@ -71,7 +72,7 @@ bool has_use_for_metadata(const Problem& p, const TileShape& shape) {
 
 bool can_split_statically(const Problem& p, const TileShape& shape) {
   return has_use_for_metadata(p, shape) && !p.batch_invariant &&
-         tiling_of(p, shape).row_tiles(p.max_queries) == 1;
+         tiling_of(p, shape).row_tiles(planned_queries(p)) == 1;
 }
 
 int static_split_workers(const Problem& p, const TileShape& shape, int splits) {

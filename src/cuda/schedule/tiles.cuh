@@ -39,6 +39,50 @@ struct alignas(16) Tile {
   FOVEAL_DEVICE bool is_partial() const { return pauses | (first_partial >= 0); }
 };
 
+/// The cursor over a tile's blocks of `Keys` keys, for every loop that loads or multiplies them:
+///
+///     for (KeyBlocks<Keys> block(tile); block; block.advance()) use(block.first_key());
+template <int Keys>
+class KeyBlocks {
+ public:
+  KeyBlocks() = default;
+  /// All lanes of a warp call this together.
+  FOVEAL_DEVICE explicit KeyBlocks(const Tile& tile)
+      : first_key_(uniform(tile.first_key)), left_(uniform(tile.blocks)) {}
+
+  /// For loads that run ahead of the cursor: where the tile's `index`th block starts.
+  FOVEAL_DEVICE static int first_key_of(const Tile& tile, int index) {
+    return tile.first_key + index * Keys;
+  }
+
+  FOVEAL_DEVICE explicit operator bool() const { return left_ > 0; }
+  FOVEAL_DEVICE int first_key() const { return first_key_; }
+  /// The blocks from this one to the tile's end.
+  FOVEAL_DEVICE int left() const { return left_; }
+  FOVEAL_DEVICE bool is_last() const { return left_ == 1; }
+
+  FOVEAL_DEVICE void advance() {
+    first_key_ += Keys;
+    --left_;
+  }
+
+ private:
+  int first_key_ = 0;
+  int left_ = 0;
+};
+
+/// The rows of a block that hold real values. The others may hold NaN that nobody wrote, as past
+/// the sequence's end or in padding, and kernels that load whole blocks zero them.
+FOVEAL_DEVICE KeyRange written_rows(const Problem& p, const Tile& tile, int first_key) {
+  if (!p.key_ranges || p.lists_keys()) return {0, tile.sequence.keys - first_key};
+  return {tile.keys.lo - first_key, tile.keys.hi - first_key};
+}
+
+template <int Keys>
+FOVEAL_DEVICE bool is_whole_block(KeyRange rows) {
+  return rows.lo <= 0 && rows.hi >= Keys;
+}
+
 /// A row past the end of the queries stands in for the last one, so that it is safe to read with.
 struct Row {
   int query;
@@ -69,11 +113,21 @@ FOVEAL_DEVICE int64_t partial_index(const Problem& p, const Tile& tile, const Ro
   return tile.first_partial + int64_t{row.query} * p.heads + row.head;
 }
 
-FOVEAL_DEVICE Split split_of(const Problem& p, const Schedule& schedule, int sequence) {
-  if (schedule.metadata.splits != nullptr) return schedule.metadata.splits[sequence];
+FOVEAL_DEVICE Allotment allotment_of(const Problem& p, const Schedule& schedule, int sequence) {
+  if (schedule.metadata.allotments != nullptr) return schedule.metadata.allotments[sequence];
   const int64_t split_before = sequence - schedule.whole_sequences;
-  return {sequence_of(p, sequence), split_before * schedule.splits * p.max_queries * p.heads,
-          split_before < 0 ? 1 : schedule.splits};
+  return {planned_queries(p), split_before < 0 ? 1 : schedule.splits,
+          split_before * schedule.splits * planned_queries(p) * p.heads};
+}
+
+/// Into how many parts a sequence's keys are cut. One that has outgrown its allotment has no room
+/// for partial results, and is not split.
+FOVEAL_DEVICE int splits_of(const Problem& p, const Tiling& tiling, const Sequence& s,
+                            const Allotment& allotment) {
+  if (s.queries > allotment.queries) return 1;
+  const bool lacks_chunks =
+      p.batch_invariant && tiling.chunks(Tiling::window(p, s)).size() > allotment.splits;
+  return lacks_chunks ? 1 : allotment.splits;
 }
 
 struct Digit {
@@ -120,7 +174,7 @@ class TileWalk {
   FOVEAL_DEVICE bool next(Tile& tile) {
     const bool continues = ticket_ >= 0 && tile.pauses;
     for (bool is_open = continues; !is_open; is_open = open_job(tile)) {
-      ticket_ = next_ticket();
+      if (lap_ == 0) ticket_ = next_ticket();
       if (ticket_ >= totals_.jobs) return false;
     }
     const Tiling& tiling = schedule_.tiling;
@@ -178,7 +232,7 @@ class TileWalk {
     }
   }
 
-  /// Returns whether it has rows. Without metadata, packed queries may end before a job.
+  /// Returns whether it has rows: packed queries may end before a job.
   FOVEAL_DEVICE bool open_job(Tile& tile) {
     const Tiling& tiling = schedule_.tiling;
     int job = job_of_ticket();
@@ -187,31 +241,45 @@ class TileWalk {
     const bool is_whole = job < whole_heads * row_tiles;
     const int heads_before = is_whole ? 0 : whole_heads;
     int heads = is_whole ? whole_heads : p_.batch * p_.kv_heads - whole_heads;
-    Split split{.count = is_whole ? 1 : schedule_.splits};
+    Allotment allotment{.splits = is_whole ? 1 : schedule_.splits};
+    int sequence = 0;
     job -= heads_before * row_tiles;
     const bool has_metadata = schedule_.metadata.entries != nullptr;
     if (has_metadata) {
       const Metadata::Entry entry = entry_of(job);
-      split = split_of(p_, schedule_, entry.sequence);
+      sequence = entry.sequence;
+      allotment = allotment_of(p_, schedule_, sequence);
       job -= entry.first_job;
       heads = p_.kv_heads;
-      row_tiles = tiling.row_tiles(split.sequence.queries);
+      row_tiles = tiling.row_tiles(max(allotment.queries, 1));
     }
 
     // Sections of heads, the short one first. In a section the last rows, which see most, go first.
-    const int jobs_per_head = row_tiles * split.count;
+    const int jobs_per_head = row_tiles * allotment.splits;
     const int head_from_end = heads - 1 - take_digit(job, jobs_per_head).rest;
     const int section_end = heads - head_from_end + tiling.section_heads.remainder(head_from_end);
     const int first_head = max(section_end - tiling.section_heads.value(), 0);
     const auto [head_in_section, job_of_head] =
         take_digit(job - first_head * jobs_per_head, section_end - first_head);
-    const auto [part, tiles_after] = take_digit(job_of_head, split.count);
+    const auto [part, tiles_after] = take_digit(job_of_head, allotment.splits);
     const int head = heads_before + first_head + head_in_section;
-    const int row_tile = row_tiles - 1 - tiles_after;
+    int row_tile = row_tiles - 1 - tiles_after;
 
-    if (!has_metadata) split = split_of(p_, schedule_, tiling.kv_heads.quotient(head));
-    if (tiling.first_query(row_tile * tiling.slabs) >= split.sequence.queries) return false;
-    tile.sequence = split.sequence;
+    if (!has_metadata) {
+      sequence = tiling.kv_heads.quotient(head);
+      allotment = allotment_of(p_, schedule_, sequence);
+    }
+    tile.sequence = sequence_of(p_, sequence);
+    const auto has_rows = [&](int index) {
+      return tiling.first_query(index * tiling.slabs) < tile.sequence.queries;
+    };
+    const int splits = splits_of(p_, tiling, tile.sequence, allotment);
+    if (splits != allotment.splits || tile.sequence.queries > allotment.queries) [[unlikely]] {
+      // The head's jobs share out its row tiles, in as many laps as that takes.
+      row_tile = job_of_head + lap_ * jobs_per_head;
+      lap_ = has_rows(row_tile + jobs_per_head) ? lap_ + 1 : 0;
+    }
+    if (!has_rows(row_tile)) return false;
     tile.worker = worker_;
     tile.is_only_reader = row_tiles == 1 && !p_.indices;
     const auto saturated = [&](int64_t offset) {
@@ -228,9 +296,10 @@ class TileWalk {
     }
     tile.first_partial = -1;
     remaining_ = keys_of(tile.sequence, row_tile);
-    if (split.count > 1) {
-      tile.first_partial = split.first_partial + int64_t{part} * tile.sequence.queries * p_.heads;
-      remaining_ = share_of(p_, tiling, remaining_, part, split.count);
+    if (splits > 1) {
+      tile.first_partial =
+          allotment.first_partial + int64_t{part} * tile.sequence.queries * p_.heads;
+      remaining_ = share_of(p_, tiling, remaining_, part, splits);
     }
     if (remaining_.empty()) remaining_ = {};
     return true;
@@ -257,6 +326,8 @@ class TileWalk {
   bool is_backwards_ = false;
   Metadata::Totals totals_;
   int ticket_ = -1;
+  /// Nonzero while a ticket has further row tiles, of a sequence that has outgrown its allotment.
+  int lap_ = 0;
   /// The job's keys that no tile has covered yet.
   KeyRange remaining_;
 };

@@ -72,7 +72,7 @@ class Gatherer {
     };
     if (lane_index() < kRows) {
       find_row<C::kKeys>(args_.source, listing_, tile, first_key + first_row() + lane_index(),
-                         !of_keys_, note);
+                         !of_keys_, args_.schedule.fault_flag, note);
     }
     const uint32_t found = __ballot_sync(kWholeWarp, row != nullptr);
     if (of_keys_) list(found);

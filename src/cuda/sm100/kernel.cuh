@@ -26,8 +26,7 @@ __global__ void __launch_bounds__(C::kMostThreads, 1)
   fence_before_sync();
   sync_block();
   fence_after_sync();
-  // Any sooner, and the next kernel could take the columns and then wait for this one.
-  admit_next_kernel();
+  // This admits the next kernel. Any sooner, it could take the columns and then wait for this one.
   if (warp != kDrawingWarp) await_previous_kernel();
 
   if (warp == kDrawingWarp) {
@@ -43,6 +42,8 @@ __global__ void __launch_bounds__(C::kMostThreads, 1)
                           gridDim.x * kWarpSize);
       __syncwarp();
     }
+    report_layout_faults(args.source, blockIdx.x * C::kScorers + warp - kFirstScorer,
+                         gridDim.x * C::kScorers, args.schedule.fault_flag);
     Scorer<C>(args, shared, tensor_memory.address(), warp - kFirstScorer).run();
   } else if constexpr (C::kCanGather) {
     Gatherer<C>(args, shared, warp - C::kFirstGatherer).run();

@@ -49,9 +49,9 @@ template <class C, class Load>
 FOVEAL_DEVICE void for_each_block(Storage<C>& shared, bool asks, Load load) {
   constexpr int kBlocksOfNotice = 4;
   shared.for_each_tile([&](const Tile& tile, int blocks) {
-    for (int block = 0; block < blocks; ++block) {
-      if (asks && block == max(blocks - kBlocksOfNotice, 0)) arrive(shared.tile_wanted);
-      load(tile, tile.first_key + block * C::kKeys);
+    for (KeyBlocks<C::kKeys> block(tile); block; block.advance()) {
+      if (asks && block.left() == min(blocks, kBlocksOfNotice)) arrive(shared.tile_wanted);
+      load(tile, block.first_key());
     }
   });
 }
@@ -70,12 +70,13 @@ class Loader {
 
   FOVEAL_DEVICE void run() {
     const Problem& p = args_.problem;
-    // What follows a sequence may be NaN, which even a weight of zero would let through.
-    const bool cleans = (!of_keys_ || args_.shares_values) && (p.kv_lengths || p.kv_offsets);
+    // Past the end of a dense array TMA writes the zeros itself.
+    const bool cleans =
+        (!of_keys_ || args_.shares_values) && (p.kv_lengths || p.kv_offsets || p.key_ranges);
     for_each_block(shared_, of_keys_, [&](const Tile& tile, int first_key) {
       find_boxes(tile, first_key);
-      const int rows = uniform(tile.sequence.keys - first_key);
-      if (cleans && rows < C::kKeys) return load_tail(tile, rows);
+      const KeyRange written = written_rows(p, tile, first_key);
+      if (cleans && !uniform(is_whole_block<C::kKeys>(written))) return load_tail(tile, written);
       for_each_slot(stream_, at_, [&](Place slot, int channel) {
         await(shared_.empty[slot.panel], slot.parity ^ 1);
         expect(shared_.full[slot.panel], stream_.slot_panels);
@@ -120,8 +121,8 @@ class Loader {
     __syncwarp();
   }
 
-  /// Loads a block and zeroes it from `rows` on.
-  FOVEAL_DEVICE void load_tail(const Tile& tile, int rows) {
+  /// Loads a block and zeroes the rows that are not `written`.
+  FOVEAL_DEVICE void load_tail(const Tile& tile, KeyRange written) {
     Place first = at_;
     expect(shared_.tail_landed, stream_.block_panels);
     for_each_slot(stream_, at_, [&](Place slot, int channel) {
@@ -131,7 +132,7 @@ class Loader {
     await(shared_.tail_landed, tails_.next(0));
     for_each_slot(stream_, first, [&](Place slot, int /*channel*/) {
       for (int panel = 0; panel < stream_.slot_panels; ++panel) {
-        zero_rows(shared_.panels[slot.panel + panel], rows);
+        zero_rows_outside(shared_.panels[slot.panel + panel], written);
       }
       arrive(shared_.full[slot.panel]);
     });

@@ -23,10 +23,10 @@ class Scorer {
       const bool has_second = C::kSlabs > 1 && uniform(tile.slabs) > 1;
       Slab first = open(tile, 0);
       Slab second = open(tile, 1);
-      int first_key = uniform(tile.first_key);
-      for (int block = 0; block < blocks; ++block, first_key += C::kKeys) {
-        step(tile, first, first_key, block == 0);
-        if (has_second) step(tile, second, first_key, block == 0);
+      for (KeyBlocks<C::kKeys> block(tile); block; block.advance()) {
+        const bool is_first = block.left() == blocks;
+        step(tile, first, block.first_key(), is_first);
+        if (has_second) step(tile, second, block.first_key(), is_first);
       }
 #pragma unroll 1
       for (int slab = 0; slab <= (has_second ? 1 : 0); ++slab) {
@@ -61,7 +61,7 @@ class Scorer {
     return {slab,
             slab < C::kSlabs && __any_sync(kWholeWarp, rows[0].exists),
             {visible_keys(p_, tile, rows[0]), visible_keys(p_, tile, rows[1])},
-            OnlineSoftmax(args_.general_scores ? 1 : p_.scale)};
+            OnlineSoftmax(args_.general_scores ? 1 : p_.scale, kProbRange<T>)};
   }
 
   FOVEAL_DEVICE void step(const Tile& tile, Slab& slab, int first_key, bool is_first_block) {

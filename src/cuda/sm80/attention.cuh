@@ -50,21 +50,24 @@ class Attention {
     open_rows();
     if (has_dot_scales()) find_dot_scales();
     if constexpr (C::kKeepsSplitQueries) Products::split_queries(pipeline_.await_queries());
-    const int blocks = uniform(tile_.blocks);
-    int first_key = uniform(tile_.first_key);
-    for (int block = 0; block < blocks; ++block, first_key += C::kKeys) {
+    int index = 0;
+    for (KeyBlocks<C::kKeys> block(tile_); block; block.advance(), ++index) {
+      // S = Q K^T
       typename Products::Scores scores[C::kFragments] = {};
-      const Matrix keys = pipeline_.await_keys(block);
+      const Matrix keys = pipeline_.await_keys(index);
       Products::multiply_keys(scores, pipeline_.queries(), keys, args_.k);
 
-      const std::byte* values = pipeline_.await_values(block);
-      adjust(scores, first_key);
+      // P = exp(S - m)
+      const std::byte* values = pipeline_.await_values(index);
+      adjust(scores, block.first_key());
       typename Products::Probs probs[C::kFragments];
       FOVEAL_UNROLL
       for (int f = 0; f < C::kFragments; ++f) {
         probs[f].expect(args_.v);
         rows_[f].softmax.update(scores[f], probs[f], output_[f]);
       }
+
+      // O += P V
       Products::multiply_values(output_, probs, values, args_.v);
     }
     close_rows();
@@ -75,7 +78,7 @@ class Attention {
 
   /// A fragment's rows.
   struct RowState {
-    OnlineSoftmax softmax{1};
+    OnlineSoftmax softmax{1, ProbRange::f32};
     Row places[2];
     /// What the dot products with a quantized cache lack.
     float dot_scales[2] = {1, 1};
@@ -83,6 +86,11 @@ class Attention {
 
   FOVEAL_DEVICE bool has_general_scores() const {
     return C::kTakesScoreOptions && args_.general_scores;
+  }
+  /// fp8 values are multiplied as f16, whatever q's type.
+  FOVEAL_DEVICE ProbRange prob_range() const {
+    return !C::kIsSplit && C::format(args_.v) == Format::fp8 ? ProbRange::f16
+                                                             : kProbRange<typename C::T>;
   }
   FOVEAL_DEVICE int first_row(int f) const { return pipeline_.first_row() + f * kFragmentRows; }
 
@@ -118,7 +126,7 @@ class Attention {
     FOVEAL_UNROLL
     for (int f = 0; f < C::kFragments; ++f) {
       RowState& state = rows_[f];
-      state.softmax = OnlineSoftmax(has_general_scores() ? 1 : p_.scale);
+      state.softmax = OnlineSoftmax(has_general_scores() ? 1 : p_.scale, prob_range());
       FOVEAL_UNROLL
       for (int row = 0; row < 2; ++row) {
         state.places[row] = place_of(f, row);
@@ -128,15 +136,6 @@ class Attention {
     }
     seen_by_all_ = {__reduce_max_sync(kWholeWarp, common.lo),
                     __reduce_min_sync(kWholeWarp, common.hi)};
-  }
-
-  FOVEAL_DEVICE void add_key_dots(typename Products::Scores& dots) const {
-    const auto dot_of = [&](const Row& row) {
-      const Slot slot = query_slot(p_, tile_.sequence, row.query);
-      return load<float>(p_.qkv_bias.key_dots.at(slot.outer, slot.token, row.head));
-    };
-    const float terms[2] = {dot_of(rows_[0].places[0]), dot_of(rows_[0].places[1])};
-    dots.for_each([&](int row, int, float& x) { x = __fadd_rn(x, terms[row]); });
   }
 
   /// From dot products to scores.
@@ -149,7 +148,7 @@ class Attention {
       }
     }
     if (has_general_scores()) {
-      if (p_.qkv_bias.key_dots) add_key_dots(scores[0]);
+      if (p_.qkv_bias.key_dots) add_key_dots(scores[0], p_, tile_.sequence, rows_[0].places);
       apply_score_options<typename C::T>(scores[0], p_, tile_.sequence, rows_[0].places, first_key);
     }
     if (first_key >= seen_by_all_.lo && first_key + C::kKeys <= seen_by_all_.hi) return;
@@ -171,7 +170,8 @@ class Attention {
         output_[f].for_each([&](int, int, float& x) { x = __fmul_rn(x, scale); });
       }
       const RowStats totals[2] = {rows_[f].softmax.stats(0), rows_[f].softmax.stats(1)};
-      finish_rows<typename C::T>(output_[f], totals, p_, args_.schedule, tile_, {first_row(f)},
+      finish_rows<typename C::T>(output_[f], totals, p_, args_.schedule, tile_,
+                                 {.first_row = first_row(f), .first_value = args_.v.first_channel},
                                  C::kIsFixed || args_.aligned_output);
     }
   }

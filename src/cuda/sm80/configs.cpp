@@ -86,7 +86,7 @@ std::vector<WorkerConfig> configs_for(const Problem& p, Family family) {
       if (configs.empty() || configs.back().number() != config.number()) configs.push_back(config);
     }
   };
-  const int64_t rows = int64_t{p.max_queries} * p.group();
+  const int64_t rows = int64_t{planned_queries(p)} * p.group();
   if (family != Family::prefill || p.batch_invariant) {
     const bool works_alone =
         family == Family::short_sequences || rows <= kFragmentRows || p.q_offsets;

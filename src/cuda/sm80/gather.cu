@@ -1,7 +1,9 @@
 // Attention over the keys that `indices` or `extra` lists. Queries share no keys, so a warp takes
 // one row, on the ordinary cores.
 #include "cuda/ops/row_kernel.cuh"
-#include "cuda/schedule/schedule.hpp"
+#include "cuda/runtime/faults.hpp"
+#include "cuda/schedule/faults.cuh"
+#include "cuda/schedule/tiles.cuh"
 #include "cuda/sm80/gather.hpp"
 #include "cuda/softmax/row_stats.cuh"
 
@@ -33,22 +35,29 @@ FOVEAL_DEVICE Sequence sequence_at(const Problem& p, Slot slot) {
 
 class GatheredRow {
  public:
-  FOVEAL_DEVICE GatheredRow(const Problem& p, const Sequence& s, int query, int head)
-      : p_(p), s_(s), query_(query), head_(head), kv_head_(head / p.group()) {}
+  FOVEAL_DEVICE GatheredRow(const Problem& p, const Sequence& s, int query, int head,
+                            FaultCode* fault_flag)
+      : p_(p),
+        s_(s),
+        fault_flag_(fault_flag),
+        query_(query),
+        head_(head),
+        kv_head_(head / p.group()) {}
 
   /// `q` and `output` are the warp's own rows in shared memory.
   FOVEAL_DEVICE void attend(float* q, float* output) const {
     const Slot slot = query_slot(p_, s_, query_);
     for_each_channel(p_.d, [&](int c) { q[c] = p_.q.number(slot, head_, c); });
     for_each_channel(p_.dv, [&](int c) { output[c] = 0; });
+    if (head_ == 0)
+      report(find_listed_fault(p_, s_, query_, {lane_index(), kWarpSize}), fault_flag_);
     RowStats stats;
     const KeyRange visible = visible_keys(p_, s_, query_);
     const KeyRange entries = p_.indices ? KeyRange{0, p_.index_count} : visible;
     for (int first = entries.lo; first < entries.hi; first += kWarpSize) {
       int key = first + lane_index();
       if (p_.indices) key = key < entries.hi ? p_.indices.integer(slot.outer, slot.token, key) : -1;
-      if (!visible.contains(key) || (p_.mask && !p_.mask.flag(s_.index, head_, query_, key)))
-        key = -1;
+      if (!visible.contains(key) || is_masked(key)) key = -1;
       stats = add_keys(p_.k, p_.v, key, key < 0 ? Slot{} : key_slot(p_, s_, key), q, output, stats);
     }
     const Extra& extra = p_.extra;
@@ -68,6 +77,11 @@ class GatheredRow {
   }
 
  private:
+  FOVEAL_DEVICE bool is_masked(int key) const {
+    return (p_.mask && !p_.mask.flag(s_.index, head_, query_, key)) ||
+           (p_.bias && p_.bias.number(s_.index, head_, query_, key) == -kInfinity);
+  }
+
   /// Joins one key from each lane into the row. -1 is none.
   FOVEAL_DEVICE RowStats add_keys(const Rows& k, const Rows& v, int key, Slot own, const float* q,
                                   float* output, RowStats earlier) const {
@@ -117,19 +131,24 @@ class GatheredRow {
 
   const Problem& p_;
   const Sequence& s_;
+  FaultCode* fault_flag_;
   int query_;
   int head_;
   int kv_head_;
 };
 
-__global__ void __launch_bounds__(kRowThreads) gather_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kRowThreads)
+    gather_kernel(const __grid_constant__ ScheduledProblem args) {
+  const Problem& p = args.problem;
+  FaultCode* const fault_flag = args.schedule.fault_flag;
   __shared__ float rows[kRowWarps][2][kMaxHeadSize];
   await_previous_kernel();
+  report_layout_faults(p, row_warp(), row_warps(), fault_flag);
   for_each_row(p.q, p.heads, [&](Slot slot, int head) {
     const Sequence s = sequence_at(p, slot);
     const int query = slot.token - s.first_query;
     if (query < 0 || query >= s.queries) return;
-    GatheredRow(p, s, query, head).attend(rows[warp_index()][0], rows[warp_index()][1]);
+    GatheredRow(p, s, query, head, fault_flag).attend(rows[warp_index()][0], rows[warp_index()][1]);
   });
 }
 
@@ -137,11 +156,13 @@ __global__ void __launch_bounds__(kRowThreads) gather_kernel(const __grid_consta
 
 void launch_gather(const Problem& p, const Context& context) {
   const DeviceScope scope(p.device);
+  const Schedule schedule{.tiling = {}, .fault_flag = fault_flag(p.device)};
   if (p.batch > 0) {
-    launch(gather_kernel, p, grid_for_rows(row_count(p.q, p.heads), p.device), p.device, context);
+    launch(gather_kernel, {p, schedule}, grid_for_rows(row_count(p.q, p.heads), p.device), p.device,
+           context);
   }
   // With no split keys this only zeroes the padding.
-  finish_schedule(p, Schedule{}, context);
+  finish_schedule(p, schedule, context);
 }
 
 }  // namespace foveal::cuda::sm80

@@ -1,28 +1,9 @@
 // Ampere's matrix and copy instructions, one function each.
 #pragma once
 
-#include "cuda/ptx/ptx.cuh"
+#include "cuda/ptx/mma.cuh"
 
 namespace foveal::cuda::sm80 {
-
-/// `sum += a * b` for 16 rows and 8 columns, over 16 elements of f16 or bf16, or 8 of TF32.
-template <class T>
-FOVEAL_DEVICE void multiply_add(float* sum, const uint32_t* a, uint32_t b0, uint32_t b1) {
-#define FOVEAL_MMA(shape, type)                                \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type  \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "    \
-      "{%0, %1, %2, %3};"                                      \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<T, Half>) {
-    FOVEAL_MMA("m16n8k16", "f16");
-  } else if constexpr (std::is_same_v<T, BFloat>) {
-    FOVEAL_MMA("m16n8k16", "bf16");
-  } else {
-    FOVEAL_MMA("m16n8k8", "tf32");
-  }
-#undef FOVEAL_MMA
-}
 
 /// An 8x8 matrix of 16-bit elements, two a lane.
 FOVEAL_DEVICE uint32_t transposed(uint32_t pair) {

@@ -1,4 +1,5 @@
 // The portable kernel, and the part of its instantiations that FOVEAL_PART names.
+#include "cuda/schedule/faults.cuh"
 #include "cuda/sm80/attention.cuh"
 
 namespace foveal::cuda::sm80 {
@@ -26,9 +27,12 @@ __global__ void __maxnreg__(C::kRegisters)
       if (lane_index() == 0) pipeline.tile() = tile;
     }
     pipeline.sync();
-    if (uniform(pipeline.tile().blocks) == 0) return;
+    if (uniform(pipeline.tile().blocks) == 0) break;
     Attention<C>(args, pipeline).run();
   }
+  // Last, when the index arrays are in the caches and most workers are only waiting for the rest.
+  if (warp == 0)
+    report_layout_faults(args.problem, worker, args.schedule.workers, args.schedule.fault_flag);
 }
 
 namespace {

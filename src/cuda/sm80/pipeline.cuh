@@ -130,7 +130,8 @@ class Pipeline {
       const std::byte* first = is_values ? first_value_ : first_key_;
       if constexpr (C::kWarps > 1) fetch_whole_block(first, rows, source, block, stage);
     } else if (block < uniform(tile().blocks)) {
-      const int key = tile().first_key + block * C::kKeys + warp_ * keys_per_warp() + lane_index();
+      const int key =
+          KeyBlocks<C::kKeys>::first_key_of(tile(), block) + warp_ * keys_per_warp() + lane_index();
       const bool exists = tile().keys.contains(key) && lane_index() < keys_per_warp();
       const Place own{exists ? slot_of(key) : Slot{}, tile().kv_head, exists};
       const Run run = own_keys(source, stage);

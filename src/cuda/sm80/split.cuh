@@ -8,20 +8,6 @@
 
 namespace foveal::cuda::sm80 {
 
-/// `x` is `high + low`, less the low bits of `low` that the tensor cores ignore.
-template <int Count>
-struct Halves {
-  uint32_t high[Count] = {};
-  uint32_t low[Count] = {};
-
-  /// Rounding one operand of each product keeps the product of the lows, left out, unbiased.
-  template <bool Rounds>
-  FOVEAL_DEVICE void set(int i, uint32_t bits) {
-    high[i] = (bits + (Rounds ? 0x1000U : 0)) & 0xFFFFE000U;
-    low[i] = __float_as_uint(__uint_as_float(bits) - __uint_as_float(high[i]));
-  }
-};
-
 template <class C>
 struct SplitProducts {
   using Scores = Fragment<C::kKeys>;
@@ -92,16 +78,6 @@ struct SplitProducts {
     return q;
   }
 
-  /// Three of the four products of the halves.
-  FOVEAL_DEVICE static void add_product(float* sum, const Halves<4>& a, uint32_t b0, uint32_t b1) {
-    Halves<2> b;
-    b.set<false>(0, b0);
-    b.set<false>(1, b1);
-    multiply_add<float>(sum, a.low, b.high[0], b.high[1]);
-    multiply_add<float>(sum, a.high, b.low[0], b.low[1]);
-    multiply_add<float>(sum, a.high, b.high[0], b.high[1]);
-  }
-
   /// Over the 16 channels from `byte` on.
   FOVEAL_DEVICE static void add_scores(Scores (&sums)[C::kFragments], Matrix queries, Matrix keys,
                                        int byte) {
@@ -118,7 +94,7 @@ struct SplitProducts {
         const Halves<4> q = load_queries(queries.down_first(f * kFragmentRows, byte + step * 32));
         FOVEAL_UNROLL
         for (int n = 0; n < C::kKeys / 8; ++n) {
-          add_product(sums[f].values + n * 4, q, k[n][step * 2], k[n][step * 2 + 1]);
+          add_split_product(sums[f].values + n * 4, q, k[n][step * 2], k[n][step * 2 + 1]);
         }
       }
     }

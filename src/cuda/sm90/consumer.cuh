@@ -30,14 +30,14 @@ class Consumer {
       open_tile(tile_at_);
       first_step();
       for (bool has_next = true; has_next;) {
-        OnlineSoftmax softmax =
-            kHasFp8 ? OnlineSoftmax(dot_scales_.units) : OnlineSoftmax(plain_scale());
+        OnlineSoftmax softmax = kHasFp8 ? OnlineSoftmax(dot_scales_.units, kRange)
+                                        : OnlineSoftmax(plain_scale(), kRange);
         output_.clear();
         while (true) {
           finish_scores();
           softmax.update(scores_, probs_, output_);
-          if (blocks_left_ == 0) break;
-          first_key_ += C::kKeys;
+          if (block_.is_last()) break;
+          block_.advance();
           step();
         }
 
@@ -57,7 +57,8 @@ class Consumer {
  protected:
   using T = typename C::T;
   static constexpr bool kHasFp8 = C::kFp8 != Fp8::none;
-  /// Among three or more, a warpgroup is ready before its turn.
+  static constexpr ProbRange kRange = kProbRange<typename C::Factor>;
+  /// With three or more warpgroups, each is ready before its turn, and can wait for V meanwhile.
   static constexpr bool kHasSlack = C::kSlabs > 2;
   static constexpr int kFirstPingPongBarrier = 1;
 
@@ -90,8 +91,8 @@ class Consumer {
   }
 
   FOVEAL_DEVICE Work await_tile(Cursor<kTileStages> at) {
-    blocks_left_ = shared_.await_tile(at);
-    if (blocks_left_ == 0) return Work::ended;
+    if (shared_.await_tile(at) == 0) return Work::ended;
+    block_ = KeyBlocks<C::kKeys>(shared_.tiles[at.stage]);
     return slab_ < uniform(shared_.tiles[at.stage].slabs) ? Work::some : Work::none;
   }
 
@@ -101,7 +102,7 @@ class Consumer {
     while ((work = await_tile(tile_at_)) == Work::none) {
       query_at_.advance();
       shared_.query_rings[slab_].skip(output_at_);
-      for (; blocks_left_ > 0; --blocks_left_) {
+      for (; block_; block_.advance()) {
         await_pingpong_turn();
         pass_pingpong_turn();
         if constexpr (!C::kHasOneRing) shared_.key_ring.skip(key_at_);
@@ -114,7 +115,7 @@ class Consumer {
 
   FOVEAL_DEVICE void open_tile(Cursor<kTileStages> at) {
     tile_ = &shared_.tiles[at.stage];
-    first_key_ = uniform(tile_->first_key);
+
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
       rows_[row] = row_of(schedule_.tiling, *tile_, first_row_ + row_in_warp(row));
@@ -168,13 +169,13 @@ class Consumer {
   FOVEAL_DEVICE void finish_scores() {
     if constexpr (kHasFp8) dot_scales_.apply_rest(scores_);
     if constexpr (C::kScores == Scores::general) {
-      apply_score_options<T>(scores_, p_, tile_->sequence, rows_, first_key_);
+      apply_score_options<T>(scores_, p_, tile_->sequence, rows_, block_.first_key());
     } else if constexpr (C::kScores == Scores::biased) {
       shared_.value_ring.await_full(value_at_);
       scale_and_add<T>(scores_, p_.scale, shared_.values[value_at_.stage].bias[slab_],
                        first_row_ % kSlabRows);
     }
-    hide_outside(scores_, visible_, first_key_);
+    hide_outside(scores_, visible_, block_.first_key());
   }
 
   FOVEAL_DEVICE void multiply_keys() {
@@ -186,8 +187,7 @@ class Consumer {
   FOVEAL_DEVICE void await_scores() {
     await_product<LaterProducts>(scores_);
     shared_.key_ring.release(key_at_);
-    --blocks_left_;
-    if (!C::kStagesOutput && blocks_left_ == 0) shared_.query_rings[slab_].release(output_at_);
+    if (!C::kStagesOutput && block_.is_last()) shared_.query_rings[slab_].release(output_at_);
   }
 
   FOVEAL_DEVICE void multiply_values() {
@@ -224,8 +224,7 @@ class Consumer {
 
   // The tile that `scores_` belongs to.
   const Tile* tile_ = nullptr;
-  int first_key_ = 0;
-  int blocks_left_ = 0;
+  KeyBlocks<C::kKeys> block_;
   Row rows_[2];
   KeyRange visible_[2];
   DotScales dot_scales_;

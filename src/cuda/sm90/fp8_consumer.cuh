@@ -98,17 +98,18 @@ class Fp8Consumer : Consumer<C> {
       this->open_tile(this->tile_at_);
       BlockSoftmax<kIsPlain> softmax(this->dot_scales_.units);
       const KeyRange bare = bare_blocks();
-      const int end = this->first_key_ + this->blocks_left_ * C::kKeys;
+      auto& block = this->block_;
       this->output_.clear();
       do {
         ring.await_full(this->value_at_);
         multiply_keys();
-        if (!bare.contains(this->first_key_)) this->finish_scores();
+        if (!bare.contains(block.first_key())) this->finish_scores();
         Fp8Probs<C::kKeys> probs;
         softmax.update(this->scores_, probs);
         softmax.add(product_with_values(probs), this->output_);
         ring.release(this->value_at_);
-      } while ((this->first_key_ += C::kKeys) != end);
+        block.advance();
+      } while (block);
       this->close_tile({softmax.stats(0), softmax.stats(1)});
     }
   }

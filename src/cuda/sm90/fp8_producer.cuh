@@ -31,23 +31,23 @@ FOVEAL_DEVICE void draw_and_load(const TmaArguments& args, Storage<C>& shared) {
     shared.publish_tile(tile_at, tile);
     if (tile.blocks == 0) return;
     await_previous_kernel();
-    const int blocks = uniform(tile.blocks);
-    for (int block = 0; block < blocks; ++block, at.advance()) {
-      load_fp8_block(args, shared, tile, tile.first_key + block * C::kKeys, at);
+    for (KeyBlocks<C::kKeys> block(tile); block; block.advance(), at.advance()) {
+      load_fp8_block(args, shared, tile, block.first_key(), at);
     }
   }
 }
 
 /// Warp 0 widens keys and warp 1 values.
 template <class C>
-requires(C::kFp8 == Fp8::cache) FOVEAL_DEVICE void prepare_blocks(Storage<C>& shared, int warp) {
+requires(C::kFp8 == Fp8::cache) FOVEAL_DEVICE
+    void prepare_blocks(const Problem& p, Storage<C>& shared, int warp) {
   const bool is_keys = warp == 0;
   for_each_block<C, false>(shared, [&](const Tile& tile, int first_key, Cursor<C::kKeyStages> at) {
-    const int valid_rows = uniform(tile.sequence.keys - first_key);
+    const KeyRange written = written_rows(p, tile, first_key);
+    const bool is_whole = uniform(is_whole_block<C::kKeys>(written));
     (is_keys ? shared.keys_landed : shared.values_landed)[at.stage].wait(at.parity);
     auto& block = is_keys ? shared.keys[at.stage] : shared.values[at.stage].rows;
-    // What follows a sequence may be NaN, which even a weight of zero would let through.
-    if (valid_rows < C::kKeys) zero_rows(block.panels[1], valid_rows);
+    if (!is_whole) zero_rows_outside(block.panels[1], written);
     widen_block(block);
     if (elected()) (is_keys ? shared.key_ring : shared.value_ring).full[at.stage].arrive();
   });
@@ -55,7 +55,8 @@ requires(C::kFp8 == Fp8::cache) FOVEAL_DEVICE void prepare_blocks(Storage<C>& sh
 
 /// Two warps transpose the values.
 template <class C>
-requires(C::kFp8 == Fp8::all) FOVEAL_DEVICE void prepare_blocks(Storage<C>& shared, int warp) {
+requires(C::kFp8 == Fp8::all) FOVEAL_DEVICE
+    void prepare_blocks(const Problem& p, Storage<C>& shared, int warp) {
   constexpr int kPreparersBarrier = 1;
   constexpr uint32_t kOnes = 0x38383838;
   for (auto& slot : shared.values) {
@@ -63,11 +64,12 @@ requires(C::kFp8 == Fp8::all) FOVEAL_DEVICE void prepare_blocks(Storage<C>& shar
                                                                              kOnes};
   }
   for_each_block<C, false>(shared, [&](const Tile& tile, int first_key, Cursor<C::kKeyStages> at) {
-    const int valid_rows = uniform(tile.sequence.keys - first_key);
+    const KeyRange written = written_rows(p, tile, first_key);
+    const bool is_whole = uniform(is_whole_block<C::kKeys>(written));
     shared.values_landed[at.stage].wait(at.parity);
     auto& block = shared.values[at.stage].rows;
-    if (valid_rows < C::kKeys) {
-      zero_rows(block.panels[0], valid_rows);
+    if (!is_whole) {
+      zero_rows_outside(block.panels[0], written);
       sync_named<2 * kWarpSize>(kPreparersBarrier);
     }
     transpose_values(block, warp);

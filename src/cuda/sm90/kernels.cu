@@ -1,4 +1,5 @@
 // The Hopper kernel, and the part of its instantiations that FOVEAL_PART names.
+#include "cuda/schedule/faults.cuh"
 #include "cuda/sm90/consumer.cuh"
 #include "cuda/sm90/fp8_consumer.cuh"
 #include "cuda/sm90/fp8_producer.cuh"
@@ -12,7 +13,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     attention_kernel(const __grid_constant__ TmaArguments args) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Storage<C>*>(memory);
-  admit_next_kernel();
+
   const int warp = warp_index();
   if (warp == 0 && elected()) shared.init();
   if (warp == 1 && elected()) {
@@ -33,11 +34,14 @@ __global__ void __launch_bounds__(C::kThreads, 1)
       if (warp == 2) load_values(args, shared);
     } else {
       if (warp == 0) draw_and_load(args, shared);
-      if (warp == 1 || warp == 2) prepare_blocks(shared, warp - 1);
+      if (warp == 1 || warp == 2) prepare_blocks(args.problem, shared, warp - 1);
     }
     if (warp == 3) move_slabs(args, shared);
   } else {
     if constexpr (C::kSlabs > 1) grow_registers<C::kConsumerRegisters>();
+    constexpr int kConsumerWarps = C::kSlabs * kWarpgroupWarps;
+    report_layout_faults(args.problem, blockIdx.x * kConsumerWarps + warp - kWarpgroupWarps,
+                         gridDim.x * kConsumerWarps, args.schedule.fault_flag);
     std::conditional_t<C::kFp8 == Fp8::all, Fp8Consumer<C>, Consumer<C>>(args, shared,
                                                                          warp - kWarpgroupWarps)
         .run();

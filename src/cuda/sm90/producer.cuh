@@ -66,10 +66,11 @@ FOVEAL_DEVICE void for_each_block(Storage<C>& shared, Load load) {
   Cursor<C::kKeyStages> at;
   while (const int blocks = shared.await_tile(tile_at)) {
     const Tile& tile = shared.tiles[tile_at.stage];
-    for (int block = 0; block < blocks; ++block, at.advance()) {
-      if (AsksForTiles && block == max(blocks - kBlocksOfNotice, 0) && elected())
+    for (KeyBlocks<C::kKeys> block(tile); block; block.advance(), at.advance()) {
+      if (AsksForTiles && block.left() == min(blocks, kBlocksOfNotice) && elected()) {
         shared.tile_wanted.arrive();
-      load(tile, tile.first_key + block * C::kKeys, at);
+      }
+      load(tile, block.first_key(), at);
     }
     shared.release_tile(tile_at);
   }
@@ -107,9 +108,10 @@ FOVEAL_DEVICE void load_values(const TmaArguments& args, Storage<C>& shared) {
   const Problem& p = args.problem;
   uint32_t tails = 0;
   for_each_block<C, false>(shared, [&](const Tile& tile, int first_key, Cursor<C::kKeyStages> at) {
-    const int valid_rows = tile.sequence.keys - first_key;
-    // What follows a sequence may be NaN, which even a weight of zero would let through.
-    const bool has_tail = (p.kv_lengths || p.kv_offsets) && valid_rows < C::kKeys;
+    const KeyRange written = written_rows(p, tile, first_key);
+    // Past the end of a dense array TMA writes the zeros itself.
+    const bool has_tail =
+        (p.kv_lengths || p.kv_offsets || p.key_ranges) && !is_whole_block<C::kKeys>(written);
     Barrier& full = shared.value_ring.full[at.stage];
     if constexpr (C::kScores == Scores::biased) load_bias(args, shared, tile, first_key, at);
     load_block(shared.values[at.stage].rows, shared.value_ring, at,
@@ -117,7 +119,7 @@ FOVEAL_DEVICE void load_values(const TmaArguments& args, Storage<C>& shared) {
                first_box_slot<C::kKeys>(args, tile, first_key));
     if (has_tail) {
       shared.tail_landed.wait(tails++ % 2);
-      for (auto& panel : shared.values[at.stage].rows.panels) zero_rows(panel, valid_rows);
+      for (auto& panel : shared.values[at.stage].rows.panels) zero_rows_outside(panel, written);
       if (elected()) full.arrive();
     }
   });

@@ -85,6 +85,18 @@ FOVEAL_DEVICE void add_bias(Fragment<Keys>& scores, const View<4>& bias, const S
   }
 }
 
+/// Adds each row's `dot(q, bk)` of a `qkv_bias`.
+template <int Keys>
+FOVEAL_DEVICE void add_key_dots(Fragment<Keys>& dots, const Problem& p, const Sequence& s,
+                                const Row (&rows)[2]) {
+  const auto dot_of = [&](const Row& row) {
+    const Slot slot = query_slot(p, s, row.query);
+    return load<float>(p.qkv_bias.key_dots.at(slot.outer, slot.token, row.head));
+  };
+  const float terms[2] = {dot_of(rows[0]), dot_of(rows[1])};
+  dots.for_each([&](int row, int, float& x) { x = __fadd_rn(x, terms[row]); });
+}
+
 /// Applies scale, softcap, alibi, bias and mask. `T` is q's type, which a bias may have.
 template <class T, int Keys>
 FOVEAL_DEVICE void apply_score_options(Fragment<Keys>& scores, const Problem& p, const Sequence& s,

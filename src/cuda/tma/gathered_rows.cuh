@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/ptx/fragment.cuh"
+#include "cuda/schedule/faults.cuh"
 #include "cuda/schedule/tiles.cuh"
 
 namespace foveal::cuda {
@@ -49,7 +50,7 @@ FOVEAL_DEVICE int listed_key(const View<3>& list, int count, Slot query, int ent
 /// window.
 template <int BlockKeys, class Use>
 FOVEAL_DEVICE void find_row(const Problem& p, const Listing& listing, const Tile& tile, int place,
-                            bool is_values, Use use) {
+                            bool is_values, FaultCode* fault_flag, Use use) {
   const auto& [s, query, visible] = listing;
   if (!tile.keys.contains(place)) return;
   int key = place;
@@ -57,12 +58,18 @@ FOVEAL_DEVICE void find_row(const Problem& p, const Listing& listing, const Tile
     const int entry = place - p.extra.index_count;
     if (entry < 0) {
       key = listed_key<BlockKeys>(p.extra.indices, p.extra.index_count, query, place);
-      if (key < 0 || key >= p.extra.keys) return;
+      if (key < 0 || key >= p.extra.keys) {
+        return report_if_bad_index(FaultKind::extra_indices, s.index, key, p.extra.keys,
+                                   fault_flag);
+      }
       return use(is_values ? p.extra.v : p.extra.k, extra_slot(p.extra, s, key));
     }
     key = p.indices ? listed_key<BlockKeys>(p.indices, p.index_count, query, entry)
                     : visible.lo + entry;
-    if (!visible.contains(key)) return;
+    if (!visible.contains(key)) {
+      if (p.indices) report_if_bad_index(FaultKind::indices, s.index, key, s.keys, fault_flag);
+      return;
+    }
   }
   use(is_values ? p.v : p.k, key_slot(p, s, key));
 }

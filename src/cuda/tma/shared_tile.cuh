@@ -1,6 +1,7 @@
 // Tiles in shared memory, and their ways to and from global memory and registers.
 #pragma once
 
+#include "core/sequence.hpp"
 #include "cuda/ptx/fragment.cuh"
 #include "cuda/tma/async.cuh"
 #include "cuda/tma/layout.hpp"
@@ -77,11 +78,13 @@ FOVEAL_DEVICE void prefetch_rows(const CUtensorMap& map, BoxCoord at) {
   for (; at.channel < Channels; at.channel += kPanelChannels) prefetch_box(map, at);
 }
 
-/// One warp zeroes a panel from `first_row` on.
+/// One warp zeroes the rows of a panel that are not among the `kept`.
 template <int Tokens>
-FOVEAL_DEVICE void zero_rows(std::byte (&panel)[Tokens][kPanelRowBytes], int first_row) {
+FOVEAL_DEVICE void zero_rows_outside(std::byte (&panel)[Tokens][kPanelRowBytes], KeyRange kept) {
   auto* pieces = reinterpret_cast<uint4*>(panel);
-  for (int i = first_row * 8 + lane_index(); i < Tokens * 8; i += kWarpSize) pieces[i] = {};
+#pragma unroll 1
+  for (int i = lane_index(); i < kept.lo * 8; i += kWarpSize) pieces[i] = {};
+  for (int i = kept.hi * 8 + lane_index(); i < Tokens * 8; i += kWarpSize) pieces[i] = {};
   fence_async_proxy();
   __syncwarp();
 }

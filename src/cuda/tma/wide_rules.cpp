@@ -78,7 +78,7 @@ Problem as_scheduled(Problem p) {
   p.before = p.after = kUnbounded;
   if (p.q_offsets) {
     p.q_offsets.strides[0] *= std::exchange(p.batch, 1);
-    p.max_queries = p.q.token_count;
+    p.max_queries = p.expected_queries = p.q.token_count;
   }
   return p;
 }

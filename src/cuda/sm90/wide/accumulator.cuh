@@ -19,20 +19,23 @@ class Accumulator {
 
   FOVEAL_DEVICE void run() {
     Cursor<kTileStages> tile_at;
-    while (const int blocks = shared_.await_tile(tile_at)) {
+    while (shared_.await_tile(tile_at) > 0) {
       const Tile& tile = shared_.tiles[tile_at.stage];
-      int keys_left = uniform(tile.sequence.keys - tile.first_key);
+      const KeyRange keys = written_rows(p_, tile, 0);
+      const int first_written = uniform(keys.lo);
+      const int end_written = uniform(keys.hi);
       output_.clear();
       if constexpr (kWidens) widen_block(shared_, value_at_, half_, warp_);
-      for (int block = 0; block < blocks; ++block, keys_left -= kKeys) {
-        const bool is_last = block + 1 == blocks;
+      for (KeyBlocks<kKeys> block(tile); block; block.advance()) {
+        const bool is_last = block.is_last();
+        const KeyRange written{first_written - block.first_key(), end_written - block.first_key()};
         if constexpr (!kWidens) shared_.halves[half_].await_full(value_at_);
         // Values that are keys too have passed the scorers' fence.
         if (Kind == Loads::rows && !args_.shares_values) fence_async_proxy();
         take_probs();
         await_pingpong_turn();
         if (!is_last) release_handoff();
-        if (Kind == Loads::boxes && keys_left < kKeys) zero_values_from(keys_left);
+        if (Kind == Loads::boxes && !is_whole_block<kKeys>(written)) zero_values_outside(written);
         multiply_values();
         pass_pingpong_turn();
         if (kWidens && !is_last) widen_block(shared_, value_at_.next(), half_, warp_);
@@ -85,11 +88,11 @@ class Accumulator {
     shared_.handoff_rings[warp_].release(handoff_at_);
   }
 
-  /// What follows a sequence may be NaN, which even a weight of zero would let through.
-  FOVEAL_DEVICE void zero_values_from(int first_row) {
+  FOVEAL_DEVICE void zero_values_outside(KeyRange written) {
     // Once all warps have their weights, nothing reads these rows as keys any more.
     sync_named<kWarpgroupThreads>(kFirstHalfBarrier + half_);
-    zero_rows(shared_.buffers[value_at_.stage].panels[half_ * kHalfPanels + warp_], first_row);
+    zero_rows_outside(shared_.buffers[value_at_.stage].panels[half_ * kHalfPanels + warp_],
+                      written);
     sync_named<kWarpgroupThreads>(kFirstHalfBarrier + half_);
   }
 

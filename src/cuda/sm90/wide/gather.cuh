@@ -19,7 +19,7 @@ struct RowShare {
   FOVEAL_DEVICE void find_own(const WideArguments& args, const Load& load, Use use) const {
     if (lane_index() >= count) return;
     find_row<kKeys>(args.source, load.listing, load.tile, load.first_key + first + lane_index(),
-                    load.is_values, use);
+                    load.is_values, args.schedule.fault_flag, use);
   }
   /// Tells the scorers which of the rows exist.
   FOVEAL_DEVICE void list(uint2& listed, bool own_exists) const {

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     wide_kernel(const __grid_constant__ WideArguments args) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Storage*>(memory);
-  admit_next_kernel();
+
   const int warp = warp_index();
   if (warp == 2 && elected()) shared.init(args.cluster_size, Kind != Loads::boxes);
   if (warp == 1 && elected()) {
@@ -60,6 +60,9 @@ __global__ void __launch_bounds__(kThreads, 1)
       clear_scale_padding(args.problem.out, blockIdx.x * kWarpSize + lane_index(),
                           gridDim.x * kWarpSize);
     }
+    constexpr int kAccumulatorWarps = kHalves * kWarpgroupWarps;
+    report_layout_faults(args.source, blockIdx.x * kAccumulatorWarps + warp - 2 * kWarpgroupWarps,
+                         gridDim.x * kAccumulatorWarps, args.schedule.fault_flag);
     Accumulator<T, Kind, Transforms>(args, shared, warp - 2 * kWarpgroupWarps).run();
   }
 }

@@ -148,13 +148,12 @@ FOVEAL_DEVICE void for_each_load(const WideArguments& args, Storage& shared, Fil
   Cursor<kTileStages> tile_at;
   Cursor<kBuffers> at;
   bool is_early = true;
-  while (const int blocks = shared.await_tile(tile_at)) {
+  while (shared.await_tile(tile_at) > 0) {
     const Tile& tile = shared.tiles[tile_at.stage];
-    for (int block = 0; block < blocks; ++block) {
+    for (KeyBlocks<kKeys> block(tile); block; block.advance()) {
       for (int n = 0; n < loads_per_block; ++n, at.advance()) {
         is_early &= at.parity == 0;
-        fill(Load{tile, shared.listings[tile_at.stage], tile.first_key + block * kKeys, n == 1, at,
-                  is_early});
+        fill(Load{tile, shared.listings[tile_at.stage], block.first_key(), n == 1, at, is_early});
       }
     }
     shared.release_tile(tile_at);

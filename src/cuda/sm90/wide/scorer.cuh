@@ -18,8 +18,8 @@ class Scorer {
   FOVEAL_DEVICE void run() {
     zero_what_is_never_loaded();
     Cursor<kTileStages> tile_at;
-    while (const int blocks = shared_.await_tile(tile_at)) {
-      score_tile(shared_.tiles[tile_at.stage], blocks);
+    while (shared_.await_tile(tile_at) > 0) {
+      score_tile(shared_.tiles[tile_at.stage]);
       shared_.release_tile(tile_at);
     }
   }
@@ -33,25 +33,26 @@ class Scorer {
 #pragma unroll 1
     for (int panel = ceil_div(p_.d, kPanelChannels) + warp_; panel < kHalves * kHalfPanels;
          panel += kWarpgroupWarps) {
-      zero_rows(shared_.queries.panels[panel], 0);
-      zero_rows(shared_.buffers[0].panels[panel], 0);
-      if (args_.shares_values) zero_rows(shared_.buffers[1].panels[panel], 0);
+      zero_rows_outside(shared_.queries.panels[panel], {});
+      zero_rows_outside(shared_.buffers[0].panels[panel], {});
+      if (args_.shares_values) zero_rows_outside(shared_.buffers[1].panels[panel], {});
     }
     sync_named<kWarpgroupThreads>(kScorerBarrier);
   }
 
-  FOVEAL_DEVICE void score_tile(const Tile& tile, int blocks) {
+  FOVEAL_DEVICE void score_tile(const Tile& tile) {
     const int first_row = rank_in_cluster() * kSlabRows + warp_ * 16;
     const Row rows[2] = {row_of(args_.schedule.tiling, tile, first_row + row_in_warp(0)),
                          row_of(args_.schedule.tiling, tile, first_row + row_in_warp(1))};
     const KeyRange visible[2] = {visible_keys(p_, tile, rows[0]), visible_keys(p_, tile, rows[1])};
-    OnlineSoftmax softmax(args_.general_scores ? 1 : p_.scale);
+    OnlineSoftmax softmax(args_.general_scores ? 1 : p_.scale, kProbRange<T>);
     shared_.query_ring.await_full(query_at_);
 
-    for (int first_key = uniform(tile.first_key); blocks-- > 0; first_key += kKeys) {
-      if (Transforms && blocks == 0) prefetch_transform(p_, tile, rows[0]);
+    for (KeyBlocks<kKeys> block(tile); block; block.advance()) {
+      const int first_key = block.first_key();
+      if (Transforms && block.is_last()) prefetch_transform(p_, tile, rows[0]);
       const uint2 listed = multiply_keys();
-      if (blocks == 0) shared_.query_ring.release(query_at_);
+      if (block.is_last()) shared_.query_ring.release(query_at_);
       if (args_.general_scores) apply_score_options<T>(scores_, p_, tile.sequence, rows, first_key);
       hide_outside(scores_, visible, first_key);
       if constexpr (kGathers) hide_unlisted(scores_, listed);
@@ -59,7 +60,7 @@ class Scorer {
       Operand<T, kKeys> probs;
       Corrections corrections;
       softmax.update(scores_, probs, corrections);
-      hand_over(probs, corrections, softmax, blocks == 0);
+      hand_over(probs, corrections, softmax, block.is_last());
     }
   }
 
