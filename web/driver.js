@@ -6,7 +6,9 @@ export class Driver {
   usage = GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_SRC | GPUBufferUsage.COPY_DST;
   #lost = null;
   #error = null;
-  #reported = Promise.resolve();
+  #errorsNoted = Promise.resolve();
+  #reportsToCome = new Set();
+  #firstReport = 0;
   #groupLayout;
   #layout;
   #parameters;
@@ -32,7 +34,7 @@ export class Driver {
       // A failed allocation explains the validation errors that follow it, so it comes first.
       const scopes = Promise.all(ERROR_KINDS.map(() => this.device.popErrorScope()));
       const noted = scopes.catch((error) => [error]);
-      this.#reported = this.#reported.then(async () => {
+      this.#errorsNoted = this.#errorsNoted.then(async () => {
         const found = (await noted).find(Boolean);
         this.#error ??= found;
       });
@@ -40,7 +42,8 @@ export class Driver {
   }
 
   async finish() {
-    await Promise.allSettled([this.device.queue.onSubmittedWorkDone(), this.#reported]);
+    const done = this.device.queue.onSubmittedWorkDone();
+    await Promise.allSettled([done, this.#errorsNoted, ...this.#reportsToCome]);
     const error = this.#error;
     this.#error = null;
     if (this.#lost) throw this.#lost;
@@ -49,9 +52,8 @@ export class Driver {
 
   /** The bytes of whole words of a buffer, after the work before them. */
   async read(from) {
-    const usage = GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST;
     const buffer = this.watch(() => {
-      const readable = this.device.createBuffer({ size: from.size, usage });
+      const readable = this.#createReadable(from.size);
       this.#run((encoder) => copy(encoder, [from, { buffer: readable, offset: 0 }]));
       return readable;
     });
@@ -93,6 +95,8 @@ export class Driver {
   }
 
   submit(dispatches) {
+    const { report } = dispatches.at(-1);
+    const readable = report && this.#createReadable(report.size);
     this.#run((encoder) => {
       const size = this.#parameterBytes;
       dispatches.forEach(({ pipeline, parameters, bindings, grid, before, after }, n) => {
@@ -107,7 +111,38 @@ export class Driver {
         pass.end();
         for (const ends of after) copy(encoder, ends);
       });
+      if (!report) return;
+      copy(encoder, [report, { buffer: readable, offset: 0 }]);
+      encoder.clearBuffer(report.buffer, report.offset, report.size);
     });
+    if (report) this.#receive(readable);
+  }
+
+  /** The earliest word other than zero that has been reported since the last call, or zero. */
+  takeReports() {
+    const first = this.#firstReport;
+    this.#firstReport = 0;
+    return { first, moreToCome: this.#reportsToCome.size > 0 };
+  }
+
+  #receive(buffer) {
+    const note = () => {
+      this.#firstReport ||= new Uint32Array(buffer.getMappedRange())[0];
+    };
+    // A mapping fails only after an error or with the device, and `finish` throws both.
+    const arrival = buffer
+      .mapAsync(GPUMapMode.READ)
+      .then(note, () => {})
+      .finally(() => {
+        buffer.destroy();
+        this.#reportsToCome.delete(arrival);
+      });
+    this.#reportsToCome.add(arrival);
+  }
+
+  #createReadable(size) {
+    const usage = GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST;
+    return this.device.createBuffer({ size, usage });
   }
 
   #run(record) {

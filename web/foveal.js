@@ -89,19 +89,24 @@ export class Foveal {
     const lead = offset % 4;
     const size = wholeWords(lead + count * Type.BYTES_PER_ELEMENT);
     const bytes = await this.#driver.read({ buffer, offset: offset - lead, size });
+    this.#raiseFault();
     return new Type(bytes.buffer, lead, count);
   }
 
   /** Waits for the queued work, and throws what went wrong in it. */
-  finish() {
-    return this.#driver.finish();
+  async finish() {
+    await this.#driver.finish();
+    this.#raiseFault();
   }
 
   /**
-   * Judges a route against float64 on the first `count` cases of the conformance suite that it
-   * accepts. `error` is the largest share of the tolerance that a case's mean error took.
+   * Without arguments it is `finish`, under the name that the other languages have for it.
+   *
+   * Otherwise it judges a route against float64 on the first `count` cases of the conformance suite
+   * that it accepts. `error` is the largest share of the tolerance that a case's mean error took.
    */
   async check(route, count) {
+    if (route === undefined) return this.finish();
     const checkup = { cases: 0, error: 0, failures: [] };
     for (let number = 0; number < MOST_CASES && checkup.cases < count; number++) {
       const trial = new this.#core.Trial(number);
@@ -118,6 +123,11 @@ export class Foveal {
       }
     }
     return checkup;
+  }
+
+  /** Throws what the device has found wrong in an index array. */
+  #raiseFault() {
+    this.#guardStack(() => this.#core.check());
   }
 
   #enter(call) {

@@ -1,10 +1,12 @@
 // The rows are cut into boxes that fit the bindings, the workspace and a submission. A cache that
-// no binding holds is seen through several windows, each of which gives every row more parts.
+// no binding holds is seen through several windows, each of which gives every row more partial
+// results.
 #include "webgpu/attention.hpp"
 
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "webgpu/faults.hpp"
 #include "webgpu/gpu.hpp"
 #include "webgpu/merge.hpp"
 
@@ -17,12 +19,21 @@ constexpr int kBlocksPerScoring = 4;
 /// The vectors of scores that a thread of the softmax pass keeps in registers.
 constexpr int kHeldVectors = 8;
 
+constexpr Capacity kDiscrete{
+    .threads = 65536, .flops = 30e12, .bytes_per_second = 1500e9, .flops_per_submission = 0x1p40};
+constexpr Capacity kIntegrated{
+    .threads = 8192, .flops = 1.5e12, .bytes_per_second = 80e9, .flops_per_submission = 0x1p36};
+constexpr Capacity kSoftware{
+    .threads = 512, .flops = 20e9, .bytes_per_second = 10e9, .flops_per_submission = 0x1p33};
+
 Kernel with_formats(Kernel kernel, const Problem& p, bool hides_pages, bool unrolls) {
   std::vector<Constant>& constants = kernel.constants;
   const bool is_fast = has_fast_formats(p);
   const bool is_plain = is_fast && !hides_pages && !p.has_general_scores() && !p.qkv_bias.q &&
                         !p.feels_key_bias() && kernel.name != "scalar";
   constants.push_back({"GENERAL", !is_plain});
+  // With plain scores the heads of a single query all see just the keys that their tile loads.
+  if (kernel.name == "decode") constants.push_back({"ROWS_DIFFER", !is_plain || p.max_queries > 1});
   if (!is_fast) return kernel;
   constants.insert(constants.end(), {{"UNROLLS", unrolls},
                                      {"Q_VECTORS", 1},
@@ -52,22 +63,22 @@ Kernel pass_of(Kernel kernel, std::string_view name,
   return kernel;
 }
 
-/// Materialized scores and their tops, as wgsl/stored.wgsl lays them out.
+/// Materialized scores and their row maxima, as wgsl/stored.wgsl lays them out.
 struct Stored {
   Stored(std::byte* memory, const Pass& pass, Scores kind)
       : blocks(kind == Scores::fused ? 0 : ceil_div(pass.problem.max_keys, pass.grid.step_keys)),
         folds(kind == Scores::folded) {
-    const int64_t top_bytes = pass.tiles() * pass.grid.tile_rows * blocks * 4;
-    scores = Region::of_bytes(memory, top_bytes * pass.grid.step_keys);
-    tops = Region::of_bytes(memory + aligned(scores), top_bytes);
+    const int64_t max_bytes = pass.tiles() * pass.grid.tile_rows * blocks * 4;
+    scores = Region::of_bytes(memory, max_bytes * pass.grid.step_keys);
+    row_maxes = Region::of_bytes(memory + aligned(scores), max_bytes);
   }
 
   static int64_t aligned(const Region& r) { return round_up<int64_t>(r.end, kWorkspaceAlignment); }
-  [[nodiscard]] int64_t bytes() const { return aligned(scores) + aligned(tops); }
+  [[nodiscard]] int64_t bytes() const { return aligned(scores) + aligned(row_maxes); }
 
-  [[nodiscard]] Launch in(Launch launch, Binding of_scores, Binding of_tops) const {
+  [[nodiscard]] Launch in(Launch launch, Binding of_scores, Binding of_maxes) const {
     launch.set("stored", scores, of_scores);
-    launch.set("tops", tops, of_tops);
+    launch.set("row_maxes", row_maxes, of_maxes);
     launch.set("blocks", static_cast<uint32_t>(blocks));
     launch.set("folds", folds);
     return launch;
@@ -76,7 +87,7 @@ struct Stored {
   int blocks;
   bool folds;
   Region scores;
-  Region tops;
+  Region row_maxes;
 };
 
 class Work {
@@ -95,8 +106,8 @@ class Work {
            "batch_invariant needs a sequence's keys, or all pages, within one binding of {} bytes",
            facts_.binding_bytes);
     }
-    const int parts = static_cast<int>(windows_.size()) * scheme.grid.splits;
-    parts_ = parts > 1 || p.batch_invariant ? parts : 0;
+    const int partials = static_cast<int>(windows_.size()) * scheme.grid.splits;
+    partials_ = partials > 1 || p.batch_invariant ? partials : 0;
     kernel_ = with_formats(scheme.kernel, p, p.page_table && windows_.size() > 1, facts_.unrolls);
     const auto excess = [this](const Box& box) { return excess_of(box); };
     // A dense q has no axis of tokens beside its queries.
@@ -112,17 +123,18 @@ class Work {
   }
 
   void run(std::byte* workspace) const {
+    FaultSearch search(p_);
     for (const Box& box : boxes_) {
       for (int window = 0; window < std::ssize(windows_); ++window) {
-        const std::vector all = launches(box, window, workspace);
-        Launch::submit(*Session(p_.device), all);
+        search.submit_after(launches(box, window, workspace));
       }
     }
+    search.submit_rest();
   }
 
  private:
   [[nodiscard]] int64_t bytes_for(const Box& box) const {
-    return parts_at(unplaced_memory(), p_, box, parts_).bytes +
+    return partials_at(unplaced_memory(), p_, box, partials_).bytes +
            Stored(unplaced_memory(), {p_, box, scheme_.grid}, scheme_.scores).bytes();
   }
 
@@ -155,17 +167,18 @@ class Work {
   [[nodiscard]] std::vector<Launch> launches(Box box, int window, std::byte* workspace) const {
     box.pages = windows_[window].pages;
     box.keys = windows_[window].keys;
-    const Parts parts = parts_at(workspace, p_, box, parts_);
-    Pass pass{p_, box, scheme_.grid, parts_ > 0 ? &parts : nullptr, window * scheme_.grid.splits};
+    const Partials partials = partials_at(workspace, p_, box, partials_);
+    Pass pass{p_, box, scheme_.grid, partials_ > 0 ? &partials : nullptr,
+              window * scheme_.grid.splits};
     if (window > 0) pass.problem.extra.index_count = 0;
     std::vector<Launch> all;
     if (scheme_.scores == Scores::fused) {
       all.push_back(pass.launch(kernel_));
     } else {
-      all = materializing(pass, Stored(workspace + parts.bytes, pass, scheme_.scores));
+      all = materializing(pass, Stored(workspace + partials.bytes, pass, scheme_.scores));
     }
-    if (parts_ > 0 && window + 1 == std::ssize(windows_)) {
-      all.push_back(merge_launch(p_, box, parts));
+    if (partials_ > 0 && window + 1 == std::ssize(windows_)) {
+      all.push_back(merge_launch(p_, box, partials));
     }
     return all;
   }
@@ -208,15 +221,14 @@ class Work {
   std::vector<Box> windows_;
   std::vector<Box> boxes_;
   /// Of each row. Zero if the kernel writes the output itself.
-  int parts_ = 0;
+  int partials_ = 0;
 };
 
 }  // namespace
 
 Capacity capacity_of(const Facts& facts) {
-  if (facts.power == Power::discrete) return {65536, 30e12, 1500e9, 0x1p40};
-  if (facts.power == Power::integrated) return {8192, 1.5e12, 80e9, 0x1p36};
-  return {512, 20e9, 10e9, 0x1p33};
+  if (facts.power == Power::discrete) return kDiscrete;
+  return facts.power == Power::integrated ? kIntegrated : kSoftware;
 }
 
 int64_t keys_per_row(const Problem& p) {

@@ -7,9 +7,9 @@ namespace foveal::webgpu {
 
 enum class Scores {
   fused,
-  /// Written out, and turned into weights by a pass of their own.
+  /// Written out, and turned into probabilities by a pass of their own.
   separate,
-  /// Written out with each block's tops, and weighed as the value pass reads them.
+  /// Written out with each block's row max, and exponentiated as the value pass reads them.
   folded,
 };
 
@@ -23,7 +23,8 @@ struct Scheme {
   Scores scores = Scores::fused;
 };
 
-/// What is assumed of a kind of device, since WebGPU tells none of it.
+/// What is assumed of a kind of device, since WebGPU tells none of it. The numbers are round
+/// guesses, not fits.
 struct Capacity {
   /// The threads that keep it busy.
   int threads;

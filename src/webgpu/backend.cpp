@@ -41,6 +41,13 @@ class WebGpuBackend final : public Backend {
   }
   void sum(const SumProblem& p, const Context& /*context*/) const override { webgpu::sum(p); }
 
+  [[nodiscard]] FaultCode take_fault(Device device) const override {
+    return webgpu::take_fault(device);
+  }
+  [[nodiscard]] std::vector<Device> await_used_devices() const override {
+    return webgpu::await_used_devices();
+  }
+
   [[nodiscard]] Stopwatch stopwatch(Device device, const Context& context,
                                     Operands operands) const override {
     if (!facts_of(device).has_timestamps) return Backend::stopwatch(device, context, operands);

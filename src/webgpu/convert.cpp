@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "webgpu/faults.hpp"
 #include "webgpu/gpu.hpp"
 #include "webgpu/pass.hpp"
 
@@ -78,7 +79,8 @@ struct Conversion {
     return launch;
   }
 
-  void run() const {
+  /// Hands each dispatch to `search`, if there is one.
+  void run(FaultSearch* search = nullptr) const {
     const Session gpu(device);
     const Box whole{.sequences = {0, counts[0]},
                     .queries = kOnly,
@@ -93,7 +95,13 @@ struct Conversion {
     };
     const std::vector<Axis> axes{&Box::sequences, &Box::tokens, &Box::pages, &Box::keys,
                                  &Box::kv_heads};
-    for (const Box& box : cut(whole, axes, excess)) Launch::submit(*gpu, std::array{launch(box)});
+    for (const Box& box : cut(whole, axes, excess)) {
+      if (search != nullptr) {
+        search->submit_after({launch(box)});
+      } else {
+        Launch::submit(*gpu, std::array{launch(box)});
+      }
+    }
   }
 };
 
@@ -137,13 +145,15 @@ void convert(const ConvertProblem& p) {
 }
 
 void append(const AppendProblem& p) {
+  FaultSearch search(p);
   for (const Transfer* rows : {&p.k, &p.v}) {
     if (rows->channels == 0) continue;
     Conversion conversion = encoding(p.device, *rows, p.heads);
     conversion.appending = &p;
     if (rows == &p.k) conversion.applied = p.rotation;
-    conversion.run();
+    conversion.run(&search);
   }
+  search.submit_rest();
 }
 
 }  // namespace foveal::webgpu

@@ -66,9 +66,20 @@ struct Dispatch {
   std::array<std::uint32_t, 2> grid{};
   std::vector<Copy> before;
   std::vector<Copy> after;
+  /// A word that is sent to the host after the dispatch, and then cleared. Only a submission's last
+  /// dispatch has one.
+  Stretch report;
 };
 
-inline constexpr int kMostDispatches = 4;
+/// What has come of the dispatches' reports since this was last asked.
+struct Reports {
+  /// The earliest that is not zero, or else zero.
+  std::uint32_t first = 0;
+  bool more_to_come = false;
+};
+
+/// Three passes over materialized scores, a merge and a search for faults.
+inline constexpr int kMostDispatches = 5;
 
 /// One device, used by one thread at a time. Offsets and sizes are multiples of 4. Failures are
 /// thrown as `Error`s.
@@ -87,6 +98,10 @@ class Driver {
                          bool uses_subgroups) = 0;
   /// Up to `kMostDispatches`, in order and as one submission. It does not wait.
   virtual void submit(const std::vector<Dispatch>& dispatches) = 0;
+  /// It does not wait.
+  virtual Reports take_reports() = 0;
+  /// Waits until every report has come.
+  virtual void await_reports() = 0;
   /// Waits for the submissions that `work` makes, and returns their time on the device.
   virtual double time(const std::function<void()>& work) = 0;
 };

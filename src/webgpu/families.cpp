@@ -14,10 +14,19 @@ constexpr int kBroadcastChannels = 128;
 /// The scores of a tile's rows have to fit the workspace.
 constexpr int kMostMaterializedKeys = 1 << 17;
 
+// Each kernel's rate as a share of the flash kernel's with tiles of 64 rows. They are round numbers
+// that only rank the routes, and no script fits them. `foveal tune` measures a call instead.
+constexpr double kSmallTileEfficiency = 0.7;
+constexpr double kDecodeEfficiency = 0.4;
+constexpr double kNarrowEfficiency = 0.4;
+constexpr double kBroadcastEfficiency = 0.15;
+constexpr double kMatrixModelEfficiency = 0.1;
+constexpr double kScalarEfficiency = 0.03;
+
 int power_of_two(int least) { return static_cast<int>(std::bit_ceil<unsigned>(least)); }
 int octets_of(int channels) { return ceil_div(channels, kOctet); }
 int widest(const Problem& p) { return std::max(p.d, p.dv); }
-int64_t rows_per_head(const Problem& p) { return int64_t{p.max_queries} * p.group(); }
+int64_t rows_per_head(const Problem& p) { return int64_t{p.expected_queries} * p.group(); }
 
 Refusal lacks_nothing(const Facts& /*facts*/) { return {}; }
 
@@ -41,7 +50,7 @@ Tiling block_tiling(const Problem& p, int tile, const BlockShape& shape) {
                        {"OCTETS", shape.octets},
                        {"CHUNK", shape.chunk},
                        {"VALUE_KEYS", shape.value_keys}}};
-  const double efficiency = shape.rows < 64 ? 0.7 : 1;
+  const double efficiency = shape.rows < 64 ? kSmallTileEfficiency : 1;
   return {tile,
           shape.threads,
           1,
@@ -94,7 +103,7 @@ std::vector<Tiling> matrix_tilings(const Problem& p, const Facts& facts) {
   tiling.scheme.kernel.constants.insert(tiling.scheme.kernel.constants.end(),
                                         {{"MATRICES", 1}, {"NATIVE_MATRICES", is_native}});
   tiling.scheme.kernel.uses_subgroups = is_native;
-  tiling.scheme.efficiency = is_native ? 0.7 : 0.1;
+  tiling.scheme.efficiency = is_native ? kSmallTileEfficiency : kMatrixModelEfficiency;
   return {tiling};
 }
 
@@ -111,12 +120,12 @@ std::vector<Tiling> decode_tilings(const Problem& p, const Facts& facts) {
                         {{"THREADS", kThreads},
                          {"ROWS", shape.rows},
                          {"KEYS", shape.keys},
-                         {"TEAM", shape.team},
+                         {"KEY_THREADS", shape.key_threads},
                          {"BATCH", shape.batch},
                          {"OCTETS", octets}}};
     const Grid grid{.tile_rows = shape.rows, .step_keys = shape.keys, .lanes = lanes};
     const int sums = std::min(kThreads / lanes, shape.keys / shape.batch);
-    tilings.push_back({tile, kThreads, sums, lanes * kOctet, {kernel, grid, 0.4}});
+    tilings.push_back({tile, kThreads, sums, lanes * kOctet, {kernel, grid, kDecodeEfficiency}});
   }
   return tilings;
 }
@@ -129,7 +138,8 @@ std::vector<Tiling> narrow_tilings(const Problem& p, const Facts& /*facts*/) {
     if (rows > 2 * std::max<int64_t>(rows_per_head(p), 1)) continue;
     const Kernel kernel{"narrow", {{"THREADS", kThreads}, {"OCTETS", octets}}};
     const int lanes = kThreads / rows;
-    tilings.push_back({tile, kThreads, lanes, octets * kOctet, {kernel, {rows, 4 * lanes}, 0.4}});
+    tilings.push_back(
+        {tile, kThreads, lanes, octets * kOctet, {kernel, {rows, 4 * lanes}, kNarrowEfficiency}});
   }
   return tilings;
 }
@@ -138,14 +148,14 @@ std::vector<Tiling> broadcast_tilings(const Problem& p, const Facts& /*facts*/) 
   constexpr int kRows = 64;
   const int octets = widest(p) <= 64 ? 8 : 16;
   const Kernel kernel{"broadcast", {{"THREADS", kRows}, {"OCTETS", octets}}, true};
-  return {{0, kRows, 1, octets * kOctet, {kernel, {kRows, 4}, 0.15}}};
+  return {{0, kRows, 1, octets * kOctet, {kernel, {kRows, 4}, kBroadcastEfficiency}}};
 }
 
 std::vector<Tiling> scalar_tilings(const Problem& p, const Facts& /*facts*/) {
   const int lanes = power_of_two(octets_of(p.dv));
   const Kernel kernel{"scalar", {{"THREADS", kThreads}, {"EXTRA", p.extra ? 1 : 0}}};
   const Grid grid{.step_keys = kThreads, .lanes = lanes};
-  return {{0, kThreads, kThreads / lanes, lanes * kOctet, {kernel, grid, 0.03}}};
+  return {{0, kThreads, kThreads / lanes, lanes * kOctet, {kernel, grid, kScalarEfficiency}}};
 }
 
 }  // namespace
@@ -162,7 +172,7 @@ const Family kShort{"webgpu.short",
                     Evidence::hardware,
                     lacks_nothing,
                     [](const Problem& p) -> Refusal {
-                      if (std::max(p.max_queries, p.max_keys) > kShortLength) {
+                      if (std::max(p.expected_queries, p.max_keys) > kShortLength) {
                         return "it takes at most 32 queries and keys";
                       }
                       return declines_lists_and_invariance(p);

@@ -13,6 +13,7 @@ struct Entry {
   Adapter adapter;
   const void* identity;
   std::recursive_mutex turn;
+  /// Set once, under both `turn` and the registry's mutex.
   std::unique_ptr<Gpu> gpu;
 };
 
@@ -40,17 +41,33 @@ Entry& entry_of(Device device) {
   return registry().entries[device.index];
 }
 
+bool awaits_reports(int index) {
+  const std::scoped_lock lock(registry().mutex);
+  const std::deque<Entry>& entries = registry().entries;
+  return index >= 0 && index < std::ssize(entries) && entries[index].gpu &&
+         entries[index].gpu->awaits_reports;
+}
+
+/// `check` asks every back end, and should not load wgpu-native for a program that never used it.
+std::atomic<bool> has_opened_any = false;
+
 }  // namespace
 
 Gpu::Gpu(const Adapter& adapter)
     : facts(adapter.facts), driver(adapter.open()), memory(*driver, facts.buffer_bytes) {
   for (Handle& placeholder : placeholders) placeholder = driver->create_buffer(kPlaceholderBytes);
+  fault_word = driver->create_buffer(sizeof(FaultCode));
 }
 
 Session::Session(Device device) {
   Entry& entry = entry_of(device);
   turn_ = std::unique_lock(entry.turn);
-  if (!entry.gpu) entry.gpu = std::make_unique<Gpu>(entry.adapter);
+  if (!entry.gpu) {
+    auto opened = std::make_unique<Gpu>(entry.adapter);
+    const std::scoped_lock lock(registry().mutex);
+    entry.gpu = std::move(opened);
+    has_opened_any = true;
+  }
   gpu_ = entry.gpu.get();
 }
 
@@ -70,6 +87,30 @@ Refusal absence_of(Device device) {
 }
 
 const Facts& facts_of(Device device) { return entry_of(device).adapter.facts; }
+
+// A device that fails in these two is lost, and has no more reports. So the flag is cleared first.
+
+FaultCode take_fault(Device device) {
+  if (!awaits_reports(device.index)) return 0;
+  const Session gpu(device);
+  gpu->awaits_reports = false;
+  const Reports reports = gpu->driver->take_reports();
+  gpu->awaits_reports = reports.more_to_come;
+  return reports.first == 0 ? 0 : ~reports.first;
+}
+
+std::vector<Device> await_used_devices() {
+  std::vector<Device> used;
+  const auto count = has_opened_any ? std::ssize(gpu_names()) : 0;
+  for (int index = 0; index < count; ++index) {
+    if (!awaits_reports(index)) continue;
+    const Session gpu(used.emplace_back(Device{DeviceKind::webgpu, index}));
+    gpu->awaits_reports = false;
+    gpu->driver->await_reports();
+    gpu->awaits_reports = true;
+  }
+  return used;
+}
 
 Device add_gpu(const void* identity, const std::function<Adapter()>& describe) {
   const std::scoped_lock lock(registry().mutex);

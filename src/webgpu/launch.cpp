@@ -168,6 +168,10 @@ class Launch::Binder {
     for (int n = 0; n < kBindings; ++n) {
       dispatch.bindings[n] = {gpu.placeholders[std::max(n - kOut + 1, 0)], 0, kPlaceholderBytes};
     }
+    if (launch.reports_fault) {
+      dispatch.bindings[kOut] = dispatch.report = {gpu.fault_word, 0, sizeof(FaultCode)};
+      gpu.awaits_reports = true;
+    }
     for (const Operand& operand : launch.operands_) {
       if (operand.binding != kSide && !is_written(operand.binding)) bind(operand, operand.binding);
     }

@@ -79,6 +79,9 @@ class Launch {
   /// Runs up to `kMostDispatches` in order, as one submission.
   static void submit(Gpu& gpu, std::span<const Launch> launches);
 
+  /// Whether its output is the device's fault word.
+  bool reports_fault = false;
+
  private:
   struct Member {
     std::string_view name;

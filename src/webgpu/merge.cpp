@@ -10,44 +10,45 @@ namespace {
 
 /// Eight lanes read 256 adjacent bytes.
 constexpr int kLanes = 8;
-constexpr int kPartsPerGroup = 4;
-/// Under `batch_invariant` the order of the sum must not follow the number of parts.
+constexpr int kPartialsPerGroup = 4;
+/// Under `batch_invariant` the order of the sum must not follow the number of splits.
 constexpr int kInvariantGroups = 4;
 
-Grid grid_for(const Problem& p, int parts) {
-  const auto wanted = static_cast<int>(std::bit_ceil<unsigned>(ceil_div(parts, kPartsPerGroup)));
+Grid grid_for(const Problem& p, int partials) {
+  const auto wanted =
+      static_cast<int>(std::bit_ceil<unsigned>(ceil_div(partials, kPartialsPerGroup)));
   const int groups = p.batch_invariant ? kInvariantGroups : std::min(wanted, kThreads / kLanes);
   return {.tile_rows = kThreads / kLanes / groups,
           .slices = std::max(ceil_div(p.dv, kLanes * kOctet), 1),
           .lanes = kLanes};
 }
 
-/// Copies a finished result into one of the parts.
+/// Copies a finished result into one of the partial results.
 Launch import_launch(const Problem& merged, const MergePart& source, const Box& box,
-                     const Parts& parts, int index) {
-  Pass pass{merged, box, grid_for(merged, 1), &parts, index};
+                     const Partials& partials, int index) {
+  Pass pass{merged, box, grid_for(merged, 1), &partials, index};
   pass.problem.q = source.out;
   pass.problem.d = merged.dv;
   Launch launch = pass.launch({"merge", {{"THREADS", kThreads}, {"IMPORTS", 1}}});
-  launch.set("weights", {source.lse, pass.query_ranges()});
-  launch.set("parts", 1U);
+  launch.set("stats", {source.lse, pass.query_ranges()});
+  launch.set("partials", 1U);
   return launch;
 }
 
 }  // namespace
 
-Launch merge_launch(const Problem& p, const Box& box, const Parts& parts) {
+Launch merge_launch(const Problem& p, const Box& box, const Partials& partials) {
   const Pass pass{
-      .problem = output_of(p), .box = box, .grid = grid_for(p, parts.count), .from = &parts};
+      .problem = output_of(p), .box = box, .grid = grid_for(p, partials.count), .from = &partials};
   Launch launch = pass.launch(
       {"merge",
        {{"THREADS", kThreads}, {"Q_VECTORS", 1}, {"OUT_VECTORS", has_vectors(p.out, p.dv)}}});
-  launch.set("parts", static_cast<uint32_t>(parts.count));
+  launch.set("partials", static_cast<uint32_t>(partials.count));
   return launch;
 }
 
 void clear_padding(const Problem& p) {
-  // The padding is the sequence after the last, and has no parts.
+  // The padding is the sequence after the last, and has no partial results.
   Problem padding = output_of(p);
   padding.sinks = {};
   padding.qkv_bias = {};
@@ -73,15 +74,15 @@ void merge(const MergeProblem& merging) {
   p.lse = merging.merged.lse;
   const auto count = static_cast<int>(merging.parts.size());
   const auto launches = [&](const Box& box, std::byte* memory) {
-    const Parts parts = parts_at(memory, p, box, count);
+    const Partials partials = partials_at(memory, p, box, count);
     std::vector<Launch> all;
     for (int n = 0; n < count; ++n)
-      all.push_back(import_launch(p, merging.parts[n], box, parts, n));
-    all.push_back(merge_launch(p, box, parts));
+      all.push_back(import_launch(p, merging.parts[n], box, partials, n));
+    all.push_back(merge_launch(p, box, partials));
     return all;
   };
   const auto bytes = [&](const Box& box) {
-    return parts_at(unplaced_memory(), p, box, count).bytes;
+    return partials_at(unplaced_memory(), p, box, count).bytes;
   };
 
   const Session gpu(merging.device);

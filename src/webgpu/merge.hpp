@@ -6,7 +6,7 @@
 
 namespace foveal::webgpu {
 
-Launch merge_launch(const Problem& p, const Box& box, const Parts& parts);
+Launch merge_launch(const Problem& p, const Box& box, const Partials& partials);
 
 /// Gives the rows after the last packed sequence 0 and an `lse` of -inf.
 void clear_padding(const Problem& p);

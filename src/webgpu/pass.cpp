@@ -21,18 +21,21 @@ std::array<uint32_t, 2> words_of(int64_t x) {
 }
 
 void set_grid(Launch& launch, const Pass& pass) {
-  const auto& [tile_rows, step_keys, slices, splits, part_keys, lanes] = pass.grid;
+  const auto& [tile_rows, step_keys, slices, splits, split_keys, lanes] = pass.grid;
   const Box& box = pass.box;
   launch.set("tile_rows", tile_rows);
   launch.set("step_keys", step_keys);
-  launch.set("part_keys", part_keys);
+  launch.set("split_keys", split_keys);
   launch.set("slices", static_cast<uint32_t>(slices));
   launch.set("splits", static_cast<uint32_t>(splits));
   launch.set("lanes", static_cast<uint32_t>(lanes));
-  launch.set("tiles", static_cast<uint32_t>(pass.tiles_per_head()));
+  const int64_t packed = pass.packed_tiles();
+  launch.set("tiles", static_cast<uint32_t>(packed > 0 ? packed : pass.tiles_per_sequence()));
+  launch.set("packs_tiles", packed > 0);
   launch.set("kv_heads", static_cast<uint32_t>(box.kv_heads.size()));
   launch.set("first_kv_head", box.kv_heads.lo);
   launch.set("first_sequence", box.sequences.lo);
+  launch.set("end_sequence", box.sequences.hi);
   launch.set("bound_queries", box.queries);
   launch.set("bound_tokens", box.tokens);
   launch.set("bound_pages", box.pages);
@@ -43,7 +46,7 @@ void set_sequences(Launch& launch, const Problem& p, const Box& box) {
   launch.set("batch", p.batch);
   launch.set("heads_per_kv_head", p.group());
   launch.set("first_member", box.members.lo);
-  launch.set("group", box.members.size());
+  launch.set("gqa_heads", box.members.size());
   launch.set("max_queries", p.max_queries);
   launch.set("max_keys", p.max_keys);
   launch.set("query_tokens", p.q.token_count);
@@ -103,69 +106,80 @@ void set_caches(Launch& launch, const Pass& pass) {
   launch.set("extra_is_pooled", extra.is_pooled);
 }
 
-Region weights_of(const Parts& parts, const std::array<Range, 3>& rows) {
-  return {parts.weights, {rows[0], rows[1], rows[2], Range{0, 2 * parts.count}}};
+Region stats_of(const Partials& partials, const std::array<Range, 3>& rows) {
+  return {partials.stats, {rows[0], rows[1], rows[2], Range{0, 2 * partials.count}}};
 }
 
 void set_rows(Launch& launch, const Pass& pass) {
   const Problem& p = pass.problem;
   const std::array ranges = pass.query_ranges();
   if (pass.from != nullptr) {
-    launch.set("q", pass.from->sums, pass.from->count * padded_channels(p), ranges, kQ);
-    launch.set("weights", weights_of(*pass.from, ranges), kK);
+    launch.set("q", pass.from->outputs, pass.from->count * padded_channels(p), ranges, kQ);
+    launch.set("stats", stats_of(*pass.from, ranges), kK);
   } else {
     launch.set("q", p.q, p.d, ranges, kQ);
   }
   const bool is_final = pass.to == nullptr;
-  launch.set("out", is_final ? p.out : pass.to->sums,
+  launch.set("out", is_final ? p.out : pass.to->outputs,
              is_final ? p.dv : pass.to->count * padded_channels(p), ranges, kOut);
-  launch.set("lse", is_final ? Region(p.lse, ranges) : weights_of(*pass.to, ranges), kAux);
+  launch.set("lse", is_final ? Region(p.lse, ranges) : stats_of(*pass.to, ranges), kAux);
   launch.set("sinks", {is_final ? p.sinks : View<1>{}, {ranges[2]}});
   launch.set("v_bias", {is_final ? p.qkv_bias.v : View<2>{}, {pass.box.kv_heads, {0, p.dv}}});
   launch.set("dv", static_cast<uint32_t>(p.dv));
-  launch.set("writes_parts", !is_final);
-  launch.set("first_part", static_cast<uint32_t>(pass.first_part));
+  launch.set("writes_partials", !is_final);
+  launch.set("first_partial", static_cast<uint32_t>(pass.first_partial));
 }
 
 }  // namespace
 
-Parts parts_at(std::byte* memory, const Problem& p, const Box& box, int count) {
+Partials partials_at(std::byte* memory, const Problem& p, const Box& box, int count) {
   if (count == 0) return {};
   const auto [outer, tokens, heads] = query_ranges_of(p, box);
   const int64_t per_outer = int64_t{tokens.size()} * heads.size();
   const int64_t first = outer.lo * per_outer + int64_t{tokens.lo} * heads.size() + heads.lo;
-  const int64_t sum_bytes = int64_t{count} * padded_channels(p) * 4;
-  const int64_t weight_bytes = int64_t{count} * 8;
+  const int64_t output_bytes = int64_t{count} * padded_channels(p) * 4;
+  const int64_t stats_bytes = int64_t{count} * 8;
   const auto aligned = [&](int64_t row_bytes) {
     return round_up<int64_t>(outer.size() * per_outer * row_bytes, kWorkspaceAlignment);
   };
-  return {.sums = {.data = memory - first * sum_bytes,
-                   .outer_stride = per_outer * sum_bytes,
-                   .token_stride = heads.size() * sum_bytes,
-                   .head_stride = sum_bytes,
-                   .channel_stride = 4,
-                   .scales = {}},
-          .weights = {memory + aligned(sum_bytes) - first * weight_bytes,
-                      {per_outer * weight_bytes, heads.size() * weight_bytes, weight_bytes, 4},
-                      DType::f32,
-                      true},
+  return {.outputs = {.data = memory - first * output_bytes,
+                      .outer_stride = per_outer * output_bytes,
+                      .token_stride = heads.size() * output_bytes,
+                      .head_stride = output_bytes,
+                      .channel_stride = 4,
+                      .scales = {}},
+          .stats = {memory + aligned(output_bytes) - first * stats_bytes,
+                    {per_outer * stats_bytes, heads.size() * stats_bytes, stats_bytes, 4},
+                    DType::f32,
+                    true},
           .count = count,
-          .bytes = aligned(sum_bytes) + aligned(weight_bytes)};
+          .bytes = aligned(output_bytes) + aligned(stats_bytes)};
 }
 
-int64_t Pass::tiles_per_head() const {
+int64_t Pass::tiles_per_sequence() const {
   const int64_t queries = std::min(box.queries.size(), box.tokens.size());
   return ceil_div<int64_t>(queries * box.members.size(), grid.tile_rows);
 }
 
+int64_t Pass::packed_tiles() const {
+  const int64_t packed =
+      int64_t{box.tokens.size()} * box.members.size() / grid.tile_rows + box.sequences.size();
+  return problem.q_offsets && packed < tiles_per_sequence() * box.sequences.size() ? packed : 0;
+}
+
 int64_t Pass::tiles() const {
-  return tiles_per_head() * box.kv_heads.size() * box.sequences.size();
+  const int64_t packed = packed_tiles();
+  return (packed > 0 ? packed : tiles_per_sequence() * box.sequences.size()) * box.kv_heads.size();
 }
 
 std::array<Range, 3> Pass::query_ranges() const { return query_ranges_of(problem, box); }
 
 Launch Pass::launch(Kernel kernel) const {
-  Launch launch(std::move(kernel), tiles() * grid.slices * grid.splits);
+  return launch(std::move(kernel), tiles() * grid.slices * grid.splits);
+}
+
+Launch Pass::launch(Kernel kernel, int64_t workgroups) const {
+  Launch launch(std::move(kernel), workgroups);
   set_grid(launch, *this);
   set_sequences(launch, problem, box);
   set_visibility(launch, *this);

@@ -16,39 +16,44 @@ struct Grid {
   int step_keys = 1;
   int slices = 1;
   int splits = 1;
-  /// Nonzero fixes each part's keys, whatever the lengths.
-  int part_keys = 0;
+  /// Nonzero fixes each split's keys, whatever the lengths.
+  int split_keys = 0;
   /// The threads that share the octets of one output row.
   int lanes = 1;
 };
 
 /// Rows of partial results, which take the place of the output or, when merged, of the queries.
-struct Parts {
-  Rows sums;
-  /// A top and a total for each part: [outer, token, head, 2 * count].
-  View<4> weights;
+struct Partials {
+  Rows outputs;
+  /// A `RowStats` for each result: [outer, token, head, 2 * count].
+  View<4> stats;
   int count = 0;
   int64_t bytes = 0;
 };
 
-/// `count` parts for each row of the box, laid out from `memory` on.
-Parts parts_at(std::byte* memory, const Problem& p, const Box& box, int count);
+/// `count` partial results for each row of the box, laid out from `memory` on.
+Partials partials_at(std::byte* memory, const Problem& p, const Box& box, int count);
 
 struct Pass {
   /// Arrays that the pass has no use for are absent.
   Problem problem;
   Box box;
   Grid grid;
-  /// Where the results go, from part `first_part` on, if not to the output.
-  const Parts* to = nullptr;
-  int first_part = 0;
-  const Parts* from = nullptr;
+  /// Where the results go, from result `first_partial` on, if not to the output.
+  const Partials* to = nullptr;
+  int first_partial = 0;
+  const Partials* from = nullptr;
 
-  [[nodiscard]] int64_t tiles_per_head() const;
+  /// For each key head, if every sequence of the box gets as many as the longest could need.
+  [[nodiscard]] int64_t tiles_per_sequence() const;
+  /// For each key head, if packed sequences get theirs one after another. Zero if that saves none.
+  [[nodiscard]] int64_t packed_tiles() const;
   [[nodiscard]] int64_t tiles() const;
   /// The box as ranges of q and of the output: outer index, token and head.
   [[nodiscard]] std::array<Range, 3> query_ranges() const;
+  /// With a workgroup for each tile, split and slice.
   [[nodiscard]] Launch launch(Kernel kernel) const;
+  [[nodiscard]] Launch launch(Kernel kernel, int64_t workgroups) const;
 };
 
 /// Stands for the workspace while its size is found.

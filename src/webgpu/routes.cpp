@@ -12,25 +12,24 @@ namespace {
 
 /// One f32 sum over more keys would lose the accuracy that f32 inputs are promised.
 constexpr int kKeysPerSum = 4096;
-/// Under `batch_invariant` the parts begin at multiples of this.
-constexpr int kInvariantPartKeys = 1024;
-/// Fewer keys are not worth a part's way through memory.
-constexpr int kFewestPartKeys = 128;
+/// Under `batch_invariant` the splits begin at multiples of this.
+constexpr int kInvariantSplitKeys = 1024;
+/// Fewer keys are not worth a partial result's way through memory.
+constexpr int kFewestSplitKeys = 128;
 constexpr double kDispatchSeconds = 3e-6;
 /// Up to here materialized scores stay in a cache, where a softmax pass costs little.
 constexpr double kCachedScoreBytes = 16 << 20;
 
 double tile_count(const Problem& p, const Tiling& tiling) {
-  const double queries =
-      p.q_offsets ? std::min<double>(p.max_queries, 1.0 * p.q.token_count / std::max(p.batch, 1))
-                  : p.max_queries;
+  const double mean = static_cast<double>(p.query_tokens()) / std::max(p.batch, 1);
+  const double queries = std::min<double>(p.expected_queries, mean);
   return std::ceil(queries * p.group() / tiling.scheme.grid.tile_rows) * p.batch * p.kv_heads;
 }
 
 int fewest_splits(const Problem& p, const Tiling& tiling) {
   if (p.batch_invariant) {
     return ceil_div(std::max({p.max_keys, p.index_count, p.extra.index_count, 1}),
-                    kInvariantPartKeys);
+                    kInvariantSplitKeys);
   }
   if (p.q.dtype != DType::f32) return 1;
   return static_cast<int>(
@@ -38,7 +37,7 @@ int fewest_splits(const Problem& p, const Tiling& tiling) {
 }
 
 int most_splits(const Problem& p, const Tiling& tiling) {
-  const int keys = std::max(kFewestPartKeys, tiling.scheme.grid.step_keys);
+  const int keys = std::max(kFewestSplitKeys, tiling.scheme.grid.step_keys);
   return static_cast<int>(std::max<int64_t>(keys_per_row(p) / keys, fewest_splits(p, tiling)));
 }
 
@@ -78,7 +77,7 @@ struct Functions {
     if (tiling == all.end()) bad_value("{} has no tile {} for this call", F.name, variant.tile);
     Scheme scheme = tiling->scheme;
     scheme.grid.splits = std::max(variant.splits, fewest_splits(p, *tiling));
-    if (p.batch_invariant) scheme.grid.part_keys = kInvariantPartKeys;
+    if (p.batch_invariant) scheme.grid.split_keys = kInvariantSplitKeys;
     return scheme;
   }
 

@@ -12,6 +12,7 @@ namespace foveal::webgpu {
 inline constexpr int kVectorBytes = 16;
 inline constexpr int kRowBytes = 24;
 inline constexpr int kSlotBytes = 8;
+inline constexpr int kVoteBytes = 16;
 
 /// The constants of wgsl/block.wgsl.
 struct BlockShape {
@@ -32,11 +33,12 @@ struct BlockShape {
     const int staged =
         std::max((rows + keys) * (2 * chunk + 1), rows * (keys / 4 + 1) + value_keys * width() / 4);
     const int exchanged = threads * ceil_div(rows * lanes / threads, 4);
-    return kVectorBytes * (staged + exchanged) + kRowBytes * rows + kSlotBytes * keys;
+    return kVectorBytes * (staged + exchanged) + kRowBytes * rows + kSlotBytes * keys + kVoteBytes;
   }
 };
 
-/// For each width, a tile for 48, 32 and 16 KiB of workgroup memory. The widest fits no 16.
+/// For each width, a tile for 48, 32 and 16 KiB of workgroup memory, but none of the widest
+/// fits 16. They are the ones that ran fastest on an H100. The columns are `BlockShape`'s fields.
 inline constexpr std::array<BlockShape, 8> kFlashShapes{{
     {128, 8, 64, 64, 1, 8, 64},
     {128, 8, 64, 64, 1, 4, 32},
@@ -63,17 +65,19 @@ inline constexpr BlockShape kMatrixShape{64, 8, 16, 32, 1, 4, 16};
 struct DecodeShape {
   int rows;
   int keys;
-  int team;
+  /// The threads that share one key's channels.
+  int key_threads;
+  /// The values that a thread loads at a time.
   int batch;
 
   [[nodiscard]] constexpr int workgroup_bytes(int query_octets) const {
-    const int room = std::max(3 * kThreads, rows / 4 * keys * team);
+    const int room = std::max(3 * kThreads, rows / 4 * keys * key_threads);
     return kVectorBytes * (room + 2 * rows * query_octets + rows / 4 * keys) + kSlotBytes * keys +
            kRowBytes * rows;
   }
 };
 
-/// A team of eight reads a whole cache line of a 16-bit key at once.
+/// Eight threads to a key read a whole cache line of a 16-bit key at once.
 inline constexpr std::array<DecodeShape, 4> kDecodeShapes{{
     {4, 64, 8, 4},
     {4, 64, 4, 4},

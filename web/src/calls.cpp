@@ -222,12 +222,15 @@ val call_explain(const val& q, const val& k, const val& v, const val& options) {
   });
 }
 
+void call_check() { guarded(check); }
+
 val list_routes() { return val::array(devices().front().routes); }
 
 }  // namespace
 
 EMSCRIPTEN_BINDINGS(calls) {
   emscripten::function("attention", call_attention);
+  emscripten::function("check", call_check);
   emscripten::function("explain", call_explain);
   emscripten::function("routes", list_routes);
 }

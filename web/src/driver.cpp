@@ -29,6 +29,7 @@ val dispatch_to_javascript(const Dispatch& dispatch) {
   object.set("grid", array_of(dispatch.grid, std::identity()));
   object.set("before", array_of(dispatch.before, copy_to_javascript));
   object.set("after", array_of(dispatch.after, copy_to_javascript));
+  if (dispatch.report.buffer) object.set("report", to_javascript(dispatch.report));
   return object;
 }
 
@@ -62,6 +63,14 @@ class BrowserDriver final : public Driver {
   void submit(const std::vector<Dispatch>& dispatches) override {
     driver_.call<void>("submit", array_of(dispatches, dispatch_to_javascript));
   }
+
+  Reports take_reports() override {
+    const val taken = driver_.call<val>("takeReports");
+    return {taken["first"].as<uint32_t>(), taken["moreToCome"].as<bool>()};
+  }
+
+  /// JavaScript has waited for them before it calls `check`.
+  void await_reports() override {}
 
  private:
   [[noreturn]] static void refuse_to_wait() {

@@ -23,7 +23,7 @@
   X(DeviceCreatePipelineLayout) X(DeviceCreateQuerySet) X(DeviceDestroy) X(DeviceGetLimits)      \
   X(DeviceGetQueue) X(DeviceHasFeature) X(DevicePopErrorScope) X(DevicePushErrorScope)           \
   X(DeviceRelease) X(PipelineLayoutRelease) X(QuerySetRelease) X(QueueRelease) X(QueueSubmit)    \
-  X(QueueWriteBuffer) X(ShaderModuleRelease)                                                     \
+  X(QueueWriteBuffer) X(ShaderModuleRelease) X(CommandEncoderClearBuffer)                        \
   /* These are wgpu.h's. The rest are standard. */                                               \
   X(DeviceCreateShaderModuleTrusted) X(DevicePoll) X(InstanceEnumerateAdapters)                  \
   X(QueueGetTimestampPeriod)
@@ -45,6 +45,10 @@ void suggest_library(const std::filesystem::path& path);
 template <class Object>
 std::shared_ptr<Object> own(Object* object, void (*release)(Object*)) {
   return {object, release};
+}
+
+inline WGPUBuffer buffer_of(const std::shared_ptr<void>& handle) {
+  return static_cast<WGPUBuffer>(handle.get());
 }
 
 inline WGPUStringView view_of(std::string_view text) { return {text.data(), text.size()}; }

@@ -10,6 +10,7 @@
 #include "platform/fork.hpp"
 #include "webgpu/native/driver_thread.hpp"
 #include "webgpu/native/errors.hpp"
+#include "webgpu/native/reports.hpp"
 
 namespace foveal::webgpu {
 namespace {
@@ -21,8 +22,6 @@ using std::uint64_t;
 constexpr uint64_t kTransferBytes = uint64_t{32} << 20;
 /// How many submissions are timed between two waits.
 constexpr uint32_t kTimedSubmissions = 256;
-
-WGPUBuffer buffer_of(const Handle& handle) { return static_cast<WGPUBuffer>(handle.get()); }
 
 /// The deleter that marks a buffer as the caller's.
 struct GiveBack {
@@ -77,9 +76,7 @@ class NativeDriver final : public Driver {
   void read(void* to, const Stretch& from) override {
     for (uint64_t done = 0; done < from.bytes; done += kTransferBytes) {
       const uint64_t bytes = std::min(from.bytes - done, kTransferBytes);
-      if (readable_.bytes < bytes) {
-        readable_ = {create(bytes, WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst), 0, bytes};
-      }
+      if (readable_.bytes < bytes) readable_ = {create_readable(bytes), 0, bytes};
       run("read a buffer", [&](WGPUCommandEncoder encoder) {
         record(encoder, {{from.buffer, from.offset + done, bytes}, readable_});
       });
@@ -107,6 +104,8 @@ class NativeDriver final : public Driver {
 
   void submit(const std::vector<Dispatch>& dispatches) override {
     if (timed_ == kTimedSubmissions) collect_times();
+    const Stretch& report = dispatches.back().report;
+    if (report.buffer && !reports_.has_spare()) reports_.add_spare(create_readable(report.bytes));
     run("run a kernel", [&](WGPUCommandEncoder encoder) {
       std::vector<uint32_t> words(dispatches.size() * kMostParameterBytes / 4);
       for (size_t n = 0; n < dispatches.size(); ++n) {
@@ -123,10 +122,27 @@ class NativeDriver final : public Driver {
         record_pass(encoder, dispatches, first, end);
         for (const Copy& copy : dispatches[end - 1].after) record(encoder, copy);
       }
+      if (report.buffer) reports_.record(encoder, report);
       wgpu().QueueWriteBuffer(queue_.get(), buffer_of(parameters_), 0, words.data(),
                               4 * words.size());
     });
     if (is_timing_) ++timed_;
+    if (report.buffer) attempt("read a buffer", [&] { reports_.send(); });
+  }
+
+  Reports take_reports() override {
+    Reports taken;
+    attempt("read a buffer", [&] {
+      wgpu().DevicePoll(device_, 0, nullptr);
+      taken = reports_.take();
+    });
+    return taken;
+  }
+
+  void await_reports() override {
+    attempt("read a buffer", [&] {
+      while (!reports_.have_all_come()) wait();
+    });
   }
 
   double time(const std::function<void()>& work) override {
@@ -174,6 +190,10 @@ class NativeDriver final : public Driver {
       buffer = own(wgpu().DeviceCreateBuffer(device_, &descriptor), wgpu().BufferRelease);
     });
     return buffer;
+  }
+
+  [[nodiscard]] Handle create_readable(uint64_t bytes) {
+    return create(bytes, WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst);
   }
 
   void run(std::string_view doing, const std::function<void(WGPUCommandEncoder)>& commands) {
@@ -234,17 +254,12 @@ class NativeDriver final : public Driver {
   }
 
   void read_back(void* to, uint64_t bytes) {
-    const auto note = [](WGPUMapAsyncStatus result, WGPUStringView /*message*/, void* noted,
-                         void* /*unused*/) {
-      *static_cast<std::atomic<WGPUMapAsyncStatus>*>(noted) = result;
-    };
     WGPUBuffer buffer = buffer_of(readable_.buffer);
     on_thread([&] {
       // On the stack that outlives a lost device, as the callback may.
       std::atomic<WGPUMapAsyncStatus> status{};
       checked(device_, "read a buffer", [&] {
-        wgpu().BufferMapAsync(buffer, WGPUMapMode_Read, 0, bytes,
-                              {nullptr, WGPUCallbackMode_AllowSpontaneous, note, &status, {}});
+        map_for_reading(buffer, bytes, status);
         while (status == WGPUMapAsyncStatus{}) wait();
       });
       if (status != WGPUMapAsyncStatus_Success) fail(ErrorKind::device, "WebGPU mapped no buffer");
@@ -290,6 +305,7 @@ class NativeDriver final : public Driver {
   std::shared_ptr<WGPUBindGroupLayoutImpl> group_layout_;
   std::shared_ptr<WGPUPipelineLayoutImpl> layout_;
   Stretch readable_;
+  ReportQueue reports_;
   /// The bytes written since the last wait.
   uint64_t staged_ = 0;
 

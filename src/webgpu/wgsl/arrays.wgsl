@@ -168,7 +168,7 @@ fn element(source: u32, s: Store, slot: Slot, head: i32, channel: u32) -> f32 {
                          block + 2u + (channel & select(15u, 31u, dtype == Q8_0)));
     let nibble = i32((bits >> ((channel & 16u) >> 2u)) & 15u) - 8;
     let code = select(nibble, bitcast<i32>(bits << 24u) >> 24u, dtype == Q8_0);
-    return from_f16(data_bits(source, s.data.bank, block)) * f32(code);
+    return from_f16_scale(data_bits(source, s.data.bank, block)) * f32(code);
   }
   let narrow = s.scales_per_row * 64u;
   let is_wide = dtype == FP8_BF16 && channel >= narrow;

@@ -20,11 +20,12 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   query[c] = read_q(t, row, c);
 #end
 
-  var top = LEAST;
-  var total = 0.0;
-  var sums: array<Octet, OCTETS>;
+  var row_max = LEAST;
+  var row_sum = 0.0;
+  var outputs: array<Octet, OCTETS>;
   var held: Octet;
   for (var first = first_step(t.keys, 4); first < t.keys.y; first += 4) {
+    // Q K^T
     var dots = vec4f();
     var placed = vec4(false);
     for (var n = 0; n < 4; n++) {
@@ -34,32 +35,37 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
       if (c % FEWEST_LANES == 0u && (c & (lanes - 1u)) == 0u) { held = read_k(t, slot, c + lane); }
       product = add_dot(product, query[c], octet_of_lane(held, c & (lanes - 1u)));
 #end
+      // The dot products and their flags move through a vector, which a loop cannot index.
       dots = vec4(dots.yzw, product);
       placed = vec4(placed.yzw, slot.x >= 0);
     }
-    let scores = scores_of(t, one_row(row), four_keys(first), placed, dots);
-    let new_top = max(top, largest(scores));
-    let kept = weight_of(top, new_top);
-    var weights = weights_of(scores, vec4(new_top));
-    top = new_top;
-    total = fma(total, kept, sum_of(weights));
+    var scores = scores_of(t, one_row(row), four_keys(first), placed, dots);
+    // m' = max(m, max(S)), P = exp(S - m'), and l and O are multiplied by exp(m - m').
+    let new_max = max(row_max, largest(scores));
+    let rescale = relative_exp(row_max, new_max);
+    var probabilities = relative_exps(scores, vec4(new_max));
+    row_max = new_max;
+    row_sum = fma(row_sum, rescale, sum_of(probabilities));
 #for c OCTETS
-    sums[c] *= kept;
+    outputs[c] *= rescale;
 #end
+    // O += P V
     for (var n = 0; n < 4; n++) {
       let slot = key_slot(t, t.keys, first + n);
 #for c OCTETS
       if (c % FEWEST_LANES == 0u && (c & (lanes - 1u)) == 0u) { held = read_v(t, slot, c + lane); }
-      sums[c] = add_weighted(sums[c], weights.x, octet_of_lane(held, c & (lanes - 1u)));
+      let value = octet_of_lane(held, c & (lanes - 1u));
+      if (!is_hidden(scores.x)) { outputs[c] = add_scaled(outputs[c], probabilities.x, value); }
 #end
-      weights = weights.yzwx;
+      scores = scores.yzwx;
+      probabilities = probabilities.yzwx;
     }
   }
 
   for (var c = 0u; 8u * c < p.dv; c++) {
-    finish(t, row, c, Part(top, total, sums[0]));
+    finish(t, row, c, Partial(RowStats(row_max, row_sum), outputs[0]));
 #for next OCTETS-1
-    sums[next] = sums[next + 1u];
+    outputs[next] = outputs[next + 1u];
 #end
   }
 }

@@ -5,7 +5,6 @@
 const LARGEST_FP8 = 448.0;
 const LARGEST_FLOAT = 0x1.fffffep127f;
 const SMALLEST_NORMAL = 0x1p-126f;
-const INFINITY_BITS = 0x7F800000u;
 
 // Passing through an integer operation keeps it from being fused with an addition.
 fn product(a: f32, b: f32) -> f32 { return bitcast<f32>(bitcast<u32>(a * b) ^ p.zero); }

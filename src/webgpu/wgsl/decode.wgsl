@@ -1,34 +1,34 @@
-// A few rows over many keys, each read once and straight from memory. A step of KEYS keys has
-// three phases:
-//   1. TEAM threads share each key's channels and leave their parts of its dot products.
-//   2. One thread a key adds those up and leaves the scores.
-//   3. Groups of `lanes` threads, one lane an octet, take BATCH values at a time. Each group keeps
-//      a softmax of its own, and the groups are joined at the end.
+// Split-KV decoding: a few rows over many keys, each read once and straight from memory. A step of
+// KEYS keys has three phases:
+//   1. Q K^T: KEY_THREADS threads share each key's channels, and leave their terms of its products.
+//   2. S: one thread a key adds those up and leaves the scores.
+//   3. O += P V: groups of `lanes` threads, one lane an octet, take BATCH values at a time. Each
+//      group keeps an online softmax of its own, and the groups are joined at the end.
 #include join
 
 const QUADS = ROWS / 4;
-const TEAMS = THREADS / TEAM;
-const EACH = KEYS / TEAMS;
+const KEYS_AT_ONCE = THREADS / KEY_THREADS;
+const EACH = KEYS / KEYS_AT_ONCE;
 
-var<workgroup> room: array<vec4f, max(3 * THREADS, QUADS * KEYS * TEAM)>;
+var<workgroup> room: array<vec4f, max(3 * THREADS, QUADS * KEYS * KEY_THREADS)>;
 var<workgroup> queries: array<vec4f, 2 * ROWS * OCTETS>;
 var<workgroup> key_scores: array<vec4f, QUADS * KEYS>;
 var<workgroup> slots: array<Slot, KEYS>;
 var<workgroup> rows: array<Row, ROWS>;
 
-var<private> tops: array<vec4f, QUADS>;
-var<private> totals: array<vec4f, QUADS>;
-var<private> sums: array<Octet, ROWS>;
+var<private> row_maxes: array<vec4f, QUADS>;
+var<private> row_sums: array<vec4f, QUADS>;
+var<private> outputs: array<Octet, ROWS>;
 
 fn multiply_keys(t: Tile, thread: u32, first: i32) {
-  let team = thread / TEAM;
-  let lane = thread % TEAM;
+  let first_own = thread / KEY_THREADS;
+  let lane = thread % KEY_THREADS;
   var own: array<Slot, EACH>;
   var dots: array<vec4f, QUADS * EACH>;
 #for n EACH
-  own[n] = key_slot(t, t.keys, first + i32(team + n * TEAMS));
+  own[n] = key_slot(t, t.keys, first + i32(first_own + n * KEYS_AT_ONCE));
 #end
-  for (var c = lane; c < octet_count(p.q); c += TEAM) {
+  for (var c = lane; c < octet_count(p.q); c += KEY_THREADS) {
     var keys: array<Octet, EACH>;
 #loop n EACH
     keys[n] = read_k(t, own[n], c);
@@ -51,8 +51,8 @@ fn score_keys(t: Tile, thread: u32, first: i32) {
     let slot = key_slot(t, t.keys, key);
     var dots = vec4f();
     // Starting at different places keeps neighbours out of each other's banks.
-#for lane TEAM
-    dots += room[n * TEAM + (lane + n * TEAM / 8u) % TEAM];
+#for lane KEY_THREADS
+    dots += room[n * KEY_THREADS + (lane + n * KEY_THREADS / 8u) % KEY_THREADS];
 #end
     let r = n / KEYS * 4u;
     let four = four_rows(rows[r], rows[r + 1u], rows[r + 2u], rows[r + 3u]);
@@ -68,25 +68,30 @@ fn add_values(t: Tile, first: u32, octet: u32) {
 #end
 #for quad QUADS
   var scores: array<vec4f, BATCH>;
-  var top = tops[quad];
+  var row_max = row_maxes[quad];
 #for n BATCH
   scores[n] = key_scores[quad * KEYS + first + n];
-  top = max(top, scores[n]);
+  row_max = max(row_max, scores[n]);
 #end
-  let kept = weights_of(tops[quad], top);
-  tops[quad] = top;
-  var total = vec4f();
+  // m' = max(m, max(S)), and l and O are multiplied by exp(m - m').
+  let rescale = relative_exps(row_maxes[quad], row_max);
+  row_maxes[quad] = row_max;
+  var row_sum = vec4f();
 #for r 4
-  sums[4u * quad + r] *= kept[r];
+  outputs[4u * quad + r] *= rescale[r];
 #end
+  // P = exp(S - m'), l += sum(P), O += P V
 #for n BATCH
-  let weights = weights_of(scores[n], top);
-  total += weights;
+  let probabilities = relative_exps(scores[n], row_max);
+  row_sum += probabilities;
 #for r 4
-  sums[4u * quad + r] = add_weighted(sums[4u * quad + r], weights[r], values[n]);
+  // A value that only other rows see may be NaN, and so is left out, not multiplied by 0.
+  if (ROWS_DIFFER == 0 || !is_hidden(scores[n][r])) {
+    outputs[4u * quad + r] = add_scaled(outputs[4u * quad + r], probabilities[r], values[n]);
+  }
 #end
 #end
-  totals[quad] = fma(totals[quad], kept, total);
+  row_sums[quad] = fma(row_sums[quad], rescale, row_sum);
 #end
 }
 
@@ -106,7 +111,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   let group = thread / p.lanes;
   let octet = thread % p.lanes;
 #for quad QUADS
-  tops[quad] = vec4(LEAST);
+  row_maxes[quad] = vec4(LEAST);
 #end
 
   for (var first = first_step(t.keys, KEYS); first < t.keys.y; first += KEYS) {
@@ -120,11 +125,12 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   }
 
   for (var r = 0u; r < ROWS; r++) {
-    var part: Part;
+    var result: Partial;
 #for own ROWS
-    if (r == own) { part = Part(tops[own / 4u][own % 4u], totals[own / 4u][own % 4u], sums[own]); }
+    let stats = RowStats(row_maxes[own / 4u][own % 4u], row_sums[own / 4u][own % 4u]);
+    if (r == own) { result = Partial(stats, outputs[own]); }
 #end
-    part = join_threads(thread, part, select(1u, groups, group == 0u), p.lanes);
-    if (group == 0u) { finish(t, rows[r], octet, part); }
+    result = join_threads(thread, result, select(1u, groups, group == 0u), p.lanes);
+    if (group == 0u) { finish(t, rows[r], octet, result); }
   }
 }

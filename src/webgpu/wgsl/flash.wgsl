@@ -1,16 +1,17 @@
-// A tile of rows walks its keys a block at a time, with an online softmax.
+// FlashAttention: a tile of rows walks its keys a block at a time, with an online softmax.
 #include block
 
-fn raise_tops() {
-  let raised = raised_tops();
+// m' = max(m, max(S)), and l and O are multiplied by exp(m - m').
+fn rescale_to_new_maxes() {
+  let raised = raised_maxes();
 #for i EACH
-  let kept = weight_of(tops[i], raised[i]);
-  totals[i] *= kept;
+  let rescale = relative_exp(row_maxes[i], raised[i]);
+  row_sums[i] *= rescale;
 #for c OCTETS
-  sums[i * OCTETS + c] *= kept;
+  outputs[i * OCTETS + c] *= rescale;
 #end
 #end
-  tops = raised;
+  row_maxes = raised;
 }
 
 @compute @workgroup_size(THREADS)
@@ -25,13 +26,18 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #if NATIVE_MATRICES
   subgroup_place = vec2(subgroup, subgroups);
 #end
-  for (var first = first_step(t.keys, KEYS); first < t.keys.y; first += KEYS) {
-    place_keys(t, first);
-    multiply_keys(t);
-    score_block(t, first);
-    raise_tops();
-    weigh_block();
-    add_values(t, u32(min(t.keys.y - first, KEYS)));
+  for (var is_careful = false;; is_careful = true) {
+    for (var first = first_step(t.keys, KEYS); first < t.keys.y; first += KEYS) {
+      place_keys(t, first);
+      multiply_keys(t);                // Q K^T
+      score_block(t, first);           // S = scale * Q K^T + bias, or HIDDEN
+      rescale_to_new_maxes();          // m = max(m, max(S))
+      exponentiate_block(is_careful);  // P = exp(S - m)
+      add_values(t, u32(min(t.keys.y - first, KEYS)), is_careful);  // l += sum(P), O += P V
+    }
+    if (is_careful) { break; }
+    if (!starts_again()) { break; }
+    reset_maxes();
   }
-  finish_tile(t);
+  finish_tile(t);  // O / l
 }

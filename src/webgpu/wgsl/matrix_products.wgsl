@@ -14,24 +14,25 @@ fn put(at: u32, x: vec4f) {
 #end
 }
 
-fn product_at(row: u32, quad: u32) -> vec4f {
-  let at = PRODUCTS_AT + row * PRODUCT_COLUMNS + 4u * quad;
-  return vec4(room[at], room[at + 1u], room[at + 2u], room[at + 3u]);
+fn staged(at: u32) -> vec4f {
+  return vec4(room[4u * at], room[4u * at + 1u], room[4u * at + 2u], room[4u * at + 3u]);
 }
+
+fn product_at(row: u32, quad: u32) -> vec4f { return staged(square_at(row, 0u) / 4u + quad); }
 
 fn staged_key(row: u32) -> u32 { return row; }
 
-// Where a square of the products is. The teams take the squares in turn.
+// Where a square of the products is. The subgroups take the squares in turn.
 fn square_at(row: u32, column: u32) -> u32 { return PRODUCTS_AT + row * PRODUCT_COLUMNS + column; }
 
 fn clear_products() {
   for (var n = me; n < ROWS * PRODUCT_COLUMNS; n += THREADS) { room[PRODUCTS_AT + n] = 0.0; }
 }
 
-// An octet's halves are staged CHUNK vectors apart, so a square is no octet. It does not matter in
-// which order the channels are added, and those past the row are 0.
+// An octet's halves are staged CHUNK vectors apart, so a square holds halves of two octets. That is
+// fine, since queries and keys have the same order of channels, and those past the row are 0.
 fn add_key_products(octets: u32) {
-  for (var square = team(); square < ROWS * KEYS / 64u; square += teams()) {
+  for (var square = own_subgroup(); square < ROWS * KEYS / 64u; square += subgroup_count()) {
     let row = square / (KEYS / 8u) * 8u;
     let key = square % (KEYS / 8u) * 8u;
     var sum = load_sum(square_at(row, key), PRODUCT_COLUMNS);
@@ -52,12 +53,12 @@ fn collect_key_products() {
 }
 
 fn add_value_products(first_quad: u32) {
-  for (var square = team(); square < ROWS * WIDTH / 8u; square += teams()) {
+  for (var square = own_subgroup(); square < ROWS * WIDTH / 8u; square += subgroup_count()) {
     let row = square / WIDTH * 8u;
     let column = square % WIDTH * 8u;
     var sum = Sum();
     for (var key = 0u; key < VALUE_KEYS; key += 8u) {
-      sum = multiply_add(load_left(4u * (row * WEIGHT_STRIDE + first_quad) + key, 4u * WEIGHT_STRIDE),
+      sum = multiply_add(load_left(4u * (row * P_STRIDE + first_quad) + key, 4u * P_STRIDE),
                          load_right(4u * VALUES_AT + key * 8u * WIDTH + column, 8u * WIDTH), sum);
     }
     store_sum(sum, square_at(row, column), PRODUCT_COLUMNS);
@@ -66,7 +67,7 @@ fn add_value_products(first_quad: u32) {
 #for n EACH*OCTETS
   let row = own_row(n / OCTETS);
   let octet = lane + n % OCTETS * LANES;
-  sums[n] += Octet(product_at(row, octet), product_at(row, WIDTH + octet));
+  outputs[n] += Octet(product_at(row, octet), product_at(row, WIDTH + octet));
 #end
   workgroupBarrier();
 }

@@ -18,11 +18,12 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   query[c] = read_q(t, row, c);
 #end
 
-  var top = LEAST;
-  var total = 0.0;
-  var sums: array<Octet, OCTETS>;
+  var row_max = LEAST;
+  var row_sum = 0.0;
+  var outputs: array<Octet, OCTETS>;
   let keys = intersection(t.keys, row.keys);
   for (var first = first_step(keys, 4) + 4 * i32(lane); first < keys.y; first += 4 * i32(lanes)) {
+    // Q K^T
     var slots: array<Slot, 4>;
     var dots = vec4f();
 #loop n 4
@@ -33,26 +34,34 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #end
     let placed = are_placed(slots[0], slots[1], slots[2], slots[3]);
     let scores = scores_of(t, one_row(row), four_keys(first), placed, dots);
-    let new_top = max(top, largest(scores));
-    let kept = weight_of(top, new_top);
-    let weights = weights_of(scores, vec4(new_top));
-    top = new_top;
-    total = fma(total, kept, sum_of(weights));
+#if GENERAL
+    // A mask or a bias can hide keys within the row's range, and their values may be NaN.
+#for n 4
+    slots[n] = select(slots[n], NOWHERE, is_hidden(scores[n]));
+#end
+#end
+    // m' = max(m, max(S)), P = exp(S - m'), and l and O are multiplied by exp(m - m').
+    let new_max = max(row_max, largest(scores));
+    let rescale = relative_exp(row_max, new_max);
+    let probabilities = relative_exps(scores, vec4(new_max));
+    row_max = new_max;
+    row_sum = fma(row_sum, rescale, sum_of(probabilities));
+    // O += P V
 #loop c OCTETS
     var sum = Octet();
 #loop n 4
-    sum = add_weighted(sum, weights[n], read_v(t, slots[n], c));
+    sum = add_scaled(sum, probabilities[n], read_v(t, slots[n], c));
 #end
-    sums[c] = add_weighted(sum, kept, sums[c]);
+    outputs[c] = add_scaled(sum, rescale, outputs[c]);
 #end
   }
 
   for (var c = 0u; 8u * c < p.dv; c++) {
-    var part = Part(top, total, Octet());
+    var result = Partial(RowStats(row_max, row_sum), Octet());
 #for own OCTETS
-    if (c == own) { part.sum = sums[own]; }
+    if (c == own) { result.output = outputs[own]; }
 #end
-    part = join_threads(thread, part, select(1u, lanes, lane == 0u), tile_rows);
-    if (lane == 0u) { finish(t, row, c, part); }
+    result = join_threads(thread, result, select(1u, lanes, lane == 0u), tile_rows);
+    if (lane == 0u) { finish(t, row, c, result); }
   }
 }

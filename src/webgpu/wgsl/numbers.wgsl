@@ -8,17 +8,39 @@ alias Octet = mat2x4f;
 const HIDDEN = -0x1.fffffep127f;
 const LEAST = -0x1.fffffcp127f;
 const HIDDEN_BITS = 0xFF7FFFFFu;
+const INFINITY_BITS = 0x7F800000u;
 const MINUS_INFINITY_BITS = 0xFF800000u;
+const MINUS_ZERO_BITS = 0x80000000u;
+
+// A compiler may assume that no float is NaN or infinite, so these look at bits.
+fn is_hidden(score: f32) -> bool { return bitcast<u32>(score) == HIDDEN_BITS; }
+fn are_hidden(scores: vec4f) -> vec4<bool> { return bitcast<vec4u>(scores) == vec4(HIDDEN_BITS); }
+
+fn is_finite_octet(x: Octet) -> bool {
+  let exponents = max(bitcast<vec4u>(x[0]) & vec4(INFINITY_BITS),
+                      bitcast<vec4u>(x[1]) & vec4(INFINITY_BITS));
+  return all(exponents < vec4(INFINITY_BITS));
+}
 
 fn from_f16(bits: u32) -> f32 { return unpack2x16float(bits).x; }
 
+// A device may flush f16 subnormals when it unpacks them. Small codes and scales would then read
+// as 0, so they are decoded as integers.
+fn from_f16_scale(bits: u32) -> f32 {
+  let subnormal = bitcast<u32>(f32(bits & 0x3FFu) * 0x1p-24f) | ((bits & 0x8000u) << 16u);
+  return select(from_f16(bits), bitcast<f32>(subnormal), (bits & 0x7C00u) == 0u);
+}
+
 fn from_fp8(bits: u32) -> f32 {
-  let magnitude = select((bits & 0x7Fu) << 7u, 0x7E00u, (bits & 0x7Fu) == 0x7Fu);
-  return from_f16(((bits & 0x80u) << 8u) | magnitude) * 256.0;
+  let code = bits & 0x7Fu;
+  let finite = select((code << 20u) + (120u << 23u), bitcast<u32>(f32(code) * 0x1p-9f), code < 8u);
+  return bitcast<f32>(((bits & 0x80u) << 24u) | select(finite, 0x7FC00000u, code == 0x7Fu));
 }
 
 fn from_fp4(bits: u32) -> f32 {
-  return from_f16(((bits & 8u) << 12u) | ((bits & 7u) << 9u)) * 16384.0;
+  let code = bits & 7u;
+  let magnitude = select((code << 22u) + (126u << 23u), code * (126u << 23u), code < 2u);
+  return bitcast<f32>(((bits & 8u) << 28u) | magnitude);
 }
 
 // An f32, f16 or bf16 from the low bits.
@@ -55,13 +77,13 @@ fn to_f16(x: f32) -> u32 {
   let subnormal = bitcast<u32>(bitcast<f32>(magnitude) + 0.5) - 0x3F000000u;
   let normal = round_off(magnitude - (112u << 23u), 13u);
   let finite = select(subnormal, normal, magnitude >= (113u << 23u));
-  let beyond = select(0x7C00u, 0x7E00u, magnitude > 0x7F800000u);
+  let beyond = select(0x7C00u, 0x7E00u, magnitude > INFINITY_BITS);
   return ((bitcast<u32>(x) >> 16u) & 0x8000u) | select(finite, beyond, magnitude >= (143u << 23u));
 }
 
 fn to_bf16(x: f32) -> u32 {
   let bits = bitcast<u32>(x);
-  return select(round_off(bits, 16u), (bits >> 16u) | 0x40u, magnitude_bits(x) > 0x7F800000u);
+  return select(round_off(bits, 16u), (bits >> 16u) | 0x40u, magnitude_bits(x) > INFINITY_BITS);
 }
 
 fn to_float(dtype: u32, x: f32) -> u32 {

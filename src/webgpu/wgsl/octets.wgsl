@@ -70,7 +70,7 @@ fn block_octet(source: u32, s: Store, slot: Slot, head: i32, octet: u32, dtype: 
   let words = vec3(data_word(source, 0u, at >> 2u), data_word(source, 0u, (at + 4u) >> 2u),
                    data_word(source, 0u, (at + 6u) >> 2u));
   let codes = select(words.xy, (words.xy >> vec2(16u)) | (words.yz << vec2(16u)), (at & 2u) != 0u);
-  let scale = from_f16(select(0u, data_bits(source, 0u, block), is_present));
+  let scale = from_f16_scale(select(0u, data_bits(source, 0u, block), is_present));
   return Octet(scale * block_codes(dtype, codes.x, octet),
                scale * block_codes(dtype, codes.y, octet));
 }
@@ -136,6 +136,6 @@ fn add_dot(sum: f32, a: Octet, b: Octet) -> f32 {
   return x;
 }
 
-fn add_weighted(sum: Octet, weight: f32, x: Octet) -> Octet {
-  return Octet(fma(vec4(weight), x[0], sum[0]), fma(vec4(weight), x[1], sum[1]));
+fn add_scaled(sum: Octet, factor: f32, x: Octet) -> Octet {
+  return Octet(fma(vec4(factor), x[0], sum[0]), fma(vec4(factor), x[1], sum[1]));
 }

@@ -3,6 +3,7 @@
 var<workgroup> room: array<vec4f, STAGED>;
 
 fn put(at: u32, x: vec4f) { room[at] = x; }
+fn staged(at: u32) -> vec4f { return room[at]; }
 
 // The key in a row of `room`. The lanes' keys are four apart, but their rows are neighbours.
 fn staged_key(row: u32) -> u32 { return row % (KEYS / 4u) * 4u + row / (KEYS / 4u); }
@@ -38,16 +39,17 @@ fn add_key_products(octets: u32) {
 
 fn add_value_products(first_quad: u32) {
   for (var quad = 0u; quad < VALUE_KEYS / 4u; quad++) {
-    var weights: array<vec4f, EACH>;
+    var probabilities: array<vec4f, EACH>;
 #for i EACH
-    weights[i] = room[own_row(i) * WEIGHT_STRIDE + first_quad + quad];
+    probabilities[i] = room[own_row(i) * P_STRIDE + first_quad + quad];
 #end
 #for c OCTETS
 #for half 2
     let values = four_vectors(VALUES_AT + (8u * quad + half) * WIDTH + c * LANES + lane,
                               2u * WIDTH);
 #for i EACH
-    sums[i * OCTETS + c][half] = add_product(sums[i * OCTETS + c][half], values, weights[i]);
+    outputs[i * OCTETS + c][half] =
+        add_product(outputs[i * OCTETS + c][half], values, probabilities[i]);
 #end
 #end
 #end

@@ -1,33 +1,51 @@
-// Partial results: how they join, and how one becomes a row of the output.
+// Partial results of the online softmax: how they join, and how one becomes a row of the output.
 #include scores
 
-// An octet of a row over some of its keys. `top` is at least LEAST, and `total` is 0 without keys.
-struct Part { top: f32, total: f32, sum: Octet }
+// A row's maximum m over some of its keys, and its sum l of exp(score - m). Without keys they are
+// LEAST and 0.
+struct RowStats { max: f32, sum: f32 }
 
-fn no_keys() -> Part { return Part(LEAST, 0.0, Octet()); }
+// With them, an octet of the row's unnormalized output O = P V.
+struct Partial { stats: RowStats, output: Octet }
 
-// exp(scores - top), which is 0 for a hidden score. The gaps are limited by their bits, since a
+fn no_keys() -> Partial { return Partial(RowStats(LEAST, 0.0), Octet()); }
+
+// exp(scores - row_max), which is 0 for a hidden score. The gaps are limited by their bits, since a
 // compiler may turn a comparison of floats into `max`, which drops a NaN.
-fn weights_of(scores: vec4f, top: vec4f) -> vec4f {
+fn relative_exps(scores: vec4f, row_max: vec4f) -> vec4f {
   const MINUS_256_BITS = 0xC3800000u;
-  let gaps = scores - top;
+  let gaps = scores - row_max;
   let is_far = bitcast<vec4u>(gaps) - MINUS_256_BITS <= vec4(MINUS_INFINITY_BITS - MINUS_256_BITS);
   return exp2(select(gaps, vec4(-256.0), is_far) * 1.4426950408889634);
 }
 
-fn weight_of(score: f32, top: f32) -> f32 { return weights_of(vec4(score), vec4(top)).x; }
+fn relative_exp(score: f32, row_max: f32) -> f32 {
+  return relative_exps(vec4(score), vec4(row_max)).x;
+}
 
-fn joined(a: Part, b: Part) -> Part {
-  let top = max(a.top, b.top);
-  let weights = vec2(weight_of(a.top, top), weight_of(b.top, top));
-  return Part(top, fma(b.total, weights.y, a.total * weights.x),
-              add_weighted(a.sum * weights.x, weights.y, b.sum));
+// The same, with -0 for a hidden score. That tells it from a visible key whose probability
+// underflows, through which a NaN still has to reach the row.
+fn marked_exps(scores: vec4f, row_max: vec4f) -> vec4f {
+  return bitcast<vec4f>(select(bitcast<vec4u>(relative_exps(scores, row_max)),
+                               vec4(MINUS_ZERO_BITS), are_hidden(scores)));
+}
+
+fn is_marked_hidden(probability: f32) -> bool {
+  return bitcast<u32>(probability) == MINUS_ZERO_BITS;
+}
+
+// m = max(m_a, m_b), and l and O are the sums of both sides' times exp(m_side - m).
+fn joined(a: Partial, b: Partial) -> Partial {
+  let row_max = max(a.stats.max, b.stats.max);
+  let factors = vec2(relative_exp(a.stats.max, row_max), relative_exp(b.stats.max, row_max));
+  return Partial(RowStats(row_max, fma(b.stats.sum, factors.y, a.stats.sum * factors.x)),
+                 add_scaled(a.output * factors.x, factors.y, b.output));
 }
 
 fn has_output(slot: Slot, octet: u32) -> bool { return slot.x >= 0 && 8u * octet < p.dv; }
 
-// A row's parts lie one after another, each in whole octets of f32.
-fn part_bytes() -> u32 { return (p.dv + 7u) / 8u * 32u; }
+// A row's partial outputs lie one after another, each in whole octets of f32.
+fn partial_bytes() -> u32 { return (p.dv + 7u) / 8u * 32u; }
 
 fn write_octet(at: u32, dtype: u32, x: Octet) {
   if (dtype == F32) {
@@ -43,32 +61,32 @@ fn write_octet(at: u32, dtype: u32, x: Octet) {
   write_vector(at >> 4u, words);
 }
 
-// Writes an octet of the output or, where the keys are split, of the part for the merge pass.
-fn finish(t: Tile, row: Row, octet: u32, part: Part) {
+// Writes an octet of the output O / l or, under split-KV, the partial result for the merge pass.
+fn finish(t: Tile, row: Row, octet: u32, own: Partial) {
   let slot = query_slot(t, row);
   if (!has_output(slot, octet)) { return; }
   let at = row_address(p.out.data, slot, row.head) + 8u * octet * p.out.data.strides.w;
   let lse_index = row_address(p.lse, slot, row.head) >> 2u;
-  if (p.writes_parts != 0u) {
-    let which = p.first_part + t.part;
-    write_octet(at + which * part_bytes(), F32, part.sum);
+  if (p.writes_partials != 0u) {
+    let which = p.first_partial + t.split;
+    write_octet(at + which * partial_bytes(), F32, own.output);
     if (octet != 0u) { return; }
     let index = lse_index + 2u * which;
-    atomicStore(&aux_data[index], bitcast<u32>(part.top));
-    atomicStore(&aux_data[index + 1u], bitcast<u32>(part.total));
+    atomicStore(&aux_data[index], bitcast<u32>(own.stats.max));
+    atomicStore(&aux_data[index + 1u], bitcast<u32>(own.stats.sum));
     return;
   }
-  var whole = part;
+  var whole = own;
   if (p.v_bias.bank != 0u) {
-    whole.sum = add_weighted(part.sum, part.total,
-                             bias_octet(p.v_bias, t.kv_head, octet, p.dv));
+    whole.output = add_scaled(own.output, own.stats.sum,
+                              bias_octet(p.v_bias, t.kv_head, octet, p.dv));
   }
   if (p.sinks.bank != 0u) {
-    whole = joined(whole, Part(logit(p.sinks, entry(row.head)), 1.0, Octet()));
+    whole = joined(whole, Partial(RowStats(logit(p.sinks, entry(row.head)), 1.0), Octet()));
   }
-  let is_empty = whole.total == 0.0;
-  let total = select(whole.total, 1.0, is_empty);
-  let x = whole.sum * (1.0 / total);
+  let is_empty = whole.stats.sum == 0.0;
+  let row_sum = select(whole.stats.sum, 1.0, is_empty);
+  let x = whole.output * (1.0 / row_sum);
 #if OUT_VECTORS
   write_octet(at, p.out.data.dtype, x);
 #else
@@ -78,7 +96,7 @@ fn finish(t: Tile, row: Row, octet: u32, part: Part) {
   }
 #end
   if (octet == 0u && p.lse.bank != 0u) {
-    let lse = bitcast<u32>(whole.top + log(total));
+    let lse = bitcast<u32>(whole.stats.max + log(row_sum));
     atomicStore(&aux_data[lse_index], select(lse, MINUS_INFINITY_BITS, is_empty));
   }
 }

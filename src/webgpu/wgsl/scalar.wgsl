@@ -70,21 +70,23 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   let group = thread / p.lanes;
   let octet = thread % p.lanes;
 
-  var part = no_keys();
+  var result = no_keys();
   for (var segment = 0; segment <= EXTRA; segment++) {
     let is_extra = segment == 1;
-    var entries = select(t.keys, share_of(vec2(0, p.index_count), t.part), p.indices.bank != 0u);
-    if (is_extra) { entries = share_of(vec2(0, p.extra_count), t.part); }
+    var entries = select(t.keys, share_of(vec2(0, p.index_count), t.split), p.indices.bank != 0u);
+    if (is_extra) { entries = share_of(vec2(0, p.extra_count), t.split); }
     for (var first = first_step(entries, THREADS); first < entries.y; first += THREADS) {
       workgroupBarrier();
       score_entry(t, row, thread, first + i32(thread), entries, is_extra);
       workgroupBarrier();
       for (var n = group; n < u32(min(entries.y - first, THREADS)); n += groups) {
-        if (key_scores[n] == HIDDEN) { continue; }
-        part = joined(part, Part(key_scores[n], 1.0, read_value(t, slots[n], octet, is_extra)));
+        if (is_hidden(key_scores[n])) { continue; }
+        // One key is a partial result with m = its score, l = 1 and O = its value.
+        let value = read_value(t, slots[n], octet, is_extra);
+        result = joined(result, Partial(RowStats(key_scores[n], 1.0), value));
       }
     }
   }
-  part = join_threads(thread, part, select(1u, groups, group == 0u), p.lanes);
-  if (group == 0u) { finish(t, row, octet, part); }
+  result = join_threads(thread, result, select(1u, groups, group == 0u), p.lanes);
+  if (group == 0u) { finish(t, row, octet, result); }
 }

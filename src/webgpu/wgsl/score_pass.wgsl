@@ -1,4 +1,4 @@
-// Writes blocks of scores, and for a folded softmax each row's top in them.
+// Writes blocks of S = scale * Q K^T + bias, and for a folded softmax each row's max in them.
 #include block
 #include stored
 
@@ -15,10 +15,10 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     write_vector(stored_quad(t, own_row(n / QUADS), first) + own_quad(n % QUADS),
                  bitcast<vec4u>(block[n]));
 #end
-    let best = raised_tops();
+    let best = raised_maxes();
     if (p.folds != 0u && lane == 0u) {
 #for i EACH
-      atomicStore(&aux_data[stored_top(t, own_row(i), first)], bitcast<u32>(best[i]));
+      atomicStore(&aux_data[stored_max(t, own_row(i), first)], bitcast<u32>(best[i]));
 #end
     }
   }

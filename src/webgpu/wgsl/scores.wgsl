@@ -1,4 +1,4 @@
-// From dot products to scores, and from scores to weights.
+// From dot products to the scores that the softmax sees.
 #include octets
 
 fn row_of(t: Tile, index: u32) -> Row {
@@ -32,14 +32,16 @@ fn are_placed(a: Slot, b: Slot, c: Slot, d: Slot) -> vec4<bool> {
   return vec4(a.x, b.x, c.x, d.x) >= vec4(0);
 }
 
-// WGSL's tanh may be no better than its exp, which near 0 loses too much under a large cap.
+// softcap * tanh(scores / softcap). WGSL's tanh may be no better than its exp, which near 0 loses
+// too much under a large cap, so a polynomial serves there.
 fn capped(scores: vec4f) -> vec4f {
   let x = scores / p.softcap;
   let z = x * x;
-  let near = x + x * z * (-0.33333328 + z * (0.13333027 + z * (-0.05390769 +
+  // This starts from the scores, since under a huge cap x may underflow.
+  let near = scores + scores * z * (-0.33333328 + z * (0.13333027 + z * (-0.05390769 +
              z * (0.02134252 + z * -0.00672697))));
   let far = sign(x) * (1.0 - 2.0 / (exp(2.0 * min(abs(x), vec4(20.0))) + 1.0));
-  return p.softcap * select(near, far, z > vec4(0.25));
+  return select(near, p.softcap * far, z > vec4(0.25));
 }
 
 // The entries of a bias or mask. Those of hidden scores may lie outside it, and are not read.
@@ -68,7 +70,7 @@ fn scores_of(t: Tile, rows: Rows, keys: vec4i, placed: vec4<bool>, dots: vec4f) 
     let bits = score_bits(p.bias, t, rows, keys, visible);
     let bias = vec4(from_logit(p.bias.dtype, bits.x), from_logit(p.bias.dtype, bits.y),
                     from_logit(p.bias.dtype, bits.z), from_logit(p.bias.dtype, bits.w));
-    visible &= bias != vec4(HIDDEN);
+    visible &= !are_hidden(bias);
     scores += bias;
   }
   if (p.mask.bank != 0u) {

@@ -1,9 +1,9 @@
-// Turns one row of scores into weights, in place. The value pass divides by their sum. A thread
+// P = exp(S - max(S)) for one row, in place. The value pass divides by the row sum. A thread
 // keeps HELD vectors in registers, and reads the rest of a longer row twice.
 #include results
 #include stored
 
-var<workgroup> bests: array<f32, THREADS>;
+var<workgroup> thread_maxes: array<f32, THREADS>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
@@ -14,27 +14,27 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   if (t.keys.x == t.keys.y) { return; }
 
   var held: array<vec4f, HELD>;
-  var best = LEAST;
+  var row_max = LEAST;
 #for n HELD
   if (first + n * THREADS < end) {
     held[n] = bitcast<vec4f>(out_data[first + n * THREADS]);
-    best = max(best, largest(held[n]));
+    row_max = max(row_max, largest(held[n]));
   }
 #end
   for (var at = first + HELD * THREADS; at < end; at += THREADS) {
-    best = max(best, largest(bitcast<vec4f>(out_data[at])));
+    row_max = max(row_max, largest(bitcast<vec4f>(out_data[at])));
   }
-  bests[thread] = best;
+  thread_maxes[thread] = row_max;
   workgroupBarrier();
-  for (var other = 0u; other < THREADS; other++) { best = max(best, bests[other]); }
+  for (var other = 0u; other < THREADS; other++) { row_max = max(row_max, thread_maxes[other]); }
 
 #for n HELD
   if (first + n * THREADS < end) {
-    out_data[first + n * THREADS] = bitcast<vec4u>(weights_of(held[n], vec4(best)));
+    out_data[first + n * THREADS] = bitcast<vec4u>(marked_exps(held[n], vec4(row_max)));
   }
 #end
   for (var at = first + HELD * THREADS; at < end; at += THREADS) {
-    out_data[at] = bitcast<vec4u>(weights_of(bitcast<vec4f>(out_data[at]), vec4(best)));
+    out_data[at] = bitcast<vec4u>(marked_exps(bitcast<vec4f>(out_data[at]), vec4(row_max)));
   }
-  if (thread == 0u) { atomicStore(&aux_data[stored_top(t, t.slice, 0)], bitcast<u32>(best)); }
+  if (thread == 0u) { atomicStore(&aux_data[stored_max(t, t.slice, 0)], bitcast<u32>(row_max)); }
 }

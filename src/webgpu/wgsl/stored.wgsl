@@ -1,4 +1,4 @@
-// Where materialized scores lie: [tile, row, key]. Beside them each row has a top for each block
+// Where materialized scores lie: [tile, row, key]. Beside them each row has a max for each block
 // of keys, or one in all after the softmax pass.
 
 fn stored_row(t: Tile, row: u32) -> u32 { return t.index * ROWS + row; }
@@ -9,6 +9,6 @@ fn stored_quad(t: Tile, row: u32, key: i32) -> u32 {
 }
 
 // In words.
-fn stored_top(t: Tile, row: u32, key: i32) -> u32 {
-  return (p.tops.offset >> 2u) + stored_row(t, row) * p.blocks + u32(key) / KEYS;
+fn stored_max(t: Tile, row: u32, key: i32) -> u32 {
+  return (p.row_maxes.offset >> 2u) + stored_row(t, row) * p.blocks + u32(key) / KEYS;
 }

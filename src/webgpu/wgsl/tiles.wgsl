@@ -1,15 +1,15 @@
 // Which rows and keys a workgroup has. As in core/sequence.hpp, every index array is clamped here.
 #include arrays
 
-// The rows of one sequence and key head, as (query, head of the group), and a part of their keys.
-// All of it is the same throughout a workgroup.
+// The rows of one sequence and key head, as (query, head of the GQA group), and under split-KV one
+// split of their keys. All of it is the same throughout a workgroup.
 struct Tile {
   sequence: i32,
   kv_head: i32,
   first_row: i32,
-  // Counts tiles alone, whatever their parts and slices.
+  // Counts tiles alone, whatever their splits and slices.
   index: u32,
-  part: u32,
+  split: u32,
   // A kernel's own division of the tile, such as into channels.
   slice: u32,
   // The queries of this dispatch: x <= query < y.
@@ -20,7 +20,7 @@ struct Tile {
   // The position of query 0, without the call's own `q_start`.
   start: i32,
   length: i32,
-  // The keys that any row may see, and those of them in this part.
+  // The keys that any row may see, and those of them in this split.
   reach: vec2i,
   keys: vec2i,
   is_empty: bool,
@@ -97,8 +97,8 @@ fn in_sequence(placed: Tile) -> Tile {
 }
 
 fn reach_of(t: Tile) -> vec2i {
-  let first = t.queries.x + t.first_row / p.group;
-  let last = min(t.queries.x + (t.first_row + p.tile_rows - 1) / p.group, t.queries.y - 1);
+  let first = t.queries.x + t.first_row / p.gqa_heads;
+  let last = min(t.queries.x + (t.first_row + p.tile_rows - 1) / p.gqa_heads, t.queries.y - 1);
   if (p.key_ranges.bank == 0u) { return window_of(t, first, last); }
   var reach = vec2(t.length, 0);
   for (var query = first; query <= last; query++) {
@@ -108,16 +108,36 @@ fn reach_of(t: Tile) -> vec2i {
   return vec2(reach.x, max(reach.x, reach.y));
 }
 
-// The part's share of a range: a fixed stretch of keys, or an equal number of whole steps.
-fn share_of(range: vec2i, part: u32) -> vec2i {
+// A split's share of a range: a fixed stretch of keys, or an equal number of whole steps.
+fn share_of(range: vec2i, split: u32) -> vec2i {
   var first = 0;
-  var size = p.part_keys;
+  var size = p.split_keys;
   if (size == 0) {
     first = range.x / p.step_keys * p.step_keys;
     let round = p.step_keys * i32(p.splits);
     size = (range.y - first + round - 1) / round * p.step_keys;
   }
-  return intersection(range, first + size * (i32(part) + vec2(0, 1)));
+  return intersection(range, first + size * (i32(split) + vec2(0, 1)));
+}
+
+// The tiles of a packed batch follow its tokens. Each sequence may end in a partial tile, and is
+// given room for one.
+fn first_packed_tile(sequence: i32) -> u32 {
+  let token = within(integer(p.q_offsets, entry(sequence)), p.bound_tokens.x, p.bound_tokens.y);
+  return u32((token - p.bound_tokens.x) * p.gqa_heads / p.tile_rows + sequence - p.first_sequence);
+}
+
+// The sequence of a key head's `n`th tile, and the tile's number within that sequence. Under
+// causality a sequence's last tiles have the most keys, so they start first.
+fn place_tile(n: u32) -> vec2i {
+  let tile = p.tiles - 1u - n % p.tiles;
+  var sequence = p.first_sequence;
+  if (p.packs_tiles == 0u) { return vec2(sequence + i32(n / p.tiles), i32(tile)); }
+  for (var end = p.end_sequence; end - sequence > 1;) {
+    let middle = sequence + (end - sequence) / 2;
+    if (first_packed_tile(middle) <= tile) { sequence = middle; } else { end = middle; }
+  }
+  return vec2(sequence, i32(tile - first_packed_tile(sequence)));
 }
 
 fn tile_of(id: vec3u) -> Tile {
@@ -129,26 +149,27 @@ fn tile_of(id: vec3u) -> Tile {
   n /= p.slices;
   let head = n % p.kv_heads;
   n /= p.kv_heads;
-  t.part = n % p.splits;
+  t.split = n % p.splits;
   n /= p.splits;
   t.index = n * p.kv_heads + head;
   t.kv_head = p.first_kv_head + i32(head);
-  // Under causality the last tiles have the most keys, so they start first.
-  t.first_row = i32(p.tiles - 1u - n % p.tiles) * p.tile_rows;
-  t.sequence = p.first_sequence + i32(n / p.tiles);
+  let place = place_tile(n);
+  if (place.y < 0) { return t; }
+  t.sequence = place.x;
+  t.first_row = place.y * p.tile_rows;
   t = in_sequence(t);
-  t.is_empty = t.first_row / p.group >= t.queries.y - t.queries.x;
+  t.is_empty = t.first_row / p.gqa_heads >= t.queries.y - t.queries.x;
   if (t.is_empty) { return t; }
   t.reach = reach_of(t);
-  t.keys = share_of(t.reach, t.part);
+  t.keys = share_of(t.reach, t.split);
   return t;
 }
 
-// A row that sees nothing.
+// A tile's row with its query and head, but as yet no keys.
 fn place_of(t: Tile, index: u32) -> Row {
   let row = t.first_row + i32(index);
-  let query = t.queries.x + row / p.group;
-  let head = t.kv_head * p.heads_per_kv_head + p.first_member + row % p.group;
+  let query = t.queries.x + row / p.gqa_heads;
+  let head = t.kv_head * p.heads_per_kv_head + p.first_member + row % p.gqa_heads;
   return Row(select(-1, query, query < t.queries.y), head, vec2(0, 0), 0.0);
 }
 
@@ -156,7 +177,7 @@ fn query_slot(t: Tile, row: Row) -> Slot {
   return select(NOWHERE, t.first_query + Slot(0, row.query), row.query >= 0);
 }
 
-// Where a step of `size` keys starts, so that steps fall alike in every tile.
+// Steps of `size` keys start at multiples of it, so a row meets the same ones in any tile.
 fn first_step(keys: vec2i, size: i32) -> i32 {
   return select(keys.y, keys.x / size * size, keys.x < keys.y);
 }
