@@ -4,7 +4,7 @@ find_program(FOVEAL_HIP_COMPILER NAMES amdclang++ clang++-22 clang++ HINTS ${roc
   PATH_SUFFIXES bin llvm/bin REQUIRED DOC "A clang that compiles for AMD GPUs")
 find_path(FOVEAL_HIP_INCLUDE hip/hip_runtime_api.h HINTS ${rocm} PATH_SUFFIXES include REQUIRED)
 
-add_library(foveal_hip STATIC backend.cpp decomposed.cpp runtime.cpp)
+add_library(foveal_hip STATIC backend.cpp decomposed.cpp fault_words.cpp memory.cpp runtime.cpp)
 target_include_directories(foveal_hip PRIVATE .. ../../include ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(foveal_hip SYSTEM PRIVATE ${FOVEAL_HIP_INCLUDE})
 target_compile_definitions(foveal_hip PRIVATE FOVEAL_BUILDING __HIP_PLATFORM_AMD__)

@@ -2,7 +2,8 @@
 
 #include "foveal/error.hpp"
 #include "hip/decomposed.hpp"
-#include "hip/runtime.hpp"
+#include "hip/fault_words.hpp"
+#include "hip/memory.hpp"
 
 namespace foveal::hip {
 namespace {
@@ -23,18 +24,12 @@ class HipBackend final : public shader::Backend {
 
   [[nodiscard]] std::byte* allocate(size_t bytes, Device device,
                                     const Context& context) const override {
-    using Allocate = hipError_t (*)(void**, size_t, hipStream_t);
-    const DeviceScope scope(device);
-    void* memory = nullptr;
-    check(FOVEAL_HIP_AS(Allocate, hipMallocAsync)(&memory, bytes, stream_of(context)),
-          "allocate memory");
-    return static_cast<std::byte*>(memory);
+    return allocate_memory(bytes, device, context);
   }
 
   void release(std::byte* memory, Device device, const Context& context) const noexcept override {
     try {
-      const DeviceScope scope(device);
-      check(FOVEAL_HIP(hipFreeAsync)(memory, stream_of(context)), "free memory");
+      release_memory(memory, device, context);
     } catch (const Error&) {
       // The device is lost, and its memory with it.
     }
@@ -52,11 +47,19 @@ class HipBackend final : public shader::Backend {
     launch_by_address(d.kernel, d.arguments.data(), d.grid, device, context);
   }
 
+  [[nodiscard]] std::byte* fault_word(Device device, const Context& /*context*/) const override {
+    return hip::fault_word(device);
+  }
+  [[nodiscard]] FaultCode take_fault(Device device) const override {
+    return hip::take_fault(device);
+  }
+  [[nodiscard]] std::vector<Device> await_used_devices() const override {
+    return hip::await_used_devices();
+  }
+
   [[nodiscard]] bool is_capturing(Device device, const Context& context) const override {
     const DeviceScope scope(device);
-    hipStreamCaptureStatus status{};
-    check(FOVEAL_HIP(hipStreamIsCapturing)(stream_of(context), &status), "query a stream");
-    return status != hipStreamCaptureStatusNone;
+    return hip::is_capturing(context);
   }
 
   [[nodiscard]] std::string driver_version() const override {

@@ -28,8 +28,8 @@ class HipPlatform final : public Platform {
   /// The fused routes' guesses, so that the two are ranked by their work and traffic.
   [[nodiscard]] Rates rates(Device device) const override {
     const auto& [name, family, processors, refusal] = gpu(device);
-    return {family.memory_rate * processors, family.rate * processors,
-            family.f32_rate * processors};
+    return {family.rates.bytes_per_second * processors, family.rates.flops_16 * processors,
+            family.rates.flops_f32 * processors};
   }
 
   void with_device(Device device, const std::function<void()>& work) const override {

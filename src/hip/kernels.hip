@@ -34,6 +34,7 @@ FOVEAL_ATTEND(attend_f32_128, float, 128)
 #endif
 
 FOVEAL_KERNEL(finish_rows, Attention, finish(a, a.features, t))
+FOVEAL_KERNEL(search_faults, Attention, find_faults(a, a.features, t))
 FOVEAL_KERNEL(merge_rows, Merge, merge(a, t))
 FOVEAL_KERNEL(convert_rows, Convert, convert(a, t))
 FOVEAL_KERNEL(clear_scales, Convert, clear_scales(a, t))

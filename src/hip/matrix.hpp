@@ -59,7 +59,7 @@ FOVEAL_INLINE Operand<T> load_queries(Shared from, int pitch, int lane) {
 }
 
 template <class T>
-FOVEAL_INLINE Operand<T> as_weights(const float* x, int lane) {
+FOVEAL_INLINE Operand<T> as_operand(const float* x, int lane) {
   Packed<T, kPerLane> own;
   FOVEAL_UNROLL
   for (int i = 0; i < kPerLane; ++i) own.set(i, x[i]);
@@ -127,11 +127,11 @@ FOVEAL_INLINE void multiply_keys(float* sums, const Operand<T>& own, Shared stag
   }
 }
 
-/// Transposed values are to the weights what keys are to the queries.
+/// Transposed values are to the probabilities what keys are to the queries.
 template <class T>
-FOVEAL_INLINE void multiply_values(float* sums, const Operand<T>& weights, Shared values, int pitch,
-                                   int lane) {
-  multiply_keys<T>(sums, weights, values, pitch, lane);
+FOVEAL_INLINE void multiply_values(float* sums, const Operand<T>& probabilities, Shared values,
+                                   int pitch, int lane) {
+  multiply_keys<T>(sums, probabilities, values, pitch, lane);
 }
 
 }  // namespace kernels

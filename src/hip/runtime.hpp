@@ -35,6 +35,27 @@ inline hipStream_t stream_of(const Context& context) {
   return static_cast<hipStream_t>(context.stream);
 }
 
+/// The stream's device is current.
+inline bool is_capturing(const Context& context) {
+  hipStreamCaptureStatus status{};
+  check(FOVEAL_HIP(hipStreamIsCapturing)(stream_of(context), &status), "query a stream");
+  return status != hipStreamCaptureStatusNone;
+}
+
+/// Lets this thread allocate and free while any stream is being captured.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { swap_mode(); }
+  ~RelaxedCapture() { swap_mode(); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  void swap_mode() { std::ignore = FOVEAL_HIP(hipThreadExchangeStreamCaptureMode)(&mode_); }
+
+  hipStreamCaptureMode mode_ = hipStreamCaptureModeRelaxed;
+};
+
 /// Makes a device current on this thread, and restores the caller's afterwards.
 class DeviceScope {
  public:

@@ -1,9 +1,11 @@
 #include "metal/backend.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cstring>
 #include <mutex>
+#include <set>
 
 #include "core/fail.hpp"
 #include "foveal/metal.h"
@@ -92,6 +94,35 @@ class MetalBackend final : public shader::Backend {
     return reinterpret_cast<kernels::Address>(unmarked(address));
   }
 
+  [[nodiscard]] std::byte* fault_word(Device device, const Context& context) const override {
+    std::call_once(fault_word_made_, [&] {
+      fault_word_ = allocate(sizeof(FaultCode), device, {});
+      fault_on_host_ = new (on_host(fault_word_)) std::atomic<FaultCode>(0);
+    });
+    if (const foveal_metal_stream* stream = stream_of(context)) {
+      expect_complete(*stream);
+      const std::scoped_lock lock(mutex_);
+      used_queues_.insert(driver::queue_of(stream->command_buffer));
+    }
+    return fault_word_;
+  }
+
+  [[nodiscard]] FaultCode take_fault(Device /*device*/) const override {
+    std::atomic<FaultCode>* word = fault_on_host_;
+    return word == nullptr || *word == 0 ? 0 : word->exchange(0);
+  }
+
+  /// Work without a command buffer of the caller's has been awaited already. The queues are kept,
+  /// since their command buffers may yet be committed.
+  [[nodiscard]] std::vector<Device> await_used_devices() const override {
+    if (fault_on_host_ == nullptr) return {};
+    std::unique_lock lock(mutex_);
+    const std::set queues = used_queues_;
+    lock.unlock();
+    for (const driver::Object& queue : queues) driver::await_committed(queue.get());
+    return {{DeviceKind::metal, 0}};
+  }
+
   void dispatch(const shader::Dispatch& d, Device device, const Context& context) const override {
     std::ignore = gpu(device);
     const foveal_metal_stream* stream = stream_of(context);
@@ -142,6 +173,12 @@ class MetalBackend final : public shader::Backend {
   mutable std::mutex mutex_;
   mutable std::map<const void*, driver::Object> buffers_;
   mutable std::map<std::pair<std::string, driver::Constants>, driver::Object> pipelines_;
+
+  mutable std::once_flag fault_word_made_;
+  mutable std::byte* fault_word_ = nullptr;
+  mutable std::atomic<std::atomic<FaultCode>*> fault_on_host_ = nullptr;
+  /// Those of the callers' command buffers whose kernels may report a fault.
+  mutable std::set<driver::Object> used_queues_;
 };
 
 }  // namespace

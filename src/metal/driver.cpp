@@ -117,4 +117,15 @@ void keep_until_completed(const Object& buffer, Handle command_buffer) {
   static_cast<MTL::CommandBuffer*>(command_buffer)->addCompletedHandler(keep);
 }
 
+Object queue_of(Handle command_buffer) {
+  return own(static_cast<MTL::CommandBuffer*>(command_buffer)->commandQueue()->retain());
+}
+
+void await_committed(Handle callers_queue) {
+  const auto pool = autorelease_pool();
+  MTL::CommandBuffer* last = static_cast<MTL::CommandQueue*>(callers_queue)->commandBuffer();
+  last->commit();
+  last->waitUntilCompleted();
+}
+
 }  // namespace foveal::metal::driver

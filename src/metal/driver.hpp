@@ -11,7 +11,7 @@ namespace foveal::metal::driver {
 
 /// An MTLBuffer or an MTLCommandBuffer that someone else keeps alive.
 using Handle = void*;
-/// An MTLBuffer or a pipeline, retained.
+/// An MTLBuffer, a pipeline or an MTLCommandQueue, retained.
 using Object = std::shared_ptr<void>;
 /// The values of the function constants, by their index.
 using Constants = std::array<uint32_t, sizeof(kernels::Features) / sizeof(uint32_t)>;
@@ -44,5 +44,9 @@ Object new_pipeline(const std::string& kernel, const Constants& constants);
 /// Without a command buffer, the work gets one of its own and is awaited.
 void encode(const Encoding& work, Handle command_buffer);
 void keep_until_completed(const Object& buffer, Handle command_buffer);
+
+Object queue_of(Handle command_buffer);
+/// Waits for the command buffers that have been committed to a queue.
+void await_committed(Handle callers_queue);
 
 }  // namespace foveal::metal::driver

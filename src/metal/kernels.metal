@@ -58,17 +58,17 @@ FOVEAL_INLINE kernels::Features features() {
 
 #define FOVEAL_KERNEL(name, Arguments, ...)                                                       \
   FOVEAL_AT_MOST_256_THREADS kernel void name(                                                    \
-      const constant kernels::Arguments& a [[buffer(0)]],                                          \
+      const constant kernels::Arguments& a [[buffer(0)]],                                         \
       threadgroup uint4* memory FOVEAL_FIRST_MEMORY, uint group [[threadgroup_position_in_grid]], \
       uint count [[threads_per_threadgroup]], uint simdgroup [[simdgroup_index_in_threadgroup]],  \
       uint lane [[thread_index_in_simdgroup]]) {                                                  \
-    const kernels::Thread t = {a.first_group + int(group),                                         \
-                              int(simdgroup * 32 + lane),                                         \
-                              int(count),                                                         \
-                              int(simdgroup),                                                     \
-                              int(lane),                                                          \
-                              reinterpret_cast<kernels::Shared>(memory)};                          \
-    kernels::__VA_ARGS__;                                                                          \
+    const kernels::Thread t = {a.first_group + int(group),                                        \
+                               int(simdgroup * 32 + lane),                                        \
+                               int(count),                                                        \
+                               int(simdgroup),                                                    \
+                               int(lane),                                                         \
+                               reinterpret_cast<kernels::Shared>(memory)};                        \
+    kernels::__VA_ARGS__;                                                                         \
   }
 
 #define FOVEAL_ATTEND(name, Q, T, width) \
@@ -92,6 +92,7 @@ FOVEAL_ATTEND(attend_mixed_256, float, half, 256)
 FOVEAL_ATTEND(attend_mixed_any, float, half, kernels::kAnyWidth)
 
 FOVEAL_KERNEL(finish_rows, Attention, finish(a, features(), t))
+FOVEAL_KERNEL(search_faults, Attention, find_faults(a, features(), t))
 FOVEAL_KERNEL(merge_rows, Merge, merge(a, t))
 FOVEAL_KERNEL(convert_rows, Convert, convert(a, t))
 FOVEAL_KERNEL(clear_scales, Convert, clear_scales(a, t))

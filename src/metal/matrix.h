@@ -31,7 +31,7 @@ FOVEAL_INLINE float row_sum(float x) {
   return x + simd_shuffle_xor(x, ushort(8));
 }
 
-/// A matrix of queries or weights, in registers.
+/// A matrix of queries or probabilities, in registers.
 template <class T>
 using Operand = metal::simdgroup_matrix<T, kSide, kSide>;
 
@@ -49,7 +49,7 @@ FOVEAL_INLINE Operand<Q> load_queries(Shared from, int pitch, int) {
 }
 
 template <class T>
-FOVEAL_INLINE Operand<T> as_weights(const thread float* x, int) {
+FOVEAL_INLINE Operand<T> as_operand(const thread float* x, int) {
   Operand<T> matrix;
   matrix.thread_elements()[0] = T(x[0]);
   matrix.thread_elements()[1] = T(x[1]);
@@ -60,7 +60,7 @@ template <class Left, class Right>
 FOVEAL_INLINE void accumulate(thread float* sums, const thread Left& left,
                               const thread Right& right) {
   Operand<float> product;
-  metal::simdgroup_multiply_accumulate(product, left, right, as_weights<float>(sums, 0));
+  metal::simdgroup_multiply_accumulate(product, left, right, as_operand<float>(sums, 0));
   sums[0] = product.thread_elements()[0];
   sums[1] = product.thread_elements()[1];
 }
@@ -72,11 +72,11 @@ FOVEAL_INLINE void multiply_keys(thread float* sums, const thread Queries& queri
   accumulate(sums, queries, load_matrix<T>(keys, pitch, true));
 }
 
-/// Adds a matrix of staged values by their weights.
+/// Adds the probabilities' product with a matrix of staged values.
 template <class T>
-FOVEAL_INLINE void multiply_values(thread float* sums, const thread Operand<T>& weights,
+FOVEAL_INLINE void multiply_values(thread float* sums, const thread Operand<T>& probabilities,
                                    Shared values, int pitch, int) {
-  accumulate(sums, weights, load_matrix<T>(values, pitch, false));
+  accumulate(sums, probabilities, load_matrix<T>(values, pitch, false));
 }
 
 }  // namespace kernels

@@ -40,7 +40,7 @@ void Backend::merge(const MergeProblem& p, const Context& context) const {
   const auto count = static_cast<int>(p.parts.size());
   Buffer carry;
   if (count > kernels::kMostMergeParts) {
-    carry = foveal::allocate(*this, parts_bytes(grid.groups, 1, p.dv), p.device, context);
+    carry = foveal::allocate(*this, partials_bytes(grid.groups, 1, p.dv), p.device, context);
   }
   for (int first = 0; first < count; first += kernels::kMostMergeParts) {
     Launcher launcher(*this, p.device, context);
@@ -50,7 +50,7 @@ void Backend::merge(const MergeProblem& p, const Context& context) const {
     m.count = std::min(count - first, kernels::kMostMergeParts);
     m.reads_carry = first > 0;
     m.writes_carry = first + m.count < count;
-    if (carry) m.carry = launcher.parts(carry.get(), grid.groups, 1, p.dv);
+    if (carry) m.carry = launcher.partials(carry.get(), grid.groups, 1, p.dv);
     m.out = launcher.rows(p.merged.out, Access::write);
     m.lse = launcher.array(p.merged.lse, Access::write);
     for (int n = 0; n < m.count; ++n) {
@@ -94,7 +94,8 @@ void Backend::append(const AppendProblem& p, const Context& context) const {
       launcher.array(p.kv_lengths),
       launcher.array(p.q_offsets),
       launcher.array(p.page_table),
-      {launcher.array(r.cos), launcher.array(r.sin), r.pairs, r.positions, r.interleaved}};
+      {launcher.array(r.cos), launcher.array(r.sin), r.pairs, r.positions, r.interleaved},
+      launcher.fault_word()};
   launcher.launch(
       "append_rows", a,
       grid_for_rows(2 * row_count(p.k.from, p.heads), std::max(p.k.channels, p.v.channels)));

@@ -41,6 +41,8 @@ class Backend : public foveal::Backend {
   [[nodiscard]] virtual std::span<const Gpu> gpus() const = 0;
   /// Queues a kernel, and copies its arguments.
   virtual void dispatch(const Dispatch&, Device, const Context&) const = 0;
+  /// Where a kernel that is about to be queued may leave a `FaultCode` for `take_fault`.
+  [[nodiscard]] virtual std::byte* fault_word(Device, const Context&) const = 0;
   /// A tensor's address as a kernel follows it.
   [[nodiscard]] virtual kernels::Address for_kernels(std::byte* address) const {
     return reinterpret_cast<kernels::Address>(address);

@@ -4,9 +4,19 @@
 
 namespace foveal::shader {
 
+/// Of one processor. None is measured or fitted: they are round guesses that only rank routes.
+struct Rates {
+  double flops_16;
+  double flops_f32;
+  double bytes_per_second;
+};
+
 struct Family {
+  /// The threads of a simdgroup or wave.
   int lanes;
-  int side;  ///< Of a matrix.
+  /// A matrix instruction multiplies `side` by `side` elements.
+  int side;
+  /// Whether values are staged with a row for each channel.
   bool transposes_values;
   int shared_bytes;
   /// The widest heads whose queries stay in registers, with 16-bit and with f32 operands.
@@ -14,15 +24,47 @@ struct Family {
   int widest_f32;
   /// Whether f32 queries multiply f16 keys as they are.
   bool mixes_types;
-  /// Guesses for one processor, which only rank routes: FLOP/s in 16 bits and in f32, and bytes/s.
-  double rate;
-  double f32_rate;
-  double memory_rate;
+  Rates rates;
 };
 
-inline constexpr Family kApple{32, 8, false, 32 << 10, 256, 256, true, 2e11, 2e11, 1e10};
-inline constexpr Family kRdna3{32, 16, true, 64 << 10, 128, 0, false, 8e11, 8e10, 1e10};
-inline constexpr Family kRdna4{32, 16, true, 64 << 10, 128, 0, false, 2e12, 8e10, 2e10};
-inline constexpr Family kCdna3{64, 16, true, 64 << 10, 256, 128, false, 1e12, 2e11, 1e10};
+inline constexpr Family kApple{
+    .lanes = 32,
+    .side = 8,
+    .transposes_values = false,
+    .shared_bytes = 32 << 10,
+    .widest = 256,
+    .widest_f32 = 256,
+    .mixes_types = true,
+    .rates = {.flops_16 = 2e11, .flops_f32 = 2e11, .bytes_per_second = 1e10}};
+
+inline constexpr Family kRdna3{
+    .lanes = 32,
+    .side = 16,
+    .transposes_values = true,
+    .shared_bytes = 64 << 10,
+    .widest = 128,
+    .widest_f32 = 0,
+    .mixes_types = false,
+    .rates = {.flops_16 = 8e11, .flops_f32 = 8e10, .bytes_per_second = 1e10}};
+
+inline constexpr Family kRdna4{
+    .lanes = 32,
+    .side = 16,
+    .transposes_values = true,
+    .shared_bytes = 64 << 10,
+    .widest = 128,
+    .widest_f32 = 0,
+    .mixes_types = false,
+    .rates = {.flops_16 = 2e12, .flops_f32 = 8e10, .bytes_per_second = 2e10}};
+
+inline constexpr Family kCdna3{
+    .lanes = 64,
+    .side = 16,
+    .transposes_values = true,
+    .shared_bytes = 64 << 10,
+    .widest = 256,
+    .widest_f32 = 128,
+    .mixes_types = false,
+    .rates = {.flops_16 = 1e12, .flops_f32 = 2e11, .bytes_per_second = 1e10}};
 
 }  // namespace foveal::shader

@@ -32,8 +32,7 @@ class Job {
 
  private:
   [[nodiscard]] int64_t rows() const { return p_->query_tokens() * p_->heads; }
-  [[nodiscard]] bool writes_parts() const;
-  [[nodiscard]] kernels::Features features() const;
+  [[nodiscard]] bool writes_partials() const;
 
   const Problem* p_;
   Variant variant_;

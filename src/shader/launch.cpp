@@ -6,15 +6,18 @@
 namespace foveal::shader {
 namespace {
 
-constexpr bool agree(kernels::Format format, DType dtype) {
-  return static_cast<int>(format) == static_cast<int>(dtype);
+constexpr bool agree(auto in_kernels, auto in_core) {
+  return static_cast<int>(in_kernels) == static_cast<int>(in_core);
 }
 static_assert(agree(kernels::Format::bf16, DType::bf16) &&
               agree(kernels::Format::fp8, DType::fp8) &&
               agree(kernels::Format::fp8_bf16, DType::fp8_bf16));
+static_assert(agree(kernels::Fault::extra_indices, FaultKind::extra_indices) &&
+              agree(kernels::Fault::append_rotary, FaultKind::append_rotary) &&
+              kernels::kFaultBits == kFaultKindBits);
 
 /// A lane writes up to eight channels at once.
-int part_row_bytes(int dv) { return round_up(dv, 8) * 4; }
+int partial_row_bytes(int dv) { return round_up(dv, 8) * 4; }
 
 }  // namespace
 
@@ -36,13 +39,13 @@ kernels::Rows Launcher::rows(const Rows& rows, Access access) {
           rows.swizzled_columns};
 }
 
-kernels::Parts Launcher::parts(std::byte* workspace, int64_t rows, int splits, int dv) {
-  kernels::Address values = address(workspace, Access::write);
-  return {values + rows * splits * part_row_bytes(dv), values, rows, part_row_bytes(dv)};
+kernels::Partials Launcher::partials(std::byte* workspace, int64_t rows, int splits, int dv) {
+  kernels::Address outputs = address(workspace, Access::write);
+  return {outputs + rows * splits * partial_row_bytes(dv), outputs, rows, partial_row_bytes(dv)};
 }
 
-size_t parts_bytes(int64_t rows, int splits, int dv) {
-  return rows * splits * (part_row_bytes(dv) + 2 * sizeof(float));
+size_t partials_bytes(int64_t rows, int splits, int dv) {
+  return rows * splits * (partial_row_bytes(dv) + 2 * sizeof(float));
 }
 
 Grid grid_for_rows(int64_t rows, int channels) {

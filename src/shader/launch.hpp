@@ -20,7 +20,10 @@ class Launcher {
 
   kernels::Address address(std::byte* at, Access access);
   kernels::Rows rows(const Rows& rows, Access access = Access::read);
-  kernels::Parts parts(std::byte* workspace, int64_t rows, int splits, int dv);
+  kernels::Partials partials(std::byte* workspace, int64_t rows, int splits, int dv);
+  kernels::Address fault_word() {
+    return address(backend_->fault_word(device_, *context_), Access::write);
+  }
 
   template <int Rank>
   kernels::Array array(const View<Rank>& view, Access access = Access::read) {
@@ -49,8 +52,8 @@ class Launcher {
   std::vector<Use> uses_;
 };
 
-/// The workspace that `Launcher::parts` lays out.
-size_t parts_bytes(int64_t rows, int splits, int dv);
+/// The workspace that `Launcher::partials` lays out.
+size_t partials_bytes(int64_t rows, int splits, int dv);
 
 /// A threadgroup for each row. Throws if there are more than `kMaxCount`.
 Grid grid_for_rows(int64_t rows, int channels);

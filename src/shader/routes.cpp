@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "core/route.hpp"
+#include "shader/arguments.hpp"
 #include "shader/job.hpp"
 
 namespace foveal::shader {
@@ -11,7 +12,7 @@ enum class Kind { decode, prefill, gather };
 
 /// With few rows one simdgroup multiplies, and the others are there to keep loads in flight.
 constexpr int kFewThreads = kernels::kMostThreads / 2;
-/// So few are not worth those.
+/// Up to this many keys, the loads are too few to be worth those other simdgroups.
 constexpr int kFewKeys = 64;
 constexpr int kMostSplits = 64;
 constexpr int kFewestKeysInSplit = 256;
@@ -24,9 +25,9 @@ const Gpu& gpu_of(const Problem& p) { return backend_of(p.device).gpu(p.device);
 
 Job job_of(const Problem& p, Variant variant) { return {p, gpu_of(p), variant}; }
 
-/// The rows that can share a tile.
+/// The rows that are expected to share a tile. Every tile size is right for any number.
 int64_t rows_of(const Problem& p) {
-  return int64_t{p.lists_keys() ? 1 : p.max_queries} * p.group();
+  return int64_t{p.lists_keys() ? 1 : p.expected_queries} * p.group();
 }
 
 int few_rows(const Problem& p) { return job_of(p, {kFewThreads}).tile_rows(); }
@@ -75,11 +76,12 @@ std::vector<Variant> variants(const Problem& p, const Context& context) {
 double cost(const Problem& p, const Context& /*context*/) {
   const Gpu& gpu = gpu_of(p);
   const Job job = job_of(p, {threads_for(p)});
-  const double rate = job.precision() == Precision::f32 ? gpu.family.f32_rate : gpu.family.rate;
+  const Rates& rates = gpu.family.rates;
+  const double rate = job.precision() == Precision::f32 ? rates.flops_f32 : rates.flops_16;
   const double flops = 2 * static_cast<double>(job.groups()) * static_cast<double>(job.tile_work());
   const int64_t key_bytes = row_bytes(p.k.dtype, p.d) + row_bytes(p.v.dtype, p.dv);
   const double bytes = static_cast<double>(key_bytes * job.span()) * p.batch * p.kv_heads;
-  return std::max(flops / rate, bytes / gpu.family.memory_rate) / gpu.processors;
+  return std::max(flops / rate, bytes / rates.bytes_per_second) / gpu.processors;
 }
 
 template <Kind K>
@@ -98,6 +100,7 @@ Route route(std::string_view name, std::string_view summary) {
               [](const Problem& p, Variant variant, std::byte* workspace, const Context& context) {
                 Launcher launcher(backend_of(p.device), p.device, context);
                 job_of(p, variant).launch(launcher, workspace);
+                search_faults(backend_of(p.device), p, context);
               },
           .reads_extra = K == Kind::gather,
           .reads_scale_bytes = true,

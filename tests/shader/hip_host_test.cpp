@@ -32,7 +32,49 @@ TEST(HipHost, RunsOnTheCallersDeviceAndStream) {
   EXPECT_THAT(hip_log().streams, ElementsAre(&stream));
   EXPECT_EQ(hip_log().current_device, 0);
   EXPECT_EQ(hip_log().modules_loaded, 1);
-  EXPECT_EQ(hip_log().live_allocations, 0);
+}
+
+TEST(HipHost, ReusesPlainMemoryWithoutWaiting) {
+  const Sample sample(kSplitDecode);
+  const Placement placed(sample.memory, {DeviceKind::hip, 0});
+  hip_log() = {};
+  attention(placed(sample.call));
+  EXPECT_EQ(hip_log().async_allocations, 0);
+  hip_log() = {};
+  attention(placed(sample.call));
+  EXPECT_EQ(hip_log().plain_allocations + hip_log().async_allocations, 0);
+  EXPECT_EQ(hip_log().event_waits, 1) << "for the workspace's last use";
+  EXPECT_EQ(hip_log().device_waits, 0);
+  EXPECT_EQ(hip_log().kernels, 2) << "a call without index arrays searches for no faults";
+}
+
+TEST(HipHost, FreesALargeBlock) {
+  hip_log() = {};
+  allocate(backend_for(DeviceKind::hip), size_t{257} << 20, {DeviceKind::hip, 0}, {}).reset();
+  EXPECT_EQ(hip_log().plain_allocations, 1);
+  EXPECT_GE(hip_log().device_waits, 1);
+}
+
+TEST(HipHost, ReportsAFaultFromAReplayedGraph) {
+  const Sample sample({.keys = 1100, .heads = 4, .cache = Cache::partial});
+  const Placement placed(sample.memory, {DeviceKind::hip, 1});
+  const Call call = placed(sample.call);
+  hip_log() = {};
+  hip_log().is_capturing = true;
+  attention(call);
+  hip_log().is_capturing = false;
+  EXPECT_EQ(hip_log().async_allocations, 1);
+  const auto replay = [] {
+    for (const auto& node : hip_log().graph) node();
+  };
+  replay();
+  EXPECT_NO_THROW(check());
+  EXPECT_EQ(Judge(sample.call)(placed.collect(sample.call)).failure, "");
+  store(address_of(*call.kv_lengths, {0}), 1101);
+  replay();
+  EXPECT_THAT(check, testing::ThrowsMessage<Error>(HasSubstr("on hip:1, kv_lengths")));
+  EXPECT_EQ(hip_log().current_device, 0);
+  hip_log() = {};
 }
 
 TEST(HipHost, TakesHostArrays) {

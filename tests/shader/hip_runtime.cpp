@@ -8,6 +8,7 @@
 
 #include <cstdio>
 #include <cstring>
+#include <memory>
 #include <stdexcept>
 #include <utility>
 
@@ -44,6 +45,11 @@ hipError_t answer(T* to, Value value) {
   return hipSuccess;
 }
 
+hipError_t allocated(void** memory, size_t bytes) {
+  *memory = Gpu::instance().allocate(bytes);
+  return *memory == nullptr ? failed(hipErrorOutOfMemory) : hipSuccess;
+}
+
 }  // namespace
 
 /// For a test in Python.
@@ -61,7 +67,8 @@ const char* hipGetErrorString(hipError_t /*error*/) { return "the model's error"
 hipError_t hipStreamSynchronize(hipStream_t stream) { return queued_on(stream); }
 
 hipError_t hipStreamIsCapturing(hipStream_t /*stream*/, hipStreamCaptureStatus* status) {
-  return answer(status, hipStreamCaptureStatusNone);
+  return answer(status,
+                hip_log().is_capturing ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone);
 }
 
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device) {
@@ -72,16 +79,53 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device) {
   return answer(&properties->multiProcessorCount, foveal::model::kProcessors);
 }
 
-hipError_t hipMallocAsync(void** memory, size_t bytes, hipStream_t stream) {
-  *memory = Gpu::instance().allocate(bytes);
-  if (*memory == nullptr) return failed(hipErrorOutOfMemory);
-  ++hip_log().live_allocations;
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
+  const bool was_relaxed =
+      std::exchange(hip_log().is_relaxed, *mode == hipStreamCaptureModeRelaxed);
+  return answer(mode, was_relaxed ? hipStreamCaptureModeRelaxed : hipStreamCaptureModeGlobal);
+}
+
+hipError_t hipMalloc(void** memory, size_t bytes) {
+  ++hip_log().plain_allocations;
+  return hipHostMalloc(memory, bytes, 0);
+}
+
+hipError_t hipHostMalloc(void** memory, size_t bytes, unsigned /*flags*/) {
+  if (hip_log().is_capturing && !hip_log().is_relaxed)
+    return failed(hipErrorStreamCaptureUnsupported);
+  return allocated(memory, bytes);
+}
+
+hipError_t hipFree(void* memory) {
+  Gpu::instance().release(static_cast<std::byte*>(memory));
+  return hipDeviceSynchronize();
+}
+
+hipError_t hipMallocAsync(void** memory, size_t bytes, hipStream_t /*stream*/) {
+  ++hip_log().async_allocations;
+  return allocated(memory, bytes);
+}
+
+/// A graph keeps its memory for as long as it lives.
+hipError_t hipFreeAsync(void* memory, hipStream_t stream) {
+  const std::shared_ptr<std::byte> owner(static_cast<std::byte*>(memory),
+                                         [](std::byte* at) { Gpu::instance().release(at); });
+  if (hip_log().is_capturing) hip_log().graph.emplace_back([owner] {});
   return queued_on(stream);
 }
 
-hipError_t hipFreeAsync(void* memory, hipStream_t stream) {
-  Gpu::instance().release(static_cast<std::byte*>(memory));
-  --hip_log().live_allocations;
+hipError_t hipDeviceSynchronize() {
+  return answer(&hip_log().device_waits, hip_log().device_waits + 1);
+}
+
+hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned /*flags*/) {
+  return answer(event, reinterpret_cast<hipEvent_t>(&hip_log()));
+}
+hipError_t hipEventDestroy(hipEvent_t /*event*/) { return hipSuccess; }
+hipError_t hipEventRecord(hipEvent_t /*event*/, hipStream_t stream) { return queued_on(stream); }
+
+hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t /*event*/, unsigned /*flags*/) {
+  ++hip_log().event_waits;
   return queued_on(stream);
 }
 
@@ -116,11 +160,21 @@ hipError_t hipModuleGetFunction(hipFunction_t* function, hipModule_t module, con
 hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned groups, unsigned, unsigned,
                                  unsigned threads, unsigned, unsigned, unsigned shared_bytes,
                                  hipStream_t stream, void** arguments, void** /*extra*/) try {
-  Gpu::instance().launch(function, arguments[0], {},
-                         {.groups = static_cast<int>(groups),
-                          .threads = static_cast<int>(threads),
-                          .shared_bytes = static_cast<int>(shared_bytes),
-                          .regions = Gpu::instance().all_regions()});
+  const auto run = [=](const void* argument) {
+    Gpu::instance().launch(function, argument, {},
+                           {.groups = static_cast<int>(groups),
+                            .threads = static_cast<int>(threads),
+                            .shared_bytes = static_cast<int>(shared_bytes),
+                            .regions = Gpu::instance().all_regions()});
+  };
+  ++hip_log().kernels;
+  if (hip_log().is_capturing) {
+    // The tests capture only the kernels that take this argument.
+    hip_log().graph.emplace_back(
+        [run, copy = *static_cast<kernels::Attention*>(arguments[0])] { run(&copy); });
+  } else {
+    run(arguments[0]);
+  }
   return queued_on(stream);
 } catch (const std::runtime_error& error) {
   std::fprintf(stderr, "%s\n", error.what());

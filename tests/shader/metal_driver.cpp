@@ -87,5 +87,15 @@ void keep_until_completed(const Object& buffer, Handle command_buffer) {
   static_cast<model::CommandBuffer*>(command_buffer)->kept.push_back(buffer);
 }
 
+Object queue_of(Handle command_buffer) {
+  return static_cast<model::CommandBuffer*>(command_buffer)->queue;
+}
+
+void await_committed(Handle callers_queue) {
+  for (model::CommandBuffer* running :
+       std::exchange(*static_cast<model::CommandQueue*>(callers_queue), {}))
+    running->run();
+}
+
 }  // namespace metal::driver
 }  // namespace foveal

@@ -14,12 +14,18 @@ struct MetalBuffer {
   bool tracks_hazards = true;
 };
 
+struct CommandBuffer;
+/// The command buffers that have been committed, and have yet to run.
+using CommandQueue = std::vector<CommandBuffer*>;
+
 /// It retains nothing that its commands use, as Metal's need not.
 struct CommandBuffer {
   std::vector<std::function<void()>> commands;
   std::vector<metal::driver::Object> kept;
+  std::shared_ptr<CommandQueue> queue = std::make_shared<CommandQueue>();
 
-  void commit() {
+  void commit() { queue->push_back(this); }
+  void run() {
     for (const auto& command : commands) command();
     *this = {};
   }

@@ -64,8 +64,20 @@ TEST_F(MetalHost, EncodesAndLeavesTheCommitToTheCaller) {
   encode(&commands);
   EXPECT_NE(failure(), "");
   EXPECT_EQ(commands.kept.size(), 1) << "the workspace";
-  commands.commit();
+  commands.run();
   EXPECT_EQ(failure(), "");
+}
+
+TEST_F(MetalHost, CheckWaitsForCommittedWork) {
+  const Sample partial({.batch = 2, .keys = 40, .cache = Cache::partial});
+  call = partial.call;
+  store(address_of(*call.kv_lengths, {1}), 41);
+  for (Tensor* t : {&call.q, &call.k, &call.v, &*call.kv_lengths, &*call.out, &*call.lse})
+    lend(partial, *t);
+  encode(&commands);
+  EXPECT_NO_THROW(check());
+  commands.commit();
+  EXPECT_THAT(check, ThrowsMessage<Error>(HasSubstr("capacity for sequence 1")));
 }
 
 TEST_F(MetalHost, BuildsAPipelineForNewOptionsAlone) {

@@ -18,6 +18,24 @@ using Address = FOVEAL_DEVICE_BYTES;
 /// The numbers are those of `DType`.
 enum class Format : int32_t { any = -1, f32, f16, bf16, fp8 = 6, q8_0, q4_0, nvfp4, fp8_bf16 };
 
+/// The numbers are those of `FaultKind`.
+enum class Fault : uint32_t {
+  none,
+  q_offsets,
+  kv_offsets,
+  queries_past_mask,
+  keys_past_mask,
+  kv_lengths,
+  page_table,
+  indices,
+  extra_indices,
+  append_offsets,
+  append_capacity,
+  append_page,
+  append_rotary,
+};
+FOVEAL_CONSTANT int kFaultBits = 4;
+
 /// Strides are in bytes. `data` is null if the array is absent.
 struct Array {
   Address data;
@@ -58,7 +76,7 @@ enum class Option : uint32_t {
   k_bias,
   v_bias,
   scaled_keys,  ///< Keys are staged as their codes, and their scales multiply the dot products.
-  parts,        ///< The output goes to `Attention::parts`, and `finish` completes it.
+  partials,     ///< The output goes to `Attention::partials`, and `finish` completes it.
 };
 
 /// All that attention branches on. Metal makes function constants of it.
@@ -79,10 +97,11 @@ struct Segment {
   int32_t index_count;
 };
 
-/// Unnormalized f32 results, [split, row], where rows count as out's do.
-struct Parts {
-  Address weights;
-  Address values;
+/// The partial results of split-KV: a `RowStats` and an unnormalized f32 output for each
+/// [split, row], where rows count as out's do.
+struct Partials {
+  Address stats;
+  Address outputs;
   int64_t rows;
   int32_t row_bytes;
 };
@@ -94,7 +113,7 @@ struct Attention {
   int32_t batch;
   int32_t heads;
   int32_t kv_heads;
-  int32_t group;
+  int32_t gqa_heads;  ///< The query heads that share a key head.
   int32_t max_queries;
   int32_t max_keys;
   int32_t extra_keys;
@@ -108,14 +127,14 @@ struct Attention {
   int32_t splits;
   int32_t tiles;
   int32_t slices;
-  /// `group`, or whole tiles where each query lists its own keys.
+  /// `gqa_heads`, or whole tiles where each query lists its own keys.
   int32_t rows_per_query;
 
   Rows q;
   Segment segments[2];  ///< The call's own keys, and `extra`.
   Rows out;
   Array lse;
-  Parts parts;
+  Partials partials;
   Array q_offsets;
   Array kv_offsets;
   Array kv_lengths;
@@ -129,6 +148,7 @@ struct Attention {
   Array q_bias;
   Array k_bias;
   Array v_bias;
+  Address fault_word;
 };
 
 /// As many as fit in the 4 KB of a dispatch's arguments.
@@ -142,7 +162,7 @@ struct Merge {
   /// More parts take several rounds, which hand their result on in `carry`.
   int32_t reads_carry;
   int32_t writes_carry;
-  Parts carry;
+  Partials carry;
   Rows out;
   Array lse;
   Array outs[kMostMergeParts];
@@ -183,6 +203,7 @@ struct Append {
   Array q_offsets;
   Array page_table;
   Rotation rotation;
+  Address fault_word;
 };
 
 struct Sum {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "shader/kernels/encode.h"
+#include "shader/kernels/faults.h"
 
 namespace kernels {
 
@@ -95,8 +96,14 @@ FOVEAL_INLINE void fit_scales(const constant Convert& p, Thread t) {
   store(scale, is_global ? nvfp4_global_scale(largest) : fp8_scale(largest));
 }
 
-/// Each token has a row for each head of its key, and then of its value.
+/// Each token has a row for each head of its key, and then of its value. The threadgroups also take
+/// the sequences in turn and look for their faults, which saves a launch.
 FOVEAL_INLINE void append(const constant Append& p, Thread t) {
+  const int groups = p.operands[0].from.outer_count * p.operands[0].from.token_count * 2 * p.heads;
+  for (int searched = t.group; searched < p.batch; searched += groups) {
+    report(p.fault_word, find_fault(p, searched, t), searched);
+  }
+
   const RowIndex source = row_index(p.operands[0].from, 2 * p.heads, t.group);
   const bool is_key = source.head < p.heads;
   const int head = source.head % p.heads;

@@ -8,10 +8,11 @@ namespace kernels {
 
 FOVEAL_CONSTANT int kMostThreads = 256;
 /// The channels of the queries that are staged at a time.
-FOVEAL_CONSTANT int kSlab = 64;
+FOVEAL_CONSTANT int kQueryChannels = 64;
 /// The channels of a key under one scale, and the step in which unused channels are skipped.
 FOVEAL_CONSTANT int kRun = 32;
-/// The width of the shape for heads of any size, which streams queries and keys a slab at a time.
+/// The width of the shape for heads of any size, which streams queries and keys in pieces of
+/// `kQueryChannels`.
 FOVEAL_CONSTANT int kAnyWidth = 0;
 FOVEAL_CONSTANT int kPlaceBytes = 16;
 
@@ -36,7 +37,7 @@ struct Layout {
 constexpr Layout layout_of(int side, bool transposes_values, int query_bytes, int bytes, int width,
                            int rows) {
   const bool streams = width == kAnyWidth;
-  const int key_channels = streams ? kSlab : width;
+  const int key_channels = streams ? kQueryChannels : width;
   // Large matrices of f32 operands leave the output fewer registers.
   const int value_channels = !streams ? width : side * bytes > 32 ? 128 : 256;
   const int fitting = (streams ? 16384 : 8192) / (value_channels * bytes);
@@ -47,12 +48,13 @@ constexpr Layout layout_of(int side, bool transposes_values, int query_bytes, in
   const int rows_at = factors_at + key_channels / kRun * keys * 4;
   const int keys_at = rows_at + kMostThreads / 32 * side * kPlaceBytes;
   const int keys_end = keys_at + keys * pitch_of(key_channels, bytes);
-  // Beside the keys lies what is needed with them. The third operand lies over both.
+  // Streamed queries are needed together with the keys, and the values replace both. Otherwise the
+  // values are needed with the keys, and replace the queries once those are in registers.
   const int values_at = streams ? keys_at : keys_end;
   const int queries_at = streams ? keys_end : keys_at;
   const int values_end = values_at + (transposes_values ? value_channels * pitch_of(keys, bytes)
                                                         : keys * pitch_of(value_channels, bytes));
-  const int queries_end = queries_at + rows * pitch_of(kSlab, query_bytes);
+  const int queries_end = queries_at + rows * pitch_of(kQueryChannels, query_bytes);
   const int end = values_end > queries_end ? values_end : queries_end;
   return {keys,    key_channels, value_channels, block_bytes, factors_at,
           rows_at, keys_at,      values_at,      queries_at,  end};

@@ -1,25 +1,26 @@
-// Results on their way out: from the attention kernel's registers, from its parts and from a merge.
+// Results on their way out: from the attention kernel's registers, from split-KV and from a merge.
 #pragma once
 
 #include "shader/kernels/softmax.h"
 
 namespace kernels {
 
-FOVEAL_INLINE Address weight_at(const constant Parts& parts, int split, int row) {
-  return parts.weights + (split * parts.rows + row) * 8;
+FOVEAL_INLINE Address stats_at(const constant Partials& partials, int split, int row) {
+  return partials.stats + (split * partials.rows + row) * 8;
 }
 
-FOVEAL_INLINE Address value_at(const constant Parts& parts, int split, int row, int channel) {
-  return parts.values + (split * parts.rows + row) * parts.row_bytes + channel * 4;
+FOVEAL_INLINE Address output_at(const constant Partials& partials, int split, int row,
+                                int channel) {
+  return partials.outputs + (split * partials.rows + row) * partials.row_bytes + channel * 4;
 }
 
-FOVEAL_INLINE Weight read_weight(Address from) {
+FOVEAL_INLINE RowStats read_stats(Address from) {
   return {load<float>(from), load<float>(from + 4)};
 }
 
-FOVEAL_INLINE void write_weight(Address to, Weight weight) {
-  store(to, weight.top);
-  store(to + 4, weight.total);
+FOVEAL_INLINE void write_stats(Address to, RowStats stats) {
+  store(to, stats.max);
+  store(to + 4, stats.sum);
 }
 
 FOVEAL_INLINE float sink_of(const constant Attention& a, Features f, int head, bool is_padding) {
@@ -28,11 +29,12 @@ FOVEAL_INLINE float sink_of(const constant Attention& a, Features f, int head, b
 
 /// Writes a lane's share of a row whose keys are split, or whose layout takes `finish`.
 template <int Count>
-FOVEAL_INLINE void write_part(const constant Attention& a, Features f, Tile tile, Row row,
-                              int first_channel, Weight weight, thread Fragment<Count>& output) {
+FOVEAL_INLINE void write_partial(const constant Attention& a, Features f, Tile tile, Row row,
+                                 int first_channel, RowStats stats,
+                                 thread Fragment<Count>& output) {
   const int index = (row.slot.outer * a.q.token_count + row.slot.token) * a.heads + row.head;
-  if (first_channel == 0) write_weight(weight_at(a.parts, tile.split, index), weight);
-  Address to = value_at(a.parts, tile.split, index, first_channel);
+  if (first_channel == 0) write_stats(stats_at(a.partials, tile.split, index), stats);
+  Address to = output_at(a.partials, tile.split, index, first_channel);
   FOVEAL_UNROLL
   for (int m = 0; m < Count; ++m) {
     if (first_channel + m * kSide >= f.dv) continue;
@@ -46,8 +48,8 @@ FOVEAL_INLINE void write_part(const constant Attention& a, Features f, Tile tile
 /// Writes a lane's share of a finished row. `out` and the values' bias are aligned rows of `T`.
 template <class T, int Count>
 FOVEAL_INLINE void write_result(const constant Attention& a, Features f, Tile tile, Row row,
-                                int first_channel, Weight weight, thread Fragment<Count>& output) {
-  const Normalizer normalizer(weight, sink_of(a, f, row.head, tile.s.index == a.batch));
+                                int first_channel, RowStats stats, thread Fragment<Count>& output) {
+  const Normalizer normalizer(stats, sink_of(a, f, row.head, tile.s.index == a.batch));
   if (has(f, Option::lse) && first_channel == 0) {
     store(at(a.lse, row.slot, row.head), normalizer.lse);
   }
@@ -69,65 +71,74 @@ FOVEAL_INLINE void write_result(const constant Attention& a, Features f, Tile ti
   }
 }
 
-/// A threadgroup joins the parts of one row, and writes it in any layout.
+/// A threadgroup joins the partial results of one row, and writes it in any layout. With
+/// m = max(m_split), l and O are the sums of the splits' times exp(m_split - m).
 FOVEAL_INLINE void finish(const constant Attention& a, Features f, Thread t) {
   const RowIndex row = row_index(a.q, a.heads, t.group);
-  float top = -INFINITY;
+  float max = -INFINITY;
   for (int split = 0; split < a.splits; ++split) {
-    top = fmax(top, read_weight(weight_at(a.parts, split, t.group)).top);
+    max = fmax(max, read_stats(stats_at(a.partials, split, t.group)).max);
   }
   const bool is_padding = has(f, Option::q_offsets) && row.slot.token >= first_query_of(a, a.batch);
   const float sink = sink_of(a, f, row.head, is_padding);
   for (int channel = t.index; channel < f.dv; channel += t.count) {
-    float total = 0;
     float sum = 0;
+    float output = 0;
     for (int split = 0; split < a.splits; ++split) {
-      const Weight weight = read_weight(weight_at(a.parts, split, t.group));
-      const float share = relative(weight.top, top);
-      total = fma(weight.total, share, total);
-      sum = fma(load<float>(value_at(a.parts, split, t.group, channel)), share, sum);
+      const RowStats stats = read_stats(stats_at(a.partials, split, t.group));
+      const float rescale = relative_exp(stats.max, max);
+      sum = fma(stats.sum, rescale, sum);
+      output = fma(load<float>(output_at(a.partials, split, t.group, channel)), rescale, output);
     }
-    const Normalizer normalizer({top, total}, sink);
-    float x = sum * normalizer.factor;
+    const Normalizer normalizer({max, sum}, sink);
+    float x = output * normalizer.factor;
     if (has(f, Option::v_bias) && normalizer.keys_share != 0) {
-      x = fma(number(a.v_bias, row.head / a.group, channel), normalizer.keys_share, x);
+      x = fma(number(a.v_bias, row.head / a.gqa_heads, channel), normalizer.keys_share, x);
     }
     store_number(at(a.out.values, row.slot, row.head, channel), a.out.values.format, x);
     if (has(f, Option::lse) && channel == 0) store(at(a.lse, row.slot, row.head), normalizer.lse);
   }
 }
 
-/// A threadgroup joins one row of normalized results.
+/// An infinite log-sum-exp of either sign marks a result without keys, and is given as -inf.
+FOVEAL_INLINE float lse_of(const constant Merge& m, int n, RowIndex row) {
+  const float lse = load<float>(at(m.lses[n], row.slot, row.head));
+  return lse == INFINITY ? -INFINITY : lse;
+}
+
+/// A threadgroup joins one row of normalized results, each of which has m = its lse and l = 1.
 FOVEAL_INLINE void merge(const constant Merge& m, Thread t) {
   const RowIndex row = row_index(m.out, m.heads, t.group);
-  Weight carried = {-INFINITY, 0};
-  if (m.reads_carry != 0) carried = read_weight(weight_at(m.carry, 0, t.group));
+  RowStats carried = {-INFINITY, 0};
+  if (m.reads_carry != 0) carried = read_stats(stats_at(m.carry, 0, t.group));
   threadgroup_barrier(mem_flags::mem_device);
 
-  float top = carried.top;
-  for (int n = 0; n < m.count; ++n) top = fmax(top, load<float>(at(m.lses[n], row.slot, row.head)));
+  float max = carried.max;
+  for (int n = 0; n < m.count; ++n) max = fmax(max, lse_of(m, n, row));
   for (int channel = t.index; channel < m.dv; channel += t.count) {
-    float total = carried.total * relative(carried.top, top);
-    float sum = 0;
+    float sum = carried.sum * relative_exp(carried.max, max);
+    float output = 0;
     if (m.reads_carry != 0) {
-      sum = load<float>(value_at(m.carry, 0, t.group, channel)) * relative(carried.top, top);
+      output =
+          load<float>(output_at(m.carry, 0, t.group, channel)) * relative_exp(carried.max, max);
     }
     for (int n = 0; n < m.count; ++n) {
-      const float lse = load<float>(at(m.lses[n], row.slot, row.head));
-      // An empty part's output may hold anything.
+      const float lse = lse_of(m, n, row);
+      // An empty result's output may hold anything.
       if (lse == -INFINITY) continue;
-      const float share = relative(lse, top);
-      total += share;
-      sum = fma(number(m.outs[n], row.slot.outer, row.slot.token, row.head, channel), share, sum);
+      const float rescale = relative_exp(lse, max);
+      sum += rescale;
+      output = fma(number(m.outs[n], row.slot.outer, row.slot.token, row.head, channel), rescale,
+                   output);
     }
     if (m.writes_carry != 0) {
-      store(value_at(m.carry, 0, t.group, channel), sum);
-      if (channel == 0) write_weight(weight_at(m.carry, 0, t.group), {top, total});
+      store(output_at(m.carry, 0, t.group, channel), output);
+      if (channel == 0) write_stats(stats_at(m.carry, 0, t.group), {max, sum});
       continue;
     }
-    const Normalizer normalizer({top, total}, -INFINITY);
+    const Normalizer normalizer({max, sum}, -INFINITY);
     store_number(at(m.out.values, row.slot, row.head, channel), m.out.values.format,
-                 sum * normalizer.factor);
+                 output * normalizer.factor);
     if (channel == 0) store(at(m.lse, row.slot, row.head), normalizer.lse);
   }
 }

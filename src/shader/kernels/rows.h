@@ -51,14 +51,21 @@ FOVEAL_INLINE void store_number(Address to, Format format, float x) {
   }
 }
 
-/// The low byte as e4m3: an f16 with a shorter exponent, no infinity and one NaN.
+// These two build an f32 from integers. Through f16 the small codes would be subnormal, which a GPU
+// may flush to zero.
+
+/// The low byte as e4m3, which has no infinity and one NaN.
 FOVEAL_INLINE float from_fp8(uint bits) {
-  const uint magnitude = (bits & 0x7F) == 0x7F ? 0x7E00 : (bits & 0x7F) << 7;
-  return Number<half>::from((bits & 0x80) << 8 | magnitude) * 256;
+  const uint code = bits & 0x7F;
+  const uint finite = code < 8 ? as_type<uint>(float(code) / 512) : (code << 20) + (120U << 23);
+  return as_type<float>((bits & 0x80) << 24 | (code == 0x7F ? 0x7FC00000U : finite));
 }
 
+/// The low four bits as e2m1.
 FOVEAL_INLINE float from_fp4(uint bits) {
-  return Number<half>::from((bits & 8) << 12 | (bits & 7) << 9) * 16384;
+  const uint code = bits & 7;
+  return as_type<float>((bits & 8) << 28 |
+                        (code < 2 ? code * (126U << 23) : (code << 22) + (126U << 23)));
 }
 
 FOVEAL_INLINE float from_e8m0(uint bits) {

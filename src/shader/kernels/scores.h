@@ -6,14 +6,17 @@
 
 namespace kernels {
 
-/// Near zero a Pade approximant, since the form with `exp` would lose the small digits there.
-FOVEAL_INLINE float exact_tanh(float x) {
+/// `cap * tanh(score / cap)`. Near zero the form with `exp` would lose the small digits, so a Pade
+/// approximant serves there. It starts from the score, since under a huge cap `x` may underflow.
+FOVEAL_INLINE float capped(float score, float cap, float inverse_cap) {
+  const float x = score * inverse_cap;
   const float square = x * x;
   const bool is_small = square < 1;
-  const float above = is_small ? x * square * fma(square, 14.0F, 315.0F) : 2.0F;
+  const float above = is_small ? square * fma(square, 14.0F, 315.0F) : 2.0F;
   const float below =
       is_small ? fma(fma(square, 15.0F, 420.0F), square, 945.0F) : exp2(x * (2 * kLog2E)) + 1;
-  return (is_small ? x : 1.0F) - above / below;
+  const float whole = is_small ? score : cap;
+  return fma(-whole, above / below, whole);
 }
 
 /// The row of a lane, with what its scores depend on.
@@ -53,7 +56,7 @@ struct Scorer {
       const float inverse = 1 / a.softcap;
       FOVEAL_UNROLL
       for (int n = 0; n < Count * kPerLane; ++n) {
-        scores[n] = a.softcap * exact_tanh(scores[n] * inverse);
+        scores[n] = capped(scores[n], a.softcap, inverse);
       }
     }
     const bool has_tables = has(f, Option::alibi) || has(f, Option::bias) || has(f, Option::mask);
@@ -76,7 +79,7 @@ struct Scorer {
   }
 
  private:
-  /// Those of the lane's columns in one matrix, as the bits of words.
+  /// The numbers of the keys in the lane's columns of one matrix. They are ints, read by `bits`.
   using Keys = Packed<float, kPerLane>;
 
   /// A column without a key reads some entry too, so that the loads need no branches.
@@ -87,14 +90,19 @@ struct Scorer {
   template <class T>
   FOVEAL_INLINE void add_bias(const constant Array& table, Keys keys, thread float* x) const {
     FOVEAL_UNROLL
-    for (int i = 0; i < kPerLane; ++i) x[i] += load_number<T>(entry(table, keys, i));
+    for (int i = 0; i < kPerLane; ++i) {
+      // A bias of -inf hides a key like a mask, even one whose dot product is NaN.
+      const float bias = load_number<T>(entry(table, keys, i));
+      x[i] = bias == -INFINITY ? bias : x[i] + bias;
+    }
   }
 
   FOVEAL_INLINE void apply_tables(const constant Attention& a, Features f, Keys keys,
                                   thread float* x) const {
     if (has(f, Option::alibi)) {
       const float slope = number(a.alibi, row.head);
-      // Distances are exact integers until they are too large for that to matter.
+      // The position has 64 bits. Its distance to a key is that to the sequence's nearest end plus
+      // an exact integer.
       const int64_t position = s.q_start + row.query;
       const int nearest = int(clamp<int64_t>(position, 0, s.keys));
       const float beyond = fabs(float(position - nearest));

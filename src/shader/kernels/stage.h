@@ -207,7 +207,7 @@ struct ReadQueries {
   }
 };
 
-/// Stages a slab of the tile's rows, up to a whole matrix of them.
+/// Stages `kQueryChannels` of the tile's rows, up to a whole matrix of them.
 template <class To>
 FOVEAL_INLINE void stage_queries(const constant Attention& a, Features f, Tile tile, Shared places,
                                  int first_channel, Shared matrix, Thread t) {

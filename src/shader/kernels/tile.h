@@ -65,18 +65,24 @@ FOVEAL_INLINE Slot key_slot(const constant Attention& a, Features f, Sequence s,
   return {clamp(page, 0, pool.outer_count - 1), key % pool.token_count};
 }
 
+/// What the length, causality and the window leave a query.
+FOVEAL_INLINE KeyRange window_of(const constant Attention& a, Sequence s, int query) {
+  const int64_t position = s.q_start + query;
+  return {int(clamp<int64_t>(position - a.before, 0, s.keys)),
+          int(clamp<int64_t>(position + a.after + 1, 0, s.keys))};
+}
+
 FOVEAL_INLINE KeyRange visible_keys(const constant Attention& a, Features f, Sequence s,
                                     int query) {
-  const int64_t position = s.q_start + query;
-  const KeyRange window = {int(clamp<int64_t>(position - a.before, 0, s.keys)),
-                           int(clamp<int64_t>(position + a.after + 1, 0, s.keys))};
+  const KeyRange window = window_of(a, s, query);
   if (!has(f, Option::key_ranges) || s.keys == 0) return window;
   const Slot slot = query_slot(f, s, query);
   const int lo = clamp(load<int>(at(a.key_ranges, slot, 0)), window.lo, window.hi);
   return {lo, clamp(load<int>(at(a.key_ranges, slot, 1)), lo, window.hi)};
 }
 
-/// Rows of one sequence and key head. The query heads that share the key head are adjacent rows.
+/// Rows of one sequence and key head. The query heads of its GQA group are adjacent rows, so each
+/// key is read once.
 struct Tile {
   Sequence s;
   int kv_head;
@@ -92,7 +98,7 @@ FOVEAL_INLINE int first_tile_of(const constant Attention& a, int sequence, int t
 }
 
 FOVEAL_INLINE Tile tile_of(const constant Attention& a, Features f, int group, int tile_rows) {
-  const int stream = group / a.slices / a.tiles;
+  const int head_and_split = group / a.slices / a.tiles;
   // The last tiles of a causal prompt have the most keys, so they start first.
   int tile = a.tiles - 1 - group / a.slices % a.tiles;
   int sequence = 0;
@@ -113,10 +119,11 @@ FOVEAL_INLINE Tile tile_of(const constant Attention& a, Features f, int group, i
   const Sequence s = sequence_of(a, f, sequence);
   const bool exists = tile >= 0 && tile < ceil_div(s.queries * a.rows_per_query, tile_rows);
   const int first_row = exists ? tile * tile_rows : 0;
-  const int left =
-      lists_keys(f) ? a.group - first_row % a.rows_per_query : s.queries * a.group - first_row;
+  const int left = lists_keys(f) ? a.gqa_heads - first_row % a.rows_per_query
+                                 : s.queries * a.gqa_heads - first_row;
   const int rows = exists ? min(left, tile_rows) : 0;
-  return {s, stream / a.splits, first_row, rows, stream % a.splits, group % a.slices};
+  return {s,    head_and_split / a.splits, first_row,
+          rows, head_and_split % a.splits, group % a.slices};
 }
 
 struct Row {
@@ -125,11 +132,11 @@ struct Row {
   Slot slot;
 };
 
-/// The rows past a tile's last stand for that one.
+/// An index past the tile's last row gives that row, so that idle lanes read within the arrays.
 FOVEAL_INLINE Row row_of(const constant Attention& a, Features f, Tile tile, int index) {
   const int row = tile.first_row + min(index, tile.rows - 1);
   const int query = row / a.rows_per_query;
-  return {query, tile.kv_head * a.group + row % a.rows_per_query, query_slot(f, tile.s, query)};
+  return {query, tile.kv_head * a.gqa_heads + row % a.rows_per_query, query_slot(f, tile.s, query)};
 }
 
 /// The least range that holds those of all the tile's rows. Every lane of a simdgroup calls this.
@@ -149,7 +156,7 @@ FOVEAL_INLINE KeyRange keys_of(const constant Attention& a, Features f, Tile til
     all.lo = min(all.lo, simd_shuffle_xor(all.lo, distance));
     all.hi = max(all.hi, simd_shuffle_xor(all.hi, distance));
   }
-  // All lanes have the same. This tells the compiler so.
+  // All lanes now have the same range, and the broadcast tells the compiler so.
   return {simd_broadcast_first(all.lo), simd_broadcast_first(all.hi)};
 }
 
