@@ -26,7 +26,8 @@ Kernel search_kernel(bool appends) {
                                    {"APPEND_OFFSETS", append_offsets},
                                    {"APPEND_CAPACITY", append_capacity},
                                    {"APPEND_PAGE", append_page},
-                                   {"APPEND_ROTARY", append_rotary}}) {
+                                   {"APPEND_ROTARY", append_rotary},
+                                   {"APPEND_REPEATED_PAGE", append_repeated_page}}) {
     kernel.constants.push_back({name, static_cast<int>(kind)});
   }
   return kernel;

@@ -122,6 +122,38 @@ def test_options_and_views_reach_the_kernels(run):
     np.testing.assert_allclose(lse, np.log(weights.sum(-1)).ravel(), atol=1e-5)
 
 
+@pytest.mark.parametrize("wait", ["foveal.check()", "foveal.finish()", "foveal.download(out)"])
+def test_a_bad_length_on_the_device_is_thrown_once(run, wait):
+    message = run(f"""
+        const kv_lengths = foveal.upload(new Int32Array([9, 10]), [2]);
+        const out = foveal.attention(q, k, v, {{ kv_lengths }});
+        return {wait}.then(() => "nothing", String);""")
+    assert re.match("RangeError: in an earlier attention .* kv_lengths .* sequence 1", message)
+    run("await foveal.check()")
+
+
+def test_the_next_call_throws_a_fault(run):
+    message = run("""
+        const kv_lengths = foveal.upload(new Int32Array([-1, 9]), [2]);
+        foveal.attention(q, k, v, { kv_lengths });
+        for (let tries = 0; tries < 1000; tries++) {
+            await foveal.device.queue.onSubmittedWorkDone();
+            try { foveal.attention(q, k, v); } catch (error) { return String(error); }
+        }""")
+    assert re.match("RangeError: .* kv_lengths .* sequence 0", message)
+
+
+def test_a_hidden_nan_spoils_no_row(run):
+    rows = run("""
+        const values = new Float32Array(2 * 9 * 2 * 16).fill(1).fill(NaN, -32);
+        const options = { causal: true, route: "webgpu.flash" };
+        const out = foveal.attention(q, k, foveal.upload(values, v.shape), options);
+        return [...await foveal.download(out)];""")
+    expected = np.ones(SHAPES["q"])
+    expected[1, -1] = np.nan
+    np.testing.assert_allclose(rows, expected.ravel(), atol=1e-5)
+
+
 def test_the_manuals_example(run):
     (example,) = re.findall(
         r"^```js\n(.*?)^```", (ROOT / "docs/browser.md").read_text(), re.M | re.S

@@ -1,5 +1,7 @@
 // Work beyond a device's limits is split. The limits here are small, so that the work can be.
 #include "core/support.hpp"
+#include "core/validate.hpp"
+#include "webgpu/pass.hpp"
 #include "webgpu/support.hpp"
 
 namespace foveal::verify {
@@ -62,6 +64,25 @@ TEST_F(WebGpuLimits, BatchInvarianceOverSeveralBindingsIsRefused) {
   const Placement placed(sample.memory, small_device());
   EXPECT_THAT(error_from([&] { attention(placed(sample.call)); }, ErrorKind::unsupported),
               HasSubstr("within one binding"));
+}
+
+TEST_F(WebGpuLimits, AFaultIsFoundInListsThatNoBindingHolds) {
+  for (const int query : {0, 299}) {
+    const Sample sample({.batch = 2, .queries = 300, .keys = 120, .d = 8, .indices = 100});
+    store(address_of(*sample.call.indices, {1, query, 99}), 120);
+    const Placement placed(sample.memory, small_device());
+    attention(placed(sample.call));
+    EXPECT_THAT(error_from(foveal::check, ErrorKind::invalid_value), HasSubstr("for sequence 1"));
+  }
+}
+
+TEST(WebGpuGrid, PackedTilesFollowTheTokens) {
+  const Sample sample({.batch = 100, .queries = 64, .keys = 1, .d = 8, .packed_q = true});
+  Problem p = validate(sample.call);
+  // As on a device, where any sequence could have all the tokens.
+  p.max_queries = p.q.token_count;
+  const webgpu::Pass pass{p, webgpu::whole_of(p), {.tile_rows = 64}};
+  EXPECT_EQ(pass.tiles(), p.q.token_count / 64 + p.batch);
 }
 
 /// The bytes that `write` leaves in an output, on a device.

@@ -33,6 +33,7 @@ enum class Fault : uint32_t {
   append_capacity,
   append_page,
   append_rotary,
+  append_repeated_page,
 };
 FOVEAL_CONSTANT int kFaultBits = 4;
 

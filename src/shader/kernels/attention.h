@@ -103,11 +103,16 @@ FOVEAL_INLINE void attend(const constant Attention& a, Features f, Thread t) {
   }
 
   const RowStats stats = softmax.finish(products.output);
-  if (t.simdgroup * kSide + row_of_lane(t.lane) >= tile.rows) return;
+  // The row is found anew, so that its address takes no registers during the loop.
+  FOVEAL_PIN(t.lane);
+  const int own_row = t.simdgroup * kSide + row_of_lane(t.lane);
+  if (own_row >= tile.rows) return;
+  const Row row = row_of(a, f, tile, own_row);
+  const int channel = first_channel + column_of_lane(t.lane);
   if (has(f, Option::partials)) {
-    write_partial(a, f, tile, scorer.row, first_channel + scorer.column, stats, products.output);
+    write_partial(a, f, tile, row, channel, stats, products.output);
   } else {
-    write_result<Q>(a, f, tile, scorer.row, first_channel + scorer.column, stats, products.output);
+    write_result<Q>(a, f, tile, row, channel, stats, products.output);
   }
 }
 

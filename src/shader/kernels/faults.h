@@ -36,6 +36,23 @@ FOVEAL_INLINE bool has_bad_page(const constant Array& table, const constant Rows
   return is_bad;
 }
 
+/// Whether the first or the last page that `keys` go to is listed again among the latest entries.
+FOVEAL_INLINE bool has_repeated_page(const constant Array& table, const constant Rows& pool,
+                                     int sequence, KeyRange keys, Thread t) {
+  const int most_entries = 256;
+  if (table.data == nullptr || keys.lo >= keys.hi) return false;
+  const int first = keys.lo / pool.token_count;
+  const int last = (keys.hi - 1) / pool.token_count;
+  const int first_page = integer(table, sequence, first);
+  const int last_page = integer(table, sequence, last);
+  bool repeats = false;
+  for (int n = max(last + 1 - most_entries, 0) + t.index; n <= last; n += t.count) {
+    const int page = integer(table, sequence, n);
+    repeats |= (page == first_page && n != first) || (page == last_page && n != last);
+  }
+  return repeats;
+}
+
 FOVEAL_INLINE bool has_bad_index(const constant Segment& segment, Slot query, int keys, Thread t) {
   bool is_bad = false;
   for (int n = t.index; n < segment.index_count; n += t.count) {
@@ -98,9 +115,11 @@ FOVEAL_INLINE Fault find_fault(const constant Append& p, int sequence, Thread t)
   if (added > 0 && p.rotation.pairs > 0 && held + added > p.rotation.positions) {
     return Fault::append_rotary;
   }
-  const bool is_bad =
-      has_bad_page(p.page_table, p.operands[0].to, sequence, {held, held + added}, t);
-  return is_bad ? Fault::append_page : Fault::none;
+  const constant Rows& pool = p.operands[0].to;
+  const KeyRange keys = {held, held + added};
+  if (has_bad_page(p.page_table, pool, sequence, keys, t)) return Fault::append_page;
+  return has_repeated_page(p.page_table, pool, sequence, keys, t) ? Fault::append_repeated_page
+                                                                  : Fault::none;
 }
 
 }  // namespace kernels

@@ -31,6 +31,21 @@ fn has_bad_page(sequence: i32, keys: vec2i, thread: i32) -> bool {
 }
 
 #if APPENDS
+// Whether the first or the last page that `keys` go to is listed again among the latest entries.
+fn has_repeated_page(sequence: i32, keys: vec2i, thread: i32) -> bool {
+  const MOST_ENTRIES = 256;
+  if (p.page_table.bank == 0u || keys.x >= keys.y) { return false; }
+  let ends = vec2(keys.x, keys.y - 1) / p.key_tokens;
+  let pages = vec2(integer(p.page_table, vec4(sequence, ends.x, 0, 0)),
+                   integer(p.page_table, vec4(sequence, ends.y, 0, 0)));
+  var repeats = false;
+  for (var n = max(ends.y + 1 - MOST_ENTRIES, 0) + thread; n <= ends.y; n += THREADS) {
+    let page = integer(p.page_table, vec4(sequence, n, 0, 0));
+    repeats |= any((pages == vec2(page)) & (ends != vec2(n)));
+  }
+  return repeats;
+}
+
 fn find_fault(sequence: i32, slice: i32, thread: i32) -> u32 {
   var added = p.query_tokens;
   if (p.q_offsets.bank != 0u) {
@@ -40,7 +55,9 @@ fn find_fault(sequence: i32, slice: i32, thread: i32) -> u32 {
   let held = integer(p.kv_lengths, entry(sequence));
   if (is_outside(held, 0, p.capacity - added)) { return APPEND_CAPACITY; }
   if (added > 0 && held + added > p.positions) { return APPEND_ROTARY; }
-  if (has_bad_page(sequence, vec2(held, held + added), thread)) { return APPEND_PAGE; }
+  let keys = vec2(held, held + added);
+  if (has_bad_page(sequence, keys, thread)) { return APPEND_PAGE; }
+  if (has_repeated_page(sequence, keys, thread)) { return APPEND_REPEATED_PAGE; }
   return NO_FAULT;
 }
 #else
