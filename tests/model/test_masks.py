@@ -107,6 +107,44 @@ def test_masks_that_are_not_ranges_stay_squares(function):
     assert torch.equal(seen, utils.eager_mask(**request) == 0)
 
 
+def in_masking_utils(source):
+    """A mask function as another version of transformers might make it."""
+    names = {"__name__": utils.__name__}
+    exec(source, names)
+    return names["function"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        in_masking_utils(
+            "def sliding_window_overlay(width): return lambda b, h, q, k: k > q - width\n"
+            "function = sliding_window_overlay(3)"
+        ),
+        in_masking_utils(
+            "def sliding_window_overlay(sliding_window, sinks):\n"
+            "    return lambda b, h, q, k: (k > q - sliding_window) | (k < sinks)\n"
+            "function = sliding_window_overlay(3, 2)"
+        ),
+        in_masking_utils(
+            "def sliding_window_overlay(sliding_window):\n"
+            "    return lambda b, h, q, k: k > q - sliding_window[0]\n"
+            "function = sliding_window_overlay((3, 0))"
+        ),
+        in_masking_utils(
+            "class Window:\n"
+            "    def __call__(self, b, h, q, k): return k > q - 3\n"
+            "function = Window()"
+        ),
+    ],
+    ids=["renamed", "one more", "another type", "an object"],
+)
+def test_closures_of_unknown_forms_stay_squares(function):
+    request = square_request(utils.and_masks(utils.causal_mask_function, function))
+    seen = visible_keys(make_mask(**request), LENGTH, LENGTH)
+    assert torch.equal(seen, utils.eager_mask(**request) == 0)
+
+
 def test_a_model_can_compute_with_the_mask():
     square = utils.eager_mask(**square_request())
     for use in [

@@ -1,6 +1,5 @@
 """Small models of several architectures on random weights, beside their eager attention."""
 
-import functools
 import runpy
 import sys
 from pathlib import Path
@@ -16,95 +15,12 @@ from model_support import (
     greedy,
     recorded_calls,
 )
+from tiny_models import COMMON, IS_OLDEST, MODELS, TOKENS, batch, tiny
 from torch_support import on_each_device
 
 from foveal.transformers._rules import COMPILER_READS_CLOSURES
 
-IS_OLDEST = transformers.__version__.startswith("5.17.")
-TOKENS = 21
-COMMON = {
-    "vocab_size": 64,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
-EXPERTS = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-LATENT = {
-    **EXPERTS,
-    "num_key_value_heads": 4,
-    "q_lora_rank": 16,
-    "kv_lora_rank": 16,
-    "qk_nope_head_dim": 16,
-    "qk_rope_head_dim": 8,
-    "v_head_dim": 16,
-}
-MODELS = {
-    "llama": {},
-    "gemma2": {**MIXED, "head_dim": 16, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 9},
-    "gemma4_text": {
-        **MIXED,
-        "layer_types": MIXED["layer_types"] * 2,
-        "num_hidden_layers": 4,
-        "num_kv_shared_layers": 2,
-        "head_dim": 16,
-        "global_head_dim": 32,
-        "vocab_size_per_layer_input": 64,
-        "hidden_size_per_layer_input": 8,
-    },
-    "gpt_oss": {**MIXED, "head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 2},
-    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16},
-    "llama4_text": {
-        "head_dim": 16,
-        "attention_chunk_size": 6,
-        "intermediate_size_mlp": 32,
-        "moe_layers": [],
-        "no_rope_layers": [1, 0],
-    },
-    "deepseek_v3": LATENT,
-    "deepseek_v32": {**LATENT, "index_n_heads": 16, "index_head_dim": 16, "index_topk": 5},
-    "deepseek_v4": {
-        **EXPERTS,
-        "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
-        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
-        "num_key_value_heads": 1,
-        "q_lora_rank": 16,
-        "o_groups": 2,
-        "o_lora_rank": 16,
-        "sliding_window": 6,
-        "index_n_heads": 16,
-        "index_topk": 3,
-    },
-}
-# PhiMoE's window and StableLM's `is_causal` reach only their masks.
-OTHERS = {"phimoe": {"sliding_window": 6, "num_local_experts": 2}, "stablelm": {"is_causal": False}}
 with_each_model = pytest.mark.parametrize("name", MODELS)
-
-
-@functools.cache
-def tiny(name, device):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **{**COMMON, **(MODELS | OTHERS)[name]})
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation="foveal", experts_implementation="eager"
-    )
-    for parameter_name, parameter in model.named_parameters():
-        if parameter_name.endswith("sinks"):
-            parameter.data.normal_(1)
-    return model.to(device).eval()
-
-
-def batch(padding, device):
-    tokens = torch.randint(3, 64, (3, TOKENS), generator=torch.Generator().manual_seed(1))
-    is_real = torch.arange(TOKENS) < torch.tensor([[TOKENS], [12], [3]])
-    is_real = {"none": torch.ones_like(is_real), "left": is_real.flip(1), "right": is_real}[padding]
-    return {"input_ids": tokens.to(device), "attention_mask": is_real.long().to(device)}
 
 
 def check_masks(name, calls):
@@ -150,63 +66,6 @@ def test_a_prompt_in_pieces_with_padding_between_them(device):
     ours, eager, calls = both_ways(model, run)
     assert_rows_match(ours, eager)
     assert_no_square(calls)
-
-
-def packed(lengths, device):
-    """A row's position_ids, and its other marks."""
-    positions = torch.cat([torch.arange(n, device=device) for n in lengths])[None]
-    starts = torch.tensor([0, *lengths], device=device).cumsum(0).int()
-    marks = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": max(lengths)}
-    return positions, marks
-
-
-@on_each_device
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gemma4_text", "gpt_oss"])
-@pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens", "both"])
-@pytest.mark.parametrize("kept", [TOKENS, 13])
-def test_packed_sequences_are_as_if_alone(device, name, marked_by, kept):
-    if IS_OLDEST and (name, marked_by) == ("gpt_oss", "position_ids"):
-        pytest.skip("this version of the model keeps position_ids from its masks")
-    model, lengths = tiny(name, device), [9, 1, 11]
-    tokens = batch("none", device)["input_ids"][:1]
-    positions, marks = packed(lengths, device)
-    marks = {} if marked_by == "position_ids" else marks
-    marks |= {"use_cache": marked_by == "cu_seq_lens", "logits_to_keep": kept}
-
-    def run():
-        if model.config._attn_implementation == "eager":
-            return torch.cat([model(part).logits for part in tokens.split(lengths, 1)], 1)
-        return model(tokens, position_ids=positions, **marks).logits
-
-    ours, eager, calls = both_ways(model, run)
-    assert_rows_match(ours, eager[:, -kept:])
-    assert_no_square(calls)
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-@torch.no_grad()
-def test_packed_sequences_before_padding(compiled):
-    model, tokens = tiny("llama", "cpu"), batch("none", "cpu")["input_ids"][:1]
-    model.set_attn_implementation("eager")
-    alone = torch.cat([model(part).logits for part in tokens[:, :18].split([7, 11], 1)], 1)
-    model.set_attn_implementation("foveal")
-    torch.compiler.reset()
-    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
-    positions, marks = packed([7, 11, 3], "cpu")[0], packed([7, 11], "cpu")[1]
-    is_real = (torch.arange(TOKENS) < 18).long()[None]
-    ours = run(tokens, attention_mask=is_real, position_ids=positions, **marks).logits
-    assert_rows_match(ours[:, :18], alone)
-
-
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [("llama4_text", "chunks"), ("deepseek_v32", "an indexer"), ("deepseek_v4", "a mask of 1 x")],
-)
-def test_sequences_that_cannot_be_kept_apart_are_refused(name, cause):
-    model, (positions, marks) = tiny(name, "cpu"), packed([9, 12], "cpu")
-    model.set_attn_implementation("foveal")
-    with pytest.raises(NotImplementedError, match=f"packs sequences, but .* has {cause}"):
-        model(batch("none", "cpu")["input_ids"][:1], position_ids=positions, **marks)
 
 
 def test_a_decoder_made_bidirectional():

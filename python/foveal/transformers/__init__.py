@@ -9,15 +9,19 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.generation.continuous_batching import PagedAttentionCache
+from transformers.utils import logging
+from transformers.utils.import_utils import is_tracing
 
 from foveal._operators import Options, attend, refuse_dropout, split_mask
 from foveal.transformers._batching import keep_for_batching, update_cache, window_of
-from foveal.transformers._mask import Mask, Origin, make_mask
-from foveal.transformers._packing import attend_packed, refuse_unless_separable, within_sequences
+from foveal.transformers._calls import NAME, is_packing, sequences_of
+from foveal.transformers._loading import check_at_load
+from foveal.transformers._mask import Mask, make_mask
+from foveal.transformers._packing import Sequences, attend_packed, keep_apart
 
-_NAME = "foveal"
-# Keywords of single models that change the result and that Foveal has no option for.
-_UNSERVED = ("block_indices", "sinks")
+_BAND = ("causal", "window", "q_start")
+# A child of transformers' logger, so that its verbosity holds.
+_logger = logging.get_logger("transformers.foveal")
 
 
 def _attend(
@@ -32,49 +36,115 @@ def _attend(
     **given: Any,
 ) -> tuple[Tensor, None]:
     """One layer's attention, from [b, h, s, d] to [b, s, h, d]."""
-    refuse_dropout("dropout, which model.eval() turns off,", dropout)
-    for name in _UNSERVED:
-        if given.get(name) is not None:
-            raise NotImplementedError(
-                f"{type(module).__name__} passes {name}, which Foveal does not serve: "
-                'load the model with attn_implementation="eager"'
-            )
+    _check_keywords(module, dropout, given)
     if is_causal is None:
-        # A layer that does not say was written for eager attention, where only masks hide keys.
-        is_causal = getattr(module, "is_causal", False)
+        is_causal = _is_causal(module)
     if isinstance(given.get("cache"), PagedAttentionCache):
         key, value = update_cache(key, value, module, given)
         attention_mask = None  # It was made for this step's tokens alone.
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if q.shape[0] != k.shape[0]:
         q = q.expand(k.shape[0], -1, -1, -1)  # Learned queries serve the whole batch.
-    batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
-    starts, origin = given.get("cu_seq_lens_q"), Origin(queries)
+    sizes = q.shape[0], q.shape[1], k.shape[1]
+    sequences, has_offsets = _find_sequences(module, attention_mask, is_causal, sizes, given)
 
     if isinstance(attention_mask, Mask):
-        options = dict(attention_mask.options_for((batch, queries, keys)))
-        origin = attention_mask.origin
+        options = dict(attention_mask.options_for(sizes))
     elif attention_mask is not None:
         options = dict(zip(("mask", "bias"), split_mask(attention_mask), strict=True))
-    elif starts is not None:
+    elif has_offsets:
         options = {"causal": is_causal, "window": window_of(module, given)}
     else:
         # As in sdpa: a prompt starts at the first key, and a single token sees all.
-        options = {"causal": True, "q_start": 0} if is_causal and queries > 1 else {}
+        options = {"causal": True, "q_start": 0} if is_causal and sizes[1] > 1 else {}
 
     if (indices := given.get("indices")) is not None:
-        listed, mask = _listed_keys(indices, keys), options.get("mask")
+        listed, mask = _listed_keys(indices, sizes[2]), options.get("mask")
         options["mask"] = listed if mask is None else listed & mask
-
-    is_band = all(name in ("causal", "window", "q_start") for name in options)
     options.update(scale=scaling, softcap=given.get("softcap"))
     _add_logits(options, given, q.dtype)
-    if starts is not None and not origin.has_documents:
-        if is_band:
-            return attend_packed(q, k, v, options, given), None
-        refuse_unless_separable(module, given, batch, origin.tokens, keys)
-        options["key_ranges"] = within_sequences(options.get("key_ranges"), starts, queries, keys)
-    return attend(q, k, v, options), None
+
+    if has_offsets and _holds_within_sequences(attention_mask, options, given):
+        return attend_packed(q, k, v, options, given), None
+    if has_offsets and sequences is None and not _has_documents(attention_mask):
+        sequences = Sequences.at_offsets(given["cu_seq_lens_q"], *sizes[:2])
+    if sequences is not None:
+        keep_apart(module, sequences, options, given, sizes, q.device)
+    return _attend_with_sinks(q, k, v, options, given.get("sinks")), None
+
+
+def _check_keywords(module: torch.nn.Module, dropout: float, given: Options) -> None:
+    refuse_dropout("dropout, which model.eval() turns off,", dropout)
+    if given.get("block_indices") is not None:
+        raise NotImplementedError(
+            f"{type(module).__name__} passes block_indices, which Foveal does not serve: "
+            'load the model with attn_implementation="eager"'
+        )
+    if given.get("output_attentions"):
+        _logger.warning_once(
+            "`foveal` attention does not support `output_attentions=True`, since it never stores "
+            'the weights: load the model with attn_implementation="eager" to get them.'
+        )
+
+
+def _is_causal(module: Any) -> bool:
+    """In a layer that was written for eager attention alone, only masks hide keys. Most of those do
+    not say that they are causal, but BridgeTower's bidirectional ones do."""
+    model_type = getattr(getattr(module, "config", None), "model_type", "")
+    return getattr(module, "is_causal", False) and not model_type.startswith("bridgetower")
+
+
+def _has_documents(mask: Tensor | None) -> bool:
+    return isinstance(mask, Mask) and mask.origin.has_documents
+
+
+def _find_sequences(
+    module: Any, mask: Tensor | None, is_causal: bool, sizes: tuple[int, int, int], given: Options
+) -> tuple[Sequences | None, bool]:
+    """The sequences that the model's call packs and that this layer still has to keep apart, and
+    whether the layer's `cu_seq_lens_q` is about its own tokens."""
+    has_offsets = given.get("cu_seq_lens_q") is not None
+    if isinstance(mask, Mask) and mask.origin.has_documents:
+        return None, has_offsets and mask.origin.has_only_offsets
+    if not is_packing():
+        return (None if has_offsets else _restarts(mask, given.get("position_ids"))), has_offsets
+    sequences = sequences_of(getattr(module, "config", None))
+    if sequences is None:
+        return None, False  # A layer of another tower.
+    if not is_causal and (sequences.has_cross_attention or sizes[1:] != (sequences.tokens,) * 2):
+        return None, False
+    sequences.is_applied = True
+    return sequences, has_offsets
+
+
+def _restarts(mask: Tensor | None, positions: Tensor | None) -> Sequences | None:
+    """For a call that passed no hook, such as a direct one of `forward`. The first layer looks."""
+    if not isinstance(mask, Mask) or mask.is_unpacked or positions is None or is_tracing(positions):
+        return None
+    is_plain = "causal" in mask.options and all(name in _BAND for name in mask.options)
+    if not is_plain or positions.ndim != 2 or positions.shape[1] == 1:
+        return None
+    sequences = Sequences.at_restarts(positions)
+    mask.is_unpacked = sequences is None
+    return sequences
+
+
+def _holds_within_sequences(mask: Tensor | None, options: Options, given: Options) -> bool:
+    """Whether nothing of the layer is indexed by a token's place in the whole row."""
+    by_place = [options.get("mask"), options["bias"], options.get("kv_lengths"), given.get("sinks")]
+    if not (isinstance(mask, Mask) and mask.origin.has_only_offsets):
+        by_place.append(options.get("key_ranges"))
+    return all(x is None for x in by_place)
+
+
+def _attend_with_sinks(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None
+) -> Tensor:
+    """Inkling 2 has a sink for each query, [b, h, sq, 1], which takes its share from the result."""
+    if sinks is None:
+        return attend(q, k, v, options)
+    out, lse = attend(q, k, v, {**options, "return_lse": True})
+    return (out * (lse[..., None] - sinks.transpose(1, 2)).sigmoid()).to(out.dtype)
 
 
 def _listed_keys(indices: Tensor, keys: int) -> Tensor:
@@ -94,6 +164,7 @@ def _add_logits(options: Options, given: Options, dtype: torch.dtype) -> None:
         options[name] = x if x is None or x.dtype == dtype else x.float()
 
 
-AttentionInterface.register(_NAME, _attend)
-AttentionMaskInterface.register(_NAME, make_mask)
-keep_for_batching(_NAME)
+AttentionInterface.register(NAME, _attend)
+AttentionMaskInterface.register(NAME, make_mask)
+keep_for_batching(NAME)
+check_at_load()

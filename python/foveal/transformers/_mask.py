@@ -10,17 +10,22 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from foveal._operators import Options
-from foveal.transformers._rules import UNBOUNDED, Rule, read_rule
+from foveal.transformers._calls import sequences_of
+from foveal.transformers._packing import Sequences
+from foveal.transformers._rules import UNBOUNDED, Queries, Rule, read_rule
 
 # How the names of the methods begin that need no values. The compiler calls most of them.
 _METADATA = ("__get__", "is_", "_is_", "size", "dim", "numel", "stride", "storage", "untyped_")
+# These read their mask as booleans whatever its dtype, so eager attention's would be misread.
+_NEED_BOOLEANS = ("nemotron_asr_streaming_encoder",)
 
 
 class Origin(NamedTuple):
-    """What a mask was made for, whichever of its rows are left."""
+    """What a mask was made for, beside its options."""
 
-    tokens: int
     has_documents: bool = False
+    #: Whether its `key_ranges` say only what the call's `cu_seq_lens_q` says.
+    has_only_offsets: bool = False
 
 
 class Mask(Tensor):  # type: ignore[misc]
@@ -32,13 +37,15 @@ class Mask(Tensor):  # type: ignore[misc]
     origin: Origin
     zero: Tensor
     written_out: Tensor | None
+    #: Whether a layer has seen that its `position_ids` do not restart.
+    is_unpacked: bool
 
     @staticmethod
     def of(options: Options, sizes: tuple[int, int, int], zero: Tensor, origin: Origin) -> "Mask":
         """`sizes` are b, sq and sk. `zero` is a scalar of the mask's dtype and device."""
         mask: Mask = zero.expand(sizes[0], 1, sizes[1], sizes[2]).as_subclass(Mask)
         mask.options, mask.sizes, mask.zero, mask.written_out = options, sizes, zero, None
-        mask.origin = origin
+        mask.origin, mask.is_unpacked = origin, False
         return mask
 
     def options_for(self, sizes: tuple[int, int, int]) -> Options:
@@ -56,7 +63,7 @@ class Mask(Tensor):  # type: ignore[misc]
             options["kv_lengths"] = hi[:, 0].int()  # Keys are split among threads by the length.
         if "mask" in self.options:
             options["mask"] = self.options["mask"]
-        return Mask.of(options, sizes, self.zero, self.origin)
+        return Mask.of(options, sizes, self.zero, Origin(self.origin.has_documents))
 
     def square(self) -> Tensor:
         lo, hi = _ranges(self.options, self.sizes, self.zero.device)
@@ -149,16 +156,40 @@ def _band(rule: Rule, start: int | Tensor, sizes: tuple[int, int, int]) -> Optio
     return options
 
 
+def _sequences_for(request: Options, is_bidirectional: bool) -> Sequences | None:
+    """The running call's packed sequences, if this is a mask among its tokens alone. Its layers
+    see to the other cases."""
+    sequences, cached = sequences_of(request.get("config")), request.get("q_offset", 0)
+    if sequences is None or sequences.tokens != request["q_length"]:
+        return None
+    if is_bidirectional and (
+        sequences.has_cross_attention or request["kv_length"] != sequences.tokens
+    ):
+        return None
+    if isinstance(cached, Tensor) and is_tracing(cached):
+        return None
+    return None if cached else sequences
+
+
+def _square(request: Options) -> Tensor | None:
+    if getattr(request.get("config"), "model_type", None) in _NEED_BOOLEANS:
+        return masking_utils.sdpa_mask(**request)
+    return masking_utils.eager_mask(**request)
+
+
 def make_mask(**request: Any) -> Tensor | None:
     """The entry in `AttentionMaskInterface`. It takes the keywords of `eager_mask`."""
     sizes = request["batch_size"], request["q_length"], request["kv_length"]
     q_offset, kv_offset = request.get("q_offset", 0), request.get("kv_offset", 0)
     device = request.get("device", "cpu")
     queries = torch.arange(sizes[1], device=device)[None] + q_offset
-    rule = read_rule(request.get("mask_function", masking_utils.causal_mask_function), queries)
+    function = request.get("mask_function", masking_utils.causal_mask_function)
+    sequences = _sequences_for(request, function is masking_utils.bidirectional_mask_function)
+    starts = None if sequences is None else sequences.first.to(device)
+    rule = read_rule(function, Queries(queries, starts))
     # The fake tensors of torch.export cannot be made a `Mask`.
     if rule is None or 0 in sizes or type(queries) is not Tensor:
-        return masking_utils.eager_mask(**request)
+        return _square(request)
 
     first = None
     options: Options = {}
@@ -172,6 +203,14 @@ def make_mask(**request: Any) -> Tensor | None:
         options["key_ranges"] = _key_ranges(
             lo if first is None else lo.maximum(first[:, None]), hi, sizes
         )
+    origin = Origin(rule.has_documents)
+    if sequences is not None:
+        origin = Origin(
+            True, sequences.offsets is not None and not options and sizes[1] == sizes[2]
+        )
+        sequences.cut(options, sizes, device)
+        sequences.is_in_masks = sequences.is_applied = True
+        sequences.has_cross_attention |= rule.after == 0
     options.update(_band(rule, q_offset - kv_offset, sizes))
 
     # The layers of a decoder that is made bidirectional still call themselves causal.
@@ -179,7 +218,7 @@ def make_mask(**request: Any) -> Tensor | None:
     if not options and request.get("allow_is_bidirectional_skip") and not is_overridden:
         return None
     zero = torch.zeros((), dtype=request.get("dtype", torch.float32), device=device)
-    mask = Mask.of(options, sizes, zero, Origin(sizes[1], rule.has_documents))
+    mask = Mask.of(options, sizes, zero, origin)
     # That is how a step of a static cache comes, which is compiled once for all lengths.
     is_static_step = (
         sizes[1] == 1 and rule.after == 0 and not request.get("allow_is_causal_skip", True)

@@ -36,8 +36,15 @@ class Rule(NamedTuple):
         return lo.maximum(self.bounds[0]), hi.minimum(self.bounds[1])
 
 
-def read_rule(function: Callable[..., Any], queries: Tensor) -> Rule | None:
-    """The rule for the positions `queries` [b or 1, sq], or None if the function has none."""
+class Queries(NamedTuple):
+    #: [b or 1, sq]
+    positions: Tensor
+    #: Where the packed sequence of each starts, if the mask function does not know.
+    starts: Tensor | None = None
+
+
+def read_rule(function: Callable[..., Any], queries: Queries) -> Rule | None:
+    """The rule for `queries`, or None if the function has none or is of an unknown form."""
     if function is masking_utils.causal_mask_function:
         return Rule(after=0)
     if function is masking_utils.bidirectional_mask_function:
@@ -46,15 +53,25 @@ def read_rule(function: Callable[..., Any], queries: Tensor) -> Rule | None:
         return None
     if getattr(function, "__module__", None) != masking_utils.__name__:
         return None
-    code = function.__code__
-    reader = _READERS.get(code.co_qualname.partition(".")[0])
-    if reader is None:
+    if (code := getattr(function, "__code__", None)) is None:
         return None
-    captured = [cell.cell_contents for cell in function.__closure__ or ()]
-    return reader(queries, **dict(zip(code.co_freevars, captured, strict=True)))
+    reader, kinds = _READERS.get(code.co_qualname.partition(".")[0], (None, {}))
+    cells = function.__closure__ or ()
+    captured = dict(zip(code.co_freevars, [cell.cell_contents for cell in cells], strict=True))
+    if reader is None or sorted(captured) != sorted(kinds):
+        return None
+    if not all(_is_of_kind(captured[name], kinds[name]) for name in kinds):
+        return None
+    return reader(queries, **captured)
 
 
-def _intersection(queries: Tensor, mask_functions: tuple[Any, ...]) -> Rule | None:
+def _is_of_kind(value: Any, kind: type | int) -> bool:
+    if isinstance(kind, int):
+        return isinstance(value, Tensor) and value.ndim == kind
+    return isinstance(value, kind)
+
+
+def _intersection(queries: Queries, mask_functions: tuple[Any, ...]) -> Rule | None:
     total = Rule()
     for function in mask_functions:
         if (rule := read_rule(function, queries)) is None:
@@ -67,26 +84,28 @@ def _intersection(queries: Tensor, mask_functions: tuple[Any, ...]) -> Rule | No
     return total
 
 
-def _union(queries: Tensor, mask_functions: tuple[Any, ...]) -> Rule | None:
-    lo, hi = torch.full_like(queries, UNBOUNDED), torch.full_like(queries, -UNBOUNDED)
+def _union(queries: Queries, mask_functions: tuple[Any, ...]) -> Rule | None:
+    lo, hi = (torch.full_like(queries.positions, x) for x in (UNBOUNDED, -UNBOUNDED))
     for function in mask_functions:
         if (rule := read_rule(function, queries)) is None:
             return None
-        ranges = rule.ranges(queries)
+        ranges = rule.ranges(queries.positions)
         lo, hi = lo.minimum(ranges[0]), hi.maximum(ranges[1])
     return Rule(bounds=(lo, hi))
 
 
-def _window(queries: Tensor, sliding_window: int) -> Rule | None:
+def _window(queries: Queries, sliding_window: int) -> Rule | None:
     return Rule(before=sliding_window - 1) if sliding_window > 0 else None
 
 
-def _two_sided_window(queries: Tensor, sliding_window: int) -> Rule | None:
+def _two_sided_window(queries: Queries, sliding_window: int) -> Rule | None:
     return Rule(sliding_window, sliding_window) if sliding_window >= 0 else None
 
 
-def _chunks(queries: Tensor, chunk_size: int, left_padding: Tensor) -> Rule:
-    lo = queries - (queries - left_padding[:, None]) % chunk_size
+def _chunks(queries: Queries, chunk_size: int, left_padding: Tensor) -> Rule:
+    starts = left_padding[:, None]
+    starts = starts if queries.starts is None else starts.maximum(queries.starts)
+    lo = queries.positions - (queries.positions - starts) % chunk_size
     return Rule(bounds=(lo, lo + chunk_size))
 
 
@@ -100,8 +119,8 @@ def _spans(ids: Tensor, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return lo, hi, hi - lo != end - first
 
 
-def _documents(queries: Tensor, packed_sequence_mask: Tensor) -> Rule | None:
-    lo, hi, has_gaps = _spans(packed_sequence_mask, queries)
+def _documents(queries: Queries, packed_sequence_mask: Tensor) -> Rule | None:
+    lo, hi, has_gaps = _spans(packed_sequence_mask, queries.positions)
     if is_tracing(has_gaps):
         torch._assert_async(~has_gaps.any(), "a packed sequence is not contiguous")
     elif has_gaps.any():
@@ -109,21 +128,21 @@ def _documents(queries: Tensor, packed_sequence_mask: Tensor) -> Rule | None:
     return Rule(bounds=(lo, hi), has_documents=True)
 
 
-def _blocks(queries: Tensor, block_sequence_ids: Tensor) -> Rule | None:
-    lo, hi, has_gaps = _spans(block_sequence_ids, queries)
-    in_block = _at(block_sequence_ids, queries) >= 0
+def _blocks(queries: Queries, block_sequence_ids: Tensor) -> Rule | None:
+    lo, hi, has_gaps = _spans(block_sequence_ids, queries.positions)
+    in_block = _at(block_sequence_ids, queries.positions) >= 0
     if is_tracing(has_gaps) or (has_gaps & in_block).any():
         return None
     return Rule(bounds=(lo.where(in_block, UNBOUNDED), hi.where(in_block, -UNBOUNDED)))
 
 
-def _by_position_ids(queries: Tensor, mask_function: Any, position_ids: Tensor) -> Rule | None:
+def _by_position_ids(queries: Queries, mask_function: Any, position_ids: Tensor) -> Rule | None:
     """It comes with `_documents`, and within a document positions and tokens rise together."""
-    positions = _at(position_ids, queries)
-    rule = read_rule(mask_function, positions)
+    positions = _at(position_ids, queries.positions)
+    rule = read_rule(mask_function, Queries(positions))
     if rule is None or rule.bounds is None:
         return rule
-    shift = queries - positions
+    shift = queries.positions - positions
     return Rule(rule.before, rule.after, (rule.bounds[0] + shift, rule.bounds[1] + shift))
 
 
@@ -131,13 +150,17 @@ def _at(per_token: Tensor, queries: Tensor) -> Tensor:
     return per_token.to(queries).take_along_dim(queries, 1)
 
 
-_READERS: dict[str, Callable[..., Rule | None]] = {
-    "and_masks": _intersection,
-    "or_masks": _union,
-    "sliding_window_overlay": _window,
-    "sliding_window_bidirectional_overlay": _two_sided_window,
-    "chunked_overlay": _chunks,
-    "packed_sequence_mask_function": _documents,
-    "blockwise_overlay": _blocks,
-    "remap_positions_for_packed_sequence": _by_position_ids,
+# For each factory: its reader, and the type or the tensor's rank of each variable that it captures.
+_READERS: dict[str, tuple[Callable[..., Rule | None], dict[str, type | int]]] = {
+    "and_masks": (_intersection, {"mask_functions": tuple}),
+    "or_masks": (_union, {"mask_functions": tuple}),
+    "sliding_window_overlay": (_window, {"sliding_window": int}),
+    "sliding_window_bidirectional_overlay": (_two_sided_window, {"sliding_window": int}),
+    "chunked_overlay": (_chunks, {"chunk_size": int, "left_padding": 1}),
+    "packed_sequence_mask_function": (_documents, {"packed_sequence_mask": 2}),
+    "blockwise_overlay": (_blocks, {"block_sequence_ids": 2}),
+    "remap_positions_for_packed_sequence": (
+        _by_position_ids,
+        {"mask_function": object, "position_ids": 2},
+    ),
 }
