@@ -25,8 +25,8 @@ from torch.utils._pytree import tree_leaves
 LENGTHS, REAL_TOKENS = [5, 7], 8
 TOKENS = sum(LENGTHS)
 LIMIT = 1e-4
-# Their sdpa is causal only beside padding, while their masks always are.
-FAULTY_WITH_SDPA = ("paligemma", "colpali")
+# Their sdpa is causal only beside padding, while their masks always are. Doge's is so in 5.17.
+FAULTY_WITH_SDPA = ("paligemma", "colpali", "doge")
 CPU_SECONDS, BYTES = 10, 4 << 30
 
 
