@@ -24,14 +24,13 @@ add_custom_command(OUTPUT webgpu_pieces.cpp DEPENDS ${wgsl}
     -P ${root}/src/webgpu/embed.cmake)
 
 # Of the library, all that needs neither files nor a wait for the device.
-file(GLOB sources CONFIGURE_DEPENDS src/*.cpp ${root}/src/reference/*.cpp ${root}/src/webgpu/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/*.cpp ${root}/src/core/*.cpp
+  ${root}/src/reference/*.cpp ${root}/src/webgpu/*.cpp)
 function(add_sources folder)
   list(TRANSFORM ARGN REPLACE .+ ${root}/src/${folder}/\\0.cpp)
   set(sources ${sources} ${ARGN} PARENT_SCOPE)
 endfunction()
-add_sources(core append_slots argument faults footprint stopwatch tensor validate validate_outputs
-  value_range)
-add_sources(dispatch append attention backends convert devices planner staging)
+add_sources(dispatch append attention backends convert devices planner staging step_plans)
 add_sources(verify case draw judge memory placement sample values)
 
 add_executable(foveal_core ${sources} webgpu_pieces.cpp)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -95,6 +96,50 @@ struct Call {
   std::string route{};
 };
 
+struct Option {
+  std::string_view name;
+  /// The dtypes that its arrays may have, in words.
+  const char* dtypes = "";
+  /// It belongs to a quantized q, k or v, and a front end with a type for those takes it with them.
+  bool is_scales = false;
+};
+
+/// The table of options, from which every front end takes its own: calls `visit(option, field...)`
+/// with that field of each of `calls`. It has all of `Call` but q, k, v and the outputs.
+template <class Visit, class... Calls>
+void for_each_option(Visit&& visit, Calls&... calls) {
+  constexpr const char* kFloats = "f32 or q's dtype";
+  visit(Option{"scale"}, calls.scale...);
+  visit(Option{"causal"}, calls.causal...);
+  visit(Option{"q_start", "int32"}, calls.q_start...);
+  visit(Option{"window"}, calls.window...);
+  visit(Option{"key_ranges", "int32"}, calls.key_ranges...);
+  visit(Option{"mask", "bool"}, calls.mask...);
+  visit(Option{"bias", kFloats}, calls.bias...);
+  visit(Option{"alibi", kFloats}, calls.alibi...);
+  visit(Option{"softcap"}, calls.softcap...);
+  visit(Option{"sinks", kFloats}, calls.sinks...);
+  visit(Option{"kv_lengths", "int32"}, calls.kv_lengths...);
+  visit(Option{"q_offsets", "int32"}, calls.q_offsets...);
+  visit(Option{"kv_offsets", "int32"}, calls.kv_offsets...);
+  visit(Option{"page_table", "int32"}, calls.page_table...);
+  visit(Option{"max_q"}, calls.max_q...);
+  visit(Option{"indices", "int32"}, calls.indices...);
+  visit(Option{"q_scales", "f32", true}, calls.q_scales...);
+  visit(Option{"k_scales", "f32", true}, calls.k_scales...);
+  visit(Option{"v_scales", "f32", true}, calls.v_scales...);
+  visit(Option{"k_global_scale", "f32", true}, calls.k_global_scale...);
+  visit(Option{"v_global_scale", "f32", true}, calls.v_global_scale...);
+  visit(Option{"extra"}, calls.extra...);
+  visit(Option{"qkv_bias", kFloats}, calls.qkv_bias...);
+  visit(Option{"out_rotary", kFloats}, calls.out_rotary...);
+  visit(Option{"out_format"}, calls.out_format...);
+  visit(Option{"out_global_scale", "f32"}, calls.out_global_scale...);
+  visit(Option{"batch_invariant"}, calls.batch_invariant...);
+  visit(Option{"backend"}, calls.backend...);
+  visit(Option{"route"}, calls.route...);
+}
+
 /// Computes `call.out` and, if given, `call.lse`. On a GPU the work is queued, not awaited.
 FOVEAL_API void attention(const Call& call, const Context& context = {});
 
@@ -107,6 +152,24 @@ FOVEAL_API Tensor result_layout(const Call& call);
 
 /// The scratch memory that `attention` needs for this call.
 FOVEAL_API std::size_t workspace_bytes(const Call& call, const Context& context = {});
+
+struct Problem;
+
+/// `result_layout` and then `attention`, for a caller that allocates the outputs in between. The
+/// inputs are checked only once.
+class FOVEAL_API CheckedCall {
+ public:
+  /// Keeps a reference. Only the call's outputs and their format may change from here on.
+  explicit CheckedCall(const Call& call);
+  ~CheckedCall();
+
+  [[nodiscard]] Tensor result_layout() const;
+  void attention(const Context& context = {}) &&;
+
+ private:
+  const Call& call_;
+  std::unique_ptr<Problem> problem_;
+};
 
 struct Verdict {
   std::string route;

@@ -15,6 +15,8 @@ struct RouteInfo {
   std::string name;
   std::string summary;
   Evidence evidence = Evidence::compiled;
+  /// The options and formats that it serves.
+  std::vector<std::string> features{};
 };
 
 struct DeviceInfo {

@@ -12,8 +12,8 @@ namespace foveal {
 /// Lets the layers of one model step share their schedule. On a GPU a call on many or long
 /// sequences first balances its work from the lengths. Among the calls that name the same step in
 /// their `Context`, only the first of each kind does: the same lengths and offsets arrays, shapes,
-/// window and stream. The results are the same bits either way. Use a step from one thread at a
-/// time.
+/// window and stream. Calls that differ only in their addresses share the choice of a route too.
+/// The results are the same bits either way. Use a step from one thread at a time.
 class FOVEAL_API Step {
  public:
   /// The memory that one kind of call takes with `batch` sequences.

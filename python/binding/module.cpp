@@ -23,10 +23,10 @@ namespace {
 
 /// Allocates the results that the caller did not pass, and fills them through `work`.
 template <class Work>
-nb::object compute(Request& request, std::optional<DType> dtype, const Work& work) {
+nb::object compute(Request& request, const Tensor& layout, std::optional<DType> dtype,
+                   const Work& work) {
   Arrays& arrays = request.arrays;
   Call& call = request.call;
-  const Tensor layout = result_layout(call);
   const ScaleOrder order = to_scale_order("out_swizzle", request.out_swizzle,
                                           request.defers_nvfp4 ? DType::nvfp4 : call.out_format);
   Result out;
@@ -59,16 +59,12 @@ nb::object compute(Request& request, std::optional<DType> dtype, const Work& wor
 }
 
 nb::object call_attention(Request& request) {
-  Step* step = nullptr;
-  if (request.step) {
-    // The batch is read from the shapes, so a wrong one has to be refused first.
-    result_layout(request.call);
-    step = nb::cast<OwnedStep&>(request.step).prepare(request);
-  }
-  return compute(request, {}, [&](Context& context) {
+  CheckedCall checked(request.call);
+  Step* step = request.step ? nb::cast<OwnedStep&>(request.step).prepare(request) : nullptr;
+  return compute(request, checked.result_layout(), {}, [&](Context& context) {
     context.step = step;
     context.threads = request.threads;
-    attention(request.call, context);
+    std::move(checked).attention(context);
   });
 }
 
@@ -77,7 +73,7 @@ nb::object call_reference(Request& request) {
     refuse(PyExc_ValueError, "q is on {}, expected cpu for the reference", name(device));
   }
   request.arrays.return_numpy();
-  return compute(request, DType::f64,
+  return compute(request, result_layout(request.call), DType::f64,
                  [&](const Context& context) { reference(request.call, context); });
 }
 
@@ -121,7 +117,7 @@ nb::list list_devices() {
 nb::list list_routes() {
   nb::list all;
   for (const RouteInfo& info : routes()) {
-    all.append(nb::make_tuple(info.name, info.summary, name(info.evidence)));
+    all.append(nb::make_tuple(info.name, info.summary, name(info.evidence), info.features));
   }
   return all;
 }
@@ -176,6 +172,7 @@ void define(nb::module_& module) {
   register_exit_handler();
 
   module.attr("version") = version();
+  module.attr("options") = list_options();
   define_request<call_attention>(module, "attention");
   define_request<call_reference>(module, "reference");
   define_request<call_explain>(module, "explain");

@@ -1,6 +1,5 @@
 #include "options.hpp"
 
-#include <algorithm>
 #include <limits>
 
 #include "errors.hpp"
@@ -20,61 +19,85 @@ bool is_integer(nb::handle value) {
   return PyLong_CheckExact(value.ptr()) || is_number(value, "Integral");
 }
 
-Window to_window(nb::handle value) {
-  constexpr const char* kExpected = "an int or a pair of ints";
-  if (!is_tuple_or_list(value)) return Window::of(to_integer("window", value, kExpected));
-  if (nb::len(value) != 2) refuse(PyExc_ValueError, "window is {}, expected {}", value, kExpected);
-  return {to_integer("window[0]", value[0]), to_integer("window[1]", value[1])};
-}
-
-struct ArrayOption {
-  Parameter parameter;
-  std::optional<Tensor> Call::*field;
-};
-
-constexpr std::array kArrayOptions{
-    ArrayOption{{"key_ranges", "int32"}, &Call::key_ranges},
-    ArrayOption{{"mask", "bool"}, &Call::mask},
-    ArrayOption{{"bias", "f32 or q's dtype"}, &Call::bias},
-    ArrayOption{{"alibi", "f32 or q's dtype"}, &Call::alibi},
-    ArrayOption{{"sinks", "f32 or q's dtype"}, &Call::sinks},
-    ArrayOption{{"kv_lengths", "int32"}, &Call::kv_lengths},
-    ArrayOption{{"q_offsets", "int32"}, &Call::q_offsets},
-    ArrayOption{{"kv_offsets", "int32"}, &Call::kv_offsets},
-    ArrayOption{{"page_table", "int32"}, &Call::page_table},
-    ArrayOption{{"indices", "int32"}, &Call::indices},
-};
-
 void expect_items(std::string_view name, nb::handle value, size_t count, const char* expected) {
   if (!is_tuple_or_list(value)) wrong_type(name, value, expected);
   if (nb::len(value) == count) return;
   refuse(PyExc_ValueError, "{} has length {}, expected {}", name, nb::len(value), expected);
 }
 
-Segment to_segment(Arrays& arrays, nb::handle value) {
-  expect_items("extra", value, 3, "a tuple (k, v, indices)");
-  return {arrays.view_cache("extra's k", value[0]), arrays.view_cache("extra's v", value[1]),
-          arrays.view({"extra's indices", "int32"}, value[2])};
-}
+/// Reads a value that is not None into the field of its kind.
+struct Reader {
+  Arrays& arrays;
+  const Option& option;
+  nb::handle value;
 
-OutRotary to_out_rotary(Arrays& arrays, nb::handle value) {
-  expect_items("out_rotary", value, 2, "a pair (cos, sin)");
-  return {arrays.view({"out_rotary's cos", "f32 or q's dtype"}, value[0]),
-          arrays.view({"out_rotary's sin", "f32 or q's dtype"}, value[1])};
-}
+  void read(bool& flag) const { flag = to_flag(option.name, value); }
+  void read(double& real) const { real = to_real(option.name, value); }
+  void read(std::int64_t& integer) const { integer = to_integer(option.name, value); }
+  void read(std::string& text) const { text = to_text(option.name, value); }
+  void read(Tensor& array) const { array = arrays.view({option.name, option.dtypes}, value); }
 
-QkvBias to_qkv_bias(Arrays& arrays, nb::handle value) {
-  expect_items("qkv_bias", value, 3, "a tuple (bq, bk, bv)");
-  return {arrays.view_given({"qkv_bias's q", "f32 or q's dtype"}, value[0]),
-          arrays.view_given({"qkv_bias's k", "f32 or q's dtype"}, value[1]),
-          arrays.view_given({"qkv_bias's v", "f32 or q's dtype"}, value[2])};
-}
+  void read(decltype(Call::q_start)& q_start) const {
+    is_integer(value) ? read(q_start.emplace<std::int64_t>()) : read(q_start.emplace<Tensor>());
+  }
 
-DType to_out_format(nb::handle value) {
-  const std::string format = to_text("out_format", value);
-  if (format == "fp8" || format == "nvfp4") return format_named(value);
-  refuse(PyExc_ValueError, "out_format is {!r}, expected 'fp8' or 'nvfp4'", value);
-}
+  void read(Window& window) const {
+    constexpr const char* kExpected = "an int or a pair of ints";
+    if (!is_tuple_or_list(value)) {
+      window = Window::of(to_integer("window", value, kExpected));
+      return;
+    }
+    if (nb::len(value) != 2)
+      refuse(PyExc_ValueError, "window is {}, expected {}", value, kExpected);
+    window = {to_integer("window[0]", value[0]), to_integer("window[1]", value[1])};
+  }
+
+  void read(Segment& extra) const {
+    expect_items("extra", value, 3, "a tuple (k, v, indices)");
+    extra = {arrays.view_cache("extra's k", value[0]), arrays.view_cache("extra's v", value[1]),
+             arrays.view({"extra's indices", "int32"}, value[2])};
+  }
+
+  void read(OutRotary& rotary) const {
+    expect_items("out_rotary", value, 2, "a pair (cos, sin)");
+    rotary = {arrays.view({"out_rotary's cos", option.dtypes}, value[0]),
+              arrays.view({"out_rotary's sin", option.dtypes}, value[1])};
+  }
+
+  void read(QkvBias& bias) const {
+    expect_items("qkv_bias", value, 3, "a tuple (bq, bk, bv)");
+    bias = {arrays.view_given({"qkv_bias's q", option.dtypes}, value[0]),
+            arrays.view_given({"qkv_bias's k", option.dtypes}, value[1]),
+            arrays.view_given({"qkv_bias's v", option.dtypes}, value[2])};
+  }
+
+  void read(DType& format) const {
+    if (const std::string text = to_text("out_format", value); text != "fp8" && text != "nvfp4") {
+      refuse(PyExc_ValueError, "out_format is {!r}, expected 'fp8' or 'nvfp4'", value);
+    }
+    format = format_named(value);
+  }
+
+  template <class T>
+  void read(std::optional<T>& field) const {
+    read(field.emplace());
+  }
+};
+
+/// What the package calls each kind of field.
+// clang-format off
+constexpr const char* kind_of(const bool&) { return "flag"; }
+constexpr const char* kind_of(const std::optional<double>&) { return "real"; }
+constexpr const char* kind_of(const std::optional<std::int64_t>&) { return "integer"; }
+constexpr const char* kind_of(const std::string&) { return "text"; }
+constexpr const char* kind_of(const std::optional<Tensor>&) { return "array"; }
+constexpr const char* kind_of(const decltype(Call::q_start)&) { return "position"; }
+constexpr const char* kind_of(const std::optional<Window>&) { return "window"; }
+constexpr const char* kind_of(const std::optional<Segment>&) { return "segment"; }
+constexpr const char* kind_of(const std::optional<OutRotary>&) { return "rotary"; }
+constexpr const char* kind_of(const QkvBias&) { return "biases"; }
+constexpr const char* kind_of(const std::optional<DType>&) { return "format"; }
+// clang-format on
 
 /// A quantized `out` brings its format and its scales.
 void read_out(Request& request) {
@@ -97,57 +120,37 @@ void read_out(Request& request) {
   call.out_format = call.out_format.value_or(out.data.dtype);
 }
 
-void read_option(std::string_view name, nb::handle value, Request& request) {
-  Call& call = request.call;
+/// Reads an option that only Python has. Returns whether it is one.
+bool read_own_option(std::string_view name, nb::handle value, Request& request) {
   const bool given = !value.is_none();
-  if (name == "causal") {
-    call.causal = given && to_flag(name, value);
-  } else if (name == "return_lse") {
+  if (name == "return_lse") {
     request.return_lse = given && to_flag(name, value);
-  } else if (name == "batch_invariant") {
-    call.batch_invariant = given && to_flag(name, value);
-  } else if (name == "scale" || name == "softcap") {
-    if (given) (name == "scale" ? call.scale : call.softcap) = to_real(name, value);
-  } else if (name == "backend" || name == "route") {
-    if (given) (name == "backend" ? call.backend : call.route) = to_text(name, value);
-  } else if (name == "window") {
-    if (given) call.window = to_window(value);
-  } else if (name == "max_q") {
-    if (given) call.max_q = to_integer(name, value);
-  } else if (name == "q_start") {
-    if (given && is_integer(value)) {
-      call.q_start = to_integer(name, value);
-    } else if (given) {
-      call.q_start = request.arrays.view({name, "int32"}, value);
-    }
   } else if (name == "out") {
     if (given) request.out = value;
-  } else if (name == "extra") {
-    if (given) call.extra = to_segment(request.arrays, value);
-  } else if (name == "qkv_bias") {
-    if (given) call.qkv_bias = to_qkv_bias(request.arrays, value);
-  } else if (name == "out_rotary") {
-    if (given) call.out_rotary = to_out_rotary(request.arrays, value);
-  } else if (name == "out_format") {
-    if (given) call.out_format = to_out_format(value);
   } else if (name == "out_swizzle") {
     request.out_swizzle = value;
-  } else if (name == "out_global_scale") {
-    request.out_global_scale = value;
-    if (given) call.out_global_scale = request.arrays.view({name, "f32"}, value);
   } else if (name == "step") {
     if (given && !nb::isinstance<OwnedStep>(value)) wrong_type(name, value, "a foveal.Step");
     if (given) request.step = value;
   } else if (name == "_threads") {
     if (given) request.threads = nb::cast<OpenMpPool&>(value).if_usable();
   } else {
-    const auto is_named = [&](const ArrayOption& option) { return option.parameter.name == name; };
-    const auto* option = std::ranges::find_if(kArrayOptions, is_named);
-    if (option == kArrayOptions.end()) {
-      refuse(PyExc_TypeError, "{!r} is not an option of foveal.attention", name);
-    }
-    if (given) call.*option->field = request.arrays.view(option->parameter, value);
+    return false;
   }
+  return true;
+}
+
+void read_option(std::string_view name, nb::handle value, Request& request) {
+  if (read_own_option(name, value, request)) return;
+  bool is_known = false;
+  const auto read_if_named = [&](const Option& option, auto& field) {
+    if (option.is_scales || option.name != name) return;
+    is_known = true;
+    if (!value.is_none()) Reader{request.arrays, option, value}.read(field);
+  };
+  for_each_option(read_if_named, request.call);
+  if (!is_known) refuse(PyExc_TypeError, "{!r} is not an option of foveal.attention", name);
+  if (name == "out_global_scale") request.out_global_scale = value;
 }
 
 }  // namespace
@@ -173,6 +176,16 @@ Request::Request(nb::handle q, nb::handle k, nb::handle v, const nb::dict& optio
   // Refuses a head size that the format cannot hold.
   result_layout(call);
   call.out_format.reset();
+}
+
+nb::list list_options() {
+  nb::list all;
+  const auto add = [&](const Option& option, const auto& field) {
+    if (!option.is_scales) all.append(nb::make_tuple(option.name, kind_of(field), option.dtypes));
+  };
+  const Call call;
+  for_each_option(add, call);
+  return all;
 }
 
 bool to_flag(std::string_view name, nb::handle value) {

@@ -24,6 +24,9 @@ struct Request {
   Request(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options);
 };
 
+/// The table of options as (name, kind, dtypes), without the scales that a `Quantized` brings.
+nb::list list_options();
+
 inline bool is_tuple_or_list(nb::handle value) {
   return nb::isinstance<nb::tuple>(value) || nb::isinstance<nb::list>(value);
 }

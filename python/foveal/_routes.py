@@ -10,11 +10,13 @@ from foveal._frameworks import Array
 
 @dataclass(frozen=True)
 class RouteInfo:
-    """One way to compute attention. `evidence` is "hardware", "emulated" or "compiled"."""
+    """One way to compute attention. `evidence` is "hardware", "emulated" or "compiled", and
+    `features` are the options and formats that it serves."""
 
     name: str
     summary: str
     evidence: str
+    features: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,10 @@ def explain(
 
 def routes() -> list[RouteInfo]:
     """Every route in this build, whether or not its device is present."""
-    return [RouteInfo(*route) for route in _core.routes()]
+    return [
+        RouteInfo(name, summary, evidence, tuple(features))
+        for name, summary, evidence, features in _core.routes()
+    ]
 
 
 def devices() -> list[DeviceInfo]:

@@ -33,9 +33,40 @@ Struct upgraded(std::string_view name, const Struct* given) {
   return current;
 }
 
+/// A `foveal_call` with the two options that C spreads over several fields.
+struct GivenCall : foveal_call {
+  QkvBias qkv_bias;
+  std::optional<OutRotary> out_rotary;
+};
+
+// Each of these reads one kind of option. Null leaves the default.
 template <class T>
-std::optional<T> optional_from(const T* pointer) {
-  return pointer == nullptr ? std::nullopt : std::optional(*pointer);
+void read(const T& given, T& field) {
+  field = given;
+}
+template <class Given, class T>
+void read(const Given* given, std::optional<T>& field) {
+  if (given != nullptr) field = static_cast<T>(*given);
+}
+void read(int32_t given, bool& flag) { flag = given != 0; }
+void read(const char* given, std::string& text) {
+  if (given != nullptr) text = given;
+}
+void read(const foveal_tensor* given, std::optional<Tensor>& array) {
+  array = optional_tensor_from(given);
+}
+void read(const int64_t* given, decltype(Call::q_start)& q_start) {
+  if (given != nullptr) q_start = *given;
+}
+void read(const foveal_window* given, std::optional<Window>& window) {
+  if (given != nullptr) window = Window{given->before, given->after};
+}
+void read(const foveal_segment* given, std::optional<Segment>& segment) {
+  if (given == nullptr) return;
+  const foveal_segment extra = upgraded("foveal_segment", given);
+  segment = {cache_from("extra's k", extra.k, extra.k_scales, extra.k_global_scale),
+             cache_from("extra's v", extra.v, extra.v_scales, extra.v_global_scale),
+             tensor_from("extra's indices", extra.indices)};
 }
 
 }  // namespace
@@ -74,55 +105,24 @@ foveal_tensor to_c(const Tensor& tensor) {
 }
 
 Call call_from(const foveal_call* call) {
-  const foveal_call given = upgraded("foveal_call", call);
+  GivenCall given{upgraded("foveal_call", call), {}, {}};
   Call result{.q = tensor_from("q", given.q),
               .k = tensor_from("k", given.k),
               .v = tensor_from("v", given.v),
               .out = optional_tensor_from(given.out),
               .lse = optional_tensor_from(given.lse),
-              .q_scales = optional_tensor_from(given.q_scales),
-              .scale = optional_from(given.scale),
-              .causal = given.causal != 0,
-              .key_ranges = optional_tensor_from(given.key_ranges),
-              .mask = optional_tensor_from(given.mask),
-              .bias = optional_tensor_from(given.bias),
-              .alibi = optional_tensor_from(given.alibi),
-              .softcap = optional_from(given.softcap),
-              .sinks = optional_tensor_from(given.sinks),
-              .kv_lengths = optional_tensor_from(given.kv_lengths),
-              .q_offsets = optional_tensor_from(given.q_offsets),
-              .kv_offsets = optional_tensor_from(given.kv_offsets),
-              .page_table = optional_tensor_from(given.page_table),
-              .max_q = optional_from(given.max_q),
-              .indices = optional_tensor_from(given.indices),
-              .k_scales = optional_tensor_from(given.k_scales),
-              .v_scales = optional_tensor_from(given.v_scales),
-              .k_global_scale = optional_tensor_from(given.k_global_scale),
-              .v_global_scale = optional_tensor_from(given.v_global_scale),
-              .qkv_bias = {optional_tensor_from(given.q_bias), optional_tensor_from(given.k_bias),
-                           optional_tensor_from(given.v_bias)},
-              .out_scales = optional_tensor_from(given.out_scales),
-              .out_global_scale = optional_tensor_from(given.out_global_scale),
-              .batch_invariant = given.batch_invariant != 0};
+              .out_scales = optional_tensor_from(given.out_scales)};
+  given.qkv_bias = {optional_tensor_from(given.q_bias), optional_tensor_from(given.k_bias),
+                    optional_tensor_from(given.v_bias)};
+  if (given.out_rotary_cos != nullptr || given.out_rotary_sin != nullptr) {
+    given.out_rotary = {tensor_from("out_rotary_cos", given.out_rotary_cos),
+                        tensor_from("out_rotary_sin", given.out_rotary_sin)};
+  }
+  for_each_option([](const Option&, const auto& from, auto& to) { read(from, to); }, given, result);
   if (given.q_start != nullptr && given.q_start_array != nullptr) {
     bad_value("q_start and q_start_array are both given, expected only one");
   }
-  if (given.q_start != nullptr) result.q_start = *given.q_start;
   if (given.q_start_array != nullptr) result.q_start = tensor_from("", given.q_start_array);
-  if (given.window != nullptr) result.window = Window{given.window->before, given.window->after};
-  if (given.extra != nullptr) {
-    const foveal_segment extra = upgraded("foveal_segment", given.extra);
-    result.extra = {cache_from("extra's k", extra.k, extra.k_scales, extra.k_global_scale),
-                    cache_from("extra's v", extra.v, extra.v_scales, extra.v_global_scale),
-                    tensor_from("extra's indices", extra.indices)};
-  }
-  if (given.out_rotary_cos != nullptr || given.out_rotary_sin != nullptr) {
-    result.out_rotary = {tensor_from("out_rotary_cos", given.out_rotary_cos),
-                         tensor_from("out_rotary_sin", given.out_rotary_sin)};
-  }
-  if (given.out_format != nullptr) result.out_format = static_cast<DType>(*given.out_format);
-  if (given.backend != nullptr) result.backend = given.backend;
-  if (given.route != nullptr) result.route = given.route;
   return result;
 }
 

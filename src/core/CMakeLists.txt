@@ -2,7 +2,9 @@ target_sources(foveal_objects PRIVATE
   append_slots.cpp
   argument.cpp
   faults.cpp
+  features.cpp
   footprint.cpp
+  output_pass.cpp
   settings.cpp
   step.cpp
   stopwatch.cpp

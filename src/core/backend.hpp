@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/arena.hpp"
 #include "core/faults.hpp"
 #include "foveal/context.hpp"
 #include "foveal/devices.hpp"
@@ -15,8 +16,6 @@ namespace foveal {
 
 /// Why a route cannot be used, or nothing if it can.
 using Refusal = std::optional<std::string>;
-
-inline constexpr size_t kWorkspaceAlignment = 256;
 
 /// A validated `merge`. All parts have the extents of `merged.out`.
 struct MergeProblem {
@@ -62,6 +61,9 @@ class Backend {
   [[nodiscard]] virtual FaultCode take_fault(Device) const { return 0; }
   /// Waits for all work on the devices that may report a fault, and returns them.
   [[nodiscard]] virtual std::vector<Device> await_used_devices() const { return {}; }
+
+  /// The host threads that a call can use, where those do its work.
+  [[nodiscard]] virtual int threads(const Context&) const { return 0; }
 
   /// For the tuner. The default reads the host's clock, waits through `copy` and evicts nothing.
   /// The context must outlive the stopwatch.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string_view>
+#include <type_traits>
 #include <variant>
 
 #include "foveal/attention.hpp"
@@ -10,43 +11,47 @@ namespace foveal {
 /// Calls `visit(name, tensor)` on each array that a `Call`, const or not, reads.
 template <class AnyCall, class Visit>
 void for_each_input(AnyCall& call, Visit visit) {
-  visit("q", call.q);
-  visit("k", call.k);
-  visit("v", call.v);
-  if (auto* q_start = std::get_if<Tensor>(&call.q_start)) visit("q_start", *q_start);
   const auto visit_given = [&](std::string_view name, auto& tensor) {
     if (tensor) visit(name, *tensor);
   };
-  visit_given("q_scales", call.q_scales);
-  visit_given("key_ranges", call.key_ranges);
-  visit_given("mask", call.mask);
-  visit_given("bias", call.bias);
-  visit_given("alibi", call.alibi);
-  visit_given("sinks", call.sinks);
-  visit_given("kv_lengths", call.kv_lengths);
-  visit_given("q_offsets", call.q_offsets);
-  visit_given("kv_offsets", call.kv_offsets);
-  visit_given("page_table", call.page_table);
-  visit_given("indices", call.indices);
-  visit_given("k_scales", call.k_scales);
-  visit_given("v_scales", call.v_scales);
-  visit_given("k_global_scale", call.k_global_scale);
-  visit_given("v_global_scale", call.v_global_scale);
-  visit_given("out_global_scale", call.out_global_scale);
-  visit_given("qkv_bias's q", call.qkv_bias.q);
-  visit_given("qkv_bias's k", call.qkv_bias.k);
-  visit_given("qkv_bias's v", call.qkv_bias.v);
-  if (call.out_rotary) {
-    visit("out_rotary's cos", call.out_rotary->cos);
-    visit("out_rotary's sin", call.out_rotary->sin);
-  }
-  if (!call.extra) return;
-  visit("extra's k", call.extra->k.data);
-  visit("extra's v", call.extra->v.data);
-  visit("extra's indices", call.extra->indices);
-  for (auto* cache : {&call.extra->k, &call.extra->v}) {
-    visit_given("extra's scales", cache->scales);
-    visit_given("extra's global scale", cache->global_scale);
+  const auto visit_arrays = [&]<class AnyField>(const Option& option, AnyField& field) {
+    using Field = std::remove_const_t<AnyField>;
+    if constexpr (std::is_same_v<Field, std::optional<Tensor>>) {
+      visit_given(option.name, field);
+    } else if constexpr (std::is_same_v<Field, decltype(Call::q_start)>) {
+      if (auto* positions = std::get_if<Tensor>(&field)) visit(option.name, *positions);
+    } else if constexpr (std::is_same_v<Field, QkvBias>) {
+      visit_given("qkv_bias's q", field.q);
+      visit_given("qkv_bias's k", field.k);
+      visit_given("qkv_bias's v", field.v);
+    } else if constexpr (std::is_same_v<Field, std::optional<OutRotary>>) {
+      if (!field) return;
+      visit("out_rotary's cos", field->cos);
+      visit("out_rotary's sin", field->sin);
+    } else if constexpr (std::is_same_v<Field, std::optional<Segment>>) {
+      if (!field) return;
+      visit("extra's k", field->k.data);
+      visit("extra's v", field->v.data);
+      visit("extra's indices", field->indices);
+      for (auto* cache : {&field->k, &field->v}) {
+        visit_given("extra's scales", cache->scales);
+        visit_given("extra's global scale", cache->global_scale);
+      }
+    } else {
+      static_assert(sizeof(Field) < sizeof(Tensor), "a new kind of option may hold arrays");
+    }
+  };
+  visit("q", call.q);
+  visit("k", call.k);
+  visit("v", call.v);
+  for_each_option(visit_arrays, call);
+}
+
+/// Calls `visit(tensor)` on each array that it writes.
+template <class AnyCall, class Visit>
+void for_each_output(AnyCall& call, Visit visit) {
+  for (auto* output : {&call.out, &call.lse, &call.out_scales}) {
+    if (*output) visit(**output);
   }
 }
 

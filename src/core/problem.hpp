@@ -1,7 +1,9 @@
 // A validated call in the form that routes read: plain data, copied into kernels as it is.
 #pragma once
 
-#include "core/numbers.hpp"
+#include <bit>
+
+#include "core/rows.hpp"
 
 namespace foveal {
 
@@ -11,108 +13,6 @@ inline constexpr int kMaxHeadSize = 1024;
 inline constexpr int kMaxCount = 1 << 30;
 /// The window side that hides nothing. Positions stay within half of it, so sums cannot overflow.
 inline constexpr int64_t kUnbounded = int64_t{1} << 62;
-
-/// An optional array. Strides are in bytes, and zero on broadcast axes.
-template <int Rank>
-struct View {
-  std::byte* data = nullptr;
-  int64_t strides[Rank] = {};
-  DType dtype = DType::f32;
-  bool present = false;
-
-  FOVEAL_SHARED explicit operator bool() const { return present; }
-
-  template <class... Index>
-  [[nodiscard]] FOVEAL_SHARED std::byte* at(Index... index) const {
-    static_assert(sizeof...(Index) == Rank);
-    int64_t offset = 0;
-    int axis = 0;
-    ((offset += index * strides[axis++]), ...);
-    return data + offset;
-  }
-  template <class... Index>
-  [[nodiscard]] FOVEAL_SHARED int32_t integer(Index... index) const {
-    return load<int32_t>(at(index...));
-  }
-  template <class... Index>
-  [[nodiscard]] FOVEAL_SHARED bool flag(Index... index) const {
-    return load<uint8_t>(at(index...)) != 0;
-  }
-  template <class... Index>
-  [[nodiscard]] FOVEAL_SHARED float number(Index... index) const {
-    return load_number(at(index...), dtype);
-  }
-};
-
-/// Where a token is stored: (sequence, token) when dense, (0, token) when packed and
-/// (page, token in the page) when paged.
-struct Slot {
-  int outer = 0;
-  int token = 0;
-};
-
-/// Queries, keys, values or outputs, as [outer, token, head, channel]. Strides are in bytes.
-struct Rows {
-  std::byte* data = nullptr;
-  int64_t outer_stride = 0;
-  int64_t token_stride = 0;
-  int64_t head_stride = 0;
-  int64_t channel_stride = 0;
-  int outer_count = 0;
-  int token_count = 0;
-  DType dtype = DType::f32;
-  /// [outer, token, head, channel / channels_per_scale].
-  int channels_per_scale = 1;
-  View<4> scales;
-  /// For nvfp4: an f32 that divides the values, or null.
-  std::byte* global_scale = nullptr;
-  /// For the formats with scale bytes: how many a row has.
-  int scales_per_row = 0;
-  /// Nonzero if they are swizzled: how many a token has.
-  int swizzled_columns = 0;
-
-  [[nodiscard]] FOVEAL_SHARED std::byte* row(Slot slot, int head) const {
-    return data + slot.outer * outer_stride + slot.token * token_stride + head * head_stride;
-  }
-  [[nodiscard]] FOVEAL_SHARED bool has_adjacent_channels() const {
-    return channel_stride == stride_bytes(dtype);
-  }
-  /// Swizzled scales lie in tiles of 128 rows by 4 columns.
-  [[nodiscard]] FOVEAL_SHARED std::byte* swizzled_scale(int64_t row, int column) const {
-    const int64_t tile = (row >> 7) * ceil_div(swizzled_columns, 4) + (column >> 2);
-    return scales.data + tile * 512 + (row & 31) * 16 + (row >> 5 & 3) * 4 + (column & 3);
-  }
-  [[nodiscard]] FOVEAL_SHARED std::byte* scale_at(Slot slot, int head, int block) const {
-    if (swizzled_columns == 0) return scales.at(slot.outer, slot.token, head, block);
-    return swizzled_scale(int64_t{slot.outer} * token_count + slot.token,
-                          head * scales_per_row + block);
-  }
-  [[nodiscard]] FOVEAL_SHARED float divisor() const {
-    return global_scale == nullptr ? 1 : load<float>(global_scale);
-  }
-  /// In the formats with scale bytes, an element is its `code` times its block's `factor`.
-  [[nodiscard]] FOVEAL_SHARED float factor(Slot slot, int head, int block) const {
-    if (block >= scales_per_row) return 1;
-    const auto bits = load<uint8_t>(scale_at(slot, head, block));
-    return dtype == DType::nvfp4 ? from_fp8(bits) / divisor() : from_e8m0(bits);
-  }
-  [[nodiscard]] FOVEAL_SHARED float code(const std::byte* row, int channel) const {
-    if (dtype == DType::nvfp4) return from_fp4(load<uint8_t>(row + channel / 2) >> channel % 2 * 4);
-    const int wide = channel - scales_per_row * kMixedChannels;
-    return wide < 0 ? from_fp8(load<uint8_t>(row + channel))
-                    : from_bf16(load<uint16_t>(row + channel + wide));
-  }
-  /// One element, dequantized.
-  [[nodiscard]] FOVEAL_SHARED float number(Slot slot, int head, int channel) const {
-    if (is_blocked(dtype)) return load_blocked(row(slot, head), dtype, channel);
-    if (has_scale_bytes(dtype)) {
-      return code(row(slot, head), channel) * factor(slot, head, channel / channels_per_scale);
-    }
-    const float x = load_number(row(slot, head) + channel * channel_stride, dtype);
-    if (!scales) return x;
-    return x * scales.number(slot.outer, slot.token, head, channel / channels_per_scale);
-  }
-};
 
 /// A second segment of keys, which `indices` alone makes visible.
 struct Extra {
@@ -142,12 +42,16 @@ struct ProjectionBias {
   View<2> q;
   View<2> k;
   View<2> v;
-  /// For a back end's own use, where one pass hands that dot product to the next: f32
-  /// [outer, token, head], like q. Validation leaves it absent.
+  /// The key's part as those dot products, for kernels that take it so under a softcap: f32
+  /// [outer, token, head], like q. Only a wrapper's inner problem has it.
   View<3> key_dots;
 
   FOVEAL_SHARED explicit operator bool() const { return q || k || v; }
 };
+
+/// What a route computes. Every operation is over the rows, keys and scores that a `Problem`
+/// describes. One with further operands derives its problem from it, and its routes cast back.
+enum class Operation : uint8_t { attention };
 
 struct Problem {
   Device device;
@@ -194,6 +98,7 @@ struct Problem {
   View<1> sinks;
 
   bool batch_invariant = false;
+  Operation operation = Operation::attention;
 
   Extra extra;
   OutRotation out_rotation;
@@ -224,6 +129,73 @@ struct Problem {
     return softcap != 0 || alibi || bias || mask;
   }
 };
+
+/// What a problem may use, and a route has to declare before it gets such a problem.
+// clang-format off
+enum class Feature {
+  q_offsets, kv_offsets, kv_lengths, page_table,
+  window, q_start, key_ranges, mask, indices, extra,
+  bias, softcap, alibi, sinks, qkv_bias, capped_key_bias,
+  fp8_queries, fp8_cache, q8_0, q4_0, nvfp4, fp8_bf16,
+  out_rotary, out_format, batch_invariant,
+};
+// clang-format on
+
+struct FeatureUse {
+  Feature feature;
+  /// As refusals, the manual and tuning entries call it: the option's name, if it has one.
+  std::string_view name;
+  /// Zero if it is not used. Calls with other amounts do not share a tuned winner.
+  int64_t amount;
+  /// False if it costs no time, or if the shapes and dtypes in the tuning key already tell of it.
+  bool is_keyed = true;
+};
+
+/// Lengths share a tuned winner up to the next power of two.
+inline int64_t bucket(int64_t length) {
+  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(length < 1 ? 1 : length)));
+}
+
+/// Calls `visit(FeatureUse)` on every feature. Stored tuning keys have this order.
+template <class Visit>
+void for_each_feature(const Problem& p, Visit visit) {
+  const auto keyed = [&](Feature feature, std::string_view name, int64_t amount) {
+    visit(FeatureUse{feature, name, amount});
+  };
+  const auto unkeyed = [&](Feature feature, std::string_view name, bool is_used) {
+    visit(FeatureUse{feature, name, is_used, false});
+  };
+  const auto bit = [](DType dtype) { return 1U << static_cast<int>(dtype); };
+  const unsigned caches =
+      bit(p.k.dtype) | bit(p.v.dtype) | bit(p.extra.k.dtype) | bit(p.extra.v.dtype);
+
+  unkeyed(Feature::q_offsets, "q_offsets", p.q_offsets.present);
+  unkeyed(Feature::kv_offsets, "kv_offsets", p.kv_offsets.present);
+  unkeyed(Feature::kv_lengths, "kv_lengths", p.kv_lengths.present);
+  unkeyed(Feature::page_table, "page_table", p.page_table.present);
+  unkeyed(Feature::window, "window", p.before != kUnbounded || p.after != kUnbounded);
+  unkeyed(Feature::q_start, "q_start", p.has_q_start || p.q_starts);
+  keyed(Feature::key_ranges, "key_ranges", p.key_ranges.present);
+  keyed(Feature::mask, "mask", p.mask.axes());
+  keyed(Feature::bias, "bias", p.bias.axes());
+  keyed(Feature::softcap, "softcap", p.softcap != 0);
+  keyed(Feature::alibi, "alibi", p.alibi.present);
+  unkeyed(Feature::sinks, "sinks", p.sinks.present);
+  keyed(Feature::indices, "indices", p.indices ? bucket(p.index_count) : 0);
+  keyed(Feature::extra, "extra", p.extra ? bucket(p.extra.index_count) : 0);
+  keyed(Feature::out_rotary, "out_rotary", p.out_rotation.pairs);
+  unkeyed(Feature::out_format, "out_format", is_quantized(p.out.dtype));
+  keyed(Feature::qkv_bias, "qkv_bias", static_cast<bool>(p.qkv_bias));
+  unkeyed(Feature::capped_key_bias, "a key bias under softcap",
+          p.softcap != 0 && (p.qkv_bias.k || p.qkv_bias.key_dots));
+  unkeyed(Feature::fp8_queries, "fp8 queries", p.q.dtype == DType::fp8);
+  unkeyed(Feature::fp8_cache, "fp8 caches", caches & bit(DType::fp8));
+  unkeyed(Feature::q8_0, "q8_0", caches & bit(DType::q8_0));
+  unkeyed(Feature::q4_0, "q4_0", caches & bit(DType::q4_0));
+  unkeyed(Feature::nvfp4, "nvfp4", caches & bit(DType::nvfp4));
+  unkeyed(Feature::fp8_bf16, "fp8_bf16", caches & bit(DType::fp8_bf16));
+  unkeyed(Feature::batch_invariant, "batch_invariant", p.batch_invariant);
+}
 
 /// A validated `merge`: `out` and `lse` as [outer, token, head].
 struct MergePart {

@@ -248,17 +248,26 @@ Window Window::of(int64_t width) {
 
 Tensor result_layout(const Call& call) { return output_layout(call, read_shapes(call)); }
 
-Problem validate(const Call& call, Precision precision) {
+Problem validate_inputs(const Call& call) {
   Problem p = read_shapes(call);
   read_visibility(call, p);
   read_scores(call, p);
   if (call.extra) read_extra(*call.extra, p);
   read_qkv_bias(call.qkv_bias, p);
-  read_outputs(call, precision, p);
   p.batch_invariant = call.batch_invariant;
-  if (p.device.kind != DeviceKind::cpu) return p;
+  return p;
+}
+
+void finish_validation(const Call& call, Problem& p, Precision precision) {
+  read_outputs(call, precision, p);
+  if (p.device.kind != DeviceKind::cpu) return;
   check_index_values(p);
   if (p.q_offsets) bound_packed_queries(p);
+}
+
+Problem validate(const Call& call, Precision precision) {
+  Problem p = validate_inputs(call);
+  finish_validation(call, p, precision);
   return p;
 }
 

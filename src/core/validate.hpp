@@ -15,6 +15,10 @@ enum class Precision { native, f64 };
 /// Checks a call against the contract. Without `call.out` the output is row-major with null data.
 Problem validate(const Call& call, Precision precision = Precision::native);
 
+/// The same in two steps: all but the outputs and the values in index arrays, and then those.
+Problem validate_inputs(const Call& call);
+void finish_validation(const Call& call, Problem& p, Precision precision = Precision::native);
+
 /// The outputs' part of that, for a problem whose shapes are read.
 void read_outputs(const Call& call, Precision precision, Problem& p);
 Tensor output_layout(const Call& call, const Problem& p);

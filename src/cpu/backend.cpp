@@ -58,6 +58,10 @@ class CpuBackend final : public Backend {
     return {fmt::format("CPU ({})", current_isa().name)};
   }
 
+  [[nodiscard]] int threads(const Context& context) const override {
+    return pool_of(context).size();
+  }
+
   [[nodiscard]] std::byte* allocate(size_t bytes, Device /*device*/,
                                     const Context& /*context*/) const override {
     if (spare && spare->bytes >= bytes) return reinterpret_cast<std::byte*>(spare.release() + 1);

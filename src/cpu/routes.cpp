@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "cpu/launch.hpp"
 #include "cpu/rules.hpp"
@@ -54,8 +55,11 @@ struct RouteOf {
     return schedule;
   }
 
-  static double cost(const Problem& p, const Context& /*context*/) {
-    return seconds_when_full(p, Rules::prices(p));
+  static Bid bid(const Problem& p, const Context& context) {
+    if (Refusal reason = Rules::declines(p)) return {reason};
+    Bid bid{.seconds = seconds_when_full(p, Rules::prices(p))};
+    if (threads_worth(bid.seconds, pool_of(context).size()) == 1) bid.variant = Variant{};
+    return bid;
   }
 
   /// When the last thread is done. Small tasks share out evenly, but fetch each key more often.
@@ -74,16 +78,19 @@ struct RouteOf {
     return (static_cast<double>(rounds) + 0.5 * last) * task;
   }
 
-  static Variant choose(const Problem& p, const Context& context) {
-    Variant best{.threads = threads_worth(cost(p, context), pool_of(context).size())};
+  static Variant best_variant(const Problem& p, const Context& context) {
+    const double alone = seconds_when_full(p, Rules::prices(p));
+    Variant best{.threads = threads_worth(alone, pool_of(context).size())};
     if (best.threads == 1) return best;
     const int most_splits = std::max(1, keys_per_query(p, p.max_keys) / kKeysWorthASplit);
     double least = kInfinity;
     for (int tile = 0; tile < Rules::kTiles; ++tile) {
       const int64_t units = std::max<int64_t>(Rules::schedule(p, tile).most_units(p), 1);
+      int64_t tried = 0;
       for (const int64_t tasks_per_thread : {0, 1, 4, 8}) {
         const int64_t splits =
             clamp<int64_t>(tasks_per_thread * best.threads / units, 1, most_splits);
+        if (std::exchange(tried, splits) == splits) continue;
         const Schedule cut = schedule(p, {tile, static_cast<int>(splits), best.threads});
         if (cut.splits > 1 && units * cut.rows() * cut.splits > kMostSplitRows) continue;
         const double seconds = seconds_with(p, cut, best.threads);
@@ -95,8 +102,11 @@ struct RouteOf {
   }
 
   static std::vector<Variant> variants(const Problem& p, const Context& context) {
-    const Variant chosen = choose(p, context);
-    std::vector<Variant> all{chosen};
+    const Variant chosen = best_variant(p, context);
+    constexpr size_t kMostVariants = 5;
+    std::vector<Variant> all;
+    all.reserve(kMostVariants);
+    all.push_back(chosen);
     const auto offer = [&](int tile, int splits) {
       Variant variant{tile, splits, chosen.threads};
       variant.splits = schedule(p, variant).splits;
@@ -125,35 +135,35 @@ struct RouteOf {
     return Rules::kUnits == Units::amx ? "it needs AMX" : "it needs AVX-512 BF16";
   }
 
-  static constexpr Route named(std::string_view name, std::string_view summary) {
+  static Route named(std::string_view name, std::string_view summary) {
     return {.name = name,
             .summary = summary,
             .evidence = kEvidence,
+            .serves = Rules::kServes,
+            .wrappers = {kOutputPass},
             .unavailable = unavailable,
-            .declines = Rules::declines,
-            .cost = cost,
-            .choose = choose,
+            .bid = bid,
             .variants = variants,
             .workspace_bytes = workspace_bytes,
-            .launch = run,
-            .reads_extra = Rules::kReadsAnyCache,
-            .reads_scale_bytes = Rules::kReadsAnyCache,
-            .adds_qkv_bias = true};
+            .launch = run};
   }
-};
-
-constexpr std::array kRoutes{
-    RouteOf<Prefill>::named("cpu.prefill", "register-blocked tiles with an online softmax"),
-    RouteOf<Decode>::named("cpu.decode", "split keys, each read once for its whole head group"),
-    RouteOf<Short>::named("cpu.short", "up to 128 keys, many heads a task, without running state"),
-#ifdef FOVEAL_X86_UNITS
-    RouteOf<Avx512Bf16>::named("cpu.avx512bf16", "prefill on AVX-512's bf16 dot products"),
-    RouteOf<Amx>::named("cpu.amx", "prefill on AMX tiles, with f16 and f32 as exact sums of bf16"),
-#endif
 };
 
 }  // namespace
 
-std::span<const Route> routes() { return kRoutes; }
+std::span<const Route> routes() {
+  static const std::array all{
+      RouteOf<Prefill>::named("cpu.prefill", "register-blocked tiles with an online softmax"),
+      RouteOf<Decode>::named("cpu.decode", "split keys, each read once for its whole head group"),
+      RouteOf<Short>::named("cpu.short",
+                            "up to 128 keys, many heads a task, without running state"),
+#ifdef FOVEAL_X86_UNITS
+      RouteOf<Avx512Bf16>::named("cpu.avx512bf16", "prefill on AVX-512's bf16 dot products"),
+      RouteOf<Amx>::named("cpu.amx",
+                          "prefill on AMX tiles, with f16 and f32 as exact sums of bf16"),
+#endif
+  };
+  return all;
+}
 
 }  // namespace foveal::cpu

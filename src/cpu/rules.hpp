@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "core/features.hpp"
 #include "cpu/cost.hpp"
 #include "cpu/isa.hpp"
 #include "cpu/schedule.hpp"
@@ -54,21 +55,19 @@ struct EveryCpu {
   static constexpr int kTiles = 5;
   /// Whether keys are so cheap to lay out that the last tasks may be cut into pieces.
   static constexpr bool kCutsTail = false;
-  /// Whether it takes an extra segment and the formats with scale bytes.
-  static constexpr bool kReadsAnyCache = false;
+  /// Batch invariance needs one order of additions, so only the prefill route serves it.
+  static constexpr Features kServes =
+      kMasksAndScores | kRaggedBatches | kFp8 | kGgmlCaches | kQkvBias | Features{Feature::indices};
+
+  static Refusal declines(const Problem& /*p*/) { return {}; }
 };
 
-inline Refusal decline_invariance(const Problem& p) {
-  if (p.batch_invariant) return "batch_invariant needs the order of additions of cpu.prefill";
-  return {};
-}
-
 struct Prefill : EveryCpu {
-  static constexpr bool kReadsAnyCache = true;
+  static constexpr Features kServes =
+      EveryCpu::kServes | kEveryFormat | kListedKeys | kBatchInvariance;
   static constexpr bool kCutsTail = true;
 
   static AttentionKernel kernel(const Problem& /*p*/) { return current_isa().kernels->prefill; }
-  static Refusal declines(const Problem& /*p*/) { return {}; }
 
   static Prices prices(const Problem& /*p*/) {
     const double product = seconds_per_product();
@@ -98,7 +97,6 @@ struct Prefill : EveryCpu {
 
 struct Decode : EveryCpu {
   static AttentionKernel kernel(const Problem& /*p*/) { return current_isa().kernels->decode; }
-  static Refusal declines(const Problem& p) { return decline_invariance(p); }
 
   static Prices prices(const Problem& /*p*/) {
     const double product = seconds_per_product();
@@ -121,12 +119,12 @@ struct Decode : EveryCpu {
 
 struct Short : EveryCpu {
   static constexpr bool kSplitsKeys = false;
+  static constexpr Features kServes = EveryCpu::kServes - kListedKeys;
 
   static AttentionKernel kernel(const Problem& /*p*/) { return current_isa().kernels->short_keys; }
   static Refusal declines(const Problem& p) {
     if (p.max_keys > kTileKeys) return "it takes at most 128 keys";
-    if (p.indices) return "it does not take indices";
-    return decline_invariance(p);
+    return {};
   }
 
   static Prices prices(const Problem& p) {
@@ -156,12 +154,13 @@ inline bool is_all_bf16(const Problem& p) {
 
 struct Avx512Bf16 : EveryCpu {
   static constexpr Units kUnits = Units::avx512bf16;
+  static constexpr Features kServes = EveryCpu::kServes - kEveryFormat;
   static constexpr bool kCutsTail = true;
 
   static AttentionKernel kernel(const Problem& /*p*/) { return kUnitKernels.dot; }
   static Refusal declines(const Problem& p) {
     if (!is_all_bf16(p)) return "it needs bf16 q, k and v";
-    return decline_invariance(p);
+    return {};
   }
 
   static Prices prices(const Problem& p) {
@@ -188,7 +187,6 @@ struct Amx : EveryCpu {
   }
 
   static AttentionKernel kernel(const Problem& p) { return kUnitKernels.tiles[terms(p) - 1]; }
-  static Refusal declines(const Problem& p) { return decline_invariance(p); }
 
   static Prices prices(const Problem& p) {
     constexpr double kProduct[] = {0.15, 0.3, 0.6};

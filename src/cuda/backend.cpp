@@ -1,6 +1,7 @@
 #include "cuda/backend.hpp"
 
 #include "core/fail.hpp"
+#include "cuda/decomposed/route.hpp"
 #include "cuda/ops/operations.hpp"
 #include "cuda/ops/qkv_bias.hpp"
 #include "cuda/runtime/faults.hpp"
@@ -10,7 +11,6 @@
 #include "cuda/sm80/routes.hpp"
 #include "cuda/sm90/routes.hpp"
 #include "cuda/stopwatch.hpp"
-#include "decomposed/cuda.hpp"
 
 namespace foveal::cuda {
 namespace {
@@ -23,19 +23,16 @@ class CudaBackend final : public Backend {
     static const std::vector<Route> all = [] {
       std::vector<Route> listed;
 #if FOVEAL_WITH_SM90
-      listed = {with_qkv_bias<sm90::prefill_route>(), with_qkv_bias<sm90::decode_route>(),
-                with_qkv_bias<sm90::fp8_route>(), with_qkv_bias<sm90::wide_route>()};
+      listed = {sm90::prefill_route(), sm90::decode_route(), sm90::fp8_route(), sm90::wide_route()};
 #endif
 #if FOVEAL_WITH_SM100
       listed.insert(listed.end(),
-                    {with_qkv_bias<sm100::decode_route>(), with_qkv_bias<sm100::prefill_route>(),
-                     with_qkv_bias<sm100::wide_route>()});
+                    {sm100::decode_route(), sm100::prefill_route(), sm100::wide_route()});
 #endif
-      listed.insert(listed.end(), {with_qkv_bias<sm80::prefill_route, KeyDots::added>(),
-                                   with_qkv_bias<sm80::decode_route, KeyDots::added>(),
-                                   with_qkv_bias<sm80::short_route, KeyDots::added>(),
-                                   with_qkv_bias<sm80::gather_route, KeyDots::added>()});
-      listed.push_back(with_qkv_bias<decomposed_route>());
+      listed.insert(listed.end(), {sm80::prefill_route(), sm80::decode_route(), sm80::short_route(),
+                                   sm80::gather_route()});
+      listed.push_back(decomposed_route());
+      for (Route& route : listed) route.wrappers.push_back(kBiasPasses);
       return listed;
     }();
     return all;

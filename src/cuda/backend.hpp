@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/route.hpp"
+#include "core/backend.hpp"
 
 namespace foveal::cuda {
 

@@ -62,7 +62,7 @@ target_sources(foveal_objects PRIVATE
   src/cuda/schedule/tile_stats.cpp
   src/cuda/schedule/cost_model.cpp
   src/cuda/schedule/schedule.cpp
-  src/decomposed/cublaslt.cpp)
+  src/cuda/decomposed/cublaslt.cpp)
 foveal_add_kernels(foveal_cuda SOURCES
   src/cuda/schedule/balance.cu
   src/cuda/ops/cache.cu
@@ -72,7 +72,7 @@ foveal_add_kernels(foveal_cuda SOURCES
   src/cuda/ops/sum.cu
   src/cuda/sm80/gather.cu
   src/cuda/stopwatch.cu
-  src/decomposed/cuda.cu)
+  src/cuda/decomposed/platform.cu)
 target_link_libraries(foveal_cuda PRIVATE foveal_decomposed)
 
 target_sources(foveal_objects PRIVATE

@@ -1,5 +1,5 @@
 # All of the route that needs no GPU's compiler. A back end links it and adds its platform, as
-# cuda.cu does.
+# cuda/decomposed/ does.
 add_library(foveal_decomposed STATIC EXCLUDE_FROM_ALL
   blocking.cpp
   hipblaslt.cpp

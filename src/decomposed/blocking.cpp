@@ -82,6 +82,22 @@ double seconds_with(Blocking blocking, const Problem& p, double per_score) {
   return heads * p.max_queries * keys * per_score + slabs * kSecondsPerSlab;
 }
 
+/// It leans against the route, which should not take a large workspace for a small gain.
+double cost(const Rates& rates, const Problem& p, const Settings& settings) {
+  constexpr double kCaution = 1.5;
+  const double keys = mean_keys(p);
+  const double scores = static_cast<double>(p.query_tokens()) * p.heads * keys;
+  const double slabs = std::min(p.batch, p.kv_heads) +
+                       scores * score_bytes(settings) / static_cast<double>(settings.score_budget);
+  // A copy reads each element, writes it in f32 and has it read again.
+  const double element_bytes = p.k.dtype == p.q.dtype && !settings.f16_scores ? 2 : 10;
+  const double cache_bytes = keys * p.batch * p.kv_heads * (p.d + p.dv) * element_bytes;
+  const double per_slab =
+      kSecondsPerSlab + (multiplies_f32(p, settings) ? keys * kF32SecondsPerKey : 0);
+  return kCaution * (scores * seconds_per_score(rates, p, settings) + cache_bytes / rates.bytes +
+                     slabs * per_slab);
+}
+
 }  // namespace
 
 KeyRange keys_of_block(const Problem& p, int first, int count) {
@@ -101,35 +117,12 @@ int widest_row(const Problem& p, int queries) {
   return round_up(static_cast<int>(std::max<int64_t>(keys, 1)), kKeyMultiple);
 }
 
-Refusal declines(const Problem& p) {
-  if (p.q_offsets || p.kv_offsets || p.kv_lengths || p.page_table) {
-    return "only the device knows its lengths and pages, and a GEMM's shape is set on the host";
-  }
-  if (p.indices) return "it does not gather keys through indices";
-  if (p.batch_invariant) return "a GEMM's bits depend on its shape, against batch_invariant";
+Bid bid(const Platform& platform, const Problem& p) {
   const Settings& settings = settings_in_force();
   const int64_t row = int64_t{widest_row(p, 1)} * score_bytes(settings);
-  if (row <= settings.score_budget) return std::nullopt;
-  return fmt::format("score_budget is {}, expected at least {} for one row of scores",
-                     bytes_text(settings.score_budget), bytes_text(row));
-}
-
-/// It leans against the route, which should not take a large workspace for a small gain.
-double cost(const Platform& platform, const Problem& p) {
-  constexpr double kCaution = 1.5;
-  const Settings& settings = settings_in_force();
-  const Rates rates = platform.rates(p.device);
-  const double keys = mean_keys(p);
-  const double scores = static_cast<double>(p.query_tokens()) * p.heads * keys;
-  const double slabs = std::min(p.batch, p.kv_heads) +
-                       scores * score_bytes(settings) / static_cast<double>(settings.score_budget);
-  // A copy reads each element, writes it in f32 and has it read again.
-  const double element_bytes = p.k.dtype == p.q.dtype && !settings.f16_scores ? 2 : 10;
-  const double cache_bytes = keys * p.batch * p.kv_heads * (p.d + p.dv) * element_bytes;
-  const double per_slab =
-      kSecondsPerSlab + (multiplies_f32(p, settings) ? keys * kF32SecondsPerKey : 0);
-  return kCaution * (scores * seconds_per_score(rates, p, settings) + cache_bytes / rates.bytes +
-                     slabs * per_slab);
+  if (row <= settings.score_budget) return {.seconds = cost(platform.rates(p.device), p, settings)};
+  return {fmt::format("score_budget is {}, expected at least {} for one row of scores",
+                      bytes_text(settings.score_budget), bytes_text(row))};
 }
 
 std::vector<Variant> variants(const Platform& platform, const Problem& p) {

@@ -13,7 +13,6 @@
 namespace foveal::decomposed {
 namespace {
 
-using tuning::bucket;
 using Sums = std::vector<Digest::Sums>;
 
 /// By bucket: the fingerprint of the winner, or nothing if none is stored.

@@ -33,25 +33,10 @@ Dtypes dtypes_for(const Platform& platform, const Problem& p, bool f16_scores, c
   return {f32, f32, f32};
 }
 
-/// The workspace, handed out in aligned pieces. Without memory it only counts.
-class Arena {
- public:
-  explicit Arena(std::byte* memory) : memory_(memory) {}
-
-  std::byte* take(size_t bytes) {
-    const size_t start = std::exchange(used_, used_ + round_up(bytes, kWorkspaceAlignment));
-    return reinterpret_cast<std::byte*>(reinterpret_cast<std::uintptr_t>(memory_) + start);
-  }
-  Matrix matrix(DType dtype, int64_t rows, int columns) {
-    const int pitch = round_up(columns, kRun);
-    return {take(rows * pitch * stride_bytes(dtype)), dtype, pitch};
-  }
-  [[nodiscard]] size_t used() const { return used_; }
-
- private:
-  std::byte* memory_;
-  size_t used_ = 0;
-};
+Matrix take_matrix(Arena& arena, DType dtype, int64_t rows, int columns) {
+  const int pitch = round_up(columns, kRun);
+  return {arena.take(rows * pitch * stride_bytes(dtype)), dtype, pitch};
+}
 
 /// Keys or values: read in place if the library can, else from a copy.
 class CacheSource {
@@ -63,7 +48,7 @@ class CacheSource {
     is_copied_ = rows.dtype != dtype || !has_aligned_runs(rows, channels) ||
                  rows.token_stride < token_bytes || rows.token_stride > kMaxCount ||
                  (all.units > 1 && unit_stride(all) <= 0);
-    copy_ = arena.matrix(dtype, is_copied_ ? all.rows() : 0, channels);
+    copy_ = take_matrix(arena, dtype, is_copied_ ? all.rows() : 0, channels);
   }
 
   template <class Steps>
@@ -104,10 +89,10 @@ class Pipeline {
         k_(p.k, p.d, dtypes.queries_and_keys, cache_slab(0, 0), arena),
         v_(p.v, p.dv, dtypes.weights_and_values, cache_slab(0, 0), arena) {
     const int64_t rows = int64_t{units_} * queries_ * heads_;
-    q_ = arena.matrix(dtypes.queries_and_keys, rows, p.d);
-    scores_ = arena.matrix(dtypes.scores, rows, widest_row(p, queries_));
-    sums_ = arena.matrix(DType::f32, rows, p.dv);
-    factors_ = reinterpret_cast<float*>(arena.take(rows * sizeof(float)));
+    q_ = take_matrix(arena, dtypes.queries_and_keys, rows, p.d);
+    scores_ = take_matrix(arena, dtypes.scores, rows, widest_row(p, queries_));
+    sums_ = take_matrix(arena, DType::f32, rows, p.dv);
+    factors_ = arena.take<float>(rows);
   }
 
   /// Hands each kernel to `steps.launch`, and the GEMMs that share an output to `steps.multiply`.
@@ -239,7 +224,7 @@ Pipeline lay_out(const Platform& platform, const Problem& p, Variant variant, co
 
 size_t workspace_bytes(const Platform& platform, const Problem& p, Variant variant,
                        const Context& context) {
-  Arena arena(nullptr);
+  Arena arena;
   platform.with_device(p.device, [&] {
     Survey survey{platform, platform.queue(p.device, context)};
     lay_out(platform, p, variant, survey.queue, arena).run(survey);
@@ -254,7 +239,7 @@ void launch(const Platform& platform, const Problem& p, Variant variant, std::by
     Arena arena(workspace);
     const Queue queue = platform.queue(p.device, context);
     const Pipeline pipeline = lay_out(platform, p, variant, queue, arena);
-    const Multiplier steps(platform, queue, context, workspace + arena.used());
+    const Multiplier steps(platform, queue, context, arena.rest());
     pipeline.run(steps);
   });
 }

@@ -54,8 +54,7 @@ class Platform {
 };
 
 Refusal unavailable(const Platform&, Device);
-Refusal declines(const Problem&);
-double cost(const Platform&, const Problem&);
+Bid bid(const Platform&, const Problem&);
 /// The one that is estimated fastest comes first.
 std::vector<Variant> variants(const Platform&, const Problem&);
 size_t workspace_bytes(const Platform&, const Problem&, Variant, const Context&);
@@ -66,16 +65,17 @@ Route route_on(std::string_view name, std::string_view summary, Evidence evidenc
   return {.name = name,
           .summary = summary,
           .evidence = evidence,
+          // A GEMM's shape is set on the host, which does not know a ragged batch's lengths, and
+          // its bits depend on that shape, against batch invariance.
+          .serves = kMasksAndScores | kEveryFormat,
+          .wrappers = {kOutputPass},
           .unavailable = [](Device device) { return unavailable(Get(), device); },
-          .declines = declines,
-          .cost = [](const Problem& p, const Context&) { return cost(Get(), p); },
-          .choose = [](const Problem& p, const Context&) { return variants(Get(), p).front(); },
+          .bid = [](const Problem& p, const Context&) { return bid(Get(), p); },
           .variants = [](const Problem& p, const Context&) { return variants(Get(), p); },
           .workspace_bytes = [](const Problem& p, Variant variant,
                                 const Context& c) { return workspace_bytes(Get(), p, variant, c); },
           .launch = [](const Problem& p, Variant variant, std::byte* workspace,
                        const Context& c) { launch(Get(), p, variant, workspace, c); },
-          .reads_scale_bytes = true,
           .loads_library = true};
 }
 

@@ -9,4 +9,5 @@ target_sources(foveal_objects PRIVATE
   planner.cpp
   results.cpp
   staging.cpp
+  step_plans.cpp
   tune.cpp)

@@ -5,15 +5,13 @@
 #include "core/validate.hpp"
 #include "dispatch/planner.hpp"
 #include "dispatch/staging.hpp"
+#include "dispatch/step_plans.hpp"
 
 namespace foveal {
 namespace {
 
-/// The problem that a route would get, without copying anything to its device.
-Problem problem_as_run(const Call& call) {
-  const Problem problem = validate(call);
-  const Device target = target_device(call);
-  if (target == problem.device) return problem;
+/// The problem that a route would get on another device, without copying anything there.
+Problem as_staged(const Call& call, Device target) {
   // Routes judge addresses by their alignment and by which are equal, so these stand in for the
   // device copies: each is aligned, and none is a view of another.
   std::uintptr_t address = 0;
@@ -23,21 +21,24 @@ Problem problem_as_run(const Call& call) {
     input.device = target;
   });
   staged.out = staged.out_scales = staged.lse = std::nullopt;
-  Problem as_staged = validate(staged);
-  as_staged.lse.present = problem.lse.present;
-  return as_staged;
+  Problem problem = validate(staged);
+  problem.lse.present = call.lse.has_value();
+  return problem;
 }
 
-}  // namespace
+Problem problem_as_run(const Call& call) {
+  Problem problem = validate(call);
+  if (const Device target = target_device(call); target != problem.device) {
+    problem = as_staged(call, target);
+  }
+  return problem;
+}
 
-void attention(const Call& call, const Context& context) {
-  if (!call.out) bad_value("out is missing, expected a tensor as result_layout(call) describes");
-  const Problem problem = problem_as_run(call);
-  const Plan chosen = plan(problem, call.route, context);
-  raise_reported_fault(*chosen.backend, problem.device);
-  if (problem.device == call.q.device) return run(chosen, problem, context);
-
-  Staging staging(problem.device, context);
+/// For host arrays and a GPU's back end.
+void stage_and_attend(const Call& call, Device target, const Context& context) {
+  // A call that no route serves is refused before anything is copied.
+  plan(as_staged(call, target), call.route, context);
+  Staging staging(target, context);
   const Call staged = staging.stage(call);
   // The copies of the index arrays are new, although their addresses may not be.
   Context unshared = context;
@@ -48,14 +49,41 @@ void attention(const Call& call, const Context& context) {
   if (staged.out_scales && call.out_scales) staging.download(*staged.out_scales, *call.out_scales);
 }
 
+/// `problem` is the call's validated inputs.
+void attend(const Call& call, Problem& problem, const Context& context) {
+  if (!call.out) bad_value("out is missing, expected a tensor as result_layout(call) describes");
+  finish_validation(call, problem);
+  if (const Device target = target_device(call); target != problem.device) {
+    return stage_and_attend(call, target, context);
+  }
+  const Plan chosen = context.step != nullptr ? plan_in_step(call, problem, context)
+                                              : plan(problem, call.route, context);
+  raise_reported_fault(*chosen.backend, problem.device);
+  run(chosen, problem, context);
+}
+
+}  // namespace
+
+void attention(const Call& call, const Context& context) {
+  Problem problem = validate_inputs(call);
+  attend(call, problem, context);
+}
+
+CheckedCall::CheckedCall(const Call& call)
+    : call_(call), problem_(new Problem(validate_inputs(call))) {}
+CheckedCall::~CheckedCall() = default;
+
+Tensor CheckedCall::result_layout() const { return output_layout(call_, *problem_); }
+
+void CheckedCall::attention(const Context& context) && { attend(call_, *problem_, context); }
+
 size_t workspace_bytes(const Call& call, const Context& context) {
   const Problem problem = problem_as_run(call);
   return workspace_bytes(plan(problem, call.route, context), problem, context);
 }
 
 Explanation explain(const Call& call, const Context& context) {
-  const Problem problem = problem_as_run(call);
-  return explain(backend_for(problem.device.kind).routes(), problem, call.route, context);
+  return Planner(problem_as_run(call), call.route, context).explain();
 }
 
 }  // namespace foveal

@@ -8,7 +8,8 @@ std::vector<RouteInfo> routes() {
   std::vector<RouteInfo> all;
   for (const Backend* backend : backends()) {
     for (const Route& route : backend->routes()) {
-      all.push_back({std::string(route.name), std::string(route.summary), route.evidence});
+      all.push_back({std::string(route.name), std::string(route.summary), route.evidence,
+                     route.features().names()});
     }
   }
   return all;

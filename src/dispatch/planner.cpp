@@ -6,13 +6,32 @@
 
 #include "core/buffer.hpp"
 #include "core/fail.hpp"
-#include "core/validate.hpp"
 #include "dispatch/doctor_records.hpp"
-#include "dispatch/plans.hpp"
+#include "dispatch/wrapped.hpp"
 #include "tuning/winners.hpp"
 
 namespace foveal {
+
+struct Planner::Offer {
+  const Route* route = nullptr;
+  Bid bid{};
+  /// Most routes are passed over in silence, so these are put into words only on request.
+  Features unserved{};
+  Evidence evidence = Evidence::compiled;
+
+  [[nodiscard]] bool accepts() const { return unserved.empty() && !bid.refusal; }
+  [[nodiscard]] Refusal refusal() const {
+    if (unserved.empty()) return bid.refusal;
+    return fmt::format("it does not serve {}", fmt::join(unserved.names(), " or "));
+  }
+  [[nodiscard]] bool beats(const Offer& other) const {
+    return evidence != other.evidence ? evidence > other.evidence : bid.seconds < other.bid.seconds;
+  }
+};
+
 namespace {
+
+using Offer = Planner::Offer;
 
 /// A browser has no cache folder, so it knows no tuned winners and no records of `foveal doctor`.
 #ifdef __EMSCRIPTEN__
@@ -26,162 +45,37 @@ Evidence evidence_of(const Route& route, Device device) {
   return route.evidence;
 }
 
-/// A route's answer to one problem.
-struct Bid {
-  const Route* route = nullptr;
-  Refusal refusal;
-  double cost = 0;
-  Evidence evidence = Evidence::compiled;
-
-  [[nodiscard]] bool beats(const Bid& other) const {
-    return evidence != other.evidence ? evidence > other.evidence : cost < other.cost;
+/// The offer of a route whose device is known to be there. `used` is the problem's features.
+Offer offer_of(const Route& route, const Problem& p, Features used, const Context& context) {
+  if (route.operation != p.operation) return {&route, {"it computes another operation"}};
+  const Wrapped wrapped(route, p);
+  if (wrapped.has_passes()) used = Features::used_by(wrapped.inner());
+  if (const Features unserved = used - route.serves; !unserved.empty()) {
+    return {.route = &route, .unserved = unserved};
   }
-};
-
-bool needs_second_pass(const Route& route, const Problem& p) {
-  return p.transforms_output() &&
-         !(route.transforms_output != nullptr && route.transforms_output(p));
-}
-
-/// The problem without its output's rotation and format.
-Problem first_pass(Problem p, std::byte* out = nullptr) {
-  p.out = plain_output(p, float_dtype(p.q.dtype));
-  p.out.data = out;
-  p.out_rotation = {};
-  return p;
-}
-
-size_t first_pass_bytes(const Problem& p) {
-  return round_up<size_t>(p.query_tokens() * p.heads * row_bytes(float_dtype(p.q.dtype), p.dv),
-                          kWorkspaceAlignment);
-}
-
-/// Returns `question(problem as the route gets it)`.
-template <class Question>
-auto as_given_to(const Route& route, const Problem& p, const Question& question) {
-  return needs_second_pass(route, p) ? question(first_pass(p)) : question(p);
-}
-
-void run_two_passes(const Plan& plan, const Problem& p, std::byte* workspace,
-                    const Context& context) {
-  const Problem first = first_pass(p, workspace);
-  plan.route->launch(first, plan.variant, workspace + first_pass_bytes(p), context);
-  const Transfer rows{first.out, p.out, p.dv, p.out.dtype == DType::fp8};
-  plan.backend->convert({p.device, p.heads, rows, p.out_rotation}, context);
-}
-
-double cost_of(const Route& route, const Problem& p, const Context& context) {
-  // Only enough to prefer one pass among routes that are close.
-  constexpr double kSecondPassShare = 1.2;
-  if (!needs_second_pass(route, p)) return route.cost(p, context);
-  return kSecondPassShare * route.cost(first_pass(p), context);
-}
-
-Refusal refusal_of_problem(const Route& route, const Problem& problem) {
-  if (problem.extra && !route.reads_extra) return "it takes no extra segment";
-  if (problem.qkv_bias && !route.adds_qkv_bias) return "it takes no qkv_bias";
-  for (const Rows* cache : {&problem.k, &problem.v, &problem.extra.k, &problem.extra.v}) {
-    if (has_scale_bytes(cache->dtype) && !route.reads_scale_bytes) {
-      return fmt::format("it does not read {}", name(cache->dtype));
-    }
-  }
-  return as_given_to(route, problem, route.declines);
-}
-
-Bid offer(const Route& route, const Problem& problem, Refusal reason, const Context& context) {
-  Bid bid{&route, std::move(reason)};
-  if (bid.refusal) return bid;
+  Offer offer{&route, wrapped.bid(context)};
   // Costs follow the lengths, and two routes need not give the same bits.
-  bid.cost = problem.batch_invariant ? 0 : cost_of(route, problem, context);
-  bid.evidence = evidence_of(route, problem.device);
-  return bid;
+  if (p.batch_invariant) offer.bid.seconds = 0;
+  if (offer.accepts()) offer.evidence = evidence_of(route, p.device);
+  return offer;
 }
 
-Bid ask(const Route& route, const Problem& problem, const Context& context) {
-  return offer(route, problem, refusal(route, problem), context);
+Offer ask(const Route& route, const Problem& p, Features used, const Context& context) {
+  if (Refusal reason = route.unavailable(p.device)) return {&route, {std::move(reason)}};
+  return offer_of(route, p, used, context);
 }
 
-std::optional<Bid> best_bid(std::span<const Route> routes, const Problem& problem,
-                            std::string_view forced_route, const Context& context) {
-  std::optional<Bid> best;
-  for (const Route& route : routes) {
-    if (!forced_route.empty() && route.name != forced_route) continue;
-    // Another route's bid shows that the device is there.
-    const bool loads_late = route.loads_library && best;
-    const Bid bid = loads_late ? offer(route, problem, refusal_of_problem(route, problem), context)
-                               : ask(route, problem, context);
-    if (bid.refusal || (best && !bid.beats(*best))) continue;
-    if (!loads_late || !route.unavailable(problem.device)) best = bid;
-  }
-  return best;
+Variant variant_of(const Offer& offer, const Problem& p, const Context& context) {
+  return offer.bid.variant ? *offer.bid.variant : listed_variants(*offer.route, p, context).front();
 }
 
-Variant own_choice(const Route& route, const Problem& problem, const Context& context) {
-  return as_given_to(route, problem, [&](const Problem& p) { return route.choose(p, context); });
-}
-
-std::vector<Variant> variants_of(const Route& route, const Problem& problem,
-                                 const Context& context) {
-  return as_given_to(route, problem, [&](const Problem& p) { return route.variants(p, context); });
-}
-
-/// What `tune` has stored for calls like this one. It may have measured other lengths, and its
-/// file is not trusted, so the route has to accept this call and to list the variant.
-std::optional<Plan> tuned_plan(const Problem& problem, std::string_view forced_route,
-                               const Context& context) {
-  tuning::Winner winner;
-  if constexpr (kHasCacheFolder) winner = tuning::stored_winner(problem, forced_route, context);
-  const auto [route, stored] = winner;
-  if (route == nullptr || refusal(*route, problem)) return std::nullopt;
-  if (!forced_route.empty() && route->name != forced_route) return std::nullopt;
-  const Backend& backend = backend_for(problem.device.kind);
-  const Evidence evidence = evidence_of(*route, problem.device);
-  if (evidence != Evidence::hardware &&
-      evidence < best_bid(backend.routes(), problem, forced_route, context)->evidence) {
-    return std::nullopt;
-  }
-  std::optional<Variant> nearest;
-  const auto distance = [wanted = stored](Variant v) {
-    return std::abs(int64_t{v.splits} - wanted.splits);
-  };
-  for (const Variant variant : variants_of(*route, problem, context)) {
-    if (variant.tile != stored.tile) continue;
-    if (!nearest || distance(variant) < distance(*nearest)) nearest = variant;
-  }
-  return Plan{&backend, route, nearest ? *nearest : own_choice(*route, problem, context)};
-}
-
-Plan estimated_plan(const Problem& problem, std::string_view forced_route, const Context& context) {
-  const Backend& backend = backend_for(problem.device.kind);
-  if (const std::optional<Bid> best = best_bid(backend.routes(), problem, forced_route, context)) {
-    return {&backend, best->route, own_choice(*best->route, problem, context)};
-  }
-  // Without a device every route has the same reason.
-  if (backend.device_names().empty() && forced_route.empty()) {
-    if (const Refusal reason = backend.routes().front().unavailable(problem.device)) {
-      fail(ErrorKind::unsupported, "no route serves this call on {} ({})", name(problem.device),
-           *reason);
-    }
-  }
-  std::vector<std::string> reasons;
-  for (const Verdict& verdict :
-       explain(backend.routes(), problem, forced_route, context).verdicts) {
-    if (forced_route.empty() || verdict.route == forced_route) {
-      reasons.push_back(fmt::format("{}: {}", verdict.route, verdict.reason));
-    }
-  }
-  fail(ErrorKind::unsupported, "{} on {} ({})",
-       forced_route.empty() ? "no route serves this call" : "the forced route declines this call",
-       name(problem.device), fmt::join(reasons, "; "));
-}
-
-std::string why_it_lost(const Bid& bid, const Bid& winner) {
-  if (bid.evidence != winner.evidence) {
+std::string why_it_lost(const Offer& offer, const Offer& winner) {
+  if (offer.evidence != winner.evidence) {
     return "it has not passed on hardware; `foveal doctor` can pass it on this device";
   }
-  if (bid.cost == winner.cost) return "of equally good routes the first is taken";
-  return fmt::format("estimated at {:.3g} us, against {:.3g} us", bid.cost * 1e6,
-                     winner.cost * 1e6);
+  if (offer.bid.seconds == winner.bid.seconds) return "of equally good routes the first is taken";
+  return fmt::format("estimated at {:.3g} us, against {:.3g} us", offer.bid.seconds * 1e6,
+                     winner.bid.seconds * 1e6);
 }
 
 DeviceKind kind_named(std::string_view backend) {
@@ -193,15 +87,6 @@ DeviceKind kind_named(std::string_view backend) {
 }
 
 }  // namespace
-
-Problem as_launched(const Route& route, const Problem& problem) {
-  return needs_second_pass(route, problem) ? first_pass(problem) : problem;
-}
-
-Refusal refusal(const Route& route, const Problem& problem) {
-  if (Refusal reason = route.unavailable(problem.device)) return reason;
-  return refusal_of_problem(route, problem);
-}
 
 std::pair<const Backend*, const Route*> find_route(std::string_view wanted) {
   for (const Backend* backend : backends()) {
@@ -232,57 +117,140 @@ Device target_device(const Call& call) {
   return {kind, 0};
 }
 
-Plan plan(const Problem& problem, std::string_view forced_route, const Context& context) {
-  const std::optional<Plan> tuned = tuned_plan(problem, forced_route, context);
-  return tuned ? *tuned : estimated_plan(problem, forced_route, context);
+Refusal refusal(const Route& route, const Problem& problem) {
+  return ask(route, problem, Features::used_by(problem), {}).refusal();
 }
 
-std::vector<Plan> every_plan(const Problem& problem, std::string_view forced_route,
-                             const Context& context) {
-  const Plan untuned = estimated_plan(problem, forced_route, context);
-  std::vector<Bid> bids;
-  for (const Route& route : untuned.backend->routes()) {
-    if (!forced_route.empty() && route.name != forced_route) continue;
-    const Bid bid = ask(route, problem, context);
-    if (!bid.refusal && bid.evidence == evidence_of(*untuned.route, problem.device)) {
-      bids.push_back(bid);
+Variant own_variant(const Route& route, const Problem& problem, const Context& context) {
+  return variant_of({&route, Wrapped(route, problem).bid(context)}, problem, context);
+}
+
+std::vector<Variant> listed_variants(const Route& route, const Problem& problem,
+                                     const Context& context) {
+  return route.variants(Wrapped(route, problem).inner(), context);
+}
+
+Planner::Planner(std::span<const Route> routes, const Problem& problem,
+                 std::string_view forced_route, const Context& context)
+    : routes_(routes),
+      p_(problem),
+      forced_route_(forced_route),
+      context_(context),
+      used_(Features::used_by(problem)) {}
+
+bool Planner::may_take(const Route& route) const {
+  return forced_route_.empty() ? route.operation == p_.operation : route.name == forced_route_;
+}
+
+std::optional<Offer> Planner::best_offer() const {
+  std::optional<Offer> best;
+  for (const Route& route : routes_) {
+    if (!may_take(route)) continue;
+    // Another route's offer shows that the device is there.
+    const bool loads_late = route.loads_library && best;
+    Offer offer = (loads_late ? offer_of : ask)(route, p_, used_, context_);
+    if (!offer.accepts() || (best && !offer.beats(*best))) continue;
+    if (loads_late && route.unavailable(p_.device)) continue;
+    best = std::move(offer);
+    if (p_.batch_invariant && best->evidence == Evidence::hardware) break;
+  }
+  return best;
+}
+
+Plan Planner::untuned_plan() const {
+  const Backend& backend = backend_for(p_.device.kind);
+  if (const std::optional<Offer> best = best_offer()) {
+    return {&backend, best->route, variant_of(*best, p_, context_)};
+  }
+  std::vector<std::string> reasons;
+  for (const Route& route : routes_) {
+    if (!may_take(route)) continue;
+    const std::string reason = ask(route, p_, used_, context_).refusal().value_or("");
+    // Without a device every route has the same reason.
+    if (forced_route_.empty() && backend.device_names().empty()) {
+      reasons = {reason};
+      break;
+    }
+    reasons.push_back(fmt::format("{}: {}", route.name, reason));
+  }
+  fail(ErrorKind::unsupported, "{} on {} ({})",
+       forced_route_.empty() ? "no route serves this call" : "the forced route declines this call",
+       name(p_.device), fmt::join(reasons, "; "));
+}
+
+/// Tuning may have measured other lengths, and its file is not trusted, so the route has to accept
+/// this problem and to list the variant.
+std::optional<Plan> Planner::tuned_plan() const {
+  tuning::Winner winner;
+  if constexpr (kHasCacheFolder)
+    winner = tuning::stored_winner(routes_, p_, forced_route_, context_);
+  if (winner.route == nullptr || !may_take(*winner.route)) return std::nullopt;
+  const Offer offer = ask(*winner.route, p_, used_, context_);
+  if (!offer.accepts()) return std::nullopt;
+  if (offer.evidence != Evidence::hardware && offer.evidence < best_offer()->evidence) {
+    return std::nullopt;
+  }
+  std::optional<Variant> nearest;
+  const auto distance = [&](Variant v) {
+    return std::abs(int64_t{v.splits} - winner.variant.splits);
+  };
+  for (const Variant variant : listed_variants(*winner.route, p_, context_)) {
+    if (variant.tile != winner.variant.tile) continue;
+    if (!nearest || distance(variant) < distance(*nearest)) nearest = variant;
+  }
+  return Plan{&backend_for(p_.device.kind), winner.route,
+              nearest ? *nearest : variant_of(offer, p_, context_)};
+}
+
+Plan Planner::plan() const {
+  const std::optional<Plan> tuned = tuned_plan();
+  return tuned ? *tuned : untuned_plan();
+}
+
+std::vector<Plan> Planner::every_plan() const {
+  const Plan untuned = untuned_plan();
+  std::vector<Offer> offers;
+  for (const Route& route : routes_) {
+    if (!may_take(route)) continue;
+    const Offer offer = ask(route, p_, used_, context_);
+    if (offer.accepts() && offer.evidence == evidence_of(*untuned.route, p_.device)) {
+      offers.push_back(offer);
     }
   }
-  std::ranges::stable_sort(bids, {}, &Bid::cost);
+  std::ranges::stable_sort(offers, {}, [](const Offer& offer) { return offer.bid.seconds; });
   std::vector plans{untuned};
-  for (const Bid& bid : bids) {
-    for (const Variant variant : variants_of(*bid.route, problem, context)) {
-      if (bid.route == untuned.route && variant == untuned.variant) continue;
-      plans.push_back({untuned.backend, bid.route, variant});
+  for (const Offer& offer : offers) {
+    for (const Variant variant : listed_variants(*offer.route, p_, context_)) {
+      if (offer.route == untuned.route && variant == untuned.variant) continue;
+      plans.push_back({untuned.backend, offer.route, variant});
     }
   }
   return plans;
 }
 
-Explanation explain(std::span<const Route> routes, const Problem& problem,
-                    std::string_view forced_route, const Context& context) {
-  const std::optional<Bid> best = best_bid(routes, problem, forced_route, context);
-  Explanation explanation{best ? std::string(best->route->name) : "", problem.device, {}};
-  const std::optional<Plan> tuned = tuned_plan(problem, forced_route, context);
-  if (tuned) explanation.route = tuned->route->name;
-  for (const Route& route : routes) {
-    const Bid bid = ask(route, problem, context);
-    std::string reason = bid.refusal.value_or("");
-    if (!bid.refusal && route.name != explanation.route) {
-      reason = best && forced_route.empty() ? why_it_lost(bid, *best) : "another route is forced";
-      if (tuned && forced_route.empty()) reason = "tuning measured the chosen route as faster";
+Explanation Planner::explain() const {
+  const std::optional<Offer> best = best_offer();
+  const std::optional<Plan> tuned = tuned_plan();
+  Explanation explanation{"", p_.device, {}};
+  if (best) explanation.route = (tuned ? tuned->route : best->route)->name;
+  for (const Route& route : routes_) {
+    if (route.operation != p_.operation && !may_take(route)) continue;
+    const Offer offer = ask(route, p_, used_, context_);
+    std::string reason = offer.refusal().value_or("");
+    if (offer.accepts() && route.name != explanation.route) {
+      reason = !forced_route_.empty() ? "another route is forced"
+               : tuned                ? "tuning measured the chosen route as faster"
+                                      : why_it_lost(offer, *best);
     }
-    explanation.verdicts.push_back({std::string(route.name), route.evidence, !bid.refusal, reason});
+    explanation.verdicts.push_back(
+        {std::string(route.name), route.evidence, offer.accepts(), reason});
   }
   return explanation;
 }
 
 size_t workspace_bytes(const Plan& plan, const Problem& problem, const Context& context) {
   if (problem.query_tokens() == 0) return 0;
-  size_t bytes = as_given_to(*plan.route, problem, [&](const Problem& p) {
-    return plan.route->workspace_bytes(p, plan.variant, context);
-  });
-  if (needs_second_pass(*plan.route, problem)) bytes += first_pass_bytes(problem);
+  const size_t bytes = Wrapped(*plan.route, problem).workspace_bytes(plan.variant, context);
   return bytes == 0 ? 0 : bytes + kWorkspaceAlignment;
 }
 
@@ -302,9 +270,8 @@ void run(const Plan& plan, const Problem& problem, const Context& context) {
     }
   }
   const size_t padding = -reinterpret_cast<std::uintptr_t>(memory) % kWorkspaceAlignment;
-  if (needs_second_pass(*plan.route, problem))
-    return run_two_passes(plan, problem, memory + padding, context);
-  plan.route->launch(problem, plan.variant, bytes == 0 ? nullptr : memory + padding, context);
+  Wrapped(*plan.route, problem, bytes == 0 ? nullptr : memory + padding)
+      .launch(plan.variant, context);
 }
 
 }  // namespace foveal

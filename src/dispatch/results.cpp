@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/footprint.hpp"
+#include "core/operands.hpp"
 #include "core/settings.hpp"
 #include "core/validate.hpp"
 
@@ -13,14 +14,6 @@ namespace {
 constexpr int64_t kMostSampledRows = 4096;
 
 size_t bytes_of(const Tensor& t) { return static_cast<size_t>(extent_of(t).end); }
-
-/// Far above the contract's errors, which large scores multiply, and far below a wrong result's.
-double tolerance(const Problem& p) {
-  if (p.out.dtype == DType::nvfp4 || p.q.dtype == DType::fp8) return 0.2;
-  if (p.out.dtype == DType::fp8) return 0.05;
-  const bool is_f32 = p.q.dtype == DType::f32 && p.k.dtype == DType::f32 && p.v.dtype == DType::f32;
-  return is_f32 && !settings_in_force().f16_scores ? 1e-4 : 0.02;
-}
 
 /// By the relative L2 distance. Values that are not finite have to be so in both.
 bool are_close(const std::vector<float>& got, const std::vector<float>& expected, double share) {
@@ -37,7 +30,7 @@ bool are_close(const std::vector<float>& got, const std::vector<float>& expected
 
 }  // namespace
 
-Results::Results(const Call& call, Staging& staging, const Context& context)
+AttentionOutputs::AttentionOutputs(const Call& call, Staging& staging, const Context& context)
     : call_(call), backend_(&backend_for(call.q.device.kind)), context_(&context) {
   call_.out = call_.lse = call_.out_scales = std::nullopt;
   const Tensor layout = result_layout(call_);
@@ -49,15 +42,14 @@ Results::Results(const Call& call, Staging& staging, const Context& context)
   p_ = validate(call_);
 }
 
-void Results::poison() const {
-  for (const std::optional<Tensor>& output : {call_.out, call_.lse, call_.out_scales}) {
-    if (!output) continue;
-    const std::vector nans(bytes_of(*output), std::byte{0xFF});
-    backend_->copy(output->data, nans.data(), nans.size(), p_.device, *context_);
-  }
+void AttentionOutputs::poison() const {
+  for_each_output(call_, [&](const Tensor& output) {
+    const std::vector nans(bytes_of(output), std::byte{0xFF});
+    backend_->copy(output.data, nans.data(), nans.size(), p_.device, *context_);
+  });
 }
 
-Sample Results::sample() const {
+Sample AttentionOutputs::sample() const {
   const auto download = [&](const std::optional<Tensor>& output) {
     std::vector<std::byte> bytes(output ? bytes_of(*output) : 0);
     if (output) backend_->copy(bytes.data(), output->data, bytes.size(), p_.device, *context_);
@@ -74,7 +66,7 @@ Sample Results::sample() const {
   View<3> lse = p_.lse;
   lse.data = lse_bytes.data();
 
-  Sample sample;
+  Sample sample(2);
   const int64_t rows = p_.query_tokens() * p_.heads;
   // An odd step visits every head. The last row is the likeliest to be forgotten.
   for (int64_t row = rows - 1; row >= 0; row -= rows / kMostSampledRows | 1) {
@@ -82,15 +74,24 @@ Sample Results::sample() const {
     const Slot slot{static_cast<int>(token / out.token_count),
                     static_cast<int>(token % out.token_count)};
     const auto head = static_cast<int>(row % p_.heads);
-    for (int c = 0; c < p_.dv; ++c) sample.out.push_back(out.number(slot, head, c));
-    if (lse) sample.lse.push_back(lse.number(slot.outer, slot.token, head));
+    for (int c = 0; c < p_.dv; ++c) sample[0].push_back(out.number(slot, head, c));
+    if (lse) sample[1].push_back(lse.number(slot.outer, slot.token, head));
   }
   return sample;
 }
 
-bool Results::agree(const Sample& got, const Sample& expected) const {
-  return are_close(got.out, expected.out, tolerance(p_)) &&
-         are_close(got.lse, expected.lse, tolerance(p_));
+/// Far above the contract's errors, which large scores multiply, and far below a wrong result's.
+double AttentionOutputs::tolerance() const {
+  if (p_.out.dtype == DType::nvfp4 || p_.q.dtype == DType::fp8) return 0.2;
+  if (p_.out.dtype == DType::fp8) return 0.05;
+  const bool is_f32 =
+      p_.q.dtype == DType::f32 && p_.k.dtype == DType::f32 && p_.v.dtype == DType::f32;
+  return is_f32 && !settings_in_force().f16_scores ? 1e-4 : 0.02;
+}
+
+bool agree(const Sample& got, const Sample& expected, double tolerance) {
+  return std::ranges::equal(
+      got, expected, [&](const auto& a, const auto& b) { return are_close(a, b, tolerance); });
 }
 
 }  // namespace foveal::tuning

@@ -5,25 +5,35 @@
 
 namespace foveal::tuning {
 
-/// Some rows of a call's output, dequantized, and their log-sum-exps if it asks for those.
-struct Sample {
-  std::vector<float> out;
-  std::vector<float> lse;
+/// Some of the values in each output.
+using Sample = std::vector<std::vector<float>>;
+
+/// All that the tuner has to know of an operation.
+class Outputs {
+ public:
+  virtual ~Outputs() = default;
+
+  /// The problem to measure, writing here.
+  [[nodiscard]] virtual const Problem& problem() const = 0;
+  /// Fills the outputs with NaN, so that a candidate cannot pass on the last one's result.
+  virtual void poison() const = 0;
+  [[nodiscard]] virtual Sample sample() const = 0;
+  /// The relative L2 distance that the roundings of two right results stay within.
+  [[nodiscard]] virtual double tolerance() const = 0;
 };
 
-class Results {
+bool agree(const Sample& got, const Sample& expected, double tolerance);
+
+class AttentionOutputs final : public Outputs {
  public:
   /// `call` has its inputs on the device of `staging`.
-  Results(const Call& call, Staging& staging, const Context& context);
+  AttentionOutputs(const Call& call, Staging& staging, const Context& context);
 
-  /// The call, writing here.
-  [[nodiscard]] const Call& call() const { return call_; }
-
-  /// Fills the outputs with NaN, so that a candidate cannot pass on the last one's result.
-  void poison() const;
-  [[nodiscard]] Sample sample() const;
-  /// Whether they differ by no more than the roundings of two right results.
-  [[nodiscard]] bool agree(const Sample& got, const Sample& expected) const;
+  [[nodiscard]] const Problem& problem() const override { return p_; }
+  void poison() const override;
+  /// Rows of the output, dequantized, and their log-sum-exps if the call asks for those.
+  [[nodiscard]] Sample sample() const override;
+  [[nodiscard]] double tolerance() const override;
 
  private:
   Call call_;

@@ -55,9 +55,7 @@ void Staging::download(const Tensor& staged, const Tensor& host) const {
 Call Staging::stage(const Call& host) {
   Call staged = host;
   for_each_input(staged, [&](std::string_view /*name*/, Tensor& input) { input = upload(input); });
-  if (host.out) staged.out = make_room(*host.out);
-  if (host.lse) staged.lse = make_room(*host.lse);
-  if (host.out_scales) staged.out_scales = make_room(*host.out_scales);
+  for_each_output(staged, [&](Tensor& output) { output = make_room(output); });
   return staged;
 }
 

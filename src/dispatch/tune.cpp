@@ -4,7 +4,7 @@
 #include "core/operands.hpp"
 #include "core/settings.hpp"
 #include "core/validate.hpp"
-#include "dispatch/plans.hpp"
+#include "dispatch/planner.hpp"
 #include "tuning/race.hpp"
 #include "tuning/winners.hpp"
 
@@ -55,17 +55,18 @@ void check_tunable(const Problem& p, Device device, const Context& context,
 
 }  // namespace
 
-Tuning race_plans(std::span<const Plan> plans, const Results& results, const Context& context,
+Tuning race_plans(std::span<const Plan> plans, const Outputs& outputs, const Context& context,
                   const TuneOptions& options) {
-  const Problem p = validate(results.call());
+  const Problem& p = outputs.problem();
   SharedWorkspace workspace(p, context);
   Sample expected;
   const auto warm_up = [&](size_t index) -> Refusal {
-    results.poison();
+    outputs.poison();
     run(plans[index], p, workspace.room_for(plans[index]));
-    const Sample got = results.sample();
+    const Sample got = outputs.sample();
     if (index == 0) expected = got;
-    return results.agree(got, expected) ? Refusal() : "its result differs from the untuned one";
+    return agree(got, expected, outputs.tolerance()) ? Refusal()
+                                                     : "its result differs from the untuned one";
   };
   const Stopwatch stopwatch = plans[0].backend->stopwatch(p.device, context, Operands::evicted);
   const auto time = [&](size_t index) {
@@ -90,6 +91,18 @@ Tuning race_plans(std::span<const Plan> plans, const Results& results, const Con
   return tuning;
 }
 
+Tuning tune_routes(std::span<const Route> routes, const Outputs& outputs,
+                   std::string_view forced_route, const Context& context,
+                   const TuneOptions& options) {
+  const Problem& p = outputs.problem();
+  const std::vector<Plan> plans = Planner(routes, p, forced_route, context).every_plan();
+  Tuning tuning = race_plans(plans, outputs, context, options);
+  const Plan& best = plans[tuning.winner];
+  tuning.saved = store_winner(p, forced_route, context,
+                              tuning.winner == 0 ? Winner{} : Winner{best.route, best.variant});
+  return tuning;
+}
+
 }  // namespace foveal::tuning
 
 namespace foveal {
@@ -102,16 +115,9 @@ Tuning tune(const Call& call, const Context& context, const TuneOptions& options
   if (device != call.q.device) {
     for_each_input(on_device, [&](std::string_view, Tensor& t) { t = staging.upload(t); });
   }
-  const tuning::Results results(on_device, staging, context);
-  const Problem p = validate(results.call());
-  const std::vector<Plan> plans = every_plan(p, call.route, context);
-
-  Tuning tuning = tuning::race_plans(plans, results, context, options);
-  const Plan& best = plans[tuning.winner];
-  tuning.saved = tuning::store_winner(
-      p, call.route, context,
-      tuning.winner == 0 ? tuning::Winner{} : tuning::Winner{best.route, best.variant});
-  return tuning;
+  return tuning::tune_routes(backend_for(device.kind).routes(),
+                             tuning::AttentionOutputs(on_device, staging, context), call.route,
+                             context, options);
 }
 
 }  // namespace foveal

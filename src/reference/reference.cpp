@@ -7,6 +7,7 @@
 #include <span>
 
 #include "core/fail.hpp"
+#include "core/features.hpp"
 #include "core/interrupt.hpp"
 #include "core/masked.hpp"
 #include "core/read_biased.hpp"
@@ -139,6 +140,11 @@ void reference(const Call& call, const Context& context) {
     bad_value("q is on {}, expected cpu for the reference", name(call.q.device));
   }
   const Problem p = validate(call, Precision::f64);
+  constexpr Features kDefined = kMasksAndScores | kRaggedBatches | kEveryFormat | kListedKeys |
+                                kQkvBias | kOutputTransforms | kBatchInvariance;
+  if (const Features undefined = Features::used_by(p) - kDefined; !undefined.empty()) {
+    fail(ErrorKind::unsupported, "the reference does not serve {}", undefined.names().front());
+  }
   InterruptCheck interrupt(context);
   for (int head = 0; head < p.heads; ++head) {
     for (int index = 0; index < p.batch; ++index) {

@@ -41,9 +41,7 @@ int threads_for(const Problem& p) {
 
 template <Kind K>
 Refusal declines(const Problem& p) {
-  if (p.lists_keys() != (K == Kind::gather)) {
-    return p.lists_keys() ? "it takes no indices or extra segment" : "it needs indices or extra";
-  }
+  if (K == Kind::gather && !p.lists_keys()) return "it needs indices or extra";
   if (K != Kind::gather && (rows_of(p) <= few_rows(p)) != (K == Kind::decode)) {
     return fmt::format("it takes {} {} query rows for each key head",
                        K == Kind::decode ? "at most" : "more than", few_rows(p));
@@ -53,7 +51,7 @@ Refusal declines(const Problem& p) {
 }
 
 /// Splits the keys until the processors have work. A row's bits depend on the splits alone.
-Variant choose(const Problem& p, const Context& /*context*/) {
+Variant best_variant(const Problem& p) {
   const Job job = job_of(p, {threads_for(p)});
   const int64_t wanted = job.busy_groups() / std::max<int64_t>(job.groups(), 1);
   const auto splits =
@@ -61,8 +59,8 @@ Variant choose(const Problem& p, const Context& /*context*/) {
   return {threads_for(p), p.batch_invariant ? 1 : static_cast<int>(splits)};
 }
 
-std::vector<Variant> variants(const Problem& p, const Context& context) {
-  const Variant chosen = choose(p, context);
+std::vector<Variant> variants(const Problem& p, const Context& /*context*/) {
+  const Variant chosen = best_variant(p);
   std::vector all{chosen};
   if (chosen.splits > 1) all.push_back({chosen.tile, chosen.splits / 2});
   const Variant finer{chosen.tile, 2 * chosen.splits};
@@ -73,7 +71,7 @@ std::vector<Variant> variants(const Problem& p, const Context& context) {
   return all;
 }
 
-double cost(const Problem& p, const Context& /*context*/) {
+double seconds_for(const Problem& p) {
   const Gpu& gpu = gpu_of(p);
   const Job job = job_of(p, {threads_for(p)});
   const Rates& rates = gpu.family.rates;
@@ -85,14 +83,22 @@ double cost(const Problem& p, const Context& /*context*/) {
 }
 
 template <Kind K>
+Bid bid(const Problem& p, const Context& /*context*/) {
+  if (Refusal reason = declines<K>(p)) return {reason};
+  return {.seconds = seconds_for(p), .variant = best_variant(p)};
+}
+
+template <Kind K>
 Route route(std::string_view name, std::string_view summary) {
+  constexpr Features kServes =
+      kMasksAndScores | kRaggedBatches | kEveryFormat | kQkvBias | kBatchInvariance;
   return {.name = name,
           .summary = summary,
           .evidence = Evidence::emulated,
+          .serves = K == Kind::gather ? kServes | kListedKeys : kServes,
+          .wrappers = {kOutputPass},
           .unavailable = [](Device device) { return backend_of(device).unavailable(device); },
-          .declines = declines<K>,
-          .cost = cost,
-          .choose = choose,
+          .bid = bid<K>,
           .variants = variants,
           .workspace_bytes = [](const Problem& p, Variant variant,
                                 const Context&) { return job_of(p, variant).workspace_bytes(); },
@@ -101,10 +107,7 @@ Route route(std::string_view name, std::string_view summary) {
                 Launcher launcher(backend_of(p.device), p.device, context);
                 job_of(p, variant).launch(launcher, workspace);
                 search_faults(backend_of(p.device), p, context);
-              },
-          .reads_extra = K == Kind::gather,
-          .reads_scale_bytes = true,
-          .adds_qkv_bias = true};
+              }};
 }
 
 }  // namespace

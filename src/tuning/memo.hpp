@@ -11,11 +11,6 @@
 
 namespace foveal::tuning {
 
-/// Lengths share a winner up to the next power of two.
-inline int64_t bucket(int64_t length) {
-  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::max<int64_t>(length, 1))));
-}
-
 inline uint64_t hash_of(std::span<const int64_t> numbers) {
   uint64_t hash = 0;
   for (const int64_t number : numbers) {
@@ -29,6 +24,8 @@ inline uint64_t hash_of(std::initializer_list<int64_t> numbers) {
 
 /// Raising it makes every memo forget.
 inline std::atomic<int> generation = 0;
+/// Rises with every `put`, so that what was concluded from a memo is known to be out of date.
+inline std::atomic<int> revision = 0;
 
 /// A table that only grows: a newer value hides an older one. Give it static storage.
 template <class Value>
@@ -53,6 +50,7 @@ class Memo {
     auto* node = new Node{id, generation, std::move(value), chain_of(id)};
     while (!chain_of(id).compare_exchange_weak(node->next, node)) {
     }
+    ++revision;
   }
 
  private:

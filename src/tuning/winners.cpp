@@ -26,18 +26,12 @@ int64_t layout_of(const Rows& rows) {
          (rows.head_stride > rows.token_stride ? 4 : 0);
 }
 
-/// 1 for an array, and a further bit for each axis that it is not broadcast along.
-int64_t axes_of(const View<4>& view) {
-  int64_t bits = view ? 1 : 0;
-  for (int axis = 0; axis < 4; ++axis) bits |= view && view.strides[axis] != 0 ? 2 << axis : 0;
-  return bits;
-}
-
 int64_t side_of(int64_t window) { return window >= kMaxCount ? 0 : bucket(window + 1); }
 
 /// Calls `visit(name, value)` on all that a bucket's calls have in common.
 template <class Visit>
 void for_each_trait(const Problem& p, const Context& context, Visit visit) {
+  visit("operation", p.operation);
   visit("q", p.q.dtype);
   visit("k", p.k.dtype);
   visit("v", p.v.dtype);
@@ -57,17 +51,11 @@ void for_each_trait(const Problem& p, const Context& context, Visit visit) {
   visit("before", side_of(p.before));
   visit("after", side_of(p.after));
   visit("q_start", p.has_q_start ? bucket(p.q_start) : 0);
-  visit("key_ranges", p.key_ranges.present);
-  visit("mask", axes_of(p.mask));
-  visit("bias", axes_of(p.bias));
-  visit("softcap", p.softcap != 0);
-  visit("alibi", p.alibi.present);
-  visit("indices", p.indices ? bucket(p.index_count) : 0);
-  visit("extra", p.extra ? bucket(p.extra.index_count) : 0);
-  visit("out_rotary", p.out_rotation.pairs);
-  visit("qkv_bias", static_cast<bool>(p.qkv_bias));
+  for_each_feature(p, [&](const FeatureUse& use) {
+    if (use.is_keyed) visit(use.name, use.amount);
+  });
   if (p.device.kind == DeviceKind::cpu) {
-    visit("threads", context.threads != nullptr ? context.threads->size() : num_threads());
+    visit("threads", backend_for(DeviceKind::cpu).threads(context));
   } else {
     visit("score_budget", settings_in_force().score_budget);
     visit("f16_scores", settings_in_force().f16_scores);
@@ -89,7 +77,8 @@ std::string key_of(const Problem& p, std::string_view forced_route, const Contex
                      describe_bucket(p, context));
 }
 
-Winner load_winner(const Problem& p, std::string_view forced_route, const Context& context) {
+Winner load_winner(std::span<const Route> routes, const Problem& p, std::string_view forced_route,
+                   const Context& context) {
   const Backend& backend = backend_for(p.device.kind);
   if (p.device.index >= std::ssize(backend.device_names())) return {};
   const std::string key = key_of(p, forced_route, context);
@@ -98,7 +87,7 @@ Winner load_winner(const Problem& p, std::string_view forced_route, const Contex
   std::string name;
   Variant variant;
   if (std::istringstream(*text) >> name >> variant.tile >> variant.splits) {
-    for (const Route& route : backend.routes()) {
+    for (const Route& route : routes) {
       if (route.name == name) return {&route, variant};
     }
   }
@@ -108,12 +97,12 @@ Winner load_winner(const Problem& p, std::string_view forced_route, const Contex
 
 }  // namespace
 
-Winner stored_winner(const Problem& problem, std::string_view forced_route,
-                     const Context& context) {
+Winner stored_winner(std::span<const Route> routes, const Problem& problem,
+                     std::string_view forced_route, const Context& context) {
   if (!settings_in_force().tuning || problem.batch_invariant) return {};
   if (!has_winners.find_or(0, [] { return has_entries(Shelf::routes); })) return {};
   return winners.find_or(id_of(problem, forced_route, context),
-                         [&] { return load_winner(problem, forced_route, context); });
+                         [&] { return load_winner(routes, problem, forced_route, context); });
 }
 
 bool store_winner(const Problem& problem, std::string_view forced_route, const Context& context,

@@ -10,9 +10,10 @@ struct Winner {
   Variant variant;
 };
 
-/// The winner for calls like this one. It has no route if the planner's own choice stands. While
-/// nothing is stored it costs a few loads.
-Winner stored_winner(const Problem& problem, std::string_view forced_route, const Context& context);
+/// The winner among `routes` for calls like this one. It has no route if the planner's own choice
+/// stands. While nothing is stored it costs a few loads.
+Winner stored_winner(std::span<const Route> routes, const Problem& problem,
+                     std::string_view forced_route, const Context& context);
 
 /// Whether it reached the disk too.
 bool store_winner(const Problem& problem, std::string_view forced_route, const Context& context,

@@ -48,21 +48,26 @@ Runs runs_of(const Plan& plan, const Problem& p, const Placement& placed, const 
 
 }  // namespace
 
+std::map<Operation, Examiner>& examiners() {
+  static std::map<Operation, Examiner> all{
+      {Operation::attention,
+       {[](const Call& call) { return std::make_shared<const Problem>(validate(call)); },
+        [](const Call& host, int64_t effort) { return std::function(Judge(host, effort)); }}}};
+  return all;
+}
+
 Refusal refusal_of(const Route& route, Device device, const Sample& sample) {
   // Routes judge addresses only by their alignment, which placing keeps.
   Call call = sample.call;
   for_each_input(call, [&](std::string_view /*name*/, Tensor& input) { input.device = device; });
-  for (std::optional<Tensor>* output : {&call.out, &call.lse, &call.out_scales}) {
-    if (*output) (*output)->device = device;
-  }
-  return refusal(route, validate(call));
+  for_each_output(call, [&](Tensor& output) { output.device = device; });
+  return refusal(route, *examiners().at(route.operation).pose(call));
 }
 
 std::vector<Variant> variants_of(const Route& route, const Problem& problem, Depth depth) {
-  const Problem launched = as_launched(route, problem);
-  std::vector all{route.choose(launched, {})};
+  std::vector all{own_variant(route, problem, {})};
   if (problem.batch_invariant || problem.query_tokens() == 0) return all;
-  for (const Variant variant : route.variants(launched, {})) {
+  for (const Variant variant : listed_variants(route, problem, {})) {
     if (variant != all.front()) all.push_back(variant);
   }
   if (depth == Depth::full) return all;
@@ -75,12 +80,14 @@ Outcome try_route(const Route& route, Device device, const Sample& sample, int64
   Outcome outcome;
   outcome.refusal = refusal_of(route, device, sample);
   if (outcome.refusal) return outcome;
-  const Judge judge(sample.call, effort);
+  const Examiner& examiner = examiners().at(route.operation);
+  const auto judge = examiner.judge(sample.call, effort);
   std::string verdicts;
   std::string details;
   try {
     const Placement placed(sample.memory, device);
-    const Problem problem = validate(placed(sample.call));
+    const std::shared_ptr<const Problem> posed = examiner.pose(placed(sample.call));
+    const Problem& problem = *posed;
     for (const Variant variant : variants_of(route, problem, depth)) {
       verdicts += fmt::format(" ({},{})", variant.tile, variant.splits);
       const Plan plan{&backend_for(device.kind), &route, variant};

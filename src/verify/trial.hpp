@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "dispatch/planner.hpp"
 #include "verify/judge.hpp"
 #include "verify/sample.hpp"
@@ -23,6 +25,16 @@ enum class Depth {
   /// One variant, once, for devices that are very slow. Calls of other sizes meet other variants.
   brief,
 };
+
+/// All that the suite and `foveal doctor` have to know of an operation.
+struct Examiner {
+  /// Its problem on a sample's arrays, wherever those are placed.
+  std::shared_ptr<const Problem> (*pose)(const Call&);
+  /// What judges its results for a sample.
+  std::function<Finding(const Results&)> (*judge)(const Call& host, int64_t effort);
+};
+
+std::map<Operation, Examiner>& examiners();
 
 /// Why the route would decline the sample on that device.
 Refusal refusal_of(const Route& route, Device device, const Sample& sample);

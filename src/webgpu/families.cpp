@@ -30,15 +30,11 @@ int64_t rows_per_head(const Problem& p) { return int64_t{p.expected_queries} * p
 
 Refusal lacks_nothing(const Facts& /*facts*/) { return {}; }
 
-Refusal declines_lists(const Problem& p) {
-  if (p.indices) return "its rows share their keys, so it takes no indices";
-  return {};
-}
+/// The rows of a tile share their keys, so only the scalar route takes lists of them. Only it and
+/// the decode route sum a row in the order that batch invariance needs.
+constexpr Features kServes = kMasksAndScores | kRaggedBatches | kEveryFormat | kQkvBias;
 
-Refusal declines_lists_and_invariance(const Problem& p) {
-  if (p.batch_invariant) return "its bits are not those of decoding";
-  return declines_lists(p);
-}
+Refusal declines_nothing(const Problem& /*p*/) { return {}; }
 
 Tiling block_tiling(const Problem& p, int tile, const BlockShape& shape) {
   const int slices = ceil_div(p.dv, shape.width());
@@ -94,7 +90,7 @@ std::vector<Tiling> materialized_tilings(const Problem& p, const Facts& facts) {
 
 Refusal declines_materializing(const Problem& p) {
   if (p.max_keys > kMostMaterializedKeys) return "it stores the scores of at most 131,072 keys";
-  return declines_lists_and_invariance(p);
+  return {};
 }
 
 std::vector<Tiling> matrix_tilings(const Problem& p, const Facts& facts) {
@@ -163,73 +159,83 @@ std::vector<Tiling> scalar_tilings(const Problem& p, const Facts& /*facts*/) {
 const Family kDecode{"webgpu.decode",
                      "A few rows over split keys, and every batch-invariant call that it can take",
                      Evidence::hardware,
+                     kServes | kBatchInvariance,
                      lacks_nothing,
-                     declines_lists,
+                     declines_nothing,
                      decode_tilings};
 
 const Family kShort{"webgpu.short",
                     "A whole head in one workgroup, for up to 32 queries and keys",
                     Evidence::hardware,
+                    kServes,
                     lacks_nothing,
                     [](const Problem& p) -> Refusal {
                       if (std::max(p.expected_queries, p.max_keys) > kShortLength) {
                         return "it takes at most 32 queries and keys";
                       }
-                      return declines_lists_and_invariance(p);
+                      return {};
                     },
                     short_tilings};
 
 const Family kNarrow{"webgpu.narrow",
                      "Threads that divide the keys, for head sizes up to 32",
                      Evidence::hardware,
+                     kServes - Features{Feature::fp8_bf16},
                      lacks_nothing,
                      [](const Problem& p) -> Refusal {
                        if (widest(p) > kNarrowChannels) return "it takes head sizes up to 32";
-                       return declines_lists_and_invariance(p);
+                       return {};
                      },
                      narrow_tilings};
 
-const Family kFlash{"webgpu.flash",
-                    "Prompts, in register blocks fed from workgroup memory",
-                    Evidence::hardware,
-                    lacks_nothing,
-                    declines_lists_and_invariance,
+const Family kFlash{"webgpu.flash",     "Prompts, in register blocks fed from workgroup memory",
+                    Evidence::hardware, kServes,
+                    lacks_nothing,      declines_nothing,
                     flash_tilings};
 
 const Family kBroadcast{
     "webgpu.broadcast",
     "Prompts, with keys shared by subgroup broadcast",
     Evidence::hardware,
+    (kServes - kEveryFormat) | kGgmlCaches,
     [](const Facts& facts) { return facts.has_subgroups ? Refusal{} : "it needs subgroups"; },
     [](const Problem& p) -> Refusal {
       if (widest(p) > kBroadcastChannels) return "it takes head sizes up to 128";
       if (!has_fast_formats(p)) return "it takes aligned rows of floats, q8_0 or q4_0";
-      return declines_lists_and_invariance(p);
+      return {};
     },
     broadcast_tilings};
 
-const Family kMaterialized{
-    "webgpu.materialized",  "Score product, softmax and value product, in three passes",
-    Evidence::hardware,     lacks_nothing,
-    declines_materializing, materialized_tilings<Scores::separate>};
+const Family kMaterialized{"webgpu.materialized",
+                           "Score product, softmax and value product, in three passes",
+                           Evidence::hardware,
+                           kServes,
+                           lacks_nothing,
+                           declines_materializing,
+                           materialized_tilings<Scores::separate>};
 
-const Family kFolded{
-    "webgpu.folded",        "Materialized scores, with the softmax folded into the value pass",
-    Evidence::hardware,     lacks_nothing,
-    declines_materializing, materialized_tilings<Scores::folded>};
+const Family kFolded{"webgpu.folded",
+                     "Materialized scores, with the softmax folded into the value pass",
+                     Evidence::hardware,
+                     kServes,
+                     lacks_nothing,
+                     declines_materializing,
+                     materialized_tilings<Scores::folded>};
 
 const Family kMatrix{"webgpu.matrix",
                      "Prompts, with subgroup-matrix products",
                      Evidence::emulated,
+                     kServes,
                      [](const Facts& facts) {
                        return facts.matrices != Matrices::none ? Refusal{}
                                                                : "it needs subgroup matrices";
                      },
-                     declines_lists_and_invariance,
+                     declines_nothing,
                      matrix_tilings};
 
-const Family kScalar{
-    "webgpu.scalar", "One row a workgroup, for every valid call",    Evidence::hardware,
-    lacks_nothing,   [](const Problem& /*p*/) { return Refusal{}; }, scalar_tilings};
+const Family kScalar{"webgpu.scalar",    "One row a workgroup, for every valid call",
+                     Evidence::hardware, kServes | kBatchInvariance | kListedKeys,
+                     lacks_nothing,      declines_nothing,
+                     scalar_tilings};
 
 }  // namespace foveal::webgpu

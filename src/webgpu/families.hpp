@@ -22,6 +22,7 @@ struct Family {
   std::string_view name;
   std::string_view summary;
   Evidence evidence;
+  Features serves;
   /// What a device lacks for it.
   Refusal (*lacks)(const Facts&);
   Refusal (*declines)(const Problem&);

@@ -86,19 +86,12 @@ struct Functions {
     return F.lacks(facts_of(device));
   }
 
-  static Refusal declines(const Problem& p) {
-    if (Refusal reason = F.declines(p)) return reason;
-    if (tilings(p).empty()) return "none of its tiles fits this device's workgroups";
-    return {};
-  }
-
-  static double cost(const Problem& p, const Context& /*context*/) {
-    return seconds_for(p, tilings(p).front());
-  }
-
-  static Variant choose(const Problem& p, const Context& /*context*/) {
-    const Tiling tiling = tilings(p).front();
-    return {tiling.tile, splits_for(p, tiling)};
+  static Bid bid(const Problem& p, const Context& /*context*/) {
+    if (Refusal reason = F.declines(p)) return {reason};
+    const std::vector<Tiling> all = tilings(p);
+    if (all.empty()) return {"none of its tiles fits this device's workgroups"};
+    const Tiling& usual = all.front();
+    return {.seconds = seconds_for(p, usual), .variant = Variant{usual.tile, splits_for(p, usual)}};
   }
 
   static std::vector<Variant> variants(const Problem& p, const Context& /*context*/) {
@@ -130,16 +123,13 @@ Route route() {
   return {.name = F.name,
           .summary = F.summary,
           .evidence = F.evidence,
+          .serves = F.serves,
+          .wrappers = {kOutputPass},
           .unavailable = Of::unavailable,
-          .declines = Of::declines,
-          .cost = Of::cost,
-          .choose = Of::choose,
+          .bid = Of::bid,
           .variants = Of::variants,
           .workspace_bytes = Of::bytes,
-          .launch = Of::launch,
-          .reads_extra = &F == &kScalar,
-          .reads_scale_bytes = true,
-          .adds_qkv_bias = true};
+          .launch = Of::launch};
 }
 
 }  // namespace

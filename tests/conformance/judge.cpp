@@ -36,20 +36,22 @@ using Kernel = void (*)(Problem, std::byte* workspace);
 std::string verdict_on(const Case& c, Kernel kernel, Depth depth = Depth::full) {
   static Kernel current;
   current = kernel;
-  const Route route{"test",
-                    "",
-                    Evidence::compiled,
-                    [](Device) { return Refusal(); },
-                    [](const Problem&) { return Refusal(); },
-                    [](const Problem&, const Context&) { return 0.0; },
-                    [](const Problem&, const Context&) { return Variant{}; },
-                    [](const Problem&, const Context&) {
-                      return std::vector<Variant>{{0, 1}, {1, 1}};
-                    },
-                    [](const Problem&, Variant, const Context&) { return size_t{16}; },
-                    [](const Problem& p, Variant variant, std::byte* workspace, const Context&) {
-                      variant.tile == 0 ? launch_exactly(p) : current(p, workspace);
-                    }};
+  const Route route{
+      .name = "test",
+      .serves = kMasksAndScores | kRaggedBatches | kEveryFormat | kQkvBias | kBatchInvariance |
+                Features{Feature::indices},
+      .wrappers = {kOutputPass},
+      .unavailable = [](Device) { return Refusal(); },
+      .bid = [](const Problem&, const Context&) { return Bid{}; },
+      .variants =
+          [](const Problem&, const Context&) {
+            return std::vector<Variant>{{0, 1}, {1, 1}};
+          },
+      .workspace_bytes = [](const Problem&, Variant, const Context&) { return size_t{16}; },
+      .launch =
+          [](const Problem& p, Variant variant, std::byte* workspace, const Context&) {
+            variant.tile == 0 ? launch_exactly(p) : current(p, workspace);
+          }};
   return try_route(route, {}, Sample(c), Judge::kDefaultEffort, {}, depth).failure;
 }
 

@@ -218,7 +218,7 @@ TEST_F(CAbi, DescribesACallAndTheLibrary) {
   ASSERT_EQ(foveal_explain(&call_, nullptr, &route, &reasons), FOVEAL_OK);
   cpp_call_.batch_invariant = true;
   EXPECT_EQ(route, explain(cpp_call_).route);
-  EXPECT_THAT(reasons, HasSubstr("declined: batch_invariant"));
+  EXPECT_THAT(reasons, HasSubstr("declined: it does not serve batch_invariant"));
   foveal_tensor layout;
   ASSERT_EQ(foveal_result_layout(&call_, &layout), FOVEAL_OK);
   EXPECT_THAT(layout.shape, testing::ElementsAre(1, 100, 4, 64));

@@ -41,9 +41,8 @@ TEST_F(Doctor, FailsARouteThatIgnoresOneOption) {
 
 TEST_F(Doctor, TriesWhatNoDrawHas) {
   Route route = prefill();
-  route.reads_extra = route.reads_scale_bytes = true;
-  route.declines = [](const Problem& p) {
-    return p.extra ? Refusal{} : "it wants a second segment";
+  route.bid = [](const Problem& p, const Context&) {
+    return p.extra ? Bid{} : Bid{"it wants a second segment"};
   };
   route.launch = [](const Problem&, Variant, std::byte*, const Context&) {
     throw Error(ErrorKind::device, "the device is lost");

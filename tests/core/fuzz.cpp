@@ -97,7 +97,10 @@ TEST_F(Fuzz, AnyWinnerUnderARightChecksumGivesTheRightResult) {
     tuning::save_entry(tuning::Shelf::routes, key, winner);
     ++tuning::generation;
     EXPECT_EQ(faults_of(sample), "") << winner;
-    followed += tuning::stored_winner(p, "", {}).route != nullptr ? 1 : 0;
+    followed +=
+        tuning::stored_winner(backend_for(DeviceKind::cpu).routes(), p, "", {}).route != nullptr
+            ? 1
+            : 0;
   }
   EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("names a route"));
   EXPECT_GT(followed, 50);

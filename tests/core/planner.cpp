@@ -13,21 +13,20 @@ Route offer(std::string_view name, Evidence evidence) {
   route.name = name;
   route.evidence = evidence;
   route.unavailable = [](Device) { return Refusal(); };
-  route.declines = [](const Problem&) { return Refusal(); };
-  route.cost = [](const Problem&, const Context&) { return Microseconds * 1e-6; };
+  route.bid = [](const Problem&, const Context&) { return Bid{.seconds = Microseconds * 1e-6}; };
   return route;
 }
 
 Explanation choose(const std::vector<Route>& routes, std::string_view forced = "") {
-  return explain(routes, Problem{}, forced, {});
+  return Planner(routes, Problem{}, forced, {}).explain();
 }
 
-class Planner : public WithCacheDir {};
+class Planning : public WithCacheDir {};
 
-TEST_F(Planner, TakesTheCheapestAndSaysWhyOthersLostOrDeclined) {
+TEST_F(Planning, TakesTheCheapestAndSaysWhyOthersLostOrDeclined) {
   std::vector routes{offer<30>("slow", hardware), offer<1>("picky", hardware),
                      offer<20>("fast", hardware), offer<1>("absent", hardware)};
-  routes[1].declines = [](const Problem&) { return Refusal("needs d = 64"); };
+  routes[1].bid = [](const Problem&, const Context&) { return Bid{"needs d = 64"}; };
   routes[3].unavailable = [](Device) { return Refusal("needs another chip"); };
   const Explanation explanation = choose(routes);
   EXPECT_EQ(explanation.route, "fast");
@@ -42,7 +41,20 @@ TEST_F(Planner, TakesTheCheapestAndSaysWhyOthersLostOrDeclined) {
   EXPECT_EQ(choose(routes, "picky").route, "");
 }
 
-TEST_F(Planner, BetterEvidenceBeatsSpeed) {
+TEST_F(Planning, KeepsFromARouteTheFeaturesThatItDoesNotDeclare) {
+  std::vector routes{offer<1>("old", hardware), offer<2>("new", hardware)};
+  routes[0].serves = {Feature::softcap};
+  routes[1].serves = {Feature::softcap, Feature::alibi, Feature::sinks};
+  Problem p;
+  p.softcap = 30;
+  EXPECT_EQ(Planner(routes, p, "", {}).explain().route, "old");
+  p.alibi.present = p.sinks.present = true;
+  const Explanation explanation = Planner(routes, p, "", {}).explain();
+  EXPECT_EQ(explanation.route, "new");
+  EXPECT_EQ(explanation.verdicts[0].reason, "it does not serve alibi or sinks");
+}
+
+TEST_F(Planning, BetterEvidenceBeatsSpeed) {
   const Route unrun = offer<1>("unrun", compiled);
   const Route modelled = offer<2>("modelled", emulated);
   const Route proven = offer<3>("proven", hardware);
@@ -53,7 +65,7 @@ TEST_F(Planner, BetterEvidenceBeatsSpeed) {
   EXPECT_THAT(choose({unrun, proven}).verdicts[0].reason, HasSubstr("foveal doctor"));
 }
 
-TEST_F(Planner, APassLetsARouteCompeteUntilItIsWithdrawn) {
+TEST_F(Planning, APassLetsARouteCompeteUntilItIsWithdrawn) {
   const std::vector routes{offer<1>("new", compiled), offer<2>("old", hardware)};
   EXPECT_EQ(choose(routes).route, "old");
   store_pass(routes[0], {}, true);
@@ -62,29 +74,29 @@ TEST_F(Planner, APassLetsARouteCompeteUntilItIsWithdrawn) {
   EXPECT_EQ(choose(routes).route, "old");
 }
 
-TEST_F(Planner, HonoursAPassFromAnotherProcess) {
+TEST_F(Planning, HonoursAPassFromAnotherProcess) {
   const std::vector routes{offer<1>("checked", compiled), offer<2>("old", hardware)};
   ASSERT_TRUE(Child([&] { return store_pass(routes[0], {}, true), true; }).succeeds());
   EXPECT_EQ(choose(routes).route, "checked");
 }
 
-TEST_F(Planner, AForcedRouteThatDeclinesGivesItsReason) {
+TEST_F(Planning, AForcedRouteThatDeclinesGivesItsReason) {
   Sample sample({.batch_invariant = true});
   sample.call.route = "cpu.decode";
   const Explanation explanation = explain(sample.call);
   EXPECT_EQ(explanation.route, "");
   const std::string message = error_from([&] { attention(sample.call); }, ErrorKind::unsupported);
-  EXPECT_THAT(message, HasSubstr("cpu.decode: batch_invariant"));
+  EXPECT_THAT(message, HasSubstr("cpu.decode: it does not serve batch_invariant"));
 }
 
-TEST_F(Planner, NeverFallsBackToAnotherDevice) {
+TEST_F(Planning, NeverFallsBackToAnotherDevice) {
   Sample sample({});
   sample.call.backend = "metal";
   EXPECT_THAT(error_from([&] { attention(sample.call); }, ErrorKind::unsupported),
               HasSubstr("metal"));
 }
 
-TEST_F(Planner, ExplainsWithoutAnOutputAndCoversEveryRouteOfTheDevice) {
+TEST_F(Planning, ExplainsWithoutAnOutputAndCoversEveryRouteOfTheDevice) {
   Sample sample({.queries = 300, .keys = 300});
   sample.call.out = sample.call.lse = std::nullopt;
   const Explanation explanation = explain(sample.call);

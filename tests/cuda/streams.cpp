@@ -220,7 +220,7 @@ TEST_P(CudaRoutes, LayersShareTheirStepsSchedule) {
     attention(call, shared);
     const Graph graph(call, shared, kLayers);
     // Few short queries do without a planner.
-    const bool plans = route().choose(as_launched(route(), validate(call)), alone).splits == 0;
+    const bool plans = own_variant(route(), validate(call), alone).splits == 0;
     EXPECT_TRUE(plans || queries < 200) << describe(c);
     EXPECT_EQ(graph.count(cudaGraphNodeTypeKernel) + (plans ? kLayers - 1 : 0),
               Graph(call, alone, kLayers).count(cudaGraphNodeTypeKernel));
@@ -348,7 +348,7 @@ TEST_P(CudaRoutes, ASmallRaggedBatchTakesAtMostTwoKernels) {
 }
 
 TEST_P(CudaRoutes, ListedKeysTakeAtMostTwoKernels) {
-  if (!route().reads_extra) GTEST_SKIP() << "it takes no second segment";
+  if (!route().serves.has(Feature::extra)) GTEST_SKIP() << "it takes no second segment";
   for (const bool is_packed : {false, true}) {
     const Case c{.batch = 5,
                  .queries = 2,

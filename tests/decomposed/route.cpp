@@ -48,7 +48,7 @@ class Decomposed : public WithCacheDir {
   }
 
   static Plan plan_for(const Problem& p) {
-    return {&backend_for(DeviceKind::cpu), &host_route(), host_route().choose(p, {})};
+    return {&backend_for(DeviceKind::cpu), &host_route(), own_variant(host_route(), p, {})};
   }
   static Blocking blocking_of(const Case& c) {
     return Blocking::of(plan_for(validate(Sample(c).call)).variant);
@@ -116,7 +116,7 @@ TEST_F(Decomposed, DeclinesWhatOnlyTheDeviceKnows) {
   for (const Cache cache : {Cache::partial, Cache::packed, Cache::paged}) {
     EXPECT_THAT(
         refusal_of(host_route(), {}, Sample({.packed_q = true, .cache = cache})).value_or(""),
-        HasSubstr("only the device knows its lengths and pages"));
+        HasSubstr("it does not serve q_offsets or kv_"));
   }
 }
 

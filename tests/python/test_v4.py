@@ -194,7 +194,11 @@ CODES = np.zeros((2, 5, 4, 8), np.uint8)
         ({"extra": (K[:1], V, LISTED)}, ValueError, "extra's k has shape"),
         ({"extra": (K, V, LISTED + 9)}, ValueError, "extra lists key 9"),
         ({"extra": (K, V, LISTED), "alibi": normal(4)}, ValueError, "no positions"),
-        ({"extra": (K, V, LISTED), "route": "cpu.decode"}, foveal.UnsupportedError, "no extra"),
+        (
+            {"extra": (K, V, LISTED), "route": "cpu.decode"},
+            foveal.UnsupportedError,
+            "not serve extra",
+        ),
         ({"out_rotary": (ANGLES, ANGLES)}, ValueError, "9 pairs"),
         ({"out_rotary": (ANGLES[0], ANGLES[0])}, ValueError, "cos has shape"),
         ({"out_format": "q8_0"}, ValueError, "'fp8' or 'nvfp4'"),

@@ -28,7 +28,7 @@ void record_all(bool passed) {
 }
 
 /// Passes in a folder of their own, so that the suite's public calls reach the modelled routes.
-class Passes : public testing::Environment {
+class PassedRoutes : public testing::Environment {
   void SetUp() override {
     setenv("FOVEAL_CACHE_DIR", folder_.c_str(), 1);
     if (has_hopper()) record_all(true);
@@ -38,7 +38,7 @@ class Passes : public testing::Environment {
   const std::filesystem::path folder_ =
       std::filesystem::temp_directory_path() / ("foveal-" + std::to_string(std::random_device()()));
 };
-const auto* const kPasses = testing::AddGlobalTestEnvironment(new Passes);
+const auto* const kPasses = testing::AddGlobalTestEnvironment(new PassedRoutes);
 
 class Sm100Trust : public testing::Test {
   void SetUp() override {

@@ -54,10 +54,35 @@ TEST_F(TuningFormat, ACallFindsItsVersionOneEntry) {
   ++tuning::generation;
   const Sample sample({.queries = 40, .keys = 300, .heads = 4, .kv_heads = 2, .causal = true});
   const Problem p = validate(sample.call);
-  const tuning::Winner winner = tuning::stored_winner(p, "", {});
+  const tuning::Winner winner =
+      tuning::stored_winner(backend_for(DeviceKind::cpu).routes(), p, "", {});
   ASSERT_NE(winner.route, nullptr) << tuning::describe_bucket(p, {});
   EXPECT_EQ(winner.route->name, "cpu.decode");
   EXPECT_EQ(winner.variant, (Variant{0, 3}));
+}
+
+TEST_F(TuningFormat, FeaturesKeepTheirWordsAndOrderInAKey) {
+  const auto features_in_key = [](Case c) {
+    c.queries = c.keys = 8;
+    const std::string key = tuning::describe_bucket(validate(Sample(c).call), {});
+    const size_t first = key.find(" dv=64") + 6;
+    return key.substr(first, key.find(" threads=") - first);
+  };
+  EXPECT_EQ(features_in_key({.cache = Cache::paged,
+                             .page = 4,
+                             .window = Window{5, 0},
+                             .q_start = 3,
+                             .ranges = Ranges::random,
+                             .mask = "k",
+                             .bias = "qk",
+                             .qkv_bias = "k",
+                             .softcap = 30,
+                             .alibi = true,
+                             .sinks = true}),
+            " page=4 ragged=1 before=8 after=1 q_start=4 key_ranges=1 mask=17 bias=25 softcap=1 "
+            "alibi=1 qkv_bias=1");
+  EXPECT_EQ(features_in_key({.k_dtype = DType::fp8, .indices = 5, .extra = 3, .rotary = 6}),
+            " indices=8 extra=4 out_rotary=6");
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 
 #include "core/support.hpp"
 #include "core/validate.hpp"
-#include "dispatch/plans.hpp"
+#include "dispatch/planner.hpp"
 #include "dispatch/tune.hpp"
 #include "foveal/foveal.h"
 #include "platform/files.hpp"
@@ -48,7 +48,7 @@ class TuningCache : public WithCacheDir {
   static Plan store_a_winner() {
     const Sample sample(kCase);
     const Problem p = validate(sample.call);
-    const Plan last = every_plan(p, "", {}).back();
+    const Plan last = Planner(p, "", {}).every_plan().back();
     EXPECT_NE(last.route, plan(p, "", {}).route);
     tuning::store_winner(p, "", {}, {last.route, last.variant});
     return last;
@@ -86,8 +86,8 @@ TEST_F(TuningCache, ARouteThatIsFastBecauseItIsWrongLoses) {
   const Sample sample(kCase);
   const Context context;
   Staging staging({}, context);
-  const tuning::Results results(sample.call, staging, context);
-  static const Plan right = plan(validate(results.call()), "", context);
+  const tuning::AttentionOutputs outputs(sample.call, staging, context);
+  static const Plan right = plan(outputs.problem(), "", context);
   std::array routes{*right.route, *right.route, *right.route};
   routes[0].launch = [](const Problem&, Variant, std::byte*, const Context&) {};
   routes[1].launch = [](const Problem& p, Variant variant, std::byte* memory, const Context& c) {
@@ -100,7 +100,7 @@ TEST_F(TuningCache, ARouteThatIsFastBecauseItIsWrongLoses) {
   };
   std::vector plans{right};
   for (const Route& route : routes) plans.push_back({right.backend, &route, right.variant});
-  const Tuning tuning = tuning::race_plans(plans, results, context, {.time_limit = 1000});
+  const Tuning tuning = tuning::race_plans(plans, outputs, context, {.time_limit = 1000});
   EXPECT_EQ(tuning.winner, 0);
   EXPECT_THAT(tuning.candidates[1].skipped, HasSubstr("differs"));
   EXPECT_THAT(tuning.candidates[2].skipped, HasSubstr("differs"));

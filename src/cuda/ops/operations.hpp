@@ -1,7 +1,7 @@
 // What the back end does beside attention. Each call queues its kernels and does not wait.
 #pragma once
 
-#include "core/route.hpp"
+#include "core/backend.hpp"
 
 namespace foveal::cuda {
 

@@ -135,14 +135,26 @@ void queue_shift(const Arguments& args, const Context& context) {
   launch(kernel, args, grid, args.problem.device, context);
 }
 
-}  // namespace
+class BiasPasses final : public Passes {
+ public:
+  BiasPasses(const Problem& p, Arena& arena);
 
-BiasPasses::BiasPasses(const Problem& p, std::byte* workspace)
+  [[nodiscard]] const Problem& inner() const override { return inner_; }
+  [[nodiscard]] double seconds(double inner_seconds) const override;
+  void queue_before(const Context& context) const override;
+  void queue_after(const Context& context) const override;
+
+ private:
+  const Problem& p_;
+  Problem inner_;
+  View<3> key_dots_;
+  bool has_pass_after_;
+};
+
+BiasPasses::BiasPasses(const Problem& p, Arena& arena)
     : p_(p), inner_(p), has_pass_after_(p.qkv_bias.v || (p.feels_key_bias() && p.softcap == 0)) {
-  const auto take = [&](int64_t bytes_per_row) {
-    std::byte* memory = workspace == nullptr ? nullptr : workspace + bytes_;
-    bytes_ += round_up<size_t>(row_count(p.q, p.heads) * bytes_per_row, kWorkspaceAlignment);
-    return memory;
+  const auto take = [&](int64_t row_bytes) {
+    return arena.take(row_count(p.q, p.heads) * row_bytes);
   };
   const auto take_floats = [&] {
     const int64_t token = int64_t{p.heads} * sizeof(float);
@@ -164,14 +176,14 @@ BiasPasses::BiasPasses(const Problem& p, std::byte* workspace)
   }
 }
 
-double BiasPasses::seconds() const {
+double BiasPasses::seconds(double inner_seconds) const {
   constexpr double kSecondsToStart = 1.5e-6;
   const auto pass = [&](int channels) {
     const auto bytes = 2 * row_count(p_.q, p_.heads) * row_bytes(p_.out.dtype, channels);
     return kSecondsToStart + static_cast<double>(bytes) / gpu(p_.device).memory_rate;
   };
   return (p_.qkv_bias.q ? pass(p_.d) : 0) + (key_dots_ ? pass(p_.d) : 0) +
-         (has_pass_after_ ? pass(p_.dv) : 0);
+         (has_pass_after_ ? pass(p_.dv) : 0) + inner_seconds;
 }
 
 void BiasPasses::queue_before(const Context& context) const {
@@ -188,6 +200,13 @@ void BiasPasses::queue_after(const Context& context) const {
   const DeviceScope scope(p_.device);
   const Shift shift{p_.out, p_.out, p_.qkv_bias.v, p_.heads, p_.group(), p_.dv};
   queue_shift({p_, shift, inner_.lse, key_dots_}, context);
+}
+
+}  // namespace
+
+std::unique_ptr<Passes> bias_passes(const Problem& p, Arena& arena) {
+  if (!p.qkv_bias) return nullptr;
+  return std::make_unique<BiasPasses>(p, arena);
 }
 
 }  // namespace foveal::cuda

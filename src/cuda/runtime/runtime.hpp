@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "core/route.hpp"
+#include "core/backend.hpp"
 
 namespace foveal::cuda {
 

@@ -12,33 +12,15 @@
 namespace foveal::cuda {
 namespace {
 
-/// Hands out aligned pieces of the workspace. With a null one it only counts.
-class Carver {
- public:
-  explicit Carver(std::byte* workspace) : workspace_(workspace) {}
-
-  template <class T>
-  T* take(int64_t count) {
-    std::byte* piece = workspace_ == nullptr ? nullptr : workspace_ + used_;
-    used_ += round_up(count * sizeof(T), kWorkspaceAlignment);
-    return reinterpret_cast<T*>(piece);
-  }
-  [[nodiscard]] size_t used() const { return used_; }
-
- private:
-  std::byte* workspace_;
-  size_t used_ = 0;
-};
-
 /// The part of a schedule that `balance` writes.
-void lay_out_plan(const Problem& p, Schedule& schedule, Carver& carver) {
-  schedule.counter = carver.take<uint32_t>(1);
+void lay_out_plan(const Problem& p, Schedule& schedule, Arena& arena) {
+  schedule.counter = arena.take<uint32_t>(1);
   if (schedule.jobs > 0) return;
-  schedule.metadata = {carver.take<Metadata::Totals>(1), carver.take<Metadata::Entry>(p.batch),
-                       carver.take<Allotment>(p.batch)};
+  schedule.metadata = {arena.take<Metadata::Totals>(1), arena.take<Metadata::Entry>(p.batch),
+                       arena.take<Allotment>(p.batch)};
 }
 
-Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& carver) {
+Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Arena& arena) {
   Schedule schedule{.tiling = tiling_of(p, shape),
                     .workers = shape.workers,
                     .streaming_jobs = shape.streaming_jobs,
@@ -49,7 +31,7 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& c
   const bool is_static = splits != 0 && can_split_statically(p, shape);
 
   if (has_use_for_metadata(p, shape) && !is_static) {
-    lay_out_plan(p, schedule, carver);
+    lay_out_plan(p, schedule, arena);
     const int most_blocks = ceil_div(p.max_keys, shape.block_keys);
     if (splits > 1) partials.capacity = rows * splits;
     if (splits == 0) partials.capacity = std::min(rows * most_blocks, 2 * resident_rows);
@@ -66,14 +48,14 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Carver& c
     schedule.workers = std::min(schedule.workers, schedule.jobs);
     const bool is_even = tile_stats.is_even() && !p.key_ranges;
     if (is_even) schedule.tiling.section_heads = Divisor(1);
-    if (!is_even && schedule.jobs > schedule.workers) lay_out_plan(p, schedule, carver);
+    if (!is_even && schedule.jobs > schedule.workers) lay_out_plan(p, schedule, arena);
   }
 
   const int64_t partial_rows =
       partials.capacity + (p.batch_invariant ? resident_rows * shape.channel_parts : 0);
   partials.stride = round_up(p.dv, 8);
-  partials.stats = carver.take<float>(partial_rows * 2);
-  partials.outputs = carver.take<float>(partial_rows * partials.stride);
+  partials.stats = arena.take<float>(partial_rows * 2);
+  partials.outputs = arena.take<float>(partial_rows * partials.stride);
   return schedule;
 }
 
@@ -105,16 +87,16 @@ Step::State::Kind kind_of(const Problem& p, const Schedule& schedule, const Cont
 void balance_once(const Problem& p, Schedule& schedule, Step::State& step, const Context& context) {
   const Step::State::Kind kind = kind_of(p, schedule, context);
   if (const auto known = step.schedules.find(kind); known != step.schedules.end()) {
-    Carver carver(known->second);
-    return lay_out_plan(p, schedule, carver);
+    Arena arena(known->second);
+    return lay_out_plan(p, schedule, arena);
   }
   Schedule sized = schedule;
-  Carver measure(nullptr);
+  Arena measure;
   lay_out_plan(p, sized, measure);
   std::byte* memory = step.take(measure.used());
   if (memory == nullptr) return balance(p, schedule, context);
-  Carver carver(memory);
-  lay_out_plan(p, schedule, carver);
+  Arena arena(memory);
+  lay_out_plan(p, schedule, arena);
   schedule.metadata.is_reused = true;
   balance(p, schedule, context);
   step.schedules.emplace(kind, memory);
@@ -139,15 +121,15 @@ Refusal too_many_rows(const Problem& p) {
 }
 
 size_t schedule_bytes(const Problem& p, const TileShape& shape, int splits) {
-  Carver carver(nullptr);
-  lay_out(p, shape, splits, carver);
-  return carver.used();
+  Arena arena;
+  lay_out(p, shape, splits, arena);
+  return arena.used();
 }
 
 Schedule begin_schedule(const Problem& p, const TileShape& shape, int splits, std::byte* workspace,
                         const Context& context) {
-  Carver carver(workspace);
-  Schedule schedule = lay_out(p, shape, splits, carver);
+  Arena arena(workspace);
+  Schedule schedule = lay_out(p, shape, splits, arena);
   schedule.loads_hidden_keys = loads_hidden_keys(p);
   schedule.fault_flag = fault_flag(p.device);
   if (schedule.counter == nullptr) return schedule;

@@ -2,8 +2,7 @@
 // (query, head) pairs that share a key head, against some blocks of keys.
 #pragma once
 
-#include "core/faults.hpp"
-#include "core/route.hpp"
+#include "core/backend.hpp"
 
 namespace foveal::cuda {
 

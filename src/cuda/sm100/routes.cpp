@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
-#include "cuda/schedule/variants.hpp"
+#include "cuda/schedule/route.hpp"
 #include "cuda/sm100/arguments.hpp"
 #include "cuda/tma/wide_rules.hpp"
 
@@ -24,25 +24,6 @@ bool gathers(const Problem& p, int shape) { return shape == kWide && wide::gathe
 Kernel kernel_for(const Problem& p, int shape) {
   constexpr std::array kFinders{find_kernel<kTwoSlabs>, find_kernel<kOneSlab>, find_kernel<kWide>};
   return kFinders.at(shape)(p.q.dtype, gathers(p, shape));
-}
-
-/// `Variant::tile` is the shape.
-TileShape tile_shape(const Problem& p, int index) {
-  const Shape& shape = kShapes.at(index);
-  // 64 rows take the tensor cores as long as 128.
-  const double flops = 2.0 * shape.slabs * kShapes[kOneSlab].rows * shape.rows * (p.d + p.dv);
-  const double bytes = 2.0 * shape.rows * (p.d + (shares_values(p) ? 0 : p.dv));
-  return {.slab_rows = shape.rows,
-          .slabs = shape.slabs,
-          .block_keys = shape.rows,
-          .key_alignment = p.page_table && !gathers(p, index) ? box_keys(p, shape.rows) : 1,
-          .workers = gpu(p.device).multiprocessors,
-          .block_seconds = std::max(flops / kFlopRate, bytes / kLoadRate),
-          .tile_seconds = kTileSeconds,
-          .memory_share = 1,
-          .most_queries = p.lists_keys() ? 1 : kMaxCount,
-          .channel_parts = ceil_div(p.dv, kRunChannels),
-          .has_equal_tiles = p.lists_keys()};
 }
 
 std::vector<int> shapes_for(const Problem& p, Family family) {
@@ -75,51 +56,6 @@ void lay_out_streams(Arguments& args, const Shape& shape) {
   args.keys = stream(p.d, args.values.end_panel, shape.panels() - args.values.end_panel);
 }
 
-Refusal beyond_limits(const Problem& p, Family family) {
-  if (family == Family::wide) return wide::beyond_limits(p);
-  if (Refusal reason = misfit(p)) return reason;
-  const Shape& shape = kShapes[kOneSlab];
-  if (p.d > shape.d || p.dv > shape.dv) {
-    return fmt::format("it needs head sizes up to {}, not {} and {}", shape.d, p.d, p.dv);
-  }
-  if (p.indices) return "it does not gather keys through indices";
-  if (family == Family::prefill) return std::nullopt;
-  if (p.batch_invariant) return "batch_invariant runs every length on the prefill route";
-  const int longest =
-      p.q_offsets ? std::min(p.max_queries, p.q.token_count - p.batch + 1) : p.max_queries;
-  if (int64_t{longest} * p.group() <= shape.rows) return std::nullopt;
-  return fmt::format("it takes at most {} query rows for each key head", shape.rows);
-}
-
-template <Family F>
-Refusal declines(const Problem& p) {
-  if (Refusal reason = beyond_limits(p, F)) return reason;
-  if (kernel_for(p, shapes_for(p, F).front()).function == nullptr) {
-    return "this build has only a sample of its kernels";
-  }
-  return too_many_rows(p);
-}
-
-Tiles tiles_for(const Problem& p, Family family) {
-  Tiles tiles;
-  for (const int shape : shapes_for(p, family)) tiles.emplace_back(shape, tile_shape(p, shape));
-  return tiles;
-}
-
-template <Family F>
-Bid bid(const Problem& p) {
-  return best_variant(wide::as_scheduled(p), tiles_for(p, F));
-}
-
-template <Family F>
-std::vector<Variant> variants(const Problem& p, const Context& /*context*/) {
-  return all_variants(wide::as_scheduled(p), tiles_for(p, F));
-}
-
-size_t workspace_bytes(const Problem& p, Variant variant, const Context& /*context*/) {
-  return schedule_bytes(wide::as_scheduled(p), tile_shape(p, variant.tile), variant.splits);
-}
-
 Arguments describe(const Problem& source, const Problem& p, const Schedule& schedule, int shape) {
   const bool by_rows = gathers(source, shape);
   const TmaArguments described =
@@ -131,18 +67,55 @@ Arguments describe(const Problem& source, const Problem& p, const Schedule& sche
   return args;
 }
 
-void launch_variant(const Problem& source, Variant variant, std::byte* workspace,
-                    const Context& context) {
-  const DeviceScope scope(source.device);
-  const Problem p = wide::as_scheduled(source);
-  const Schedule schedule =
-      begin_schedule(p, tile_shape(source, variant.tile), variant.splits, workspace, context);
-  const Arguments args = describe(source, p, schedule, variant.tile);
-  const Kernel kernel = kernel_for(source, variant.tile);
-  launch(kernel.function, &args, {schedule.workers, kernel.threads, kernel.shared_bytes}, p.device,
-         context);
-  finish_schedule(p, schedule, context);
-}
+/// `Variant::tile` is an index into `kShapes`.
+template <Family F>
+struct Kernels : ScheduledKernels {
+  static Refusal declines(const Problem& p) {
+    if (F == Family::wide) return wide::beyond_limits(p);
+    if (Refusal reason = misfit(p)) return reason;
+    const Shape& shape = kShapes[kOneSlab];
+    if (p.d > shape.d || p.dv > shape.dv) {
+      return fmt::format("it needs head sizes up to {}, not {} and {}", shape.d, p.d, p.dv);
+    }
+    return F == Family::decode ? too_long_for_decoding(p, shape.rows) : std::nullopt;
+  }
+
+  static Problem as_scheduled(const Problem& p) { return wide::as_scheduled(p); }
+
+  static std::vector<int> tiles(const Problem& p) {
+    std::vector<int> shapes = shapes_for(p, F);
+    if (kernel_for(p, shapes.front()).function == nullptr) shapes.clear();
+    return shapes;
+  }
+
+  static TileShape tile_shape(const Problem& p, int index) {
+    const Shape& shape = kShapes.at(index);
+    // 64 rows take the tensor cores as long as 128.
+    const double flops = 2.0 * shape.slabs * kShapes[kOneSlab].rows * shape.rows * (p.d + p.dv);
+    const double bytes = 2.0 * shape.rows * (p.d + (shares_values(p) ? 0 : p.dv));
+    return {.slab_rows = shape.rows,
+            .slabs = shape.slabs,
+            .block_keys = shape.rows,
+            .key_alignment = p.page_table && !gathers(p, index) ? box_keys(p, shape.rows) : 1,
+            .workers = gpu(p.device).multiprocessors,
+            .block_seconds = std::max(flops / kFlopRate, bytes / kLoadRate),
+            .tile_seconds = kTileSeconds,
+            .memory_share = 1,
+            .most_queries = p.lists_keys() ? 1 : kMaxCount,
+            .channel_parts = ceil_div(p.dv, kRunChannels),
+            .has_equal_tiles = p.lists_keys()};
+  }
+
+  static void launch(const Problem& source, int tile, const Schedule& schedule,
+                     const Context& context) {
+    const Problem p = as_scheduled(source);
+    const Arguments args = describe(source, p, schedule, tile);
+    const Kernel kernel = kernel_for(source, tile);
+    cuda::launch(kernel.function, &args, {schedule.workers, kernel.threads, kernel.shared_bytes},
+                 p.device, context);
+    finish_schedule(p, schedule, context);
+  }
+};
 
 Refusal unavailable(Device device) {
   if (Refusal reason = absent(device)) return reason;
@@ -153,37 +126,34 @@ Refusal unavailable(Device device) {
 }
 
 template <Family F>
-Route route(std::string_view name, std::string_view summary) {
-  return {.name = name,
-          .summary = summary,
-          .evidence = Evidence::emulated,
-          .unavailable = unavailable,
-          .declines = declines<F>,
-          .cost = [](const Problem& p, const Context&) { return bid<F>(p).seconds; },
-          .choose = [](const Problem& p, const Context&) { return bid<F>(p).variant; },
-          .variants = variants<F>,
-          .workspace_bytes = workspace_bytes,
-          .launch = launch_variant,
-          .reads_extra = F == Family::wide,
-          .reads_scale_bytes = F == Family::wide,
-          .transforms_output = wide::transforms_output};
+Route route(std::string_view name, std::string_view summary, Features further) {
+  return scheduled_route<Kernels<F>>(
+      {.name = name,
+       .summary = summary,
+       .evidence = Evidence::emulated,
+       .serves = kMasksAndScores | kRaggedBatches | kOutputTransforms | further,
+       .wrappers = {kOutputPassUnless<wide::transforms_output>},
+       .unavailable = unavailable});
 }
 
 }  // namespace
 
+/// Batch invariance runs every length on the prefill route.
 Route decode_route() {
-  return route<Family::decode>("cuda.sm100.decode",
-                               "TMA and tcgen05, 128 rows a tile and split keys: short queries");
+  return route<Family::decode>(
+      "cuda.sm100.decode", "TMA and tcgen05, 128 rows a tile and split keys: short queries", {});
 }
 
 Route prefill_route() {
   return route<Family::prefill>(
-      "cuda.sm100.prefill", "TMA and tcgen05, 128 or 256 rows a tile: prompts and mixed batches");
+      "cuda.sm100.prefill", "TMA and tcgen05, 128 or 256 rows a tile: prompts and mixed batches",
+      kBatchInvariance);
 }
 
 Route wide_route() {
   return route<Family::wide>("cuda.sm100.wide",
-                             "tcgen05 for head sizes above 256, and for indices and extra");
+                             "tcgen05 for head sizes above 256, and for indices and extra",
+                             kBatchInvariance | kListedKeys | Features{Feature::fp8_bf16});
 }
 
 }  // namespace foveal::cuda::sm100

@@ -2,7 +2,7 @@
 
 #include "core/fail.hpp"
 #include "cuda/runtime/runtime.hpp"
-#include "cuda/schedule/variants.hpp"
+#include "cuda/schedule/route.hpp"
 #include "cuda/sm80/configs.hpp"
 #include "cuda/sm80/gather.hpp"
 
@@ -14,6 +14,9 @@ constexpr int kWarpThreads = 32;
 constexpr int kMostDecodeRows = 64;
 constexpr int kLongestShortSequence = 32;
 
+constexpr Features kServes =
+    kMasksAndScores | kRaggedBatches | kEveryFormat | Features{Feature::capped_key_bias};
+
 Refusal unavailable(Device device) {
   if (Refusal reason = absent(device)) return reason;
   if (gpu(device).architecture >= FOVEAL_OLDEST_ARCHITECTURE) return std::nullopt;
@@ -22,92 +25,73 @@ Refusal unavailable(Device device) {
                      gpu(device).name);
 }
 
+/// `Variant::tile` is a `WorkerConfig`'s number.
 template <Family F>
-Refusal declines(const Problem& p) {
-  if (p.indices) return "it does not gather keys through indices";
-  if (F != Family::prefill && p.batch_invariant) {
-    return "batch_invariant runs every length on the prefill route";
+struct Kernels : ScheduledKernels {
+  static Refusal declines(const Problem& p) {
+    if (F == Family::decode) return too_long_for_decoding(p, kMostDecodeRows);
+    if (F == Family::short_sequences &&
+        std::max(p.expected_queries, p.max_keys) > kLongestShortSequence) {
+      return fmt::format("it takes at most {} queries and keys", kLongestShortSequence);
+    }
+    return std::nullopt;
   }
-  const int longest =
-      p.q_offsets ? std::min(p.max_queries, p.q.token_count - p.batch + 1) : p.max_queries;
-  if (F == Family::decode && int64_t{longest} * p.group() > kMostDecodeRows) {
-    return fmt::format("it takes at most {} query rows for each key head", kMostDecodeRows);
+
+  static std::vector<int> tiles(const Problem& p) {
+    std::vector<int> numbers;
+    for (const WorkerConfig& config : configs_for(p, F)) numbers.push_back(config.number());
+    return numbers;
   }
-  if (F == Family::short_sequences && std::max(p.max_queries, p.max_keys) > kLongestShortSequence) {
-    return fmt::format("it takes at most {} queries and keys", kLongestShortSequence);
+
+  static TileShape tile_shape(const Problem& p, int tile) {
+    return sm80::tile_shape(p, WorkerConfig::numbered(tile), F);
   }
-  if (FOVEAL_SAMPLE_KERNELS && configs_for(p, F).empty()) {
-    return "this build has only a sample of its kernels";
+
+  /// The scheduler's estimate is of an ideal stream. These kernels start slower and stay a little
+  /// under it.
+  static double seconds(double estimated) {
+    constexpr double kShareOfIdeal = 0.94;
+    constexpr double kStartSeconds = 3e-6;
+    return estimated / kShareOfIdeal + kStartSeconds;
   }
-  return too_many_rows(p);
-}
 
-template <Family F>
-Tiles tiles_for(const Problem& p) {
-  Tiles tiles;
-  for (const WorkerConfig& config : configs_for(p, F))
-    tiles.emplace_back(config.number(), tile_shape(p, config, F));
-  return tiles;
-}
-
-/// The scheduler's estimate is of an ideal stream. These kernels start slower and stay a little
-/// under it.
-template <Family F>
-double cost(const Problem& p, const Context& /*context*/) {
-  constexpr double kShareOfIdeal = 0.94;
-  constexpr double kStartSeconds = 3e-6;
-  return best_variant(p, tiles_for<F>(p)).seconds / kShareOfIdeal + kStartSeconds;
-}
-
-template <Family F>
-size_t workspace_bytes(const Problem& p, Variant variant, const Context& /*context*/) {
-  return schedule_bytes(p, tile_shape(p, WorkerConfig::numbered(variant.tile), F), variant.splits);
-}
-
-/// The launches for the parts of a wide V share one schedule.
-template <Family F>
-void launch_variant(const Problem& p, Variant variant, std::byte* workspace,
-                    const Context& context) {
-  const DeviceScope scope(p.device);
-  const WorkerConfig config = WorkerConfig::numbered(variant.tile);
-  const int block_workers = workers_per_block(p, config, F);
-  const Schedule schedule =
-      begin_schedule(p, tile_shape(p, config, F), variant.splits, workspace, context);
-  for (int channel = 0; channel < p.dv; channel += kShapes[config.shape].dv) {
-    Arguments args = arguments_for(p, config, channel);
-    args.schedule = schedule;
-    const Grid grid{ceil_div(schedule.workers, block_workers),
-                    block_workers * config.warps * kWarpThreads, block_workers * args.worker_bytes};
-    launch(kernel_for(p, config.shape), &args, grid, p.device, context);
-    finish_schedule(args.problem, schedule, context);
+  /// The launches for the parts of a wide V share one schedule.
+  static void launch(const Problem& p, int tile, const Schedule& schedule, const Context& context) {
+    const WorkerConfig config = WorkerConfig::numbered(tile);
+    const int block_workers = workers_per_block(p, config, F);
+    for (int channel = 0; channel < p.dv; channel += kShapes[config.shape].dv) {
+      Arguments args = arguments_for(p, config, channel);
+      args.schedule = schedule;
+      const Grid grid{ceil_div(schedule.workers, block_workers),
+                      block_workers * config.warps * kWarpThreads,
+                      block_workers * args.worker_bytes};
+      cuda::launch(kernel_for(p, config.shape), &args, grid, p.device, context);
+      finish_schedule(args.problem, schedule, context);
+    }
   }
-}
+};
 
+/// Batch invariance runs every length on the prefill route.
 template <Family F>
 Route route(std::string_view name, std::string_view summary) {
-  return {
-      .name = name,
-      .summary = summary,
-      .evidence = Evidence::hardware,
-      .unavailable = unavailable,
-      .declines = declines<F>,
-      .cost = cost<F>,
-      .choose = [](const Problem& p,
-                   const Context&) { return best_variant(p, tiles_for<F>(p)).variant; },
-      .variants = [](const Problem& p, const Context&) { return all_variants(p, tiles_for<F>(p)); },
-      .workspace_bytes = workspace_bytes<F>,
-      .launch = launch_variant<F>,
-      .reads_scale_bytes = true};
+  return scheduled_route<Kernels<F>>(
+      {.name = name,
+       .summary = summary,
+       .evidence = Evidence::hardware,
+       .serves = F == Family::prefill ? kServes | kBatchInvariance : kServes,
+       .wrappers = {kOutputPass},
+       .unavailable = unavailable});
 }
 
-/// A warp spends about this long on a channel of a key or value.
-double gather_cost(const Problem& p, const Context& /*context*/) {
+Bid gather_bid(const Problem& p, const Context& /*context*/) {
+  if (!p.lists_keys()) return {"it needs indices or extra"};
+  // A warp spends about this long on a channel of a key or value.
   constexpr double kSecondsPerChannel = 4e-9;
   constexpr int kWarpsPerMultiprocessor = 24;
   const int64_t warps = int64_t{kWarpsPerMultiprocessor} * gpu(p.device).multiprocessors;
   const auto rounds = static_cast<double>(ceil_div(p.query_tokens() * p.heads, warps));
   const double keys = 1.0 + (p.indices ? p.index_count : p.max_keys) + p.extra.index_count;
-  return rounds * keys * (p.d + p.dv) * kSecondsPerChannel;
+  return {.seconds = rounds * keys * (p.d + p.dv) * kSecondsPerChannel, .variant = Variant{}};
 }
 
 }  // namespace
@@ -128,21 +112,17 @@ Route short_route() {
 }
 
 Route gather_route() {
-  return {
-      .name = "cuda.sm80.gather",
-      .summary = "a warp for each row, without tensor cores: keys listed in indices or extra",
-      .evidence = Evidence::hardware,
-      .unavailable = unavailable,
-      .declines =
-          [](const Problem& p) { return p.lists_keys() ? Refusal{} : "it needs indices or extra"; },
-      .cost = gather_cost,
-      .choose = [](const Problem&, const Context&) { return Variant{}; },
-      .variants = [](const Problem&, const Context&) { return std::vector{Variant{}}; },
-      .workspace_bytes = [](const Problem&, Variant, const Context&) { return size_t{0}; },
-      .launch = [](const Problem& p, Variant, std::byte*,
-                   const Context& context) { launch_gather(p, context); },
-      .reads_extra = true,
-      .reads_scale_bytes = true};
+  return {.name = "cuda.sm80.gather",
+          .summary = "a warp for each row, without tensor cores: keys listed in indices or extra",
+          .evidence = Evidence::hardware,
+          .serves = kServes | kBatchInvariance | kListedKeys,
+          .wrappers = {kOutputPass},
+          .unavailable = unavailable,
+          .bid = gather_bid,
+          .variants = [](const Problem&, const Context&) { return std::vector{Variant{}}; },
+          .workspace_bytes = [](const Problem&, Variant, const Context&) { return size_t{0}; },
+          .launch = [](const Problem& p, Variant, std::byte*,
+                       const Context& context) { launch_gather(p, context); }};
 }
 
 }  // namespace foveal::cuda::sm80

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/fail.hpp"
-#include "cuda/schedule/variants.hpp"
+#include "cuda/schedule/route.hpp"
 #include "cuda/sm90/kernels.hpp"
 
 namespace foveal::cuda::sm90 {
@@ -43,22 +43,6 @@ Kernel kernel_for(const Problem& p, int shape) {
   return kFinders[shape % FOVEAL_SM90_PARTS](shape, p.out.dtype, scores_of(p, kShapes[shape]));
 }
 
-TileShape tile_shape(const Problem& p, int index) {
-  const Shape& shape = kShapes[index];
-  const double flops = 2.0 * shape.slabs * kSlabRows * shape.block_keys * (shape.d + shape.dv);
-  const double bytes = 1.0 * stride_bytes(p.k.dtype) * shape.block_keys * (p.d + p.dv);
-  return {
-      .slab_rows = kSlabRows,
-      .slabs = shape.slabs,
-      .block_keys = shape.block_keys,
-      .key_alignment = p.page_table ? box_keys(p, shape.block_keys) : (p.bias ? kBiasAlignment : 1),
-      .workers = gpu(p.device).multiprocessors,
-      .block_seconds = std::max(flops / (shape.efficiency * kFlopRate), bytes / kLoadRate),
-      .tile_seconds = (shape.has_spare_queries() || shape.slabs == 1 ? 0.8e-6 : 3.3e-6) +
-                      shape.slabs * (shape.dv + shape.block_keys) * 2e-9,
-      .memory_share = 1};
-}
-
 Fp8 fp8_of(const Problem& p) {
   if (p.k.dtype != DType::fp8) return Fp8::none;
   return p.q.dtype == DType::fp8 ? Fp8::all : Fp8::cache;
@@ -76,92 +60,79 @@ bool has_coarse_scales(const Problem& p) {
   return is_by_row(p.q, p.d) && is_by_head(p.k, p.d) && is_by_head(p.v, p.dv);
 }
 
-/// The family's shapes for the smallest head sizes that hold the problem's.
-std::vector<int> shapes_for(const Problem& p, Family family) {
-  std::vector<int> found;
-  const auto width = [](int index) { return kShapes[index].d + kShapes[index].dv; };
-  for (int index = 0; index < std::ssize(kShapes); ++index) {
-    const Shape& shape = kShapes[index];
-    const bool fits = (shape.slabs == 1) == (family == Family::decode) && shape.fp8 == fp8_of(p) &&
-                      shape.d >= p.d && shape.dv >= p.dv &&
-                      kernel_for(p, index).function != nullptr;
-    if (!fits || (!found.empty() && width(index) > width(found.front()))) continue;
-    if (!found.empty() && width(index) < width(found.front())) found.clear();
-    found.push_back(index);
-  }
-  // The shape decides the order of the sums, so lengths must have no say in it.
-  if (p.batch_invariant && !found.empty()) return {found.front()};
-  return found;
-}
-
+/// `Variant::tile` is an index into `kShapes`.
 template <Family F>
-Refusal declines(const Problem& p) {
-  if (Refusal reason = misfit(p, F == Family::fp8)) return reason;
-  if (const int most = F == Family::fp8 ? kMaxFp8HeadSize : kMaxHeadSize;
-      std::max(p.d, p.dv) > most) {
-    return fmt::format("it needs head sizes up to {}, not {} and {}", most, p.d, p.dv);
-  }
-  if (!has_coarse_scales(p))
-    return "it needs at most one scale for each query and for each head of the cache";
-  if (p.batch_invariant && (p.k.scales || p.v.scales) && !p.page_table) {
-    // For a single key a scale for each token is one for each head, so a length would pick the
-    // route.
-    return "under batch_invariant it takes a scaled cache only if it is paged";
-  }
-  if (p.indices) return "it does not gather keys through indices";
-  if (F == Family::decode) {
-    if (p.batch_invariant) return "batch_invariant runs every length on the prefill route";
-    const int longest =
-        p.q_offsets ? std::min(p.max_queries, p.q.token_count - p.batch + 1) : p.max_queries;
-    if (int64_t{longest} * p.group() > kMaxDecodeRows) {
-      return fmt::format("it takes at most {} query rows for each key head", kMaxDecodeRows);
+struct Kernels : ScheduledKernels {
+  static Refusal declines(const Problem& p) {
+    if (Refusal reason = misfit(p, F == Family::fp8)) return reason;
+    if (const int most = F == Family::fp8 ? kMaxFp8HeadSize : kMaxHeadSize;
+        std::max(p.d, p.dv) > most) {
+      return fmt::format("it needs head sizes up to {}, not {} and {}", most, p.d, p.dv);
     }
+    if (!has_coarse_scales(p))
+      return "it needs at most one scale for each query and for each head of the cache";
+    if (p.batch_invariant && (p.k.scales || p.v.scales) && !p.page_table) {
+      // For a single key a scale for each token is one for each head, so a length would pick the
+      // route.
+      return "under batch_invariant it takes a scaled cache only if it is paged";
+    }
+    return F == Family::decode ? too_long_for_decoding(p, kMaxDecodeRows) : std::nullopt;
   }
-  if (shapes_for(p, F).empty()) return "this build has only a sample of its kernels";
-  return too_many_rows(p);
-}
+
+  /// The family's shapes for the smallest head sizes that hold the problem's.
+  static std::vector<int> tiles(const Problem& p) {
+    std::vector<int> found;
+    const auto width = [](int index) { return kShapes[index].d + kShapes[index].dv; };
+    for (int index = 0; index < std::ssize(kShapes); ++index) {
+      const Shape& shape = kShapes[index];
+      const bool fits = (shape.slabs == 1) == (F == Family::decode) && shape.fp8 == fp8_of(p) &&
+                        shape.d >= p.d && shape.dv >= p.dv &&
+                        kernel_for(p, index).function != nullptr;
+      if (!fits || (!found.empty() && width(index) > width(found.front()))) continue;
+      if (!found.empty() && width(index) < width(found.front())) found.clear();
+      found.push_back(index);
+    }
+    // The shape decides the order of the sums, so lengths must have no say in it.
+    if (p.batch_invariant && !found.empty()) return {found.front()};
+    return found;
+  }
+
+  static TileShape tile_shape(const Problem& p, int index) {
+    const Shape& shape = kShapes[index];
+    const double flops = 2.0 * shape.slabs * kSlabRows * shape.block_keys * (shape.d + shape.dv);
+    const double bytes = 1.0 * stride_bytes(p.k.dtype) * shape.block_keys * (p.d + p.dv);
+    return {.slab_rows = kSlabRows,
+            .slabs = shape.slabs,
+            .block_keys = shape.block_keys,
+            .key_alignment =
+                p.page_table ? box_keys(p, shape.block_keys) : (p.bias ? kBiasAlignment : 1),
+            .workers = gpu(p.device).multiprocessors,
+            .block_seconds = std::max(flops / (shape.efficiency * kFlopRate), bytes / kLoadRate),
+            .tile_seconds = (shape.has_spare_queries() || shape.slabs == 1 ? 0.8e-6 : 3.3e-6) +
+                            shape.slabs * (shape.dv + shape.block_keys) * 2e-9,
+            .memory_share = 1};
+  }
+
+  static void launch(const Problem& p, int tile, const Schedule& schedule, const Context& context) {
+    const Shape& shape = kShapes[tile];
+    TmaArguments arguments = describe(p, schedule, box_keys(p, shape.block_keys));
+    if (shape.has_spare_queries()) describe_output(arguments);
+    if (scores_of(p, shape) == Scores::biased) describe_bias(arguments);
+    const Kernel kernel = kernel_for(p, tile);
+    cuda::launch(kernel.function, &arguments,
+                 {schedule.workers, kernel.threads, kernel.shared_bytes}, p.device, context);
+    finish_schedule(p, schedule, context);
+  }
+};
 
 template <Family F>
-Tiles tiles_for(const Problem& p) {
-  Tiles tiles;
-  for (const int shape : shapes_for(p, F)) tiles.emplace_back(shape, tile_shape(p, shape));
-  return tiles;
-}
-
-size_t workspace_bytes(const Problem& p, Variant variant, const Context& /*context*/) {
-  return schedule_bytes(p, tile_shape(p, variant.tile), variant.splits);
-}
-
-void launch_variant(const Problem& p, Variant variant, std::byte* workspace,
-                    const Context& context) {
-  const DeviceScope scope(p.device);
-  const Schedule schedule =
-      begin_schedule(p, tile_shape(p, variant.tile), variant.splits, workspace, context);
-  const Shape& shape = kShapes[variant.tile];
-  TmaArguments arguments = describe(p, schedule, box_keys(p, shape.block_keys));
-  if (shape.has_spare_queries()) describe_output(arguments);
-  if (scores_of(p, shape) == Scores::biased) describe_bias(arguments);
-  const Kernel kernel = kernel_for(p, variant.tile);
-  launch(kernel.function, &arguments, {schedule.workers, kernel.threads, kernel.shared_bytes},
-         p.device, context);
-  finish_schedule(p, schedule, context);
-}
-
-template <Family F>
-Route route(std::string_view name, std::string_view summary) {
-  return {
-      .name = name,
-      .summary = summary,
-      .evidence = Evidence::hardware,
-      .unavailable = unavailable,
-      .declines = declines<F>,
-      .cost = [](const Problem& p,
-                 const Context&) { return best_variant(p, tiles_for<F>(p)).seconds; },
-      .choose = [](const Problem& p,
-                   const Context&) { return best_variant(p, tiles_for<F>(p)).variant; },
-      .variants = [](const Problem& p, const Context&) { return all_variants(p, tiles_for<F>(p)); },
-      .workspace_bytes = workspace_bytes,
-      .launch = launch_variant};
+Route route(std::string_view name, std::string_view summary, Features further) {
+  return scheduled_route<Kernels<F>>({.name = name,
+                                      .summary = summary,
+                                      .evidence = Evidence::hardware,
+                                      .serves = kMasksAndScores | kRaggedBatches | further,
+                                      .wrappers = {kOutputPass},
+                                      .unavailable = unavailable});
 }
 
 }  // namespace
@@ -174,17 +145,20 @@ Refusal unavailable(Device device) {
 
 Route prefill_route() {
   return route<Family::prefill>("cuda.sm90.prefill",
-                                "TMA and wgmma, 128 to 256 rows a tile: prompts and mixed batches");
+                                "TMA and wgmma, 128 to 256 rows a tile: prompts and mixed batches",
+                                kBatchInvariance);
 }
 
 Route fp8_route() {
   return route<Family::fp8>("cuda.sm90.fp8",
-                            "the prefill kernel over an fp8 cache, with 16-bit or fp8 queries");
+                            "the prefill kernel over an fp8 cache, with 16-bit or fp8 queries",
+                            kBatchInvariance | kFp8);
 }
 
+/// Batch invariance runs every length on the prefill route.
 Route decode_route() {
   return route<Family::decode>("cuda.sm90.decode",
-                               "TMA and wgmma, 64 rows a tile and split keys: short queries");
+                               "TMA and wgmma, 64 rows a tile and split keys: short queries", {});
 }
 
 }  // namespace foveal::cuda::sm90

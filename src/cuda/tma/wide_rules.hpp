@@ -26,7 +26,7 @@ bool shares_all_values(const Problem& p);
 /// and packed queries as if they were one sequence. It goes with `TileShape::has_equal_tiles`.
 Problem as_scheduled(Problem p);
 
-/// For `Route::transforms_output`.
+/// Whether the kernel can rotate and quantize this output itself.
 bool transforms_output(const Problem& p);
 
 /// A gathering kernel needs no maps of the keys, whose format TMA may not know.

@@ -1,8 +1,8 @@
 // The decomposed route on CUDA.
 #include "cuda/backend.hpp"
+#include "cuda/decomposed/route.hpp"
 #include "cuda/runtime/runtime.hpp"
 #include "decomposed/block.hpp"
-#include "decomposed/cuda.hpp"
 #include "decomposed/platform.hpp"
 
 namespace foveal::cuda {

@@ -1,0 +1,39 @@
+#include "core/validate.hpp"
+#include "core/wrapper.hpp"
+
+namespace foveal {
+namespace {
+
+class OutputPass final : public Passes {
+ public:
+  OutputPass(const Problem& p, Arena& arena) : p_(p), inner_(p) {
+    inner_.out = plain_output(p, float_dtype(p.q.dtype));
+    inner_.out.data = arena.take(p.query_tokens() * inner_.out.token_stride);
+    inner_.out_rotation = {};
+  }
+
+  [[nodiscard]] const Problem& inner() const override { return inner_; }
+
+  [[nodiscard]] double seconds(double inner_seconds) const override {
+    // Only enough to prefer a route that needs no such pass, among routes that are close.
+    constexpr double kPenalty = 1.2;
+    return kPenalty * inner_seconds;
+  }
+
+  void queue_after(const Context& context) const override {
+    const Transfer rows{inner_.out, p_.out, p_.dv, p_.out.dtype == DType::fp8};
+    backend_for(p_.device.kind).convert({p_.device, p_.heads, rows, p_.out_rotation}, context);
+  }
+
+ private:
+  const Problem& p_;
+  Problem inner_;
+};
+
+}  // namespace
+
+std::unique_ptr<Passes> output_pass(const Problem& p, Arena& arena) {
+  return p.transforms_output() ? std::make_unique<OutputPass>(p, arena) : nullptr;
+}
+
+}  // namespace foveal
