@@ -15,6 +15,7 @@ const ARRAY_TYPES = {
   f16: globalThis.Float16Array ?? Uint16Array,
   bf16: Uint16Array,
   int32: Int32Array,
+  fp8: Uint8Array,
 };
 const DTYPES = { Float32Array: "f32", Float16Array: "f16", Int32Array: "int32" };
 /** Enough cases for a route that accepts few of them. */
@@ -83,7 +84,7 @@ export class Foveal {
   async download({ buffer, shape, dtype = "f32", strides, offset = 0 }) {
     const Type = ARRAY_TYPES[dtype];
     if (!Type || strides) {
-      throw new TypeError("expected an array of f32, f16, bf16 or int32 without strides");
+      throw new TypeError("expected an array of f32, f16, bf16, fp8 or int32 without strides");
     }
     const count = shape.reduce((product, size) => product * size, 1);
     const lead = offset % 4;

@@ -3,20 +3,26 @@ through DLPack, so one build serves every version of PyTorch."""
 
 import ctypes
 import functools
-import inspect
 import math
-from typing import Any, Sequence  # noqa: UP035  (older schemas are inferred from this one only)
+from typing import Any, Sequence, cast  # noqa: UP035  (older schemas are inferred from this one only)
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 import foveal
-from foveal import _core
-
-Options = dict[str, Any]
+from foveal import Quantized, _core, _schema
+from foveal._schema import Options as Options
 
 _HALVES = (torch.float16, torch.bfloat16)
+#: A row of each format has some bytes of its own, and then blocks: (those, bytes, channels).
+_ROWS = {
+    "fp8": (0, 1, 1),
+    "q8_0": (0, 34, 32),
+    "q4_0": (0, 18, 32),
+    "nvfp4": (0, 1, 2),
+    "fp8_bf16": (64, 1, 1),
+}
 
 
 def refuse_dropout(name: str, probability: float) -> None:
@@ -33,30 +39,45 @@ def split_mask(attn_mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     return None, attn_mask
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, heads_first: bool = False) -> Any:
+def attend(q: Any, k: Any, v: Any, options: Options, heads_first: bool = False) -> Any:
     """`foveal.attention`, through the dispatcher if that has anything to do. Its round trip costs
     as much as four small calls. `heads_first` is the order of the result in memory."""
     if forward_ad._current_level >= 0:
         refuse_tangents(q, k, v, *options.values())
     if not _needs_dispatcher(q, k, v, options):
         return _compute(q, k, v, options, heads_first)
-    given = {name: value for name, value in options.items() if value is not None}
-    if isinstance(given.get("q_start"), Tensor):
-        given["q_starts"] = given.pop("q_start")
-    if not isinstance(window := given.get("window", ()), (tuple, list)):
-        if window < 1:
-            raise ValueError(f"window is {window}, expected at least 1")
-        given["window"] = (window - 1, window - 1)
-    out, lse = torch.ops.foveal.attention(q, k, v, heads_first, **given)
+    out = options.get("out")
+    given = _schema.flatten({**options, "q": q, "k": k, "v": v, "out": None})
+    if out is not None:
+        if torch.is_grad_enabled() and _require_grad(out, *given.values()):
+            raise RuntimeError("out is given and a tensor requires grad: use torch.no_grad()")
+        into = (out, None, None, None)
+        if isinstance(out, Quantized):
+            into = (out.data, out.format, out.scales, out.global_scale)
+        lse = torch.ops.foveal.attention_into(*into, **given)
+    elif format := given.get("out_format"):
+        data, scales, fitted, lse = torch.ops.foveal.quantized_attention(**given)
+        global_scale = given.get("out_global_scale", fitted if format == "nvfp4" else None)
+        out = Quantized(data, format, scales, global_scale)
+    else:
+        out, lse = torch.ops.foveal.attention(heads_first=heads_first, **given)
     return (out, lse) if given.get("return_lse") else out
 
 
-def _needs_dispatcher(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
+def _stored(x: Any) -> Any:
+    return x.data if isinstance(x, Quantized) else x
+
+
+def _needs_dispatcher(q: Any, k: Any, v: Any, options: Options) -> bool:
+    first = q if type(q) is Tensor else _stored(q)
     return bool(
         torch.compiler.is_compiling()
-        or not type(q) is type(k) is type(v) is Tensor
-        or q.is_meta
-        or torch.is_autocast_enabled("cpu" if q.is_cpu else "cuda")
+        or not (
+            type(q) is type(k) is type(v) is Tensor
+            or type(first) is type(_stored(k)) is type(_stored(v)) is Tensor
+        )
+        or first.is_meta
+        or torch.is_autocast_enabled("cpu" if first.is_cpu else "cuda")
         or torch.jit.is_tracing()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
@@ -64,20 +85,34 @@ def _needs_dispatcher(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool
     )
 
 
+def _tensors_in(inputs: Sequence[Any]) -> list[Tensor]:
+    found = []
+    for x in inputs:
+        if x is None:
+            continue
+        if isinstance(x, Tensor):
+            found.append(x)
+        elif isinstance(x, (tuple, list)):
+            found += _tensors_in(x)
+        elif isinstance(x, Quantized):
+            found += _tensors_in((x.data, x.scales, x.global_scale))
+    return found
+
+
 def _require_grad(*inputs: Any) -> bool:
-    return any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+    return any(x.requires_grad for x in _tensors_in(inputs))
 
 
 def refuse_tangents(*inputs: Any) -> None:
     """An operator's tangents would be dropped, and read as zeros."""
-    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in inputs):
+    if any(forward_ad.unpack_dual(x).tangent is not None for x in _tensors_in(inputs)):
         raise NotImplementedError("Foveal has no forward-mode derivative: it is for inference")
 
 
-def _compute(q: Tensor, k: Tensor, v: Tensor, options: Options, heads_first: bool) -> Any:
+def _compute(q: Any, k: Any, v: Any, options: Options, heads_first: bool) -> Any:
     if heads_first:
         options = {**options, "out": _empty_result(q, v, heads_first)}
-    if q.is_cpu:
+    if (q.data if type(q) is Quantized else q).is_cpu:
         options = {**options, "_threads": _pytorch_threads(torch.get_num_threads())}
     return foveal.attention(q, k, v, **options)
 
@@ -90,71 +125,89 @@ def _pytorch_threads(count: int) -> _core.OpenMpPool | None:
     return _core.OpenMpPool(address, count) if address else None
 
 
-def _attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    heads_first: bool = False,
-    scale: float | None = None,
-    causal: bool = False,
-    q_start: int | None = None,
-    q_starts: Tensor | None = None,
-    window: Sequence[int] | None = None,
-    key_ranges: Tensor | None = None,
-    kv_lengths: Tensor | None = None,
-    mask: Tensor | None = None,
-    bias: Tensor | None = None,
-    alibi: Tensor | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    q_offsets: Tensor | None = None,
-    kv_offsets: Tensor | None = None,
-    page_table: Tensor | None = None,
-    max_q: int | None = None,
-    indices: Tensor | None = None,
-    return_lse: bool = False,
-    batch_invariant: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """The operator, whose schema is this signature. `lse` is empty unless it is asked for."""
-    options = dict(locals())
-    for name in "q", "k", "v", "heads_first", "q_starts":
-        del options[name]
-    if q_starts is not None:
-        options["q_start"] = q_starts
-    result = _compute(q, k, v, options, heads_first)
-    return result if return_lse else (result, q.new_empty(0, dtype=torch.float32))
+def _run(arguments: tuple[Any, ...], **more: Any) -> tuple[Any, Tensor]:
+    """An operator's result, and an `lse` that is empty unless it is asked for."""
+    options = _schema.unflatten(arguments) | more
+    q, k, v = options.pop("q"), options.pop("k"), options.pop("v")
+    result = _compute(q, k, v, options, options.pop("heads_first", False))
+    if options.get("return_lse"):
+        return result[0], result[1]
+    return result, arguments[0].new_empty(0, dtype=torch.float32)
 
 
-def _empty_result(q: Tensor, v: Tensor, heads_first: bool) -> Tensor:
+def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return _run(arguments)
+
+
+def _quantized_attention(*arguments: Any) -> tuple[Tensor, ...]:
+    """The third result is the global scale that was fitted, or 1."""
+    out, lse = _run(arguments)
+    if out.global_scale is None or any(out.global_scale is x for x in arguments):
+        return out.data, out.scales, lse.new_ones(()), lse
+    return out.data, out.scales, out.global_scale, lse
+
+
+def _attention_into(
+    out: Tensor, format: str | None, scales: Tensor, global_scale: Tensor, *arguments: Any
+) -> Tensor:
+    return _run(arguments, out=Quantized(out, format, scales, global_scale) if format else out)[1]
+
+
+def _empty_result(q: Any, v: Any, heads_first: bool) -> Tensor:
+    dv = _stored(v).shape[-1]
+    if isinstance(v, Quantized):
+        own_bytes, block_bytes, block_channels = _ROWS[v.format]
+        dv = (dv - own_bytes) // block_bytes * block_channels
+    q, dtype = (q.data, torch.bfloat16) if isinstance(q, Quantized) else (q, q.dtype)
     if heads_first:
         batch, queries, heads, _ = q.shape
-        return q.new_empty((batch, heads, queries, v.shape[-1])).transpose(1, 2)
-    return q.new_empty((*q.shape[:-1], v.shape[-1]))
+        empty = q.new_empty((batch, heads, queries, dv), dtype=dtype).transpose(1, 2)
+    else:
+        empty = q.new_empty((*q.shape[:-1], dv), dtype=dtype)
+    return cast(Tensor, empty)
 
 
-def _attention_shapes(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    given = inspect.signature(_attention).bind(q, k, v, *options).arguments
-    lse = q.new_empty(q.shape[:-1] if given.get("return_lse") else 0, dtype=torch.float32)
-    return _empty_result(q, v, given.get("heads_first", False)), lse
+def _attention_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
+    given = _schema.unflatten(arguments)
+    out = _empty_result(given["q"], given["v"], given.get("heads_first", False))
+    return out, out.new_empty(out.shape[:-1] if given.get("return_lse") else 0, dtype=torch.float32)
 
 
-def _autocast_attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Any:
+def _quantized_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    given = _schema.unflatten(arguments)
+    plain, lse = _attention_shapes(*arguments)
+    *tokens, heads, dv = plain.shape
+    if given["out_format"] == "fp8":
+        data, scales = (*tokens, heads, dv), lse.new_empty((*tokens, heads, dv // 128))
+    else:
+        data, blocks = (*tokens, heads, dv // 2), (*tokens, heads, dv // 16)
+        if given.get("out_swizzle"):  # In tiles of 128 tokens by 4 scales.
+            blocks = ((math.prod(tokens) + 127) // 128 * ((heads * blocks[-1] + 3) // 4) * 512,)
+        scales = lse.new_empty(blocks, dtype=torch.uint8)
+    return lse.new_empty(data, dtype=torch.uint8), scales, lse.new_empty(()), lse
+
+
+def _autocast_attention(*arguments: Any) -> Any:
     """The result takes the autocast type. f32 biases, slopes and sinks keep their precision."""
+    given = dict(zip(_schema.NAMES, arguments, strict=False))
+    q, k = arguments[:2]
+    operands = [
+        name for name in ("q", "k", "v", "extra_k", "extra_v") if given.get(name) is not None
+    ]
     result_dtype = dtype = torch.get_autocast_dtype(q.device.type)
-    if not all(x.dtype in (torch.float32, *_HALVES) for x in (q, k, v)):
+    if not all(given[name].dtype in (torch.float32, *_HALVES) for name in operands):
         result_dtype = dtype = q.dtype
     elif math.prod(k.shape[:-2]) > math.prod(q.shape[:-2]):
         # More keys than queries may be a cache, whose copy would cost more than the attention.
-        dtype = k.dtype if k.dtype == v.dtype else torch.float32
-        q = q.to(dtype)
+        dtype = k.dtype if all(given[x].dtype == k.dtype for x in operands[1:]) else torch.float32
+        given["q"] = q.to(dtype)
     else:
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    rest = [
-        x.float() if isinstance(x, Tensor) and x.dtype in _HALVES and x.dtype != dtype else x
-        for x in options
-    ]
+        given |= {name: given[name].to(dtype) for name in operands}
+    for name, x in given.items():
+        if name not in operands and isinstance(x, Tensor) and x.dtype in _HALVES:
+            given[name] = x if x.dtype == dtype else x.float()
     with torch.autocast(q.device.type, enabled=False):
-        out, lse = torch.ops.foveal.attention(q, k, v, *rest)
+        out, lse = torch.ops.foveal.attention(*given.values())
     return (out if dtype == result_dtype else out.to(result_dtype)), lse
 
 
@@ -170,9 +223,10 @@ def _remember_shapes(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.shapes = [x.shape if isinstance(x, Tensor) else None for x in inputs]
 
 
-def _backward(ctx: Any, out_gradient: Tensor, lse_gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    incoming = next(x for x in gradients if x is not None and x.is_floating_point())
     return tuple(
-        _no_gradient(out_gradient, shape) if needed else None
+        _no_gradient(incoming, shape) if needed else None
         for needed, shape in zip(ctx.needs_input_grad, ctx.shapes, strict=False)
     )
 
@@ -215,16 +269,30 @@ def append(
     )
 
 
-_NAME = "foveal::attention"
+def _register(name: str, schema: str, compute: Any, shapes: Any) -> None:
+    """Piece by piece, since the checks that `custom_op` adds cost more than a small call."""
+    torch.library.define(name, schema, tags=torch.Tag.pt2_compliant_tag)
+    torch.library.impl(name, "default", compute)
+    torch.library.register_fake(name, shapes)
 
-# Registered piece by piece, since the checks that `custom_op` adds cost more than a small call.
-torch.library.define(
-    _NAME,
-    torch.library.infer_schema(_attention, mutates_args=()),
-    tags=torch.Tag.pt2_compliant_tag,
+
+_register(
+    "foveal::attention", f"({_schema.ARGUMENTS}) -> (Tensor, Tensor)", _attention, _attention_shapes
 )
-torch.library.impl(_NAME, "default", _attention)
-torch.library.impl(_NAME, ("AutocastCPU", "AutocastCUDA"), _autocast_attention)
-torch.library.register_fake(_NAME, _attention_shapes)
-torch.library.register_autograd(_NAME, _backward, setup_context=_remember_shapes)
+_register(
+    "foveal::quantized_attention",
+    f"({_schema.ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _quantized_attention,
+    _quantized_shapes,
+)
+_register(
+    "foveal::attention_into",
+    "(Tensor(a!) into, str? into_format, Tensor(b!)? into_scales, Tensor? into_global_scale, "
+    f"{_schema.ARGUMENTS}) -> Tensor",
+    _attention_into,
+    lambda *arguments: _attention_shapes(*arguments[4:])[1],
+)
+torch.library.impl("foveal::attention", ("AutocastCPU", "AutocastCUDA"), _autocast_attention)
+for _name in "foveal::attention", "foveal::quantized_attention":
+    torch.library.register_autograd(_name, _backward, setup_context=_remember_shapes)
 _no_gradient.register_fake(lambda incoming, shape: incoming.new_empty(shape))

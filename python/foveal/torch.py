@@ -1,49 +1,34 @@
 """Foveal as a PyTorch operator. docs/torch.md is its manual."""
 
+import inspect
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+import foveal
 from foveal._operators import attend, refuse_dropout, split_mask
 
 __all__ = ["attention", "scaled_dot_product_attention"]
 
 
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    scale: float | None = None,
-    causal: bool = False,
-    q_start: int | Tensor | None = None,
-    window: int | tuple[int, int] | None = None,
-    key_ranges: Tensor | None = None,
-    mask: Tensor | None = None,
-    bias: Tensor | None = None,
-    alibi: Tensor | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    kv_lengths: Tensor | None = None,
-    q_offsets: Tensor | None = None,
-    kv_offsets: Tensor | None = None,
-    page_table: Tensor | None = None,
-    max_q: int | None = None,
-    indices: Tensor | None = None,
-    return_lse: bool = False,
-    batch_invariant: bool = False,
-) -> Any:
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _typed_as(model: _Function) -> Callable[[Any], _Function]:
+    def decorate(function: Any) -> _Function:
+        function.__signature__ = inspect.signature(model)
+        return cast(_Function, function)
+
+    return decorate
+
+
+@_typed_as(foveal.attention)
+def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
     """`foveal.attention`, with the same layout and options, as an operator that PyTorch can
     compile, export and autocast."""
-    options = {
-        "scale": scale, "causal": causal, "q_start": q_start, "window": window,
-        "key_ranges": key_ranges, "mask": mask, "bias": bias, "alibi": alibi, "softcap": softcap,
-        "sinks": sinks, "kv_lengths": kv_lengths, "q_offsets": q_offsets, "kv_offsets": kv_offsets,
-        "page_table": page_table, "max_q": max_q, "indices": indices, "return_lse": return_lse,
-        "batch_invariant": batch_invariant,
-    }  # fmt: skip
     return attend(q, k, v, options)
 
 

@@ -23,6 +23,39 @@ def assert_wrote(path, **options):
     np.testing.assert_allclose(np.load(path), foveal.reference(Q, K, V, **options), atol=1e-5)
 
 
+def test_the_parts_of_a_tuple_are_arrays_of_their_own(cli):
+    listed = np.broadcast_to(np.int32([1, 7]), (2, 5, 2))
+    cos, sin = Q[:, :, 0, :2], Q[:, :, 1, :2]
+    extra = {"extra_k": V, "extra_v": K, "extra_indices": listed}
+    np.savez("extra.npz", **QKV, **extra, out_rotary_cos=cos, out_rotary_sin=sin)
+    assert cli("run", "extra.npz", "-o", "out.npy", "--check").status == 0
+    assert_wrote("out.npy", extra=(V, K, listed), out_rotary=(cos, sin))
+
+    np.savez("bias.npz", **QKV, b=V[0, 0])
+    assert cli("run", "bias.npz", "--qkv-bias-v", "b", "-o", "out.npy", "--check").status == 0
+    assert_wrote("out.npy", qkv_bias=(None, None, V[0, 0]))
+    cli("run", "bias.npz", "--extra-k", "k").assert_refused("--extra-indices")
+
+
+@pytest.mark.parametrize(
+    ("format", "flags", "options"),
+    [
+        ("fp8", [], {}),
+        ("nvfp4", ["--out-global-scale", 300], {"out_global_scale": np.array(300, "f")}),
+    ],
+)
+def test_a_quantized_output_is_written_with_its_scales(cli, format, flags, options):
+    v = np.tile(V, 16)
+    np.savez("in.npz", q=Q, k=K, v=v)
+    assert cli("run", "in.npz", "--out-format", format, *flags, "--check").status == 0
+    expected = foveal.attention(Q, K, v, out_format=format, **options)
+    with np.load("foveal-out.npz") as written:
+        np.testing.assert_array_equal(written["out"], expected.data)
+        np.testing.assert_array_equal(written["out_scales"], expected.scales)
+        assert written.get("out_global_scale") == options.get("out_global_scale")
+    cli("run", "in.npz", "--out-format", format, "-o", "out.npy").assert_refused("--out-format")
+
+
 def test_no_file_checks_the_shipped_capture(cli):
     outcome = cli()
     assert outcome.status == 0

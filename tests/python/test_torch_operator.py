@@ -18,6 +18,8 @@ from torch_support import (
 
 import foveal
 import foveal.torch
+from foveal._options import KINDS
+from foveal._schema import flatten
 from foveal.flash_attn import flash_attn_with_kvcache
 from foveal.onnx import multi_head_attention
 from foveal.torch import attention, scaled_dot_product_attention
@@ -40,13 +42,93 @@ def calls(device):
         (q, k, v, {"indices": ranges}),
         (*flat, {**packed, "kv_offsets": ints([0, 8, 18], device), "return_lse": True}),
         (flat[0], k, v, {**packed, **pages}),
+        (q, k, v, {"extra": (v, k, ranges), "out_rotary": (q[:, :, 0, :4], q[:, :, 1, :4])}),
+        (q, k, v, {"qkv_bias": (q[0, 0], None, v[0, 0]), "backend": device.partition(":")[0]}),
     ]
+
+
+def wide_qkv(device):
+    """Every format can hold this head size."""
+    return [randn(2, n, heads, 128, device=device) for n, heads in ((5, 4), (9, 2), (9, 2))]
+
+
+def quantized_calls(device):
+    q, k, v = wide_qkv(device)
+    listed = ints([1, 7], device).expand(2, 5, 2)
+    fp8 = [foveal.quantize(x, "fp8") for x in (q, k, v)]
+    return [
+        *((q, k, foveal.quantize(v, f), {}) for f in ("q8_0", "q4_0", "nvfp4", "fp8_bf16")),
+        (*fp8, {"return_lse": True}),
+        (q, k, v, {"extra": (*fp8[1:], listed)}),
+        (q, k, v, {"out_format": "fp8", "return_lse": True}),
+        (q, k, v * 1e4, {"out_format": "nvfp4"}),
+        (q, k, v, {"out_format": "nvfp4", "out_swizzle": True}),
+        (q, k, v, {"out_format": "nvfp4", "out_global_scale": q.new_full((), 300)}),
+    ]
+
+
+def numbers(result):
+    if isinstance(result, tuple):
+        return [numbers(part) for part in result]
+    if isinstance(result, foveal.Quantized):
+        return [result.data, result.scales, foveal.dequantize(result)]
+    return result
+
+
+def test_the_calls_have_every_option():
+    given = {name for *_, options in calls("cpu") + quantized_calls("cpu") for name in options}
+    assert KINDS.keys() - given == {"route"}
+
+
+@on_each_device
+def test_quantized_arrays_and_outputs_are_traced(device):
+    for *operands, options in quantized_calls(device):
+        expected = numbers(foveal.attention(*operands, **options))
+        for function in attention, compiled(attention, device):
+            torch.testing.assert_close(numbers(function(*operands, **options)), expected)
+        flat = flatten({**dict(zip("qkv", operands, strict=True)), **options})
+        name = "quantized_attention" if "out_format" in options else "attention"
+        checks = ("test_schema", "test_faketensor")
+        torch.library.opcheck(getattr(torch.ops.foveal, name).default, (), flat, test_utils=checks)
+
+
+@on_each_device
+def test_a_traced_call_writes_into_out(device):
+    q, k, v = wide_qkv(device)
+    step = foveal.Step()
+
+    def layer(out):
+        return attention(q, k, v, out=out, return_lse=True, step=step)[1]
+
+    for make in torch.zeros_like, lambda x: foveal.attention(x, k, 0 * v, out_format="fp8"):
+        expected, out = make(q), make(q)
+        lse = foveal.attention(q, k, v, out=expected, return_lse=True)[1]
+        torch.testing.assert_close(compiled(layer, device)(out), lse)
+        torch.testing.assert_close(numbers(out), numbers(expected))
+    with pytest.raises(RuntimeError, match="requires grad"):
+        attention(q.clone().requires_grad_(), k, v, out=torch.empty_like(q))
+
+
+def test_a_gradient_inside_a_tuple_is_not_dropped():
+    q, k, v = qkv()
+    out = attention(q, k, v, qkv_bias=(q[0, 0].clone().requires_grad_(), None, None))
+    with pytest.raises(NotImplementedError, match="no backward"):
+        out.sum().backward()
+
+
+def test_autocast_takes_the_extra_segment_along():
+    q, k, v = qkv(2, 9, 9)
+    listed = ints([1, 7]).expand(2, 9, 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = attention(q, k, v, extra=(v, k, listed))
+    q, k, v = (x.bfloat16() for x in (q, k, v))
+    assert torch.equal(out, foveal.attention(q, k, v, extra=(v, k, listed)))
 
 
 @on_each_device
 def test_options_mean_what_they_do_in_the_library(device):
-    traced = compiled(attention, device)
     for *operands, options in calls(device):
+        traced = compiled(attention, device)
         expected = foveal.attention(*operands, **options)
         torch.testing.assert_close(attention(*operands, **options), expected)
         torch.testing.assert_close(traced(*operands, **options), expected)

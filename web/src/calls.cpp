@@ -16,22 +16,6 @@ namespace {
 
 using enum DType;
 
-constexpr std::pair<std::string_view, std::optional<Tensor> Call::*> kArrayOptions[]{
-    {"key_ranges", &Call::key_ranges},
-    {"mask", &Call::mask},
-    {"bias", &Call::bias},
-    {"alibi", &Call::alibi},
-    {"sinks", &Call::sinks},
-    {"kv_lengths", &Call::kv_lengths},
-    {"q_offsets", &Call::q_offsets},
-    {"kv_offsets", &Call::kv_offsets},
-    {"page_table", &Call::page_table},
-    {"indices", &Call::indices},
-    {"k_scales", &Call::k_scales},
-    {"v_scales", &Call::v_scales},
-    {"out", &Call::out},
-    {"lse", &Call::lse}};
-
 bool is_absent(const val& value) { return value.isUndefined() || value.isNull(); }
 
 void expect_type(bool is_right, std::string_view name, std::string_view expected) {
@@ -68,11 +52,12 @@ std::vector<int64_t> to_integers(std::string_view name, const val& values) {
 
 DType to_dtype(std::string_view label, const val& value) {
   const std::string given = is_absent(value) ? "f32" : to_text(label, value);
-  for (const DType dtype : {f32, f16, bf16, i32, boolean, fp8, q8_0, q4_0}) {
+  for (const DType dtype : {f32, f16, bf16, i32, boolean, fp8, q8_0, q4_0, nvfp4, fp8_bf16, e8m0}) {
     if (name(dtype) == given) return dtype;
   }
   fail(ErrorKind::invalid_type,
-       "{} is '{}', expected f32, f16, bf16, int32, bool, fp8, q8_0 or q4_0", label, given);
+       "{} is '{}', expected f32, f16, bf16, int32, bool, fp8, q8_0, q4_0, nvfp4, fp8_bf16 or e8m0",
+       label, given);
 }
 
 class Request {
@@ -140,48 +125,69 @@ class Request {
   }
 
   void read_option(const std::string& name, const val& value) {
-    if (name == "causal") {
-      call.causal = to_flag(name, value);
-    } else if (name == "return_lse") {
-      return_lse = to_flag(name, value);
-    } else if (name == "batch_invariant") {
-      call.batch_invariant = to_flag(name, value);
-    } else if (name == "scale" || name == "softcap") {
-      (name == "scale" ? call.scale : call.softcap) = to_real(name, value);
-    } else if (name == "route") {
-      call.route = to_text(name, value);
-    } else if (name == "max_q") {
-      call.max_q = to_integer(name, value);
-    } else if (name == "q_start" && value.isNumber()) {
-      call.q_start = to_integer(name, value);
-    } else if (name == "q_start") {
-      call.q_start = view(name, value);
-    } else if (name == "window" && value.isArray()) {
-      expect_type(value["length"].as<int>() == 2, name, "an integer or two");
-      call.window = {to_integer(name, value[0]), to_integer(name, value[1])};
-    } else if (name == "window") {
-      call.window = Window::of(to_integer(name, value));
-    } else if (name == "qkv_bias") {
-      expect_type(value.isArray() && value["length"].as<int>() == 3, name, "[bq, bk, bv]");
-      const auto part = [&](int n) {
-        return is_absent(value[n]) ? std::nullopt : std::optional(view(name, value[n]));
-      };
-      call.qkv_bias = {part(0), part(1), part(2)};
-    } else {
-      const auto* option =
-          std::ranges::find(kArrayOptions, name, [](const auto& each) { return each.first; });
-      if (option == std::end(kArrayOptions)) {
-        fail(ErrorKind::invalid_type, "'{}' is not an option of attention", name);
-      }
-      call.*option->second = view(name, value);
-    }
+    bool is_known = false;
+    const auto read_if_named = [&](const Option& option, auto& field) {
+      if (option.name != name) return;
+      is_known = true;
+      read(name, value, field);
+    };
+    for_each_option(read_if_named, call);
+    read_if_named({"out"}, call.out);
+    read_if_named({"out_scales"}, call.out_scales);
+    read_if_named({"lse"}, call.lse);
+    read_if_named({"return_lse"}, return_lse);
+    if (!is_known) fail(ErrorKind::invalid_type, "'{}' is not an option of attention", name);
+  }
+
+  // Each of these reads one kind of option.
+  using Name = std::string_view;
+  void read(Name name, const val& value, bool& flag) { flag = to_flag(name, value); }
+  void read(Name name, const val& value, double& real) { real = to_real(name, value); }
+  void read(Name name, const val& value, int64_t& integer) { integer = to_integer(name, value); }
+  void read(Name name, const val& value, std::string& text) { text = to_text(name, value); }
+  void read(Name name, const val& value, DType& dtype) { dtype = to_dtype(name, value); }
+  void read(Name name, const val& value, Tensor& array) { array = view(name, value); }
+  template <class T>
+  void read(Name name, const val& value, std::optional<T>& field) {
+    if (!is_absent(value)) read(name, value, field.emplace());
+  }
+  void read(Name name, const val& value, decltype(Call::q_start)& q_start) {
+    if (value.isNumber()) return read(name, value, q_start.emplace<int64_t>());
+    read(name, value, q_start.emplace<Tensor>());
+  }
+  void read(Name name, const val& value, Window& window) {
+    if (value.isArray())
+      return read_items(name, value, "an integer or two", window.before, window.after);
+    window = Window::of(to_integer(name, value));
+  }
+  void read(Name name, const val& value, Cache& cache) {
+    read(name, value, cache.data);
+    read(name, value["scales"], cache.scales);
+    read(name, value["global_scale"], cache.global_scale);
+  }
+  void read(Name name, const val& value, Segment& extra) {
+    read_items(name, value, "[k, v, indices]", extra.k, extra.v, extra.indices);
+  }
+  void read(Name name, const val& value, QkvBias& bias) {
+    read_items(name, value, "[bq, bk, bv]", bias.q, bias.k, bias.v);
+  }
+  void read(Name name, const val& value, OutRotary& rotary) {
+    read_items(name, value, "[cos, sin]", rotary.cos, rotary.sin);
+  }
+
+  template <class... Fields>
+  void read_items(Name name, const val& items, std::string_view expected, Fields&... fields) {
+    expect_type(items.isArray() && items["length"].as<size_t>() == sizeof...(fields), name,
+                expected);
+    int index = 0;
+    (read(name, items[index++], fields), ...);
   }
 
   std::vector<Borrowed> borrowed_;
 };
 
 val new_array(DType dtype, std::span<const int64_t> shape) {
-  const int64_t bytes = Tensor::contiguous(nullptr, dtype, shape).elements() * stride_bytes(dtype);
+  const int64_t bytes = extent_of(Tensor::contiguous(nullptr, dtype, shape)).end;
   if (const uint64_t most = webgpu::facts_of(kDevice).buffer_bytes; std::cmp_greater(bytes, most)) {
     fail(ErrorKind::out_of_memory, "the result needs {} bytes, and this device's buffers hold {}",
          bytes, most);
@@ -197,15 +203,21 @@ val call_attention(const val& q, const val& k, const val& v, const val& options)
   return guarded([&] {
     Request request(q, k, v, options);
     Call& call = request.call;
-    const Tensor layout = result_layout(call);
-    const val out = call.out ? options["out"] : new_array(layout.dtype, layout.sizes());
+    CheckedCall checked(call);
+    const Tensor layout = checked.result_layout();
+    val out = call.out ? options["out"] : new_array(layout.dtype, layout.sizes());
     call.out = request.view("out", out);
+    if (call.out_format && !call.out_scales && is_absent(options["out"])) {
+      const Tensor scales = scales_layout(layout);
+      out.set("scales", new_array(scales.dtype, scales.sizes()));
+      call.out_scales = request.view("out_scales", out["scales"]);
+    }
     val lse = options["lse"];
     if (request.return_lse && !call.lse) {
       lse = new_array(f32, layout.sizes().first(layout.rank - 1));
       call.lse = request.view("lse", lse);
     }
-    attention(call);
+    std::move(checked).attention();
     return request.return_lse ? val::array(std::vector{out, lse}) : out;
   });
 }

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foveal import _options
 from foveal.bench.dtypes import DTYPES, short_name
 
 _INT32 = np.iinfo(np.int32)
@@ -89,17 +90,25 @@ def switch(name: str, array: NDArray[Any]) -> bool:
     return bool(array.item())
 
 
-OPTIONS: dict[str, Callable[[str, NDArray[Any]], Any]] = {
-    **dict.fromkeys(("causal", "batch_invariant"), switch),
-    **dict.fromkeys(("scale", "softcap"), number),
-    "window": window,
-    "q_start": q_start,
-    "key_ranges": positions,
-    "mask": mask,
-    **dict.fromkeys(("bias", "alibi", "sinks"), scores),
-    **dict.fromkeys(("kv_lengths", "q_offsets", "kv_offsets", "page_table", "indices"), integers),
-    "max_q": count,
-}
+def _for_option(name: str, kind: str) -> Callable[[str, NDArray[Any]], Any]:
+    by_kind: dict[str, Callable[[str, NDArray[Any]], Any]] = {
+        "flag": switch,
+        "real": number,
+        "integer": count,
+        "position": q_start,
+        "window": window,
+    }
+    by_dtypes = {"int32": integers, "bool": mask}
+    return by_kind.get(kind) or by_dtypes.get(_options.DTYPES[name], scores)
+
+
+#: What converts each option of `foveal.attention` that is made of numbers, or each part of it.
+OPTIONS = {
+    part: _for_option(name, kind)
+    for name, kind in _options.KINDS.items()
+    if kind not in ("text", "format")
+    for part in _options.PARTS.get(name, [name])
+} | {"key_ranges": positions, "extra_indices": integers}
 
 
 def _is_float(array: NDArray[Any]) -> bool:

@@ -54,17 +54,18 @@ def execute(options: argparse.Namespace) -> int:
                 "", f"{verdict.route} {'lost' if verdict.accepts else 'declined'}: {verdict.reason}"
             )
 
-    arrays, times = _compute(call, placement, options.return_lse)
+    result, times = _compute(call, placement, options.return_lse)
     say("time", run_summary.speed(call, statistics.median(times), len(times), plan.device))
     if options.check or uses_capture:
-        passed, verdict_line = run_summary.check(call, arrays["out"])
+        passed, verdict_line = run_summary.check(call, result["out"])
         say("check", verdict_line)
         if not passed:
             say("output", "none is written")
             return 1
+    arrays = _arrays_of(result)
     if options.layout == "bhsd":
         tokens = call.q.ndim - 3
-        arrays = {name: array.swapaxes(tokens, tokens + 1) for name, array in arrays.items()}
+        arrays = {n: a.swapaxes(tokens, tokens + 1) if a.ndim else a for n, a in arrays.items()}
     array_files.write_arrays(output, arrays)
     contents = (
         f"{name} {short_name(array_files.stored_dtype(output, a.dtype).name)} {list(a.shape)}"
@@ -104,11 +105,12 @@ def _refuse_head_major(call: Operands) -> None:
 def _output_path(options: argparse.Namespace, inputs: list[Path]) -> Path:
     """Checked before computing, so that a long run does not end in a typing mistake."""
     usual = array_files.format_of(inputs[0])
-    if usual == ".npy" and options.return_lse:
+    adds_arrays = "--out-format" if options.out_format else options.return_lse and "--return-lse"
+    if usual == ".npy" and adds_arrays:
         usual = ".npz"
     path: Path = options.output or Path(f"foveal-out{usual}")
-    if array_files.format_of(path) == ".npy" and options.return_lse:
-        raise ValueError(f"{path} holds one array: with --return-lse write a .npz or .safetensors")
+    if array_files.format_of(path) == ".npy" and adds_arrays:
+        raise ValueError(f"{path} holds one array: with {adds_arrays} write a .npz or .safetensors")
     if path.is_dir():
         raise ValueError(f"cannot write {path}: it is a folder")
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
@@ -120,7 +122,7 @@ def _output_path(options: argparse.Namespace, inputs: list[Path]) -> Path:
 
 def _compute(
     call: Operands, placement: dict[str, Any], return_lse: bool
-) -> tuple[dict[str, NDArray[Any]], list[float]]:
+) -> tuple[dict[str, Any], list[float]]:
     """Repeats a short call, since the first one also starts threads and loads code."""
     times: list[float] = []
     while sum(times) < _TIMING_SECONDS and len(times) < _MOST_CALLS:
@@ -129,5 +131,11 @@ def _compute(
             call.q, call.k, call.v, **call.options, **placement, return_lse=return_lse
         )
         times.append(time.perf_counter() - start)
-    arrays = result if return_lse else [result]
-    return dict(zip(("out", "lse"), map(np.asarray, arrays), strict=False)), times
+    return dict(zip(("out", "lse"), result if return_lse else [result], strict=False)), times
+
+
+def _arrays_of(result: dict[str, Any]) -> dict[str, NDArray[Any]]:
+    if isinstance(out := result["out"], foveal.Quantized):
+        scales = {"out_scales": out.scales, "out_global_scale": out.global_scale}
+        result = result | {"out": out.data} | scales
+    return {name: np.asarray(array) for name, array in result.items() if array is not None}

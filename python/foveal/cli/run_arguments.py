@@ -7,23 +7,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foveal import _options
 from foveal.bench.dtypes import DTYPES, short_name
 from foveal.bench.operands import Operands
 from foveal.cli import conversions, shared
 from foveal.cli.sources import QKV, Sources, flag
 
-_SWITCHES = {
+_METAVARS = {"real": "X", "integer": "N", "position": "P", "window": "W"}
+_EXTRA = ("extra_k", "extra_v")
+_HELP = {
     "causal": "a query sees no later key; the last query is aligned with the last key",
     "batch_invariant": "make a query's bits independent of the rest of the call",
-}
-_VALUES = {
-    "scale": ("X", "multiplies each dot product (default: d ** -0.5)"),
-    "softcap": ("C", "turns a score s into C * tanh(s / C)"),
-    "window": ("W", "keep keys closer than W, or give BEFORE,AFTER"),
-    "q_start": ("P", "the position of query 0, one number or [b] (default: sk - sq)"),
-    "max_q": ("N", "an upper bound on the queries of a packed sequence"),
-}
-_ARRAYS = {
+    "scale": "multiplies each dot product (default: d ** -0.5)",
+    "softcap": "turns a score s into X * tanh(s / X)",
+    "window": "keep keys closer than W, or give BEFORE,AFTER",
+    "q_start": "the position of query 0, one number or [b] (default: sk - sq)",
+    "max_q": "the longest packed sequence to plan for",
     "q": "[b, sq, h, d], or [total_q, h, d] with --q-offsets",
     "k": "[b, sk, hkv, d], [total_k, hkv, d] or [pages, page, hkv, d]",
     "v": "as k, with any head size",
@@ -37,6 +36,15 @@ _ARRAYS = {
     "q_offsets": "[b + 1]: where each sequence starts in a packed q",
     "kv_offsets": "[b + 1]: the same for packed k and v",
     "page_table": "[b, n]: each sequence's pages",
+    "extra_k": "more keys under the same softmax, laid out as k",
+    "extra_v": "their values",
+    "extra_indices": "[b, sq, n]: those of them that a query sees",
+    "qkv_bias_q": "[h, d]: counts as added to every token of q",
+    "qkv_bias_k": "[hkv, d]: the same for k",
+    "qkv_bias_v": "[hkv, dv]: the same for v",
+    "out_rotary_cos": "[b, sq, r / 2]: a rotary embedding to undo on the output",
+    "out_rotary_sin": "its sines",
+    "out_global_scale": "one number: the global scale of an nvfp4 output",
 }
 
 
@@ -67,18 +75,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["bshd", "bhsd"],
         help="the axes of q, k, v and the output (default: bshd; PyTorch's SDPA has bhsd)",
     )
-    group = parser.add_argument_group("options of the call")
-    for name, text in _SWITCHES.items():
-        group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
-    for name, (metavar, text) in _VALUES.items():
-        group.add_argument(flag(name), metavar=metavar, help=text)
-    group = parser.add_argument_group(
+    values = parser.add_argument_group("options of the call")
+    arrays = parser.add_argument_group(
         "arrays",
         "An input array that is named after an argument is used without a flag. ARRAY is another "
         "input array's name, a file, FILE:NAME, or numbers such as 3,5.",
     )
-    for name, text in _ARRAYS.items():
-        group.add_argument(flag(name), metavar="ARRAY", help=text)
+    for name in *QKV, *conversions.OPTIONS:
+        kind, text = _options.KINDS.get(name, "array"), _HELP.get(name)
+        if kind == "flag":
+            values.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
+        elif kind in _METAVARS:
+            values.add_argument(flag(name), metavar=_METAVARS[kind], help=text)
+        else:
+            arrays.add_argument(flag(name), metavar="ARRAY", help=text)
+    values.add_argument(
+        "--out-format", choices=["fp8", "nvfp4"], help="write the output's codes and scales"
+    )
     shared.add_placement_arguments(parser, "cpu")
 
 
@@ -104,14 +117,31 @@ def read_call(options: argparse.Namespace, sources: Sources) -> Operands:
         return conversions.operand(name, array, options.dtype)
 
     q, k, v = map(read_operand, QKV)
-    if not q.dtype == k.dtype == v.dtype:
+    arrays = {name: a for name in conversions.OPTIONS if (a := read(name)) is not None}
+    extra = {n: conversions.operand(n, arrays.pop(n), options.dtype) for n in _EXTRA if n in arrays}
+    if any(cache.dtype != q.dtype for cache in (k, v, *extra.values())):
         q = q.astype(np.float32)  # Only f32 queries go with a cache of another type.
-    arrays = {name: read(name) for name in conversions.OPTIONS}
-    given = {n: conversions.OPTIONS[n](n, a) for n, a in arrays.items() if a is not None}
+    given = extra | {name: conversions.OPTIONS[name](name, a) for name, a in arrays.items()}
+    _options.join_parts(given)
+    for name in given.keys() & {"extra", "out_rotary"}:
+        if any(part is None for part in given[name]):
+            flags = ", ".join(map(flag, _options.PARTS[name]))
+            raise ValueError(f"{name} is given in part, expected all of {flags}")
+    if "out_global_scale" in given:
+        given["out_global_scale"] = given["out_global_scale"].squeeze()
+    if options.out_format:
+        given["out_format"] = options.out_format
     call = Operands(q, k, v, given)
     return swap_layout(call) if options.layout == "bhsd" else call
 
 
 def swap_layout(call: Operands) -> Operands:
-    q, k, v = (a.swapaxes(-3, -2) if a.ndim > 2 else a for a in (call.q, call.k, call.v))
-    return Operands(q, k, v, call.options)
+    def swapped(*arrays: NDArray[Any]) -> list[NDArray[Any]]:
+        return [a.swapaxes(-3, -2) if a.ndim > 2 else a for a in arrays]
+
+    options = dict(call.options)
+    if "extra" in options:
+        k, v, indices = options["extra"]
+        options["extra"] = (*swapped(k, v), indices)
+    q, k, v = swapped(call.q, call.k, call.v)
+    return Operands(q, k, v, options)

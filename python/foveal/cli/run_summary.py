@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import foveal
-from foveal import _core
+from foveal import _core, _options
 from foveal.bench.check import Check
 from foveal.bench.dtypes import short_name
 from foveal.bench.operands import Operands
@@ -38,7 +38,7 @@ def describe(call: Operands) -> str:
     ]
     for name, value in call.options.items():
         if value is not False:
-            bare = value is True or isinstance(value, np.ndarray)
+            bare = value is True or isinstance(value, np.ndarray) or name in _options.PARTS
             parts.append(name if bare else f"{name} {value}")
     return ", ".join(parts)
 
@@ -52,7 +52,7 @@ def route(plan: foveal.Explanation) -> str:
 def speed(call: Operands, seconds: float, calls: int, device: str) -> str:
     parts = [duration(seconds)]
     # These hide keys one by one, so the work that is left is not known from the shapes.
-    if not call.options.keys() & {"mask", "key_ranges", "indices"}:
+    if not call.options.keys() & {"mask", "key_ranges", "indices", "extra"}:
         parts.append(flop_rate(_flops(call) / seconds))
     parts.append(f"{_sequences(call).queries.sum() / seconds:,.0f} queries/s")
     method = f"median of {calls} calls" if calls > 1 else "one call"
@@ -60,7 +60,7 @@ def speed(call: Operands, seconds: float, calls: int, device: str) -> str:
     return f"{', '.join(parts)} ({method}{copies})"
 
 
-def check(call: Operands, out: NDArray[Any]) -> tuple[bool, str]:
+def check(call: Operands, out: NDArray[Any] | foveal.Quantized) -> tuple[bool, str]:
     total = int(_sequences(call).queries.sum()) * call.q.shape[-2]
     if total == 0:
         return True, "there are no rows to check"

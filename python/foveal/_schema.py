@@ -1,0 +1,96 @@
+"""`foveal.attention`'s options as the flat arguments that a PyTorch operator has to have.
+
+They are made from the library's table of options, so a new option needs nothing here.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from foveal import Quantized
+from foveal._options import KINDS, PARTS, join_parts
+
+Options = dict[str, Any]
+
+_KINDS = KINDS | {"return_lse": "flag", "out_swizzle": "flag"}
+_TYPES = {
+    "flag": "bool {}=False",
+    "real": "float? {}=None",
+    "integer": "SymInt? {}=None",
+    "position": "SymInt? {0}=None, Tensor? {0}s=None",
+    "window": "SymInt[]? {}=None",
+    "text": "str? {}=None",
+    "format": "str? {}=None",
+    "array": "Tensor? {}=None",
+}
+#: The arrays that may be a `Quantized`, whose other fields take an argument each.
+_QUANTIZABLE = ("q", "k", "v", "extra_k", "extra_v")
+
+
+def _declare(name: str, kind: str) -> str:
+    if name in PARTS:
+        return ", ".join(f"Tensor? {part}=None" for part in PARTS[name])
+    return _TYPES[kind].format(name)
+
+
+#: `heads_first` is the order of the result in memory.
+ARGUMENTS = ", ".join(
+    [
+        "Tensor q, Tensor k, Tensor v, bool heads_first=False",
+        *(_declare(name, kind) for name, kind in _KINDS.items()),
+        *(
+            f"str? {x}_format=None, Tensor? {x}_scales=None, Tensor? {x}_global_scale=None"
+            for x in _QUANTIZABLE
+        ),
+    ]
+)
+NAMES = tuple(argument.split()[1].partition("=")[0] for argument in ARGUMENTS.split(", "))
+
+
+def flatten(options: Options) -> Options:
+    """The arguments for some of `foveal.attention`'s, which may include q, k and v."""
+    flat: Options = {}
+    for name, value in options.items():
+        # A step only saves time, and a graph cannot hold one.
+        if value is None or name == "step":
+            continue
+        if name not in _KINDS and name not in ("q", "k", "v"):
+            raise TypeError(f"{name!r} is not an option of foveal.attention")
+        kind = _KINDS.get(name)
+        if name in PARTS:
+            parts = PARTS[name]
+            if not isinstance(value, (tuple, list)) or len(value) != len(parts):
+                raise TypeError(f"{name} has the wrong type, expected ({', '.join(parts)})")
+            for index, part in enumerate(parts):
+                _put(flat, part, value[index])
+        elif kind == "position" and isinstance(value, Tensor):
+            flat[f"{name}s"] = value
+        elif kind == "window" and not isinstance(value, (tuple, list)):
+            if value < 1:
+                raise ValueError(f"window is {value}, expected at least 1")
+            flat[name] = (value - 1, value - 1)
+        else:
+            _put(flat, name, value)
+    return flat
+
+
+def _put(flat: Options, name: str, value: Any) -> None:
+    if isinstance(value, Quantized):
+        flat[f"{name}_format"] = value.format
+        flat[f"{name}_scales"] = value.scales
+        flat[f"{name}_global_scale"] = value.global_scale
+        value = value.data
+    flat[name] = value
+
+
+def unflatten(arguments: tuple[Any, ...]) -> Options:
+    """`foveal.attention`'s arguments, and `heads_first`, from an operator's."""
+    given = {name: x for name, x in zip(NAMES, arguments, strict=False) if x is not None}
+    for name in _QUANTIZABLE:
+        if format := given.pop(f"{name}_format", None):
+            scales = given.pop(f"{name}_scales", None), given.pop(f"{name}_global_scale", None)
+            given[name] = Quantized(given[name], format, *scales)
+    if "q_starts" in given:
+        given["q_start"] = given.pop("q_starts")
+    join_parts(given)
+    return given
