@@ -31,12 +31,12 @@ constexpr int64_t kMostSplitRows = 1 << 15;
 
 /// What it takes to start a task and to fold one of its rows into another split's.
 constexpr double kSecondsPerTask = 0.5e-6;
-constexpr double kSecondsPerFold = 60e-9;
+constexpr double kSecondsPerCombine = 60e-9;
 
 /// Batch invariance leaves one way to split: a segment each.
 int invariant_splits(const Problem& p) {
   const int keys = p.indices ? p.index_count : p.max_keys;
-  return std::max(1, ceil_div(keys, kSegmentKeys));
+  return std::max(1, ceil_div(keys, kChunkKeys));
 }
 
 template <class Rules>
@@ -70,7 +70,7 @@ struct RouteOf {
     // Memory gives a few heads of each token more slowly than all of them.
     const double fetch = prices.fetch * (cut.kv_heads + 1) * channels;
     const double task = kSecondsPerTask +
-                        cut.rows() * (prices.row + (cut.splits > 1 ? kSecondsPerFold : 0)) +
+                        cut.rows() * (prices.row + (cut.splits > 1 ? kSecondsPerCombine : 0)) +
                         keys * (fetch + cut.rows() * (channels * prices.product + prices.score));
     const int64_t rounds = ceil_div<int64_t>(cut.most_units(p) * cut.splits, threads);
     // Tasks and cores differ in speed, so the threads never end together.

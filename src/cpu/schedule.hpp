@@ -10,9 +10,9 @@ namespace foveal::cpu {
 /// Keys are taken a tile at a time, and tiles start at multiples of their size.
 inline constexpr int kTileKeys = 128;
 inline constexpr int kMaxTileKeys = 2 * kTileKeys;
-/// Sums restart at multiples of this many keys and are then folded together, which keeps long
+/// The keys in a chunk. Sums restart with each chunk and are then combined, which keeps long
 /// sequences accurate. Batch-invariant splits fall on the same boundaries.
-inline constexpr int kSegmentKeys = 2048;
+inline constexpr int kChunkKeys = 2048;
 inline constexpr int kTailPieces = 4;
 
 struct Span {
@@ -22,12 +22,12 @@ struct Span {
   [[nodiscard]] int end() const { return first + count; }
 };
 
-/// Some rows of one sequence, over one split of their keys.
+/// Some rows of one sequence, over all of their keys or, with split-KV, over one split of them.
 struct Task {
   Sequence sequence;
   Span queries;
   Span kv_heads;
-  /// Which query heads of each key head's group.
+  /// Which query heads of each key head's GQA group.
   Span members;
   /// The splits of the same rows share a unit.
   int64_t unit = 0;
@@ -48,7 +48,7 @@ struct Schedule {
   /// To the same end, this many last units are each cut into `kTailPieces` by their queries.
   int tail_units = 0;
   int tile_keys = kTileKeys;
-  /// The 16-bit parts that the scratch has room for in each query, key, weight and value.
+  /// The 16-bit parts that the scratch has room for in each query, key, probability and value.
   /// Any task may be run in f32, so there are at least 2.
   int halves = 2;
 

@@ -14,7 +14,7 @@ Matrix take_matrix(Arena& arena, int64_t rows, int columns) {
 }
 
 Partials take_partials(Arena& arena, int64_t rows, int columns) {
-  return {take_matrix(arena, rows, columns), arena.take<Mass>(rows)};
+  return {take_matrix(arena, rows, columns), arena.take<RowStats>(rows)};
 }
 
 Scratch carve_scratch(const Problem& p, const Schedule& schedule, Arena& arena) {
@@ -27,11 +27,11 @@ Scratch carve_scratch(const Problem& p, const Schedule& schedule, Arena& arena) 
   const int64_t scores = int64_t{std::max(rows, panels)} * kScoreStride + kMaxLanes;
   return {.rows = arena.take<Row>(rows),
           .queries = take_matrix(arena, rows, floats(p.d)),
-          .segment = take_partials(arena, rows, p.dv),
+          .chunk = take_partials(arena, rows, p.dv),
           .lane_sums = arena.take<float>(int64_t{rows} * kMaxLanes),
           .total = take_partials(arena, rows, p.dv),
           .scores = {arena.take<float>(scores), kScoreStride},
-          .weights = take_matrix(arena, panels, floats(keys)),
+          .probabilities = take_matrix(arena, panels, floats(keys)),
           .staged = take_matrix(arena, kMaxLanes, std::max(floats(p.d), p.dv)),
           .values = take_matrix(arena, floats(keys), p.dv),
           .transposed_keys = take_matrix(arena, floats(p.d), keys)};

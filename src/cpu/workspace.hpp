@@ -30,18 +30,19 @@ struct Matrix {
   }
 };
 
-/// A softmax denominator: `sum` adds up `exp(score - reference)`.
-struct Mass {
-  float reference = -kInfinity;
+/// The softmax's state for one row: `sum` adds up `exp(score - max)`. Under lazy rescaling `max`
+/// can be a little below the largest score.
+struct RowStats {
+  float max = -kInfinity;
   float sum = 0;
 };
 
-/// Results over some keys, not yet divided by their mass.
+/// Results over some keys, not yet divided by their row sums.
 struct Partials {
   Matrix outs;
-  Mass* masses = nullptr;
+  RowStats* stats = nullptr;
 
-  [[nodiscard]] Partials from(int64_t row) const { return {outs.from(row), masses + row}; }
+  [[nodiscard]] Partials from(int64_t row) const { return {outs.from(row), stats + row}; }
 };
 
 struct Row {
@@ -59,15 +60,15 @@ struct Scratch {
   // For each row of the task.
   Row* rows = nullptr;
   Matrix queries;
-  Partials segment;            ///< Over the current segment.
-  float* lane_sums = nullptr;  ///< A vector of the segment's sums, until its lanes are added up.
+  Partials chunk;              ///< Over the current chunk.
+  float* lane_sums = nullptr;  ///< A vector of the chunk's row sum, until its lanes are added up.
   Partials total;
 
   // For the current tile.
-  Matrix scores;   ///< [row of the panel][key]. In decode all rows are one panel.
-  Matrix weights;  ///< The same, where weights are not f32.
-  Matrix staged;   ///< A vector's worth of rows on their way to another layout.
-  Matrix values;   ///< [key][channel].
+  Matrix scores;         ///< [row of the panel][key]. In decode all rows are one panel.
+  Matrix probabilities;  ///< The same, where probabilities are not f32.
+  Matrix staged;         ///< A vector's worth of rows on their way to another layout.
+  Matrix values;         ///< [key][channel].
   Matrix transposed_keys;
 };
 
@@ -75,7 +76,7 @@ struct Scratch {
 struct Job {
   const Problem* problem = nullptr;
   Schedule schedule;
-  /// With split keys: [unit][split][row], and how many splits of each unit are done.
+  /// With split-KV: [unit][split][row], and how many splits of each unit are done.
   Partials splits;
   std::atomic<int>* splits_done = nullptr;
 };

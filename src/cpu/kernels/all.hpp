@@ -13,7 +13,7 @@ namespace foveal::cpu::HWY_NAMESPACE {
 
 template <class Engine>
 void prefill(const Job& job, const Task& task, const Scratch& scratch) {
-  // Single tokens that share a packed batch with prompts.
+  // Decode steps that share a packed batch with prompts run on the decode engine.
   const Problem& p = *job.problem;
   const bool can_stream = !p.extra && !has_scale_bytes(p.k.dtype) && !has_scale_bytes(p.v.dtype);
   if (p.q_offsets && can_stream && !p.batch_invariant && task.rows_per_head() <= 2 * kStreamRows) {

@@ -1,8 +1,10 @@
-// One task of attention: its split of the keys, segment by segment and tile by tile. `Engine` does
-// the work on a tile:
+// One task of attention, as in FlashAttention: a block of rows passes over its keys tile by tile
+// with an online softmax. The sums restart with each chunk of keys, and chunks are then combined.
+// Under split-KV (flash decoding) a task has only one split of the keys, and splits are combined
+// in the same way. `Engine` does the work on a tile:
 //
 //   Engine(job, task, scratch)               is made for one task
-//   attend(tile, next, scorer, softmax)      adds the tile's weighted values to scratch.segment
+//   attend(tile, next, scorer, softmax)      S = Q K^T, P = exp(S - m), O += P V, in scratch.chunk
 #pragma once
 
 #include "cpu/kernels/non_finite.hpp"
@@ -27,67 +29,69 @@ class Attention {
     const KeyRange keys = splits == 1 ? all_keys : own_split(all_keys, splits);
     Engine engine(job_, task_, scratch_);
 
-    if (splits == 1 && !p_.extra && blocks_touched(keys, kSegmentKeys).count <= 1) {
-      sweep_segment(engine, keys);
-      return write_results(scratch_.segment);
+    if (splits == 1 && !p_.extra && blocks_touched(keys, kChunkKeys).count <= 1) {
+      attend_to_chunk(engine, keys);
+      return write_results(scratch_.chunk);
     }
     const Partials total = splits == 1 ? scratch_.total : partials_of(task_.split);
     clear(total, task_.rows(), p_.dv);
-    for (int start = keys.lo & -kSegmentKeys; start < keys.hi; start += kSegmentKeys) {
+    for (int start = keys.lo & -kChunkKeys; start < keys.hi; start += kChunkKeys) {
       if (scratch_.feed->is_cancelled()) return;
-      sweep_segment(engine, overlap(keys, {start, start + kSegmentKeys}));
-      fold(total, scratch_.segment, task_.rows(), p_.dv);
+      attend_to_chunk(engine, overlap(keys, {start, start + kChunkKeys}));
+      combine(total, scratch_.chunk, task_.rows(), p_.dv);
     }
     tiles_[0].is_extra = tiles_[1].is_extra = true;
-    for (int start = 0; start < p_.extra.index_count; start += kSegmentKeys) {
+    for (int start = 0; start < p_.extra.index_count; start += kChunkKeys) {
       if (scratch_.feed->is_cancelled()) return;
-      sweep_segment(engine, overlap({0, p_.extra.index_count}, {start, start + kSegmentKeys}));
-      fold(total, scratch_.segment, task_.rows(), p_.dv);
+      attend_to_chunk(engine, overlap({0, p_.extra.index_count}, {start, start + kChunkKeys}));
+      combine(total, scratch_.chunk, task_.rows(), p_.dv);
     }
     if (splits == 1) return write_results(total);
 
-    // Whichever split ends last folds them all, always in the same order.
+    // Whichever split ends last combines them all, in a fixed order so that the bits repeat.
     if (job_.splits_done[task_.unit].fetch_add(1, std::memory_order_acq_rel) + 1 < splits) return;
     for (int split = 1; split < splits; ++split) {
-      fold(partials_of(0), partials_of(split), task_.rows(), p_.dv);
+      combine(partials_of(0), partials_of(split), task_.rows(), p_.dv);
     }
     write_results(partials_of(0));
   }
 
  private:
-  void sweep_segment(Engine& engine, KeyRange keys) {
+  /// A result that is not finite may come from a hidden key, and is computed again carefully.
+  void attend_to_chunk(Engine& engine, KeyRange keys) {
     for (const bool is_careful : {false, true}) {
       tiles_[0].is_careful = tiles_[1].is_careful = is_careful;
-      sweep_tiles(engine, keys);
-      if (is_segment_finite()) return;
+      attend_to_tiles(engine, keys);
+      if (is_chunk_finite()) return;
     }
   }
 
-  [[nodiscard]] bool is_segment_finite() const {
+  [[nodiscard]] bool is_chunk_finite() const {
     // A non-finite value reaches every row of its panel, so one row of each panel tells of all.
     const int per_head = task_.rows_per_head();
     for (int first = 0; first < task_.rows(); first += per_head) {
-      Matrix sampled = scratch_.segment.outs.from(first);
+      Matrix sampled = scratch_.chunk.outs.from(first);
       sampled.stride *= kPanelRowMultiple;
       if (!has_finite_sum(sampled, ceil_div(per_head, kPanelRowMultiple), p_.dv)) return false;
     }
+    // A NaN score under a bias of -inf spoils only its own row, and shows in the row sum.
     return !p_.bias || has_finite_sum({scratch_.lane_sums}, 1, task_.rows() * kLanes);
   }
 
-  void sweep_tiles(Engine& engine, KeyRange keys) {
+  void attend_to_tiles(Engine& engine, KeyRange keys) {
     const Scorer scorer(p_, task_, scratch_.rows);
-    const OnlineSoftmax softmax(p_, task_, scratch_, scorer.unit());
+    const OnlineSoftmax softmax(p_, task_, scratch_, scorer.deferred_scale());
     const int size = job_.schedule.tile_keys;
     KeyTile* tile = &tiles_[0];
     KeyTile* next = &tiles_[1];
-    softmax.begin_segment();
+    softmax.begin_chunk();
     tile->locate(p_, task_, keys, keys.lo & -size, size);
     for (; tile->first < keys.hi; std::swap(tile, next)) {
       next->locate(p_, task_, keys, tile->first + size, size);
       if (!tile->filled.empty()) engine.attend(*tile, *next, scorer, softmax);
       if (tile->is_careful) add_non_finite(*tile);
     }
-    softmax.end_segment();
+    softmax.end_chunk();
   }
 
   void add_non_finite(const KeyTile& tile) const {
@@ -95,14 +99,15 @@ class Attention {
     for (int h = 0, first = 0; h < task_.kv_heads.count; ++h, first += per_head) {
       add_non_finite_values(p_, task_.sequence, tile, task_.kv_heads.first + h,
                             std::span(scratch_.rows + first, per_head),
-                            scratch_.segment.outs.from(first));
+                            scratch_.chunk.outs.from(first));
     }
   }
 
+  /// out = O / l.
   void write_results(Partials results) const {
     for (int r = 0; r < task_.rows(); ++r) {
-      add_value_bias(p_, scratch_.rows[r], results.masses[r].sum, results.outs[r]);
-      const float factor = close_row(p_, task_.sequence, scratch_.rows[r], results.masses[r]);
+      add_value_bias(p_, scratch_.rows[r], results.stats[r].sum, results.outs[r]);
+      const float factor = close_row(p_, task_.sequence, scratch_.rows[r], results.stats[r]);
       write_numbers(results.outs[r], factor, p_.dv, row_of(p_.out, p_, task_, scratch_.rows[r]),
                     p_.out.dtype, p_.out.channel_stride);
     }
@@ -114,7 +119,7 @@ class Attention {
   }
   /// Splits are made of whole blocks of this many keys.
   [[nodiscard]] int split_block() const {
-    return p_.batch_invariant ? kSegmentKeys : job_.schedule.tile_keys;
+    return p_.batch_invariant ? kChunkKeys : job_.schedule.tile_keys;
   }
   /// A short sequence leaves some of the schedule's splits unused.
   [[nodiscard]] int splits_of(KeyRange keys) const {

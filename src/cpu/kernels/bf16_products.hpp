@@ -2,7 +2,8 @@
 // and sum over both. A word pairs the same lane of two adjacent vectors, so packing is no shuffle.
 //
 // A number is the sum of up to three bf16 terms of falling size. One term serves bf16 inputs, and
-// rounds only the weights. Two hold f16 exactly and the rest to 16 bits. Three hold f32 exactly.
+// rounds only the probabilities. Two hold f16 exactly and the rest to 16 bits. Three hold f32
+// exactly.
 #pragma once
 
 #include "cpu/kernels/prefill.hpp"
@@ -47,15 +48,15 @@ HWY_INLINE void pair_stored(const std::byte* first, const std::byte* second, int
   }
 }
 
-/// The words of one term of a tile's weights or values. Only a single term may be longer.
+/// The words of one term of a tile's probabilities or values. Only a single term may be longer.
 inline constexpr int kTileWords = kTileKeys / 2;
 
 template <int Terms>
-struct WeightsAsWords {
+struct ProbabilitiesAsWords {
   static constexpr int kVectors = 2;
 
-  HWY_INLINE static void write(float* row, int column, const Vec* weights) {
-    put_words<Terms>(row + (column >> 1), kTileWords, weights[0], weights[1]);
+  HWY_INLINE static void write(float* row, int column, const Vec* probabilities) {
+    put_words<Terms>(row + (column >> 1), kTileWords, probabilities[0], probabilities[1]);
   }
 };
 
@@ -65,7 +66,7 @@ class Bf16Products {
  public:
   static constexpr int kPanelRows = Unit::kPanelRows;
   static constexpr int kColumns = kPairChannels;
-  using Weights = WeightsAsWords<Terms>;
+  using Probabilities = ProbabilitiesAsWords<Terms>;
 
   Bf16Products(const Problem& p, const Task& task, const Scratch& scratch)
       : p_(p),
@@ -105,14 +106,15 @@ class Bf16Products {
                                    scored.size(), between_blocks);
   }
 
-  [[nodiscard]] Matrix weights() const { return scratch_.weights; }
+  [[nodiscard]] Matrix probabilities() const { return scratch_.probabilities; }
 
   template <class Callback>
-  void accumulate(Span rows, KeyRange columns, Matrix weights, Callback between_blocks) const {
+  void accumulate(Span rows, KeyRange columns, Matrix probabilities,
+                  Callback between_blocks) const {
     const KeyRange blocks = whole_blocks(columns, kColumns);
-    const Product product{.a = weights.from(0, blocks.lo / 2),
+    const Product product{.a = probabilities.from(0, blocks.lo / 2),
                           .b = scratch_.values.from(blocks.lo / 2),
-                          .c = scratch_.segment.outs.from(rows.first),
+                          .c = scratch_.chunk.outs.from(rows.first),
                           .depth = blocks.size() / 2,
                           .accumulate = true};
     unit_.template multiply<Terms>({product, kTileWords, value_term()}, rows.count, p_.dv,

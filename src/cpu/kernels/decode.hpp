@@ -1,5 +1,6 @@
-// Few rows against a tile, which memory bounds. All heads of a few tokens are read before the next
-// tokens, which is the order in which a cache usually holds them.
+// Decode: few rows against a tile, which is bound by memory bandwidth. The query heads of a GQA
+// group share each read of a key. All heads of a few tokens are read before the next tokens, which
+// is the order in which a cache usually holds them.
 #pragma once
 
 #include "cpu/kernels/attend.hpp"
@@ -30,27 +31,28 @@ class StreamReader {
     const int count = round_up(tile.filled.size(), kStreamKeys);
     list_tokens(tile, count, tokens_);
     const bool has_long_tokens = std::abs(cache_.token_stride) >= kPageBytes / 4;
-    const int foreseen = has_long_tokens ? kStreamKeys : std::max(count, kTileKeys);
+    const int prefetched = has_long_tokens ? kStreamKeys : std::max(count, kTileKeys);
     const std::byte* later[kMaxTileKeys];
     if (next.filled.empty()) {
-      std::fill_n(later, foreseen, tokens_[0]);
+      std::fill_n(later, prefetched, tokens_[0]);
     } else {
-      list_tokens(next, foreseen, later);
+      list_tokens(next, prefetched, later);
     }
-    // Memory is fastest when it is asked for several pages at once.
+    // Memory is fastest when it is asked for several pages at once. Long tokens lie in different
+    // pages anyway, and short ones are prefetched with a stride through the next tile.
     if (has_long_tokens) {
       std::copy(tokens_ + kStreamKeys, tokens_ + count, ahead_);
       std::copy_n(later, kStreamKeys, ahead_ + count - kStreamKeys);
     } else {
       for (int stream = 0; stream < count / kStreamKeys; ++stream) {
         for (int j = 0; j < kStreamKeys; ++j) {
-          ahead_[stream * kStreamKeys + j] = later[j * (foreseen / kStreamKeys) + stream];
+          ahead_[stream * kStreamKeys + j] = later[j * (prefetched / kStreamKeys) + stream];
         }
       }
     }
   }
 
-  /// From the tile's `first` filled column.
+  /// The stream that starts `first` columns after the tile's first filled one.
   HWY_INLINE Stream open(const KeyTile& tile, int first, int head) {
     Stream stream{.channels = round_up(channels_, kPairChannels),
                   .offset = head * cache_.head_stride,
@@ -75,7 +77,8 @@ class StreamReader {
     return tile.slots[std::min(tile.filled.lo + index, tile.filled.hi - 1)];
   }
 
-  /// A task of one head pays for this list as much as for its products, so it is kept cheap.
+  /// Writes each token's address. In a task of one head this would take as long as the products
+  /// without the shortcut for evenly spaced tokens.
   void list_tokens(const KeyTile& tile, int count, const std::byte** to) const {
     const int filled = std::min(tile.filled.size(), count);
     if (tile.is_evenly_spaced) {
@@ -139,6 +142,7 @@ class DecodeEngine {
   void attend(const KeyTile& tile, const KeyTile& next, const Scorer& scorer,
               const OnlineSoftmax& softmax) {
     const Matrix scores = scratch_.scores;
+    // S = Q K^T
     keys_.begin(tile, next, false);
     const StreamKernel* dot = keys_.kernels().dot_keys;
     for_each_stream(keys_, tile, [&](const Stream& keys, int column, Span rows) {
@@ -148,13 +152,16 @@ class DecodeEngine {
     const Panel panel = scorer.panel(tile, {0, task_.rows()});
     const int streamed = round_up(tile.filled.size(), kStreamKeys);
     const KeyRange scored = whole_vectors({tile.filled.lo, tile.filled.lo + streamed});
+    // S = scale * S, with the options and -inf for hidden keys
     scorer.finish(tile, panel, scored, scores);
-    softmax.weigh<WeightsInPlace>(panel.rows, scored, scores, scores);
+    // m = max(m, max(S)), P = exp(S - m), l += sum(P)
+    softmax.update<ProbabilitiesInPlace>(panel.rows, scored, scores, scores);
 
+    // O += P V
     values_.begin(tile, next, tile.is_careful);
     const StreamKernel* add = values_.kernels().add_values;
     for_each_stream(values_, tile, [&](const Stream& values, int column, Span rows) {
-      add[rows.count - 1](values, scratch_.segment.outs.from(rows.first),
+      add[rows.count - 1](values, scratch_.chunk.outs.from(rows.first),
                           scores[rows.first] + column);
     });
   }

@@ -8,12 +8,12 @@ namespace foveal::cpu::HWY_NAMESPACE {
 /// An exponential is a long chain of dependent steps. This many side by side keep the core busy.
 inline constexpr int kInterleave = 4;
 
-/// exp(unit * x) to a relative 2e-7, plus one rounding of the argument, for arguments below 88.
+/// exp(scale * x) to a relative 2e-7, plus one rounding of the argument, for arguments below 88.
 /// From -88 down it is exactly 0 under `FlushToZero`, and NaN stays NaN.
 class Exponential {
  public:
-  HWY_INLINE explicit Exponential(float unit)
-      : to_base_2_(splat(unit * kLog2E)), floor_(splat(-88 / unit)) {}
+  HWY_INLINE explicit Exponential(float scale)
+      : to_base_2_(splat(scale * kLog2E)), floor_(splat(-88 / scale)) {}
 
   /// Each result is `power * (1 + fraction * slope)`.
   template <int Count>

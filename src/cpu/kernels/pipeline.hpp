@@ -1,5 +1,11 @@
-// Prefill on a matrix unit that runs beside the vector units. Three panels are in flight: while the
-// unit scores one and accumulates another, the softmax of the one between fills its waits.
+// Prefill on a matrix unit (AMX) that runs beside the vector units, as a software pipeline over the
+// panels A, B, C, ... of a tile. The softmax of one panel is done row by row between the blocks of
+// its neighbours' products:
+//
+//   turn           0          1                  2                  3
+//   matrix unit    S = Q K^T  S = Q K^T of B     O += P V of A      O += P V of B
+//                  of A                          S = Q K^T of C     S = Q K^T of D
+//   vector units              P = softmax of A   P = softmax of B   P = softmax of C
 #pragma once
 
 #include "cpu/kernels/prefill.hpp"
@@ -25,25 +31,25 @@ class PipelinedEngine {
     softmax_ = &softmax;
     const int head = task_.kv_heads.first;
     products_.load(keys_of(p_, tile, head), values_of(p_, tile, head));
-    upcoming_.spread_over(foresee_after(p_, task_, scratch_, tile, 0, next, upcoming_));
+    upcoming_.spread_over(enqueue_after(p_, task_, scratch_, tile, 0, next, upcoming_));
 
-    Stage weighed;
-    weighing_ = {};
+    Stage accumulating;
+    in_softmax_ = {};
     for (int row = 0, turn = 0;; ++turn) {
       const Stage scoring = next_stage(row, turn % 2);
-      if (!scoring && !weighing_ && !weighed) return;
-      overlap_stages(scoring, weighed);
-      weighed = std::exchange(weighing_, scoring);
+      if (!scoring && !in_softmax_ && !accumulating) return;
+      overlap_stages(scoring, accumulating);
+      accumulating = std::exchange(in_softmax_, scoring);
     }
   }
 
  private:
-  /// A panel, and its half of the buffers.
+  /// A panel, and its half of the double buffers.
   struct Stage {
     Panel panel;
     KeyRange scored;
     Matrix scores;
-    Matrix weights;
+    Matrix probabilities;
     bool needs_finish = false;
 
     explicit operator bool() const { return panel.rows.count > 0; }
@@ -61,46 +67,47 @@ class PipelinedEngine {
       if (panel.columns.empty()) continue;
       const KeyRange scored = whole_blocks(panel.columns, Products::kColumns);
       const int first = half * Products::kPanelRows;
-      return {panel, scored, scratch_.scores.from(first), products_.weights().from(first),
+      return {panel, scored, scratch_.scores.from(first), products_.probabilities().from(first),
               scorer_->changes(panel, scored)};
     }
     return {};
   }
 
-  void overlap_stages(const Stage& scoring, const Stage& weighed) {
-    const int64_t work = scoring.size() * p_.d + weighed.size() * p_.dv;
+  void overlap_stages(const Stage& scoring, const Stage& accumulating) {
+    const int64_t work = scoring.size() * p_.d + accumulating.size() * p_.dv;
     terms_.clear();
-    if (scoring) scorer_->foresee(*tile_, scoring.panel, terms_);
+    if (scoring) scorer_->enqueue(*tile_, scoring.panel, terms_);
     terms_.spread_over(work);
-    rows_weighed_ = 0;
-    work_per_row_ = work / (weighing_ ? weighing_.panel.rows.count : Products::kPanelRows);
+    rows_done_ = 0;
+    work_per_row_ = work / (in_softmax_ ? in_softmax_.panel.rows.count : Products::kPanelRows);
     int64_t credit = 0;
     const auto between_blocks = [&](int done) {
       if ((credit += done) >= work_per_row_) credit = spend(credit);
     };
-    if (weighed) {
-      products_.accumulate(weighed.panel.rows, weighed.panel.columns, weighed.weights,
-                           between_blocks);
+    if (accumulating) {
+      products_.accumulate(accumulating.panel.rows, accumulating.panel.columns,
+                           accumulating.probabilities, between_blocks);
     }
     if (scoring)
       products_.score(scoring.panel.rows, scoring.scored, scoring.scores, between_blocks);
-    while (rows_weighed_ < weighing_.panel.rows.count) spend(work_per_row_);
+    while (rows_done_ < in_softmax_.panel.rows.count) spend(work_per_row_);
   }
 
-  /// Does the vector work that `credit` of the unit's has earned. Returns what is left.
+  /// Does one row of the softmax for each `work_per_row_` multiplications in `credit`, which the
+  /// matrix unit has been given. Returns the rest of them.
   HWY_NOINLINE int64_t spend(int64_t credit) {
-    const Stage& stage = weighing_;
+    const Stage& stage = in_softmax_;
     const int64_t earned = credit;
-    while (rows_weighed_ < stage.panel.rows.count && credit >= work_per_row_) {
-      const int i = rows_weighed_++;
+    while (rows_done_ < stage.panel.rows.count && credit >= work_per_row_) {
+      const int i = rows_done_++;
       const int row = stage.panel.rows.first + i;
       if (stage.needs_finish) scorer_->finish_row(*tile_, row, stage.scored, stage.scores[i]);
-      softmax_->admit(row, stage.scored, stage.scores[i]);
-      softmax_->weigh_row<typename Products::Weights>(row, stage.scored, stage.scores[i],
-                                                      stage.weights[i]);
+      softmax_->update_max(row, stage.scored, stage.scores[i]);
+      softmax_->exponentiate_row<typename Products::Probabilities>(
+          row, stage.scored, stage.scores[i], stage.probabilities[i]);
       credit -= work_per_row_;
     }
-    if (rows_weighed_ == stage.panel.rows.count) credit = 0;
+    if (rows_done_ == stage.panel.rows.count) credit = 0;
     upcoming_.advance(earned - credit);
     terms_.advance(earned - credit);
     return credit;
@@ -114,13 +121,13 @@ class PipelinedEngine {
   const KeyTile* tile_ = nullptr;
   const Scorer* scorer_ = nullptr;
   const OnlineSoftmax* softmax_ = nullptr;
-  Stage weighing_;
-  int rows_weighed_ = 0;
+  Stage in_softmax_;
+  int rows_done_ = 0;
   int64_t work_per_row_ = 0;
 
-  Lookahead upcoming_;
+  PrefetchQueue upcoming_;
   /// The bias and mask of the panel that is being scored.
-  Lookahead terms_;
+  PrefetchQueue terms_;
 };
 
 }  // namespace foveal::cpu::HWY_NAMESPACE

@@ -1,10 +1,10 @@
-// Many rows against a tile. The tile is converted and laid out once, so that both products are
-// plain register-blocked ones whatever the cache's format, and the rows pass over it in panels.
+// Prefill: many rows against a tile. The tile is converted and laid out once, so that both products
+// are plain register-blocked ones whatever the cache's format, and the rows pass over it in panels.
 #pragma once
 
 #include "cpu/kernels/attend.hpp"
-#include "cpu/kernels/foresight.hpp"
 #include "cpu/kernels/matmul.hpp"
+#include "cpu/kernels/next_task.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
@@ -15,7 +15,7 @@ class FloatProducts {
   static constexpr int kPanelRows = 4 * kBlockRows;
   /// Scores come in blocks of this many columns.
   static constexpr int kColumns = kLanes;
-  using Weights = WeightsInPlace;
+  using Probabilities = ProbabilitiesInPlace;
 
   FloatProducts(const Problem& p, const Task& task, const Scratch& scratch)
       : p_(p), task_(task), scratch_(scratch) {}
@@ -27,6 +27,7 @@ class FloatProducts {
     values.read(values.tile.filled, scratch_.values.from(values.tile.filled.lo));
   }
 
+  /// S = Q K^T.
   template <class Callback>
   void score(Span rows, KeyRange scored, Matrix scores, Callback between_blocks) const {
     multiply({.a = scratch_.queries.from(rows.first),
@@ -36,13 +37,15 @@ class FloatProducts {
              rows.count, scored.size(), between_blocks);
   }
 
-  [[nodiscard]] Matrix weights() const { return scratch_.scores; }
+  [[nodiscard]] Matrix probabilities() const { return scratch_.scores; }
 
+  /// O += P V.
   template <class Callback>
-  void accumulate(Span rows, KeyRange columns, Matrix weights, Callback between_blocks) const {
-    multiply({.a = weights.from(0, columns.lo),
+  void accumulate(Span rows, KeyRange columns, Matrix probabilities,
+                  Callback between_blocks) const {
+    multiply({.a = probabilities.from(0, columns.lo),
               .b = scratch_.values.from(columns.lo),
-              .c = scratch_.segment.outs.from(rows.first),
+              .c = scratch_.chunk.outs.from(rows.first),
               .depth = columns.size(),
               .accumulate = true},
              rows.count, p_.dv, between_blocks);
@@ -54,18 +57,19 @@ class FloatProducts {
   const Scratch& scratch_;
 };
 
-/// After the task's key head `h` of `tile` comes its next head, the next tile or the output.
-/// Returns the work over which to spread them.
-inline int64_t foresee_after(const Problem& p, const Task& task, const Scratch& scratch,
-                             const KeyTile& tile, int h, const KeyTile& next, Lookahead& upcoming) {
+/// Queues prefetches of what follows the task's key head `h` of `tile`: its next head, the next
+/// tile or the output. Returns the multiplications over which to spread them.
+inline int64_t enqueue_after(const Problem& p, const Task& task, const Scratch& scratch,
+                             const KeyTile& tile, int h, const KeyTile& next,
+                             PrefetchQueue& upcoming) {
   const bool is_last = h + 1 == task.kv_heads.count;
   const KeyTile& later = is_last ? next : tile;
   const int head = task.kv_heads.first + (is_last ? 0 : h + 1);
   upcoming.clear();
-  keys_of(p, later, head).foresee(upcoming);
-  values_of(p, later, head).foresee(upcoming);
+  keys_of(p, later, head).enqueue(upcoming);
+  values_of(p, later, head).enqueue(upcoming);
   if (later.filled.empty()) {
-    foresee_rows(p.out, p.dv, p, task, std::span(scratch.rows, task.rows()), upcoming);
+    enqueue_rows(p.out, p.dv, p, task, std::span(scratch.rows, task.rows()), upcoming);
   }
   // Only the rows that see some of the tile do work on it.
   int64_t scores = 0;
@@ -74,6 +78,7 @@ inline int64_t foresee_after(const Problem& p, const Task& task, const Scratch& 
     scores += tile.columns_within(scratch.rows[r].visible).size() *
               std::min(kSampled, task.rows_per_head() - r);
   }
+  // The last prefetch is issued an eighth of the work early, so that it has time to arrive.
   return scores * (p.d + p.dv) * 7 / 8;
 }
 
@@ -95,8 +100,8 @@ class PrefillEngine {
     for (int h = 0; h < task_.kv_heads.count; ++h) {
       const int head = task_.kv_heads.first + h;
       products_.load(keys_of(p_, tile, head), values_of(p_, tile, head));
-      const int64_t work = foresee_after(p_, task_, scratch_, tile, h, next, upcoming_);
-      if (ends_task(next)) foresee_next_task();
+      const int64_t work = enqueue_after(p_, task_, scratch_, tile, h, next, upcoming_);
+      if (ends_task(next)) enqueue_next_task();
       upcoming_.spread_over(work);
       for (int r = 0; r < per_head; r += Products::kPanelRows) {
         const Span rows{h * per_head + r, std::min(Products::kPanelRows, per_head - r)};
@@ -107,17 +112,18 @@ class PrefillEngine {
   }
 
  private:
-  /// A guess, which `key_ranges` can mislead.
+  /// Whether no tile follows, going by the last row. A wrong guess under `key_ranges` only wastes
+  /// prefetches.
   [[nodiscard]] bool ends_task(const KeyTile& next) const {
     return next.first >= scratch_.rows[task_.rows() - 1].visible.hi;
   }
 
-  void foresee_next_task() {
+  void enqueue_next_task() {
     if (schedule_.splits > 1 || schedule_.kv_heads > 1 || p_.lists_keys()) return;
     const Task* next = scratch_.feed->peek();
     if (next == nullptr) return;
-    foresee_first_tile(p_, *next, schedule_.tile_keys, upcoming_);
-    foresee_queries(p_.q, p_.d, p_, *next, ceil_div(Products::kPanelRows, next->members.count),
+    enqueue_first_tile(p_, *next, schedule_.tile_keys, upcoming_);
+    enqueue_queries(p_.q, p_.d, p_, *next, ceil_div(Products::kPanelRows, next->members.count),
                     upcoming_);
   }
 
@@ -125,18 +131,23 @@ class PrefillEngine {
                        const OnlineSoftmax& softmax) {
     const KeyRange scored = whole_blocks(panel.columns, Products::kColumns);
     soon_.clear();
-    scorer.foresee(tile, panel, soon_);
+    scorer.enqueue(tile, panel, soon_);
     load_queries_through(panel.rows);
+    // The bias and the mask are needed right after the first product, so they come early in it.
     soon_.spread_over(int64_t{panel.rows.count} * scored.size() * p_.d * 3 / 4);
 
+    // S = Q K^T
     products_.score(panel.rows, scored, scratch_.scores, [&](int work) {
       upcoming_.advance(work);
       soon_.advance(work);
     });
+    // S = scale * S, with the options and -inf for hidden keys
     scorer.finish(tile, panel, scored, scratch_.scores);
-    softmax.weigh<typename Products::Weights>(panel.rows, scored, scratch_.scores,
-                                              products_.weights());
-    products_.accumulate(panel.rows, panel.columns, products_.weights(),
+    // m = max(m, max(S)), P = exp(S - m), l += sum(P)
+    softmax.update<typename Products::Probabilities>(panel.rows, scored, scratch_.scores,
+                                                     products_.probabilities());
+    // O += P V
+    products_.accumulate(panel.rows, panel.columns, products_.probabilities(),
                          [&](int work) { upcoming_.advance(work); });
   }
 
@@ -148,7 +159,7 @@ class PrefillEngine {
     products_.load_queries({queries_loaded_, end - queries_loaded_});
     queries_loaded_ = end;
     const int next = std::min(Products::kPanelRows, task_.rows() - end);
-    foresee_rows(p_.q, p_.d, p_, task_, std::span(scratch_.rows + end, next), soon_);
+    enqueue_rows(p_.q, p_.d, p_, task_, std::span(scratch_.rows + end, next), soon_);
   }
 
   const Problem& p_;
@@ -157,9 +168,10 @@ class PrefillEngine {
   const Scratch& scratch_;
   Products products_;
   int queries_loaded_ = 0;
-  Lookahead upcoming_;
+  /// What the next tile or task will read.
+  PrefetchQueue upcoming_;
   /// The bias and mask of the current panel, and the queries of the next.
-  Lookahead soon_;
+  PrefetchQueue soon_;
 };
 
 }  // namespace foveal::cpu::HWY_NAMESPACE

@@ -5,7 +5,7 @@
 
 #include "cpu/kernels/formats.hpp"
 #include "cpu/kernels/key_tile.hpp"
-#include "cpu/kernels/lookahead.hpp"
+#include "cpu/kernels/prefetch.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
@@ -29,10 +29,10 @@ HWY_INLINE void read_query(const Problem& p, Slot slot, int head, float* to) {
   if (p.qkv_bias.q) add_projection_bias(p.qkv_bias.q, head, p.d, 1, to);
 }
 
-/// Adds the values' bias to a row's result, whose keys have this much `weight` in it.
-HWY_INLINE void add_value_bias(const Problem& p, const Row& row, float weight, float* out) {
-  if (p.qkv_bias.v && weight != 0) {
-    add_projection_bias(p.qkv_bias.v, row.head / p.group(), p.dv, weight, out);
+/// O += sum(P) * bias, where `total` is sum(P): the values' bias is the same for every key.
+HWY_INLINE void add_value_bias(const Problem& p, const Row& row, float total, float* out) {
+  if (p.qkv_bias.v && total != 0) {
+    add_projection_bias(p.qkv_bias.v, row.head / p.group(), p.dv, total, out);
   }
 }
 
@@ -168,13 +168,13 @@ struct Columns {
     }
   }
 
-  void foresee(Lookahead& lookahead) const {
+  void enqueue(PrefetchQueue& queue) const {
     if (!cache.has_adjacent_channels()) return;
     const auto bytes = static_cast<int>(row_bytes(cache.dtype, channels));
     if (tile.is_evenly_spaced && !tile.filled.empty()) {
-      return lookahead.add(row(tile.filled.lo), bytes, tile.filled.size(), cache.token_stride);
+      return queue.add(row(tile.filled.lo), bytes, tile.filled.size(), cache.token_stride);
     }
-    for (int j = tile.filled.lo; j < tile.filled.hi; ++j) lookahead.add(row(j), bytes);
+    for (int j = tile.filled.lo; j < tile.filled.hi; ++j) queue.add(row(j), bytes);
   }
 };
 
@@ -185,17 +185,17 @@ HWY_INLINE Columns values_of(const Problem& p, const KeyTile& tile, int head) {
   return {tile.is_extra ? p.extra.v : p.v, p.dv, tile, head, tile.is_careful};
 }
 
-/// Lists some rows of q or out.
-inline void foresee_rows(const Rows& array, int channels, const Problem& p, const Task& task,
-                         std::span<const Row> rows, Lookahead& lookahead) {
+/// Queues prefetches of some rows of q or out.
+inline void enqueue_rows(const Rows& array, int channels, const Problem& p, const Task& task,
+                         std::span<const Row> rows, PrefetchQueue& queue) {
   if (!array.has_adjacent_channels()) return;
   const int bytes = channels * stride_bytes(array.dtype);
   const auto count = static_cast<int>(rows.size());
   const std::optional<int64_t> stride = row_stride(array, task);
   if (stride && count > 0 && rows.back().head / p.group() == rows[0].head / p.group()) {
-    return lookahead.add(row_of(array, p, task, rows[0]), bytes, count, *stride);
+    return queue.add(row_of(array, p, task, rows[0]), bytes, count, *stride);
   }
-  for (const Row& row : rows) lookahead.add(row_of(array, p, task, row), bytes);
+  for (const Row& row : rows) queue.add(row_of(array, p, task, row), bytes);
 }
 
 }  // namespace foveal::cpu::HWY_NAMESPACE

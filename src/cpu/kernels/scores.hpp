@@ -1,11 +1,12 @@
-// From a row's dot products with a tile to its scores.
+// Turns a row's dot products into scores: S = softcap(scale * Q K^T) - ALiBi + bias, and -inf for
+// hidden keys.
 #pragma once
 
 #include "core/masked.hpp"
 #include "cpu/kernels/exponential.hpp"
 #include "cpu/kernels/formats.hpp"
 #include "cpu/kernels/key_tile.hpp"
-#include "cpu/kernels/lookahead.hpp"
+#include "cpu/kernels/prefetch.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
@@ -17,7 +18,8 @@ inline int alibi_origin(const Sequence& s, const Row& row) {
       clamp<int64_t>(s.q_start + row.query, row.visible.lo, row.visible.hi - 1));
 }
 
-/// What the row's scores lack because of `alibi_origin`, and of a key term that no cap needed.
+/// The constants that are left out of all of a row's scores, since only `lse` and a sink feel them:
+/// the distance to `alibi_origin`, and without a softcap the term of the keys' bias.
 inline double score_offset(const Problem& p, const Sequence& s, const Row& row) {
   const double key_term = p.softcap == 0 ? row.key_term : 0;
   if (!p.alibi) return key_term;
@@ -80,7 +82,7 @@ inline void apply_mask(float* scores, KeyRange seen, const KeyTile& tile, const 
   }
 }
 
-/// Steps 2 to 4 of the function, on the columns that the row sees.
+/// Applies the softcap, ALiBi, the bias and the mask to the columns that the row sees.
 inline void adjust_scores(const Problem& p, const Sequence& s, const Row& row, const KeyTile& tile,
                           KeyRange seen, float* scores) {
   if (p.softcap != 0) cap(scores, whole_vectors(seen), row.key_term, p.softcap);
@@ -127,17 +129,17 @@ class Scorer {
         has_plain_bias_(p.bias && p.bias.dtype == DType::f32 &&
                         p.bias.strides[3] == sizeof(float) && p.softcap == 0 && !p.alibi &&
                         !p.mask && !p.indices) {
-    // The exponential applies a moderate, positive factor for free.
+    // The exponential multiplies its argument anyway, so it applies a moderate scale for free.
     const bool can_wait = !is_general_ && p.scale > 0x1p-20F && p.scale < 0x1p20F;
-    (can_wait ? unit_ : factor_) = p.scale;
+    (can_wait ? deferred_scale_ : factor_) = p.scale;
     seen_by_all_ = rows[0].visible;
     for (int r = 0; r < task.rows_per_head(); r += task.members.count) {
       seen_by_all_ = overlap(seen_by_all_, rows[r].visible);
     }
   }
 
-  /// What `finish` leaves are the scores divided by this.
-  [[nodiscard]] float unit() const { return unit_; }
+  /// The factor that `finish` leaves for the softmax to apply.
+  [[nodiscard]] float deferred_scale() const { return deferred_scale_; }
 
   [[nodiscard]] Panel panel(const KeyTile& tile, Span rows) const {
     if (tile.columns_within(seen_by_all_).size() == tile.filled.size()) {
@@ -177,16 +179,15 @@ class Scorer {
       finish_row(tile, panel.rows.first + i, scored, scores[i]);
   }
 
-  /// Lists the bias and the mask that `finish` will read for a panel.
-  void foresee(const KeyTile& tile, const Panel& panel, Lookahead& lookahead) const {
+  /// Queues prefetches of the bias and the mask that `finish` will read for a panel.
+  void enqueue(const KeyTile& tile, const Panel& panel, PrefetchQueue& queue) const {
     for (const View<4>* term : {&p_.bias, &p_.mask}) {
       const int64_t stride = term->strides[3];
       if (!*term || tile.is_listed || stride != stride_bytes(term->dtype)) continue;
       for (int i = 0; i < panel.rows.count; ++i) {
         const Row& row = rows_[panel.rows.first + i];
-        lookahead.add(
-            term->at(task_.sequence.index, row.head, row.query, tile.keys[panel.columns.lo]),
-            panel.columns.size() * stride_bytes(term->dtype));
+        queue.add(term->at(task_.sequence.index, row.head, row.query, tile.keys[panel.columns.lo]),
+                  panel.columns.size() * stride_bytes(term->dtype));
       }
     }
   }
@@ -196,9 +197,9 @@ class Scorer {
   const Task& task_;
   const Row* rows_;
   bool is_general_;
-  /// Adjacent f32 terms, and nothing else.
+  /// Whether the only option is an f32 bias whose entries for a row are adjacent.
   bool has_plain_bias_;
-  float unit_ = 1;
+  float deferred_scale_ = 1;
   float factor_ = 1;
   KeyRange seen_by_all_;
 };

@@ -1,9 +1,9 @@
-// Sequences whose keys fit one tile. The softmax needs no running state, so f32 queries, values and
+// Sequences whose keys fit one tile. The softmax need not be online, so f32 queries, values and
 // outputs are used where they lie, and a task takes many heads.
 #pragma once
 
-#include "cpu/kernels/foresight.hpp"
 #include "cpu/kernels/matmul.hpp"
+#include "cpu/kernels/next_task.hpp"
 #include "cpu/kernels/non_finite.hpp"
 #include "cpu/kernels/softmax.hpp"
 
@@ -19,7 +19,7 @@ class ShortAttention {
 
   void run() {
     const int per_head = task_.rows_per_head();
-    if (const Task* next = scratch_.feed->peek()) foresee(*next);
+    if (const Task* next = scratch_.feed->peek()) enqueue(*next);
     for (int h = 0; h < task_.kv_heads.count; ++h) {
       upcoming_.advance(per_head * tile_.filled.size() * kPassWork);
       if (attend_to_head(h)) continue;
@@ -34,9 +34,9 @@ class ShortAttention {
   /// A pass over the scores takes about as long as this many multiplications for each.
   static constexpr int kPassWork = 8;
 
-  /// For each row of a panel: its largest score, the sum of its weights and what normalizes them.
-  struct RowStates {
-    float tops[kMaxPanelRows];
+  /// For each row of a panel: the row max m, the row sum l and the factor 1 / l, with any sink.
+  struct PanelStats {
+    float maxima[kMaxPanelRows];
     float sums[kMaxPanelRows];
     float factors[kMaxPanelRows];
   };
@@ -69,31 +69,34 @@ class ShortAttention {
     const Row* rows = scratch_.rows + panel.rows.first;
     const int count = panel.rows.count;
     const std::optional<Matrix> direct = view(p_.out, p_.dv, rows);
-    const Matrix outs = direct.value_or(scratch_.segment.outs);
-    RowStates states;
-    clear_vectors(states.sums, count);
+    const Matrix outs = direct.value_or(scratch_.chunk.outs);
+    PanelStats stats;
+    clear_vectors(stats.sums, count);
     if (panel.columns.empty()) {
       for (int i = 0; i < count; ++i) {
         close_row(p_, task_.sequence, rows[i], {});
         clear_vectors(outs[i], p_.dv);
-        states.factors[i] = 0;
+        stats.factors[i] = 0;
       }
     } else {
       const auto between_blocks = [&](int work) { upcoming_.advance(work); };
       const KeyRange scored = whole_vectors(panel.columns);
-      const Matrix weights = scratch_.scores.from(0, scored.lo);
+      const Matrix scores = scratch_.scores.from(0, scored.lo);
+      // S = Q K^T
       multiply({.a = queries(rows, count),
                 .b = scratch_.transposed_keys.from(0, scored.lo),
-                .c = weights,
+                .c = scores,
                 .depth = p_.d},
                count, scored.size(), between_blocks);
+      // S = scale * S, with the options and -inf for hidden keys
       scorer_.finish(tile_, panel, scored, scratch_.scores);
+      // P = exp(S - m) / l. With a constant width there are no loops within a row.
       if (scored.size() == kLanes) {
-        // With a constant width there are no loops within a row.
-        softmax(rows, count, weights, kLanes, states);
+        softmax(rows, count, scores, kLanes, stats);
       } else {
-        softmax(rows, count, weights, scored.size(), states);
+        softmax(rows, count, scores, scored.size(), stats);
       }
+      // O = P V
       multiply({.a = scratch_.scores.from(0, panel.columns.lo),
                 .b = values.from(panel.columns.lo - tile_.filled.lo),
                 .c = outs,
@@ -104,13 +107,13 @@ class ShortAttention {
                               std::span(rows, count), outs);
       } else if (!panel.is_uniform || p_.mask || p_.bias) {
         // A non-finite value has reached every row of the panel, so the first tells of all.
-        if (!has_finite_sum(outs, 1, p_.dv) || !has_finite_sum({states.sums}, 1, count))
+        if (!has_finite_sum(outs, 1, p_.dv) || !has_finite_sum({stats.sums}, 1, count))
           return false;
       }
     }
     if (direct && !p_.qkv_bias.v) return true;
     for (int i = 0; i < count; ++i) {
-      add_value_bias(p_, rows[i], states.factors[i] * states.sums[i], outs[i]);
+      add_value_bias(p_, rows[i], stats.factors[i] * stats.sums[i], outs[i]);
       if (direct) continue;
       write_numbers(outs[i], 1, p_.dv, row_of(p_.out, p_, task_, rows[i]), p_.out.dtype,
                     p_.out.channel_stride);
@@ -118,72 +121,72 @@ class ShortAttention {
     return true;
   }
 
-  /// Replaces scores by normalized weights. Four rows at a time share the steps across lanes.
-  HWY_INLINE void softmax(const Row* rows, int count, Matrix x, int width, RowStates& states) {
-    const Exponential exponential(scorer_.unit());
+  /// Replaces scores by normalized probabilities. Four rows at a time share the steps across lanes.
+  HWY_INLINE void softmax(const Row* rows, int count, Matrix x, int width, PanelStats& stats) {
+    const Exponential exponential(scorer_.deferred_scale());
     const int fours = count & -4;
-    for (int i = 0; i < fours; i += 4) find_tops<4>(x.from(i), width, states.tops + i);
-    for (int i = fours; i < count; ++i) find_tops<1>(x.from(i), width, states.tops + i);
+    for (int i = 0; i < fours; i += 4) find_maxima<4>(x.from(i), width, stats.maxima + i);
+    for (int i = fours; i < count; ++i) find_maxima<1>(x.from(i), width, stats.maxima + i);
     upcoming_.advance(count * width * kPassWork);
     for (int i = 0; i < fours; i += 4) {
-      weigh<4>(exponential, x.from(i), width, states.tops + i, states.sums + i);
+      exponentiate<4>(exponential, x.from(i), width, stats.maxima + i, stats.sums + i);
     }
     for (int i = fours; i < count; ++i) {
-      weigh<1>(exponential, x.from(i), width, states.tops + i, states.sums + i);
+      exponentiate<1>(exponential, x.from(i), width, stats.maxima + i, stats.sums + i);
     }
     upcoming_.advance(count * width * kPassWork);
-    find_factors(rows, count, states);
+    find_factors(rows, count, stats);
     for (int i = 0; i < count; ++i) {
-      const Vec factor = splat(states.factors[i]);
+      const Vec factor = splat(stats.factors[i]);
       for (int j = 0; j < width; j += kLanes) put(x[i] + j, get(x[i] + j) * factor);
     }
   }
 
-  HWY_INLINE void find_factors(const Row* rows, int count, RowStates& states) const {
+  HWY_INLINE void find_factors(const Row* rows, int count, PanelStats& stats) const {
     if (p_.lse || p_.sinks) {
       for (int i = 0; i < count; ++i) {
-        const Mass mass{states.tops[i] * scorer_.unit(), states.sums[i]};
-        states.factors[i] = write_lse(p_, task_.sequence, rows[i], mass);
+        const RowStats row_stats{stats.maxima[i] * scorer_.deferred_scale(), stats.sums[i]};
+        stats.factors[i] = write_lse(p_, task_.sequence, rows[i], row_stats);
       }
       return;
     }
     for (int i = 0; i < count; i += kLanes) {
-      const Vec sums = get(states.sums + i);
-      put(states.factors + i, hn::IfThenZeroElse(sums == zero(), splat(1) / sums));
+      const Vec sums = get(stats.sums + i);
+      put(stats.factors + i, hn::IfThenZeroElse(sums == zero(), splat(1) / sums));
     }
   }
 
   template <int Count>
-  HWY_INLINE static void find_tops(Matrix x, int width, float* tops) {
+  HWY_INLINE static void find_maxima(Matrix x, int width, float* maxima) {
     Vec lanes[Count];
     FOVEAL_UNROLL
     for (int i = 0; i < Count; ++i) lanes[i] = largest_of(x[i], {0, width});
     if constexpr (Count == 4) {
-      put_reduced<Largest>(tops, lanes);
+      put_reduced<Largest>(maxima, lanes);
     } else {
-      *tops = max_of(*lanes);
+      *maxima = max_of(*lanes);
     }
   }
 
   template <int Count>
-  HWY_INLINE static void weigh(const Exponential& exponential, Matrix x, int width,
-                               const float* tops, float* sums) {
-    Vec references[Count];
+  HWY_INLINE static void exponentiate(const Exponential& exponential, Matrix x, int width,
+                                      const float* maxima, float* sums) {
+    Vec row_maxima[Count];
     Vec lanes[Count];
     FOVEAL_UNROLL
     for (int i = 0; i < Count; ++i) {
-      references[i] = splat(finite_reference(tops[i]));
+      row_maxima[i] = splat(finite_max(maxima[i]));
       lanes[i] = zero();
     }
     for (int j = 0; j < width; j += kLanes) {
-      Vec weights[Count];
+      Vec probabilities[Count];
       FOVEAL_UNROLL
-      for (int i = 0; i < Count; ++i) weights[i] = get(x[i] + j) - references[i];
-      exponential.apply(weights);
+      for (int i = 0; i < Count; ++i) probabilities[i] = get(x[i] + j) - row_maxima[i];
+      exponential.apply(probabilities);
       FOVEAL_UNROLL
       for (int i = 0; i < Count; ++i) {
-        put(x[i] + j, weights[i]);
-        lanes[i] += weights[i];
+        put(x[i] + j, probabilities[i]);
+        lanes[i] += probabilities[i];
       }
     }
     if constexpr (Count == 4) {
@@ -210,10 +213,10 @@ class ShortAttention {
     return scratch_.queries;
   }
 
-  void foresee(const Task& next) {
-    foresee_first_tile(p_, next, kTileKeys, upcoming_);
-    foresee_queries(p_.q, p_.d, p_, next, next.queries.count, upcoming_);
-    foresee_queries(p_.out, p_.dv, p_, next, next.queries.count, upcoming_);
+  void enqueue(const Task& next) {
+    enqueue_first_tile(p_, next, kTileKeys, upcoming_);
+    enqueue_queries(p_.q, p_.d, p_, next, next.queries.count, upcoming_);
+    enqueue_queries(p_.out, p_.dv, p_, next, next.queries.count, upcoming_);
     upcoming_.spread_over(int64_t{task_.rows()} * tile_.filled.size() *
                           (p_.d + p_.dv + 3 * kPassWork));
   }
@@ -223,7 +226,7 @@ class ShortAttention {
   const Scratch& scratch_;
   Scorer scorer_;
   KeyTile tile_;
-  Lookahead upcoming_;
+  PrefetchQueue upcoming_;
 };
 
 inline void attend_short(const Job& job, const Task& task, const Scratch& scratch) {

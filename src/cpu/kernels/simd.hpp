@@ -103,7 +103,7 @@ HWY_INLINE void clear_non_finite(float* x, int count) {
 }
 
 /// While it lives, results too small for a normal f32 are 0. Intel's cores take a hundred times as
-/// long to produce a subnormal, and the weights of distant keys would make many.
+/// long to produce a subnormal, and the probabilities of distant keys would make many.
 class FlushToZero {
 #if HWY_ARCH_X86
  public:

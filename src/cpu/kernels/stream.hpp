@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/formats.hpp"
-#include "cpu/kernels/lookahead.hpp"
+#include "cpu/kernels/prefetch.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
@@ -44,9 +44,9 @@ HWY_INLINE Pair unscaled_pair(const std::byte* block, int within) {
   return {block_codes<T>(block, within), block_codes<T>(block, within + kLanes)};
 }
 
-/// Fetches one of `shares` equal parts of a step in `Keys` rows. Spread among the products, the
-/// requests do not stall the core. f32 is too wide to wait even for the level 2 cache, so what
-/// follows each row, usually the next head, is also brought near.
+/// Prefetches one of `shares` equal parts of a step in `Keys` rows. Spread among the products, the
+/// requests do not stall the core. f32 rows are consumed faster than even the level 2 cache
+/// delivers them, so what follows each row, usually the next head, is also prefetched into level 1.
 template <DType T, int Keys>
 HWY_INLINE void fetch_share(const std::byte* const* ahead, const std::byte* const* rows, int64_t at,
                             int64_t row_bytes, int share, int shares) {
@@ -60,7 +60,7 @@ HWY_INLINE void fetch_share(const std::byte* const* ahead, const std::byte* cons
   }
 }
 
-/// Writes `scores[row][key]`.
+/// S = Q K^T, into `scores[row][key]`.
 template <DType T, int Rows>
 void dot_keys(const Stream& keys, Matrix queries, float* scores) {
   constexpr int kKeys = kRegisters >= 32 || Rows <= 2 ? 4 : 2;
@@ -115,12 +115,13 @@ void dot_keys(const Stream& keys, Matrix queries, float* scores) {
   }
 }
 
-/// A block of values shares its scale, so that multiplies the weights instead of every channel.
+/// A block of values shares its scale, so that multiplies the probabilities instead of every
+/// channel.
 template <DType T, int Rows>
-struct ScaledWeights {
+struct ScaledProbabilities {
   static constexpr int kStride = std::max(kStreamKeys, kLanes);
 
-  HWY_INLINE ScaledWeights(const Stream& values, const float* weights) {
+  HWY_INLINE ScaledProbabilities(const Stream& values, const float* probabilities) {
     const int blocks = values.channels / kBlockChannels;
     uint16_t scales[kMostBlocks][kStride];
     for (int b = 0; b < blocks; ++b) {
@@ -136,7 +137,8 @@ struct ScaledWeights {
         const Vec scale = widen<DType::f16>(reinterpret_cast<const std::byte*>(scales[b] + j));
         FOVEAL_UNROLL
         for (int r = 0; r < Rows; ++r) {
-          put(data + (b * Rows + r) * kStride + j, scale * get(weights + r * kScoreStride + j));
+          put(data + (b * Rows + r) * kStride + j,
+              scale * get(probabilities + r * kScoreStride + j));
         }
       }
     }
@@ -147,9 +149,10 @@ struct ScaledWeights {
   alignas(kCacheLine) float data[kMostBlocks * Rows * kStride];
 };
 
-/// `weights` is [row][key] with rows `Stride` apart, and moves on by `Advance` with each step.
+/// `probabilities` is [row][key] with rows `Stride` apart, and moves on by `Advance` with each
+/// step.
 template <DType T, int Rows, int Stride, int Advance>
-HWY_INLINE void add_weighted(const Stream values, Matrix outs, const float* weights) {
+HWY_INLINE void add_products(const Stream values, Matrix outs, const float* probabilities) {
   constexpr bool kStepsAreLines = kStepBytes<T> >= kCacheLine;
   const int64_t bytes = offset_of<T>(values.channels);
   const int64_t end = values.offset + bytes;
@@ -158,7 +161,7 @@ HWY_INLINE void add_weighted(const Stream values, Matrix outs, const float* weig
   int64_t fetched = values.offset;
   std::copy_n(values.tokens, kStreamKeys, tokens);
   for (int64_t at = values.offset; at < end;
-       at += kStepBytes<T>, factors += kStreamKeys, weights += Advance) {
+       at += kStepBytes<T>, factors += kStreamKeys, probabilities += Advance) {
     if (!kStepsAreLines && at >= fetched) {
       fetch_share<T, kStreamKeys>(values.ahead, tokens, at, bytes, 0, 1);
       fetched = at + kCacheLine - kStepBytes<T> + 1;
@@ -176,9 +179,9 @@ HWY_INLINE void add_weighted(const Stream values, Matrix outs, const float* weig
         FOVEAL_UNROLL
         for (int r = 0; r < Rows; ++r) {
           if (kStepsAreLines) fetch_share<T, 1>(values.ahead + j, tokens + j, at, bytes, r, Rows);
-          const Vec weight = splat(weights[r * Stride + j]);
-          sums[2 * r] = hn::MulAdd(weight, low, sums[2 * r]);
-          sums[2 * r + 1] = hn::MulAdd(weight, high, sums[2 * r + 1]);
+          const Vec p = splat(probabilities[r * Stride + j]);
+          sums[2 * r] = hn::MulAdd(p, low, sums[2 * r]);
+          sums[2 * r + 1] = hn::MulAdd(p, high, sums[2 * r + 1]);
         }
       }
       FOVEAL_UNROLL
@@ -191,15 +194,15 @@ HWY_INLINE void add_weighted(const Stream values, Matrix outs, const float* weig
   }
 }
 
-/// Adds `weights[row][key]` times the values to `outs`.
+/// O += P V, with P in `probabilities[row][key]`.
 template <DType T, int Rows>
-void add_values(const Stream& values, Matrix outs, float* weights) {
+void add_values(const Stream& values, Matrix outs, float* probabilities) {
   if constexpr (is_blocked(T)) {
-    const ScaledWeights<T, Rows> scaled(values, weights);
-    add_weighted<T, Rows, ScaledWeights<T, Rows>::kStride, Rows * ScaledWeights<T, Rows>::kStride>(
-        values, outs, scaled.data);
+    const ScaledProbabilities<T, Rows> scaled(values, probabilities);
+    add_products<T, Rows, ScaledProbabilities<T, Rows>::kStride,
+                 Rows * ScaledProbabilities<T, Rows>::kStride>(values, outs, scaled.data);
   } else {
-    add_weighted<T, Rows, kScoreStride, 0>(values, outs, weights);
+    add_products<T, Rows, kScoreStride, 0>(values, outs, probabilities);
   }
 }
 

@@ -1,4 +1,4 @@
-// Rows of one head lie too far apart for the hardware to fetch ahead, so the kernels do.
+// Software prefetch. The rows of one head lie too far apart for the hardware's prefetcher.
 #pragma once
 
 #include <utility>
@@ -30,7 +30,7 @@ HWY_INLINE void prefetch(const std::byte* from, int64_t bytes) {
 
 /// Rows that will be needed soon. They are fetched a few at a time between blocks of arithmetic:
 /// all at once they would fill the core's queue of misses, and stall it.
-class Lookahead {
+class PrefetchQueue {
  public:
   void clear() { runs_ = next_ = rows_ = 0; }
 
@@ -41,17 +41,18 @@ class Lookahead {
     rows_ += count;
   }
 
-  /// The rows are due when `advance` has been told of this much work.
+  /// Paces the prefetches so that the last is issued once `advance` has been told of this much
+  /// work.
   void spread_over(int64_t work) {
-    price_ = work / (rows_ + 1);
-    credit_ = price_;
+    work_per_row_ = work / (rows_ + 1);
+    credit_ = work_per_row_;
   }
 
   HWY_INLINE void advance(int64_t work) {
     int64_t credit = credit_ + work;
-    while (next_ < runs_ && credit >= price_) {
+    while (next_ < runs_ && credit >= work_per_row_) {
       Run run = queue_[next_];
-      for (; run.count > 0 && credit >= price_; --run.count, credit -= price_) {
+      for (; run.count > 0 && credit >= work_per_row_; --run.count, credit -= work_per_row_) {
         prefetch(std::exchange(run.first, run.first + run.stride), run.bytes);
       }
       queue_[next_] = run;
@@ -72,7 +73,7 @@ class Lookahead {
   int runs_ = 0;
   int next_ = 0;
   int rows_ = 0;
-  int64_t price_ = 0;
+  int64_t work_per_row_ = 0;
   int64_t credit_ = 0;
   Run queue_[kCapacity];
 };
