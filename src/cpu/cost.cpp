@@ -12,14 +12,15 @@ double seconds_for(const Problem& p, const Prices& prices, int64_t queries, int 
   // Listed keys are fetched anew for each query.
   const int64_t visits = p.lists_keys() ? queries : 1;
   const int64_t rows = queries / visits * p.group();
-  const int channels = round_up(p.d, prices.channel_block) + round_up(p.dv, prices.channel_block);
+  const int channels =
+      round_up(p.d, prices.channel_multiple) + round_up(p.dv, prices.channel_multiple);
   const double per_key =
       channels * prices.fetch + static_cast<double>(rows) * prices.score +
-      static_cast<double>(round_up<int64_t>(rows, prices.row_block)) * channels * prices.product;
-  const double per_visit =
-      prices.head + static_cast<double>(rows) * prices.row +
-      round_up<int64_t>(int64_t{keys_per_query(p, keys)} + p.extra.index_count, prices.key_block) *
-          per_key;
+      static_cast<double>(round_up<int64_t>(rows, prices.row_multiple)) * channels * prices.product;
+  const double per_visit = prices.head + static_cast<double>(rows) * prices.row +
+                           round_up<int64_t>(int64_t{keys_per_query(p, keys)} + p.extra.index_count,
+                                             prices.key_multiple) *
+                               per_key;
   return per_visit * static_cast<double>(visits) * p.kv_heads;
 }
 

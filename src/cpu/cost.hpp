@@ -14,10 +14,10 @@ struct Prices {
   double score = 0;
   double row = 0;
   double head = 0;
-  /// A head's rows, keys and channels are paid for in whole blocks of these sizes.
-  int row_block = 1;
-  int key_block = 1;
-  int channel_block = 1;
+  /// A head's rows, keys and channels are rounded up to multiples of these.
+  int row_multiple = 1;
+  int key_multiple = 1;
+  int channel_multiple = 1;
 };
 
 /// The most keys that one query visits in a sequence of `keys`.

@@ -35,7 +35,7 @@ void launch(AttentionKernel kernel, const Problem& p, const Schedule& schedule, 
   const Workspace workspace(p, schedule, threads, memory);
   const TaskList tasks(p, schedule, workspace.first_blocks);
   if (schedule.splits > 1) {
-    std::uninitialized_value_construct_n(workspace.job.splits_done, tasks.units());
+    std::uninitialized_value_construct_n(workspace.job.splits_done, tasks.row_blocks());
   }
   const auto count = static_cast<double>(tasks.size());
   const int workers = threads_worth(seconds, static_cast<int>(std::min<double>(threads, count)));

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "cpu/launch.hpp"
+#include "cpu/prices.hpp"
 #include "cpu/rules.hpp"
 #include "cpu/thread_pool.hpp"
 #include "cpu/workspace.hpp"
@@ -29,11 +30,7 @@ constexpr int kRowsWorthCutting = 256;
 /// The partial rows that a choice of splits may keep in the workspace.
 constexpr int64_t kMostSplitRows = 1 << 15;
 
-/// What it takes to start a task and to fold one of its rows into another split's.
-constexpr double kSecondsPerTask = 0.5e-6;
-constexpr double kSecondsPerCombine = 60e-9;
-
-/// Batch invariance leaves one way to split: a segment each.
+/// Batch invariance leaves one way to split: a chunk each.
 int invariant_splits(const Problem& p) {
   const int keys = p.indices ? p.index_count : p.max_keys;
   return std::max(1, ceil_div(keys, kChunkKeys));
@@ -46,11 +43,12 @@ struct RouteOf {
     schedule.splits = Rules::kSplitsKeys && !p.extra ? std::max(variant.splits, 1) : 1;
     if (p.batch_invariant && schedule.splits > 1) schedule.splits = invariant_splits(p);
     if (variant.threads <= 1) return schedule;
-    const int64_t units = schedule.most_units(p);
-    schedule.tapers = units == 1 && schedule.splits >= 4 * variant.threads && !p.batch_invariant;
-    if (Rules::kCutsTail && schedule.splits == 1 && units >= int64_t{2} * variant.threads &&
+    const int64_t row_blocks = schedule.most_row_blocks(p);
+    schedule.tapers =
+        row_blocks == 1 && schedule.splits >= 4 * variant.threads && !p.batch_invariant;
+    if (Rules::kCutsTail && schedule.splits == 1 && row_blocks >= int64_t{2} * variant.threads &&
         schedule.queries * schedule.members >= kRowsWorthCutting) {
-      schedule.tail_units = variant.threads;
+      schedule.tail_row_blocks = variant.threads;
     }
     return schedule;
   }
@@ -72,9 +70,9 @@ struct RouteOf {
     const double task = kSecondsPerTask +
                         cut.rows() * (prices.row + (cut.splits > 1 ? kSecondsPerCombine : 0)) +
                         keys * (fetch + cut.rows() * (channels * prices.product + prices.score));
-    const int64_t rounds = ceil_div<int64_t>(cut.most_units(p) * cut.splits, threads);
+    const int64_t rounds = ceil_div<int64_t>(cut.most_row_blocks(p) * cut.splits, threads);
     // Tasks and cores differ in speed, so the threads never end together.
-    const double last = cut.tapers || cut.tail_units > 0 ? 1.0 / kTailPieces : 1;
+    const double last = cut.tapers || cut.tail_row_blocks > 0 ? 1.0 / kTailPieces : 1;
     return (static_cast<double>(rounds) + 0.5 * last) * task;
   }
 
@@ -85,14 +83,14 @@ struct RouteOf {
     const int most_splits = std::max(1, keys_per_query(p, p.max_keys) / kKeysWorthASplit);
     double least = kInfinity;
     for (int tile = 0; tile < Rules::kTiles; ++tile) {
-      const int64_t units = std::max<int64_t>(Rules::schedule(p, tile).most_units(p), 1);
+      const int64_t row_blocks = std::max<int64_t>(Rules::schedule(p, tile).most_row_blocks(p), 1);
       int64_t tried = 0;
       for (const int64_t tasks_per_thread : {0, 1, 4, 8}) {
         const int64_t splits =
-            clamp<int64_t>(tasks_per_thread * best.threads / units, 1, most_splits);
+            clamp<int64_t>(tasks_per_thread * best.threads / row_blocks, 1, most_splits);
         if (std::exchange(tried, splits) == splits) continue;
         const Schedule cut = schedule(p, {tile, static_cast<int>(splits), best.threads});
-        if (cut.splits > 1 && units * cut.rows() * cut.splits > kMostSplitRows) continue;
+        if (cut.splits > 1 && row_blocks * cut.rows() * cut.splits > kMostSplitRows) continue;
         const double seconds = seconds_with(p, cut, best.threads);
         if (seconds < least) best = {tile, cut.splits, best.threads};
         least = std::min(least, seconds);

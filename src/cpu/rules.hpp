@@ -8,6 +8,7 @@
 #include "core/features.hpp"
 #include "cpu/cost.hpp"
 #include "cpu/isa.hpp"
+#include "cpu/prices.hpp"
 #include "cpu/schedule.hpp"
 
 namespace foveal::cpu {
@@ -17,7 +18,7 @@ inline int even_block(int total, int most) {
   return total <= 1 ? 1 : ceil_div(total, ceil_div(total, std::max(most, 1)));
 }
 
-/// Up to `rows` rows of one key head, as whole head groups where they fit.
+/// Up to `rows` rows of one key head, as whole GQA groups where they fit.
 inline Schedule rows_of_one_head(const Problem& p, int rows) {
   Schedule schedule;
   schedule.members = even_block(p.group(), rows);
@@ -36,12 +37,12 @@ inline Schedule rows_of_many_heads(const Problem& p, int rows) {
 
 /// Of one multiplication and addition in a well-blocked product.
 inline double seconds_per_product() {
-  // Cores with the widest vectors run them at a lower clock.
-  return std::max(0.18e-9 / current_isa().lanes, 0.016e-9);
+  return std::max(kSecondsPerVectorProduct / current_isa().lanes, kLeastSecondsPerProduct);
 }
 
-/// Long tiles restart their sums less often. That pays with many rows, and cores with the widest
-/// vectors have the level 2 cache for it. Batch invariance needs one length for any number of rows.
+/// With long tiles the output is loaded and stored less often. That pays with many rows, on cores
+/// with 512-bit vectors, whose level 2 cache holds such a tile. Batch invariance needs one length
+/// for any number of rows.
 inline int prefill_tile_keys(const Problem& p) {
   const bool has_many_rows = int64_t{p.max_queries} * p.group() >= 128 && !p.lists_keys();
   const bool is_long = has_many_rows && current_isa().lanes == 16 && !p.batch_invariant;
@@ -71,12 +72,12 @@ struct Prefill : EveryCpu {
 
   static Prices prices(const Problem& /*p*/) {
     const double product = seconds_per_product();
-    return {.fetch = 0.3e-9,
+    return {.fetch = kPrefillSecondsPerFetch,
             .product = product,
-            .score = 12 * product,
-            .row = 50e-9,
-            .head = 200e-9,
-            .key_block = current_isa().lanes};
+            .score = kPrefillProductsPerScore * product,
+            .row = kSecondsPerRow,
+            .head = kPrefillSecondsPerHead,
+            .key_multiple = current_isa().lanes};
   }
 
   static Schedule schedule(const Problem& p, int tile) {
@@ -100,12 +101,12 @@ struct Decode : EveryCpu {
 
   static Prices prices(const Problem& /*p*/) {
     const double product = seconds_per_product();
-    return {.fetch = 0.05e-9,
-            .product = 1.6 * product,
-            .score = 36 * product,
-            .row = 50e-9,
-            .head = 50e-9,
-            .channel_block = 2 * current_isa().lanes};
+    return {.fetch = kDecodeSecondsPerFetch,
+            .product = kDecodeProductRatio * product,
+            .score = kDecodeProductsPerScore * product,
+            .row = kSecondsPerRow,
+            .head = kDecodeSecondsPerHead,
+            .channel_multiple = 2 * current_isa().lanes};
   }
 
   static Schedule schedule(const Problem& p, int tile) {
@@ -129,8 +130,8 @@ struct Short : EveryCpu {
 
   static Prices prices(const Problem& p) {
     Prices prices = Prefill::prices(p);
-    prices.row = 15e-9;
-    prices.head = 100e-9;
+    prices.row = kShortSecondsPerRow;
+    prices.head = kShortSecondsPerHead;
     return prices;
   }
 
@@ -165,9 +166,8 @@ struct Avx512Bf16 : EveryCpu {
 
   static Prices prices(const Problem& p) {
     Prices prices = Prefill::prices(p);
-    // AMD's cores multiply bf16 at twice their rate in f32. Intel's do so at half of it.
-    prices.product *= __builtin_cpu_is("amd") ? 0.55 : 1.9;
-    prices.key_block *= 2;
+    prices.product *= __builtin_cpu_is("amd") ? kAmdBf16ProductRatio : kIntelBf16ProductRatio;
+    prices.key_multiple *= 2;
     return prices;
   }
 
@@ -189,16 +189,14 @@ struct Amx : EveryCpu {
   static AttentionKernel kernel(const Problem& p) { return kUnitKernels.tiles[terms(p) - 1]; }
 
   static Prices prices(const Problem& p) {
-    constexpr double kProduct[] = {0.15, 0.3, 0.6};
-    constexpr double kPacking[] = {1, 1.4, 1.8};
     Prices prices = Prefill::prices(p);
-    prices.product *= kProduct[terms(p) - 1];
-    prices.fetch *= kPacking[terms(p) - 1];
-    prices.row *= kPacking[terms(p) - 1];
-    prices.score *= kPacking[terms(p) - 1];
-    prices.head *= 2;
-    prices.row_block = 16;
-    prices.key_block = prices.channel_block = 32;
+    prices.product *= kAmxProductRatios[terms(p) - 1];
+    prices.fetch *= kAmxPackingRatios[terms(p) - 1];
+    prices.row *= kAmxPackingRatios[terms(p) - 1];
+    prices.score *= kAmxPackingRatios[terms(p) - 1];
+    prices.head *= kAmxHeadRatio;
+    prices.row_multiple = 16;
+    prices.key_multiple = prices.channel_multiple = 32;
     return prices;
   }
 

@@ -12,33 +12,33 @@ Span block_of(int64_t index, int size, int total) {
 
 }  // namespace
 
-int64_t Schedule::units_per_query_block(const Problem& p) const {
+int64_t Schedule::row_blocks_per_query_block(const Problem& p) const {
   return int64_t{ceil_div(p.kv_heads, kv_heads)} * ceil_div(p.group(), members);
 }
 
-int64_t Schedule::most_units(const Problem& p) const {
+int64_t Schedule::most_row_blocks(const Problem& p) const {
   int64_t blocks = int64_t{p.batch} * ceil_div(p.max_queries, queries);
   if (p.q_offsets) blocks = std::min(blocks, p.batch + p.query_tokens() / queries);
-  return blocks * units_per_query_block(p);
+  return blocks * row_blocks_per_query_block(p);
 }
 
 TaskList::TaskList(const Problem& p, const Schedule& schedule, int* first_blocks)
     : p_(&p),
       schedule_(schedule),
       first_blocks_(first_blocks),
-      units_per_query_block_(schedule.units_per_query_block(p)),
-      units_(schedule.most_units(p)) {
+      row_blocks_per_query_block_(schedule.row_blocks_per_query_block(p)),
+      row_blocks_(schedule.most_row_blocks(p)) {
   if (!p.q_offsets) return;
   first_blocks[0] = 0;
   for (int index = 0; index < p.batch; ++index) {
     first_blocks[index + 1] =
         first_blocks[index] + ceil_div(sequence_of(p, index).queries, schedule.queries);
   }
-  units_ = first_blocks[p.batch] * units_per_query_block_;
+  row_blocks_ = first_blocks[p.batch] * row_blocks_per_query_block_;
 }
 
 Task TaskList::operator[](int64_t index) const {
-  const int64_t whole = units_ * schedule_.splits - tail_units();
+  const int64_t whole = row_blocks_ * schedule_.splits - tail_row_blocks();
   if (index < whole) return whole_task(index);
   Task task = whole_task(whole + (index - whole) / kTailPieces);
   const int size = ceil_div(task.queries.count, kTailPieces);
@@ -50,10 +50,10 @@ Task TaskList::operator[](int64_t index) const {
 Task TaskList::whole_task(int64_t index) const {
   const Problem& p = *p_;
   Task task;
-  task.unit = index / schedule_.splits;
+  task.row_block = index / schedule_.splits;
   task.split = static_cast<int>(index % schedule_.splits);
 
-  const int64_t block = task.unit / units_per_query_block_;
+  const int64_t block = task.row_block / row_blocks_per_query_block_;
   const int dense_blocks = ceil_div(p.max_queries, schedule_.queries);
   const int64_t sequence =
       p.q_offsets
@@ -62,7 +62,7 @@ Task TaskList::whole_task(int64_t index) const {
   const int64_t first_block = p.q_offsets ? first_blocks_[sequence] : sequence * dense_blocks;
   task.sequence = sequence_of(p, static_cast<int>(sequence));
 
-  const int64_t within = task.unit - first_block * units_per_query_block_;
+  const int64_t within = task.row_block - first_block * row_blocks_per_query_block_;
   const int blocks = ceil_div(task.sequence.queries, schedule_.queries);
   const int member_blocks = ceil_div(p.group(), schedule_.members);
   task.queries = block_of(blocks - 1 - within % blocks, schedule_.queries, task.sequence.queries);

@@ -29,8 +29,8 @@ struct Task {
   Span kv_heads;
   /// Which query heads of each key head's GQA group.
   Span members;
-  /// The splits of the same rows share a unit.
-  int64_t unit = 0;
+  /// The number of these rows' block, which the tasks of all its splits share.
+  int64_t row_block = 0;
   int split = 0;
 
   [[nodiscard]] int rows_per_head() const { return queries.count * members.count; }
@@ -45,8 +45,8 @@ struct Schedule {
   int splits = 1;
   /// Whether the splits shrink from the first to the last, so that the threads end together.
   bool tapers = false;
-  /// To the same end, this many last units are each cut into `kTailPieces` by their queries.
-  int tail_units = 0;
+  /// To the same end, this many last row blocks are each cut into `kTailPieces` by their queries.
+  int tail_row_blocks = 0;
   int tile_keys = kTileKeys;
   /// The 16-bit parts that the scratch has room for in each query, key, probability and value.
   /// Any task may be run in f32, so there are at least 2.
@@ -54,8 +54,8 @@ struct Schedule {
 
   [[nodiscard]] int rows() const { return queries * members * kv_heads; }
   /// An upper bound from the shapes alone.
-  [[nodiscard]] int64_t most_units(const Problem& p) const;
-  [[nodiscard]] int64_t units_per_query_block(const Problem& p) const;
+  [[nodiscard]] int64_t most_row_blocks(const Problem& p) const;
+  [[nodiscard]] int64_t row_blocks_per_query_block(const Problem& p) const;
 };
 
 /// Tasks in an order that keeps a head's keys in cache and starts its longest causal rows first.
@@ -64,23 +64,23 @@ class TaskList {
   /// With packed queries, `first_blocks` has room for `batch + 1` entries.
   TaskList(const Problem& p, const Schedule& schedule, int* first_blocks);
 
-  [[nodiscard]] int64_t units() const { return units_; }
+  [[nodiscard]] int64_t row_blocks() const { return row_blocks_; }
   [[nodiscard]] int64_t size() const {
-    return units_ * schedule_.splits + tail_units() * (kTailPieces - 1);
+    return row_blocks_ * schedule_.splits + tail_row_blocks() * (kTailPieces - 1);
   }
   Task operator[](int64_t index) const;
 
  private:
-  [[nodiscard]] int64_t tail_units() const {
-    return std::min<int64_t>(schedule_.tail_units, units_);
+  [[nodiscard]] int64_t tail_row_blocks() const {
+    return std::min<int64_t>(schedule_.tail_row_blocks, row_blocks_);
   }
   [[nodiscard]] Task whole_task(int64_t index) const;
 
   const Problem* p_;
   Schedule schedule_;
   const int* first_blocks_;
-  int64_t units_per_query_block_;
-  int64_t units_;
+  int64_t row_blocks_per_query_block_;
+  int64_t row_blocks_;
 };
 
 }  // namespace foveal::cpu

@@ -8,7 +8,7 @@ namespace foveal::cpu {
 
 /// What the matrix holds.
 struct ScoreOutput {
-  /// The softmax's weights, and not its scores.
+  /// The softmax's probabilities, and not its scores.
   bool is_normalized = false;
   /// The score that stands for a key which the query does not see.
   float hidden = -kInfinity;

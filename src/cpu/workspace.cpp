@@ -44,9 +44,9 @@ Workspace::Workspace(const Problem& p, const Schedule& schedule, int workers, st
   Arena shared(memory, kCacheLine);
   if (p.q_offsets) first_blocks = shared.take<int>(p.batch + 1);
   if (schedule.splits > 1) {
-    const int64_t units = schedule.most_units(p);
-    job.splits = take_partials(shared, units * schedule.splits * schedule.rows(), p.dv);
-    job.splits_done = shared.take<std::atomic<int>>(units);
+    const int64_t row_blocks = schedule.most_row_blocks(p);
+    job.splits = take_partials(shared, row_blocks * schedule.splits * schedule.rows(), p.dv);
+    job.splits_done = shared.take<std::atomic<int>>(row_blocks);
   }
   Arena measure(nullptr, kCacheLine);
   carve_scratch(p, schedule, measure);

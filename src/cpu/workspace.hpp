@@ -76,7 +76,7 @@ struct Scratch {
 struct Job {
   const Problem* problem = nullptr;
   Schedule schedule;
-  /// With split-KV: [unit][split][row], and how many splits of each unit are done.
+  /// With split-KV: [row block][split][row], and how many splits of each row block are done.
   Partials splits;
   std::atomic<int>* splits_done = nullptr;
 };

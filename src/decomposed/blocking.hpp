@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/route.hpp"
-#include "decomposed/slab.hpp"
+#include "decomposed/row_block.hpp"
 
 namespace foveal::decomposed {
 
@@ -29,7 +29,8 @@ KeyRange keys_of_block(const Problem& p, int first, int count);
 /// The longest row of scores, padding included, that any block of `queries` has.
 int widest_row(const Problem& p, int queries);
 
-/// Whether the units of a slab are sequences and not key heads: whichever the call has more of.
+/// Whether the matrices of a row block are sequences and not key heads: whichever the call has more
+/// of.
 inline bool batches_sequences(const Problem& p) { return p.batch > p.kv_heads; }
 
 }  // namespace foveal::decomposed

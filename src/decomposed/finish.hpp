@@ -5,37 +5,37 @@
 #pragma once
 
 #include "core/masked.hpp"
-#include "decomposed/slab.hpp"
+#include "decomposed/row_block.hpp"
 
 namespace foveal::decomposed {
 
 struct Finish {
-  /// A thread takes one run of this many rows of a unit, which share each read of a value.
+  /// A thread takes one run of this many rows of a matrix, which share each read of a value.
   static constexpr int kRows = 2;
   /// Sums restart after this many keys, which keeps long rows accurate.
   static constexpr int kKeysPerSum = 256;
 
   Problem p;
-  Slab slab;
-  /// The keys of the columns of `weights`, and of `values`.
+  RowBlock block;
+  /// The keys of the columns of `probabilities`, and of `values`.
   KeyRange keys;
-  Matrix weights;
-  /// In the dtype of `weights`.
+  Matrix probabilities;
+  /// In the dtype of `probabilities`.
   Operand values;
   Matrix sums;
   /// For each row, what normalizes its sums. It is 0 if the row sees no key.
   const float* factors = nullptr;
 
-  [[nodiscard]] FOVEAL_SHARED int teams() const { return grid().teams(); }
+  [[nodiscard]] FOVEAL_SHARED int ctas() const { return grid().ctas(); }
   [[nodiscard]] FOVEAL_SHARED static int threads() { return Runs::threads(); }
 
-  template <class Team>
-  FOVEAL_SHARED void run(const Team& team) const {
-    grid().for_each(team, [&](int index, int column) {
-      const int unit = index / tiles_per_unit();
-      const int within = index % tiles_per_unit() * kRows;
-      const Tile tile{unit, unit * slab.unit_rows() + within,
-                      clamp(slab.unit_rows() - within, 1, kRows), column};
+  template <class AnyCta>
+  FOVEAL_SHARED void run(const AnyCta& cta) const {
+    grid().for_each(cta, [&](int index, int column) {
+      const int matrix = index / tiles_per_matrix();
+      const int within = index % tiles_per_matrix() * kRows;
+      const Tile tile{matrix, matrix * block.matrix_rows() + within,
+                      clamp(block.matrix_rows() - within, 1, kRows), column};
       if (!keys.empty() && !has_finite_sums(tile)) sum_visible_values(tile);
       for (int r = 0; r < tile.rows; ++r) write(tile.first_row + r, column);
     });
@@ -43,7 +43,7 @@ struct Finish {
 
  private:
   struct Tile {
-    int unit;
+    int matrix;
     int first_row;
     int rows;
     int column;
@@ -52,11 +52,11 @@ struct Finish {
     [[nodiscard]] FOVEAL_SHARED int row(int r) const { return first_row + clamp(r, 0, rows - 1); }
   };
 
-  [[nodiscard]] FOVEAL_SHARED int tiles_per_unit() const {
-    return ceil_div(slab.unit_rows(), kRows);
+  [[nodiscard]] FOVEAL_SHARED int tiles_per_matrix() const {
+    return ceil_div(block.matrix_rows(), kRows);
   }
   [[nodiscard]] FOVEAL_SHARED Runs grid() const {
-    return {sums, slab.units * tiles_per_unit(), p.dv};
+    return {sums, block.matrices * tiles_per_matrix(), p.dv};
   }
 
   /// Whether the run's sum is finite. If so, so is each element.
@@ -77,7 +77,7 @@ struct Finish {
   }
 
   FOVEAL_SHARED void write(int row, int column) const {
-    const Place at = slab.place(row);
+    const Place at = block.place(row);
     const float factor = factors[row];
     Run run = load_run(sums.at(row, column), DType::f32);
     // Without keys no GEMM has run, and the sums hold anything.
@@ -101,7 +101,7 @@ struct Finish {
     unsigned bits = 0;
     FOVEAL_AS_LOOP
     for (int r = 0; r < tile.rows; ++r) {
-      const Place at = slab.place(tile.row(r));
+      const Place at = block.place(tile.row(r));
       const bool sees =
           visible_to(at).contains(key) && !is_masked(p, at.sequence, at.head, at.token, key);
       bits |= (sees ? 1U : 0U) << r;
@@ -114,16 +114,16 @@ struct Finish {
     KeyRange seen{keys.hi, keys.lo};
     for (int r = 0; r < tile.rows; ++r) {
       store_run(sums.at(tile.row(r), tile.column), DType::f32, {});
-      const KeyRange own = visible_to(slab.place(tile.row(r)));
+      const KeyRange own = visible_to(block.place(tile.row(r)));
       if (own.empty()) continue;
       seen = {own.lo < seen.lo ? own.lo : seen.lo, own.hi > seen.hi ? own.hi : seen.hi};
     }
     for (int first = seen.lo; first < seen.hi; first += kKeysPerSum) {
       const KeyRange part{first, clamp(first + kKeysPerSum, 0, seen.hi)};
       // With a constant dtype the loop over keys has no branches on it.
-      if (weights.dtype == DType::f32) add_values(tile, part, DType::f32);
-      if (weights.dtype == DType::f16) add_values(tile, part, DType::f16);
-      if (weights.dtype == DType::bf16) add_values(tile, part, DType::bf16);
+      if (probabilities.dtype == DType::f32) add_values(tile, part, DType::f32);
+      if (probabilities.dtype == DType::f16) add_values(tile, part, DType::f16);
+      if (probabilities.dtype == DType::bf16) add_values(tile, part, DType::bf16);
     }
   }
 
@@ -131,7 +131,7 @@ struct Finish {
   FOVEAL_SHARED void add_values(const Tile& tile, KeyRange part, DType dtype) const {
     const int element = stride_bytes(dtype);
     const std::byte* first_value =
-        values.first_key + (tile.unit * values.unit_stride + tile.column) * element;
+        values.first_key + (tile.matrix * values.matrix_stride + tile.column) * element;
     Run outs[kRows] = {};
     FOVEAL_AS_LOOP
     for (int64_t j = part.lo - keys.lo; j < part.hi - keys.lo; ++j) {
@@ -141,9 +141,10 @@ struct Finish {
       FOVEAL_UNROLLED
       for (int r = 0; r < kRows; ++r) {
         if ((takers >> r & 1) == 0) continue;
-        const float weight = load_number(weights.at(tile.row(r), 0) + j * element, dtype);
+        const float probability =
+            load_number(probabilities.at(tile.row(r), 0) + j * element, dtype);
         FOVEAL_UNROLLED
-        for (int i = 0; i < kRun; ++i) outs[r].x[i] += weight * value.x[i];
+        for (int i = 0; i < kRun; ++i) outs[r].x[i] += probability * value.x[i];
       }
     }
     FOVEAL_UNROLLED

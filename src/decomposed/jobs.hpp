@@ -6,17 +6,17 @@
 
 namespace foveal::decomposed {
 
-/// Copies a slab of queries, keys or values into a matrix, dequantized and padded with zeros.
+/// Copies a row block of queries, keys or values into a matrix, dequantized and padded with zeros.
 struct Pack : Runs {
   Rows from;
-  Slab slab;
+  RowBlock block;
 
-  template <class Team>
-  FOVEAL_SHARED void run(const Team& team) const {
+  template <class AnyCta>
+  FOVEAL_SHARED void run(const AnyCta& cta) const {
     const bool is_aligned = has_aligned_runs(from, columns);
     const bool narrows = matrix.dtype == DType::f16 && from.dtype != DType::f16;
-    for_each(team, [&](int row, int column) {
-      const Place at = slab.place(row);
+    for_each(cta, [&](int row, int column) {
+      const Place at = block.place(row);
       Run run{};
       if (is_aligned) {
         run = load_run(from.row(at.slot(), at.head) + column * from.channel_stride, from.dtype);
@@ -35,18 +35,18 @@ struct Pack : Runs {
 
 /// Fills a GEMM's output with NaN, so that a candidate cannot pass on the last one's result.
 struct Poison : Runs {
-  template <class Team>
-  FOVEAL_SHARED void run(const Team& team) const {
+  template <class AnyCta>
+  FOVEAL_SHARED void run(const AnyCta& cta) const {
     Run run;
     for (float& x : run.x) x = same_bits<float>(0x7FC00000U);
-    for_each(team,
+    for_each(cta,
              [&](int row, int column) { store_run(matrix.at(row, column), matrix.dtype, run); });
   }
 };
 
 /// Condenses a GEMM's output, so that candidates can be compared without room for a second one.
 struct Digest : Runs {
-  /// Of one team's share.
+  /// Of one CTA's share.
   struct Sums {
     /// Each element has a pseudo-random sign, so that errors and swaps do not cancel.
     float signed_values = 0;
@@ -54,10 +54,10 @@ struct Digest : Runs {
   };
   Sums* sums = nullptr;
 
-  template <class Team>
-  FOVEAL_SHARED void run(const Team& team) const {
+  template <class AnyCta>
+  FOVEAL_SHARED void run(const AnyCta& cta) const {
     Sums own;
-    for_each(team, [&](int row, int column) {
+    for_each(cta, [&](int row, int column) {
       const Run run = load_run(matrix.at(row, column), matrix.dtype);
       uint32_t signs = static_cast<uint32_t>(row) * 0x9E3779B1U + column;
       signs = (signs ^ signs >> 15) * 0x85EBCA6BU >> 24;
@@ -69,8 +69,8 @@ struct Digest : Runs {
         own.squares += x * x;
       }
     });
-    own = {team.sum(own.signed_values), team.sum(own.squares)};
-    if (team.rank == 0) sums[team.index] = own;
+    own = {cta.sum(own.signed_values), cta.sum(own.squares)};
+    if (cta.thread == 0) sums[cta.index] = own;
   }
 };
 

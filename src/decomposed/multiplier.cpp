@@ -158,7 +158,7 @@ Sums Multiplier::digest_of(const Gemm& gemm, const Algorithm& algorithm) const {
   launch(Poison{output});
   run(gemm, algorithm);
   launch(Digest{output, reinterpret_cast<Digest::Sums*>(workspace_)});
-  Sums sums(output.teams());
+  Sums sums(output.ctas());
   platform_.backend().copy(sums.data(), workspace_, std::span(sums).size_bytes(), queue_.device,
                            context_);
   return sums;

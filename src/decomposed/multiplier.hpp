@@ -10,7 +10,7 @@ namespace foveal::decomposed {
 class Multiplier {
  public:
   /// The start of the workspace. The library gets the rest.
-  static constexpr size_t kOwnBytes = Runs::kMostTeams * sizeof(Digest::Sums);
+  static constexpr size_t kOwnBytes = Runs::kMostCtas * sizeof(Digest::Sums);
   /// No candidate of a shape is started after this many seconds.
   static constexpr double kTimeLimit = 2;
 

@@ -1,5 +1,6 @@
-// The route itself: for each slab, scores = Q K', weights = softmax(scores), out = weights V.
-// The query heads of a group are rows of one matrix, so keys and values are never repeated.
+// The route itself: for each row block, S = Q K^T, P = exp(S - m), O = P V and out = O / l, where m
+// is the row max and l the row sum. The query heads of a GQA group are rows of one matrix, so keys
+// and values are never repeated.
 #include <algorithm>
 #include <utility>
 
@@ -15,7 +16,7 @@ int keys_per_sum(DType values) { return values == DType::f32 ? 2048 : 32'768; }
 struct Dtypes {
   DType queries_and_keys;
   DType scores;
-  DType weights_and_values;
+  DType probabilities_and_values;
 };
 
 /// Mixed and quantized operands are exact in f32. So is bf16, for a library that lacks bf16 GEMMs
@@ -41,35 +42,35 @@ Matrix take_matrix(Arena& arena, DType dtype, int64_t rows, int columns) {
 /// Keys or values: read in place if the library can, else from a copy.
 class CacheSource {
  public:
-  /// `all` is the largest slab of them.
-  CacheSource(const Rows& rows, int channels, DType dtype, const Slab& all, Arena& arena)
+  /// `all` is the largest row block of them.
+  CacheSource(const Rows& rows, int channels, DType dtype, const RowBlock& all, Arena& arena)
       : rows_(&rows), channels_(channels) {
     const int64_t token_bytes = row_bytes(dtype, channels);
     is_copied_ = rows.dtype != dtype || !has_aligned_runs(rows, channels) ||
                  rows.token_stride < token_bytes || rows.token_stride > kMaxCount ||
-                 (all.units > 1 && unit_stride(all) <= 0);
+                 (all.matrices > 1 && matrix_stride(all) <= 0);
     copy_ = take_matrix(arena, dtype, is_copied_ ? all.rows() : 0, channels);
   }
 
   template <class Steps>
-  void prepare(const Slab& slab, Steps& steps) const {
-    if (is_copied_ && slab.tokens > 0) {
-      steps.launch(Pack{{copy_, slab.rows(), channels_}, *rows_, slab});
+  void prepare(const RowBlock& block, Steps& steps) const {
+    if (is_copied_ && block.tokens > 0) {
+      steps.launch(Pack{{copy_, block.rows(), channels_}, *rows_, block});
     }
   }
 
-  [[nodiscard]] Operand from(int key, const Slab& slab) const {
+  [[nodiscard]] Operand from(int key, const RowBlock& block) const {
     if (is_copied_) {
-      return {copy_.at(key - slab.first.token, 0), copy_.pitch, slab.tokens * copy_.pitch};
+      return {copy_.at(key - block.first.token, 0), copy_.pitch, block.tokens * copy_.pitch};
     }
     const int element = stride_bytes(rows_->dtype);
-    return {rows_->row({slab.first.sequence, key}, slab.first.head), rows_->token_stride / element,
-            slab.units > 1 ? unit_stride(slab) / element : 0};
+    return {rows_->row({block.first.sequence, key}, block.first.head),
+            rows_->token_stride / element, block.matrices > 1 ? matrix_stride(block) / element : 0};
   }
 
  private:
-  [[nodiscard]] int64_t unit_stride(const Slab& slab) const {
-    return slab.sequence_step * rows_->outer_stride + slab.head_step * rows_->head_stride;
+  [[nodiscard]] int64_t matrix_stride(const RowBlock& block) const {
+    return block.sequence_step * rows_->outer_stride + block.head_step * rows_->head_stride;
   }
 
   const Rows* rows_;
@@ -85,10 +86,10 @@ class Pipeline {
         dtypes_(dtypes),
         queries_(std::min(blocking.queries, p.max_queries)),
         heads_(std::min(blocking.heads, p.group())),
-        units_(std::min(blocking.heads / heads_, batches_sequences(p) ? p.batch : p.kv_heads)),
-        k_(p.k, p.d, dtypes.queries_and_keys, cache_slab(0, 0), arena),
-        v_(p.v, p.dv, dtypes.weights_and_values, cache_slab(0, 0), arena) {
-    const int64_t rows = int64_t{units_} * queries_ * heads_;
+        matrices_(std::min(blocking.heads / heads_, batches_sequences(p) ? p.batch : p.kv_heads)),
+        k_(p.k, p.d, dtypes.queries_and_keys, cache_block(0, 0), arena),
+        v_(p.v, p.dv, dtypes.probabilities_and_values, cache_block(0, 0), arena) {
+    const int64_t rows = int64_t{matrices_} * queries_ * heads_;
     q_ = take_matrix(arena, dtypes.queries_and_keys, rows, p.d);
     scores_ = take_matrix(arena, dtypes.scores, rows, widest_row(p, queries_));
     sums_ = take_matrix(arena, DType::f32, rows, p.dv);
@@ -99,15 +100,16 @@ class Pipeline {
   template <class Steps>
   void run(Steps& steps) const {
     const bool across = batches_sequences(p_);
-    for (int sequence = 0; sequence < p_.batch; sequence += across ? units_ : 1) {
-      for (int kv_head = 0; kv_head < p_.kv_heads; kv_head += across ? 1 : units_) {
-        const Slab cache = cache_slab(sequence, kv_head);
+    for (int sequence = 0; sequence < p_.batch; sequence += across ? matrices_ : 1) {
+      for (int kv_head = 0; kv_head < p_.kv_heads; kv_head += across ? 1 : matrices_) {
+        const RowBlock cache = cache_block(sequence, kv_head);
         k_.prepare(cache, steps);
         v_.prepare(cache, steps);
-        // Backwards, so that of a bucket's causal GEMMs the largest is the one that is tuned.
-        for (int block = ceil_div(p_.max_queries, queries_) - 1; block >= 0; --block) {
+        // Shapes of similar size share one tuned algorithm, which the first of them decides. Under
+        // a causal mask the last queries have the largest GEMM, so they come first.
+        for (int n = ceil_div(p_.max_queries, queries_) - 1; n >= 0; --n) {
           for (int head = 0; head < p_.group(); head += heads_) {
-            attend(query_slab(cache, block * queries_, head), cache, steps);
+            attend(query_block(cache, n * queries_, head), cache, steps);
           }
         }
       }
@@ -115,80 +117,87 @@ class Pipeline {
   }
 
  private:
-  [[nodiscard]] Slab cache_slab(int sequence, int kv_head) const {
+  [[nodiscard]] RowBlock cache_block(int sequence, int kv_head) const {
     const bool across = batches_sequences(p_);
     const KeyRange keys = keys_of_block(p_, 0, p_.max_queries);
-    // A block's range is widened by itself, and may pass that of all the queries.
+    // Each block of queries rounds its own range of keys up, so it may reach past the range of all
+    // the queries together.
     const int lo = std::max(keys.lo - kKeyMultiple, 0);
     const int hi = std::min(keys.hi + kKeyMultiple, p_.max_keys);
     return {.first = {sequence, lo, kv_head},
-            .units = std::min(units_, across ? p_.batch - sequence : p_.kv_heads - kv_head),
+            .matrices = std::min(matrices_, across ? p_.batch - sequence : p_.kv_heads - kv_head),
             .tokens = hi - lo,
             .sequence_step = across ? 1 : 0,
             .head_step = across ? 0 : 1};
   }
 
-  [[nodiscard]] Slab query_slab(const Slab& cache, int query, int head_in_group) const {
+  [[nodiscard]] RowBlock query_block(const RowBlock& cache, int query, int head_in_group) const {
     return {.first = {cache.first.sequence, query, cache.first.head * p_.group() + head_in_group},
-            .units = cache.units,
+            .matrices = cache.matrices,
             .tokens = std::min(queries_, p_.max_queries - query),
             .heads = std::min(heads_, p_.group() - head_in_group),
             .sequence_step = cache.sequence_step,
             .head_step = cache.head_step * p_.group()};
   }
 
-  /// In column-major terms a row-major matrix is its transpose, so keys and values stand left.
-  static Gemm product(const Slab& slab, bool transposes_a, int m, int k, const Operand& left,
+  /// The libraries are column-major, and see each row-major matrix as its transpose. So they
+  /// compute S^T = K Q^T and O^T = V^T P^T, with keys or values as the left operand.
+  static Gemm product(const RowBlock& block, bool transposes_a, int m, int k, const Operand& left,
                       const Matrix& right, const Matrix& result) {
-    const int n = slab.unit_rows();
+    const int n = block.matrix_rows();
     const auto strides = [&](const Matrix& of) { return Strides{of.pitch, n * of.pitch}; };
-    return {{right.dtype, result.dtype, transposes_a, m, n, k, slab.units,
-             Strides{left.key_stride, left.unit_stride}, strides(right), strides(result)},
+    return {{right.dtype, result.dtype, transposes_a, m, n, k, block.matrices,
+             Strides{left.key_stride, left.matrix_stride}, strides(right), strides(result)},
             left.first_key,
             right.data,
             result.data};
   }
 
   template <class Steps>
-  void attend(const Slab& slab, const Slab& cache, Steps& steps) const {
-    const KeyRange keys = keys_of_block(p_, slab.first.token, slab.tokens);
+  void attend(const RowBlock& block, const RowBlock& cache, Steps& steps) const {
+    const KeyRange keys = keys_of_block(p_, block.first.token, block.tokens);
     const Matrix scores{scores_.data, scores_.dtype, round_up(keys.size(), kKeyMultiple)};
-    const DType narrow = dtypes_.weights_and_values;
-    const Matrix weights{scores.data, narrow,
-                         scores.pitch * stride_bytes(scores.dtype) / stride_bytes(narrow)};
-    // f16 has to hold scaled scores. A GEMM with a zero alpha would not read its operands' NaN.
+    const DType narrow = dtypes_.probabilities_and_values;
+    const Matrix probabilities{scores.data, narrow,
+                               scores.pitch * stride_bytes(scores.dtype) / stride_bytes(narrow)};
+    // Unscaled scores could overflow f16, so there the GEMM applies the scale. A scale of zero is
+    // left to the softmax, since a GEMM with a zero alpha skips its operands and loses their NaN.
     const bool scales_early = scores.dtype == DType::f16 && p_.scale != 0;
 
+    // S = Q K^T
     if (!keys.empty()) {
-      steps.launch(Pack{{q_, slab.rows(), p_.d}, p_.q, slab});
-      Gemm gemm = product(slab, true, keys.size(), static_cast<int>(q_.pitch),
+      steps.launch(Pack{{q_, block.rows(), p_.d}, p_.q, block});
+      Gemm gemm = product(block, true, keys.size(), static_cast<int>(q_.pitch),
                           k_.from(keys.lo, cache), q_, scores);
       gemm.alpha = scales_early ? p_.scale : 1;
       steps.multiply({&gemm, 1});
     }
+    // P = exp(S - m), and the factors 1 / l
     const float scale = scales_early ? 1 : p_.scale;
     if (p_.has_general_scores()) {
-      steps.launch(Softmax<true>{p_, slab, keys, scores, weights, scale, factors_});
+      steps.launch(Softmax<true>{p_, block, keys, scores, probabilities, scale, factors_});
     } else {
-      steps.launch(Softmax<false>{p_, slab, keys, scores, weights, scale, factors_});
+      steps.launch(Softmax<false>{p_, block, keys, scores, probabilities, scale, factors_});
     }
+    // O = P V
     std::vector<Gemm> parts;
     for (int first = 0; first < keys.size(); first += keys_per_sum(narrow)) {
       const int count = std::min(keys_per_sum(narrow), keys.size() - first);
-      parts.push_back(product(slab, false, static_cast<int>(sums_.pitch), count,
+      parts.push_back(product(block, false, static_cast<int>(sums_.pitch), count,
                               v_.from(keys.lo + first, cache),
-                              {weights.at(0, first), narrow, weights.pitch}, sums_));
+                              {probabilities.at(0, first), narrow, probabilities.pitch}, sums_));
     }
     steps.multiply(parts);
-    steps.launch(Finish{p_, slab, keys, weights, v_.from(keys.lo, cache), sums_, factors_});
+    // out = O / l
+    steps.launch(Finish{p_, block, keys, probabilities, v_.from(keys.lo, cache), sums_, factors_});
   }
 
   const Problem& p_;
   Dtypes dtypes_;
-  /// The most that a slab has.
+  /// The most that a row block has.
   int queries_;
   int heads_;
-  int units_;
+  int matrices_;
   CacheSource k_;
   CacheSource v_;
   Matrix q_;

@@ -1,9 +1,10 @@
-// Turns each row of dot products into weights, in place. A team takes one row, and keeps it in
-// registers between finding its maximum and writing it, so memory is read once and written once.
+// The softmax, in place: P = exp(S - m), where m is the row max. Dividing by the row sum l is left
+// to the last kernel. A CTA takes one row, and keeps it in registers between finding m and writing
+// P, so memory is read once and written once.
 #pragma once
 
 #include "core/masked.hpp"
-#include "decomposed/slab.hpp"
+#include "decomposed/row_block.hpp"
 
 namespace foveal::decomposed {
 
@@ -14,28 +15,29 @@ struct Softmax {
   static constexpr int kHeld = 4;
 
   Problem p;
-  Slab slab;
+  RowBlock block;
   /// The keys of the columns.
   KeyRange keys;
   Matrix scores;
-  /// The same rows, in a dtype that is no wider. The largest weight of a row is a power of two.
-  Matrix weights;
+  /// The same rows, in a dtype that is no wider. The largest probability of a row is a power of
+  /// two.
+  Matrix probabilities;
   /// What is left of the call's scale.
   float scale = 1;
-  /// Receives for each row what normalizes its weighted sum.
+  /// Receives for each row the factor 1 / l that normalizes P V.
   float* factors = nullptr;
 
   [[nodiscard]] FOVEAL_SHARED int runs() const { return ceil_div(keys.size(), kRun); }
-  [[nodiscard]] FOVEAL_SHARED int teams() const { return slab.rows(); }
+  [[nodiscard]] FOVEAL_SHARED int ctas() const { return block.rows(); }
   [[nodiscard]] FOVEAL_SHARED int threads() const {
     return clamp(round_up(ceil_div(runs(), kHeld), kThreadMultiple), kThreadMultiple, kMostThreads);
   }
 
-  template <class Team>
-  FOVEAL_SHARED void run(const Team& team) const {
+  template <class AnyCta>
+  FOVEAL_SHARED void run(const AnyCta& cta) const {
     // With its dtype known, a thread's loads are all under way before the first is used.
-    if (General) return weigh_row(team, scores.dtype);
-    scores.dtype == DType::f32 ? weigh_row(team, DType::f32) : weigh_row(team, DType::f16);
+    if (General) return softmax_row(cta, scores.dtype);
+    scores.dtype == DType::f32 ? softmax_row(cta, DType::f32) : softmax_row(cta, DType::f16);
   }
 
  private:
@@ -51,7 +53,7 @@ struct Softmax {
   };
 
   [[nodiscard]] FOVEAL_SHARED Row row_of(int index) const {
-    const Place place = slab.place(index);
+    const Place place = block.place(index);
     const Sequence s = sequence_of(p, place.sequence);
     const KeyRange visible = visible_keys(p, s, place.token);
     return {place, s.q_start + place.token, {visible.lo - keys.lo, visible.hi - keys.lo}};
@@ -105,7 +107,8 @@ struct Softmax {
     }
   }
 
-  /// A GEMM rounds an f16 product that is too large to infinity, which must not meet another.
+  /// S = softcap(scale * Q K^T) - ALiBi + bias, and -inf for hidden keys. An f16 product that has
+  /// overflowed is saturated, since S - m would be inf - inf.
   FOVEAL_SHARED void to_scores(const Row& row, int first, DType dtype, Run& run) const {
     FOVEAL_UNROLLED
     for (float& x : run.x) x = scale * (dtype == DType::f16 ? saturated(x) : x);
@@ -116,52 +119,55 @@ struct Softmax {
       run.x[i] = row.visible.contains(first + i) ? run.x[i] : -kInfinity;
   }
 
-  /// Lifts f16 weights clear of the subnormals.
-  [[nodiscard]] FOVEAL_SHARED float largest_weight() const {
-    return weights.dtype == DType::f16 ? 0x1p15F : 1;
+  /// f16 probabilities are scaled up by this, so that small ones do not underflow.
+  [[nodiscard]] FOVEAL_SHARED float largest_probability() const {
+    return probabilities.dtype == DType::f16 ? 0x1p15F : 1;
   }
 
-  /// Returns their sum.
-  FOVEAL_SHARED float store_weights(int row, int first, Run run, float top) const {
+  /// Stores P = exp(S - m) for one run, and returns its sum.
+  FOVEAL_SHARED float store_probabilities(int row, int first, Run run, float row_max) const {
     if (first >= keys.size()) return 0;
-    float total = 0;
+    float row_sum = 0;
     FOVEAL_UNROLLED
     for (float& x : run.x) {
-      x = exponential(x - top);
-      total += x;
-      x *= largest_weight();
+      x = exponential(x - row_max);
+      row_sum += x;
+      x *= largest_probability();
     }
-    store_run(weights.at(row, first), weights.dtype, run);
-    return total;
+    store_run(probabilities.at(row, first), probabilities.dtype, run);
+    return row_sum;
   }
 
-  FOVEAL_SHARED void finish_row(int index, Place place, float top, float total) const {
+  /// Adds the sink to l, and stores 1 / l and lse = m + log(l).
+  FOVEAL_SHARED void finish_row(int index, Place place, float row_max, float row_sum) const {
     const float sink = p.sinks ? p.sinks.number(place.head) : -kInfinity;
-    const float highest = larger(top, sink);
-    const float share = top == highest ? 1 : exponential(top - highest);
-    total = total * share + (sink == -kInfinity ? 0 : exponential(sink - highest));
-    factors[index] = total == 0 ? 0 : share / total / largest_weight();
-    if (p.lse) store(p.lse.at(place.sequence, place.token, place.head), highest + logarithm(total));
+    const float highest = larger(row_max, sink);
+    const float share = row_max == highest ? 1 : exponential(row_max - highest);
+    row_sum = row_sum * share + (sink == -kInfinity ? 0 : exponential(sink - highest));
+    factors[index] = row_sum == 0 ? 0 : share / row_sum / largest_probability();
+    if (p.lse)
+      store(p.lse.at(place.sequence, place.token, place.head), highest + logarithm(row_sum));
   }
 
-  template <class Team>
-  FOVEAL_SHARED void weigh_row(const Team& team, DType dtype) const {
-    const Row row = row_of(team.index);
-    const int rounds = ceil_div(runs(), team.size);
-    const auto column = [&](int round) { return (round * team.size + team.rank) * kRun; };
+  template <class AnyCta>
+  FOVEAL_SHARED void softmax_row(const AnyCta& cta, DType dtype) const {
+    const Row row = row_of(cta.index);
+    const int rounds = ceil_div(runs(), cta.threads);
+    const auto column = [&](int round) { return (round * cta.threads + cta.thread) * kRun; };
     // Hidden runs read a visible one again, which costs neither memory traffic nor a branch.
     const KeyRange read = row.visible.empty() ? KeyRange{0, 1} : row.visible;
     const auto products = [&](int round) {
       const int first = clamp(column(round), read.lo, read.hi - 1) & -kRun;
-      return load_run(scores.at(team.index, first), dtype);
+      return load_run(scores.at(cta.index, first), dtype);
     };
-    float top = -kInfinity;
+    float row_max = -kInfinity;
     const auto score = [&](int round, Run& run) {
       to_scores(row, column(round), dtype, run);
       FOVEAL_UNROLLED
-      for (const float x : run.x) top = larger(top, x);
+      for (const float x : run.x) row_max = larger(row_max, x);
     };
 
+    // m = max(S)
     FOVEAL_AS_LOOP
     for (int round = kHeld; round < rounds; ++round) {
       Run run = products(round);
@@ -172,24 +178,26 @@ struct Softmax {
     for (int round = 0; round < kHeld; ++round) held[round] = products(round);
     FOVEAL_UNROLLED
     for (int round = 0; round < kHeld; ++round) score(round, held[round]);
-    top = team.max(top);
+    row_max = cta.max(row_max);
 
-    const float base = top == -kInfinity ? 0 : top;
-    float total = 0;
+    // P = exp(S - m), l = sum(P)
+    const float base = row_max == -kInfinity ? 0 : row_max;
+    float row_sum = 0;
     FOVEAL_UNROLLED
     for (int round = 0; round < kHeld; ++round) {
-      total += store_weights(team.index, column(round), held[round], base);
+      row_sum += store_probabilities(cta.index, column(round), held[round], base);
     }
     FOVEAL_AS_LOOP
     for (int round = kHeld; round < rounds; ++round) {
       Run run = products(round);
       to_scores(row, column(round), dtype, run);
-      // Narrower weights land on the products of earlier rounds, never of later ones.
-      team.sync();
-      total += store_weights(team.index, column(round), run, base);
+      // 16-bit probabilities overwrite the f32 products of this round or earlier ones, so every
+      // thread has to have read its own first.
+      cta.sync();
+      row_sum += store_probabilities(cta.index, column(round), run, base);
     }
-    total = team.sum(total);
-    if (team.rank == 0) finish_row(team.index, row.place, top, total);
+    row_sum = cta.sum(row_sum);
+    if (cta.thread == 0) finish_row(cta.index, row.place, row_max, row_sum);
   }
 };
 

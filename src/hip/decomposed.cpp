@@ -1,7 +1,7 @@
 // The decomposed route on HIP.
 #include "hip/decomposed.hpp"
 
-#include "decomposed/block.hpp"
+#include "decomposed/cta.hpp"
 #include "decomposed/platform.hpp"
 #include "hip/backend.hpp"
 #include "hip/runtime.hpp"
@@ -40,7 +40,7 @@ class HipPlatform final : public Platform {
   void launch(const Job& job, Device device, const Context& context) const override {
     constexpr int kMostHipThreads = 256;
     const auto launch_job = [&](const auto& any) {
-      const Grid grid{any.teams(), std::min(any.threads(), kMostHipThreads),
+      const Grid grid{any.ctas(), std::min(any.threads(), kMostHipThreads),
                       kMostGroups * sizeof(float)};
       hip::launch(kernel_of(any), any, grid, device, context);
     };

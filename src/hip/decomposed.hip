@@ -7,7 +7,7 @@ extern "C" __device__ void* malloc(size_t);
 extern "C" __device__ void free(void*);
 #endif
 
-#include "decomposed/block.hpp"
+#include "decomposed/cta.hpp"
 #include "decomposed/jobs.hpp"
 
 namespace foveal::hip {
@@ -17,7 +17,7 @@ struct Threads {
   FOVEAL_INLINE static void sync() { barrier(); }
 };
 
-FOVEAL_INLINE decomposed::Block<Threads> own_block() {
+FOVEAL_INLINE decomposed::Cta<Threads> own_cta() {
   return {
       {}, group_index(), thread_index(), thread_count(), reinterpret_cast<float*>(shared_memory())};
 }
@@ -25,7 +25,7 @@ FOVEAL_INLINE decomposed::Block<Threads> own_block() {
 }  // namespace foveal::hip
 
 #define FOVEAL_JOB_KERNEL(name, Job) \
-  FOVEAL_HIP_KERNEL(name, foveal::decomposed::Job, job) { job.run(foveal::hip::own_block()); }
+  FOVEAL_HIP_KERNEL(name, foveal::decomposed::Job, job) { job.run(foveal::hip::own_cta()); }
 
 FOVEAL_JOB_KERNEL(decomposed_pack, Pack)
 FOVEAL_JOB_KERNEL(decomposed_softmax, Softmax<false>)

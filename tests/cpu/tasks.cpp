@@ -53,9 +53,10 @@ TEST_F(CpuTasks, EachRowIsInOneTask) {
                        .packed_q = true,
                        .q_lengths = {40, 0, 17, 9, 1}});
   const Problem problem = validate(sample.call);
-  for (const int tail_units : {0, 1, 5, 100}) {
+  for (const int tail_row_blocks : {0, 1, 5, 100}) {
     int first_blocks[6];
-    const cpu::TaskList tasks(problem, {.queries = 16, .tail_units = tail_units}, first_blocks);
+    const cpu::TaskList tasks(problem, {.queries = 16, .tail_row_blocks = tail_row_blocks},
+                              first_blocks);
     for (const int grain : {1, 3}) {
       const auto counts = count_rows(tasks, grain);
       EXPECT_EQ(counts.size(), 2 * (40 + 17 + 9 + 1));

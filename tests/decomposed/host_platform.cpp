@@ -12,8 +12,8 @@ using namespace decomposed;
 
 struct Alone {
   int index = 0;
-  int rank = 0;
-  int size = 1;
+  int thread = 0;
+  int threads = 1;
 
   static void sync() {}
   static float max(float x) { return x; }
@@ -59,14 +59,14 @@ class HostPlatform final : public Platform {
   }
 
   void launch(const Job& job, Device, const Context&) const override {
-    std::visit([](const auto& any) { run_teams(any); }, job);
+    std::visit([](const auto& any) { run_ctas(any); }, job);
   }
-  static void run_teams(const auto& job) {
+  static void run_ctas(const auto& job) {
     if constexpr (requires { job.scores; }) {
-      const int64_t bytes = job.scores.at(job.teams(), 0) - job.scores.data;
+      const int64_t bytes = job.scores.at(job.ctas(), 0) - job.scores.data;
       host().most_score_bytes = std::max(host().most_score_bytes, bytes);
     }
-    for (int index = 0; index < job.teams(); ++index) job.run(Alone{index});
+    for (int index = 0; index < job.ctas(); ++index) job.run(Alone{index});
   }
 
   HostBackend backend_;

@@ -49,7 +49,8 @@ class Attention {
     if (splits == 1) return write_results(total);
 
     // Whichever split ends last combines them all, in a fixed order so that the bits repeat.
-    if (job_.splits_done[task_.unit].fetch_add(1, std::memory_order_acq_rel) + 1 < splits) return;
+    if (job_.splits_done[task_.row_block].fetch_add(1, std::memory_order_acq_rel) + 1 < splits)
+      return;
     for (int split = 1; split < splits; ++split) {
       combine(partials_of(0), partials_of(split), task_.rows(), p_.dv);
     }
@@ -139,7 +140,8 @@ class Attention {
     return overlap(keys, {start(task_.split), start(task_.split + 1)});
   }
   [[nodiscard]] Partials partials_of(int split) const {
-    return job_.splits.from((task_.unit * job_.schedule.splits + split) * job_.schedule.rows());
+    return job_.splits.from((task_.row_block * job_.schedule.splits + split) *
+                            job_.schedule.rows());
   }
 
   const Job& job_;

@@ -2,7 +2,7 @@
 #include "cuda/backend.hpp"
 #include "cuda/decomposed/route.hpp"
 #include "cuda/runtime/runtime.hpp"
-#include "decomposed/block.hpp"
+#include "decomposed/cta.hpp"
 #include "decomposed/platform.hpp"
 
 namespace foveal::cuda {
@@ -20,17 +20,17 @@ struct Threads {
 template <class AnyJob>
 __global__ void __launch_bounds__(kMostThreads) job_kernel(const __grid_constant__ AnyJob job) {
   __shared__ float partials[kMostGroups];
-  job.run(Block<Threads>{{},
-                         static_cast<int>(blockIdx.x),
-                         static_cast<int>(threadIdx.x),
-                         static_cast<int>(blockDim.x),
-                         partials});
+  job.run(Cta<Threads>{{},
+                       static_cast<int>(blockIdx.x),
+                       static_cast<int>(threadIdx.x),
+                       static_cast<int>(blockDim.x),
+                       partials});
 }
 
 template <class AnyJob>
 void launch_job(const AnyJob& job, const Context& context) {
   void* argument = const_cast<AnyJob*>(&job);
-  check(cudaLaunchKernel(reinterpret_cast<const void*>(job_kernel<AnyJob>), dim3(job.teams()),
+  check(cudaLaunchKernel(reinterpret_cast<const void*>(job_kernel<AnyJob>), dim3(job.ctas()),
                          dim3(job.threads()), &argument, 0,
                          static_cast<cudaStream_t>(context.stream)),
         "launch a kernel");

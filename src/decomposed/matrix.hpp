@@ -1,11 +1,7 @@
-// What one round of the route covers, and how its kernels read and write matrices.
-//
-// A kernel is a job: `teams()` teams of `threads()` threads each call `run(team)`. A team has an
-// `index`, a `size` and each thread's `rank`; `max`, `sum` and `sync` wait for all of its threads.
-// Jobs work with teams of any size.
+// The matrices in the workspace, and how kernels read and write them.
 #pragma once
 
-#include "core/sequence.hpp"
+#include "core/problem.hpp"
 #include "decomposed/functions.hpp"
 
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
@@ -22,37 +18,7 @@ inline constexpr int kMostThreads = 1024;
 /// Whole waves on every GPU.
 inline constexpr int kThreadMultiple = 64;
 
-/// A row of a slab's matrices, as a place in the call's arrays.
-struct Place {
-  int sequence = 0;
-  int token = 0;
-  int head = 0;
-
-  [[nodiscard]] FOVEAL_SHARED Slot slot() const { return {sequence, token}; }
-};
-
-/// Some tokens and heads of `units` key heads, as the rows [unit, token, head]. The units are the
-/// batch of a GEMM: neighbouring key heads of one sequence, or one key head of several sequences.
-struct Slab {
-  Place first;
-  int units = 1;
-  int tokens = 0;
-  int heads = 1;
-  /// From one unit to the next.
-  int sequence_step = 0;
-  int head_step = 0;
-
-  [[nodiscard]] FOVEAL_SHARED int unit_rows() const { return tokens * heads; }
-  [[nodiscard]] FOVEAL_SHARED int rows() const { return units * unit_rows(); }
-  [[nodiscard]] FOVEAL_SHARED Place place(int row) const {
-    const int unit = row / unit_rows();
-    const int within = row % unit_rows();
-    return {first.sequence + unit * sequence_step, first.token + within / heads,
-            first.head + unit * head_step + within % heads};
-  }
-};
-
-/// Kernels move eight neighbours at a time, at addresses that are multiples of 16.
+/// Kernels move a run of eight adjacent elements at a time, in aligned 16-byte vectors.
 inline constexpr int kRun = 8;
 struct Run {
   float x[kRun];
@@ -126,42 +92,34 @@ struct Matrix {
   }
 };
 
-/// The first `columns` of a matrix's `rows`, shared out among teams run by run.
+/// The first `columns` of a matrix's `rows`, shared out among CTAs run by run.
 struct Runs {
   static constexpr int kThreads = 256;
-  static constexpr int kMostTeams = 2048;
+  static constexpr int kMostCtas = 2048;
 
   Matrix matrix;
   int rows = 0;
   int columns = 0;
 
   [[nodiscard]] FOVEAL_SHARED int per_row() const { return ceil_div(columns, kRun); }
-  /// Short rows go together, so that a team has a run for each thread.
+  /// Short rows go together, so that a CTA has a run for each thread.
   [[nodiscard]] FOVEAL_SHARED int rows_at_once() const { return ceil_div(kThreads, per_row()); }
-  [[nodiscard]] FOVEAL_SHARED int teams() const {
-    return clamp(ceil_div(rows, rows_at_once()), 1, kMostTeams);
+  [[nodiscard]] FOVEAL_SHARED int ctas() const {
+    return clamp(ceil_div(rows, rows_at_once()), 1, kMostCtas);
   }
   [[nodiscard]] FOVEAL_SHARED static int threads() { return kThreads; }
 
   /// Calls `visit(row, column)` on this thread's runs.
-  template <class Team, class Visit>
-  FOVEAL_SHARED void for_each(const Team& team, Visit visit) const {
+  template <class AnyCta, class Visit>
+  FOVEAL_SHARED void for_each(const AnyCta& cta, Visit visit) const {
     const int step = rows_at_once();
-    for (int first = team.index * step; first < rows; first += teams() * step) {
+    for (int first = cta.index * step; first < rows; first += ctas() * step) {
       const int count = clamp(rows - first, 0, step) * per_row();
-      for (int i = team.rank; i < count; i += team.size) {
+      for (int i = cta.thread; i < count; i += cta.threads) {
         visit(first + i / per_row(), i % per_row() * kRun);
       }
     }
   }
-};
-
-/// A slab's keys or values as a GEMM's left operand.
-struct Operand {
-  const std::byte* first_key = nullptr;
-  /// In elements.
-  int64_t key_stride = 0;
-  int64_t unit_stride = 0;
 };
 
 }  // namespace foveal::decomposed

@@ -1,21 +1,23 @@
-// A GPU's thread block as the team of a job.
+// A kernel of this route is a job: `ctas()` thread blocks (CTAs, AMD's workgroups) of `threads()`
+// threads each call `run(cta)`. Jobs work with CTAs of any size, so tests run them on the host.
 #pragma once
 
-#include "decomposed/slab.hpp"
+#include "decomposed/matrix.hpp"
 
 namespace foveal::decomposed {
 
-/// A wave of 64 lanes acts as two such groups.
+/// Reductions go through groups of this many lanes: a warp, or half of a 64-lane wave.
 inline constexpr int kGroupLanes = 32;
 inline constexpr int kMostGroups = kMostThreads / kGroupLanes;
 
 /// `Gpu::exchange(x, distance)` gives the x of the lane `own ^ distance`, and `Gpu::sync()` waits
-/// for the block.
+/// for the CTA, as `max` and `sum` do.
 template <class Gpu>
-struct Block : Gpu {
+struct Cta : Gpu {
   int index;
-  int rank;
-  int size;
+  /// This thread's number, and how many the CTA has.
+  int thread;
+  int threads;
   /// `kMostGroups` floats of shared memory.
   float* partials;
 
@@ -35,11 +37,11 @@ struct Block : Gpu {
       }
       return own;
     };
-    const int lane = rank % kGroupLanes;
+    const int lane = thread % kGroupLanes;
     x = across_lanes(x);
-    if (lane == 0) partials[rank / kGroupLanes] = x;
+    if (lane == 0) partials[thread / kGroupLanes] = x;
     Gpu::sync();
-    x = lane < size / kGroupLanes ? partials[lane] : neutral;
+    x = lane < threads / kGroupLanes ? partials[lane] : neutral;
     Gpu::sync();
     return across_lanes(x);
   }
