@@ -30,7 +30,7 @@ std::optional<Task> TaskFeed::draw() {
       end_ = next_ + grain_;
     }
     if (next_ >= tasks_.size()) return {};
-    // A row_block of few queries leaves some of its pieces empty.
+    // A row block of few queries leaves some of its pieces empty.
     if (const Task task = tasks_[next_++]; task.queries.count > 0) return task;
   }
 }
