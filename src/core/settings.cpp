@@ -42,7 +42,7 @@ constexpr std::array<std::pair<std::string_view, std::int64_t>, 11> kUnits{{{"Gi
                                                                             {"KB", 1000}}};
 
 const Field& field_named(std::string_view name) {
-  const auto* field = std::ranges::find(kFields, name, &Field::name);
+  const auto field = std::ranges::find(kFields, name, &Field::name);
   if (field == kFields.end()) {
     std::vector<std::string_view> names;
     for (const Field& each : kFields) names.push_back(each.name);

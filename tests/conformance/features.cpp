@@ -59,7 +59,6 @@ TEST_P(Routes, AcceptEachFeatureThatTheyDeclare) {
     if (accepts(sample)) unseen = unseen - Features::used_by(validate(sample.call));
   };
   for (const Case& plain : plain_cases()) {
-    if (unseen.empty()) break;
     for (const Case& c : with_each_feature(plain)) offer(Sample(c));
     Sample quantizing(plain);
     quantizing.call.out.reset();

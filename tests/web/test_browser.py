@@ -122,6 +122,30 @@ def test_options_and_views_reach_the_kernels(run):
     np.testing.assert_allclose(lse, np.log(weights.sum(-1)).ravel(), atol=1e-5)
 
 
+def test_an_extra_segment_and_the_output_options(run):
+    plain, turned, codes, scales = run("""
+        const filled = (Type, shape, value) =>
+            foveal.upload(new Type(shape.reduce((a, b) => a * b)).fill(value), shape);
+        // Each query sees only key 3 of the second segment.
+        const indices = filled(Int32Array, [2, 5, 1], -1);
+        const extra = [k, v, filled(Int32Array, [2, 5, 1], 3)];
+        const out_rotary = [-1, 0].map((value) => filled(Float32Array, [2, 5, 8], value));
+        const sevens = filled(Float32Array, [2, 9, 2, 128], 7);
+        const quantized = foveal.attention(q, k, sevens, { out_format: "fp8" });
+        const results = [
+            foveal.attention(q, k, v, { indices, extra }),
+            foveal.attention(q, k, v, { indices, extra, out_rotary }),
+            quantized,
+            quantized.scales,
+        ];
+        return Promise.all(results.map(async (x) => [...await foveal.download(x)]));""")
+    expected = np.broadcast_to(np.repeat(ARRAYS["v"][:, 3:4], 2, axis=2), SHAPES["q"]).ravel()
+    np.testing.assert_allclose(plain, expected, atol=1e-5)
+    np.testing.assert_allclose(turned, -expected, atol=1e-5)
+    assert codes == [0x7E] * (2 * 5 * 4 * 128)  # 448, the largest code.
+    np.testing.assert_allclose(scales, [7 / 448] * (2 * 5 * 4), rtol=1e-5)
+
+
 @pytest.mark.parametrize("wait", ["foveal.check()", "foveal.finish()", "foveal.download(out)"])
 def test_a_bad_length_on_the_device_is_thrown_once(run, wait):
     message = run(f"""
