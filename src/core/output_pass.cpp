@@ -33,7 +33,8 @@ class OutputPass final : public Passes {
 }  // namespace
 
 std::unique_ptr<Passes> output_pass(const Problem& p, Arena& arena) {
-  return p.transforms_output() ? std::make_unique<OutputPass>(p, arena) : nullptr;
+  if (!p.transforms_output()) return nullptr;
+  return std::make_unique<OutputPass>(p, arena);
 }
 
 }  // namespace foveal

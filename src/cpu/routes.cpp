@@ -61,8 +61,8 @@ struct RouteOf {
   }
 
   /// When the last thread is done. Small tasks share out evenly, but fetch each key more often.
-  static double seconds_with(const Problem& p, const Schedule& cut, int threads) {
-    const Prices prices = Rules::prices(p);
+  static double seconds_with(const Problem& p, const Prices& prices, const Schedule& cut,
+                             int threads) {
     const double keys = std::ceil(static_cast<double>(keys_per_query(p, p.max_keys)) / cut.splits);
     const double channels = p.d + p.dv;
     // Memory gives a few heads of each token more slowly than all of them.
@@ -77,7 +77,8 @@ struct RouteOf {
   }
 
   static Variant best_variant(const Problem& p, const Context& context) {
-    const double alone = seconds_when_full(p, Rules::prices(p));
+    const Prices prices = Rules::prices(p);
+    const double alone = seconds_when_full(p, prices);
     Variant best{.threads = threads_worth(alone, pool_of(context).size())};
     if (best.threads == 1) return best;
     const int most_splits = std::max(1, keys_per_query(p, p.max_keys) / kKeysWorthASplit);
@@ -91,7 +92,7 @@ struct RouteOf {
         if (std::exchange(tried, splits) == splits) continue;
         const Schedule cut = schedule(p, {tile, static_cast<int>(splits), best.threads});
         if (cut.splits > 1 && row_blocks * cut.rows() * cut.splits > kMostSplitRows) continue;
-        const double seconds = seconds_with(p, cut, best.threads);
+        const double seconds = seconds_with(p, prices, cut, best.threads);
         if (seconds < least) best = {tile, cut.splits, best.threads};
         least = std::min(least, seconds);
       }
