@@ -45,6 +45,7 @@ def candidate_inputs(model, length):
     image = images(model, 2)
     frames = _setting(config, ["num_frames"], 2)
     video = [x.unsqueeze(1).repeat_interleave(frames, 1) for x in image.values()]
+    slots = (torch.arange(length) < 2).expand(2, -1)
     decoder = {"decoder_input_ids": tokens(2, 5)} if takes(model, "decoder_input_ids") else {}
     for inputs in [
         text,
@@ -64,6 +65,16 @@ def candidate_inputs(model, length):
         {"input_values": torch.randn(2, _setting(config, ["max_length"], 32), bins)},
         {"input_values": torch.randn(2, 4000)},
         {"input_values": torch.randn(2, 1, 4000)},
+        text | image | {"qformer_input_ids": tokens(2, 5)},
+        text | {"image_embeds": torch.randn(2, 2, WIDTH), "image_embeds_position_mask": slots},
+        text | {"pixel_values": video[0], "image_attention_mask": torch.ones(2, length, frames)},
+        {
+            "pixel_values": torch.randn(2, 16, 192),
+            "pixel_attention_mask": (torch.arange(16) < torch.tensor([[16], [12]])).long(),
+            "spatial_shapes": torch.tensor([[4, 4], [3, 4]]),
+        },
+        {"flattened_patches": torch.rand(2, length, 770)},
+        {"input_features": torch.randn(2, 24, 4 * bins)},
         {"inputs_embeds": torch.randn(2, length, WIDTH)},
         {"past_values": torch.randn(2, 64)},
         {"past_values": torch.randn(2, _setting(config, ["context_length"], 32), 1)},

@@ -30,6 +30,7 @@ def recorded_calls():
 
     with mock.patch.object(foveal, "attention", record):
         yield calls
+    foveal.check()  # A device reports bad lengths and offsets only later.
 
 
 def assert_no_square(calls):

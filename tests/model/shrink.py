@@ -50,8 +50,8 @@ NEEDED = {
     "pad_token_id": 0,
     "prediction_length": 4,
 }
-# Each is tried if those before it gave no model that runs. The last leaves the widths alone.
-WAYS = ("grouped heads", "equal heads", "shallow")
+# Each is tried if those before it gave no model that runs. The last two cut one axis only.
+WAYS = ("grouped heads", "equal heads", "shallow", "narrow")
 CUT_IF_SHALLOW = (
     r".*vocab_size.*|.*experts.*|.*(intermediate_size|ffn_dim)|.*_layer_(period|offset)"
 )
@@ -80,6 +80,13 @@ SAM = {
 BY_TYPE = {
     "bailing_hybrid": {"n_group": 1, "topk_group": 1, "num_experts": 8},
     "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
+    "blip-2": {"image_token_index": VOCABULARY - 1},
+    "emu3": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
+    "eomt": {"num_hidden_layers": 2, "num_blocks": 1},
+    "eomt_dinov3": {"num_hidden_layers": 2, "num_blocks": 1},
+    "dots3_note_text": {"num_key_value_heads": HEADS},
+    "hy_v4_vl_text": {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
+    "instructblip": {"image_token_index": VOCABULARY - 1},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "efficientnet": {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128},
     "align_vision_model": {"width_coefficient": 0.1, "depth_coefficient": 0.1},
@@ -93,6 +100,10 @@ BY_TYPE = {
     "patchtsmixer": {"self_attn": True},
     "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": WIDTH},
     "sam": SAM,
+    "sam_hq": SAM | {"mask_decoder_config": {"hidden_size": WIDTH, "vit_dim": WIDTH}},
+    "sam2_hiera_det_model": {"blocks_per_stage": [1, 1, 2, 1], "global_attention_blocks": [3]},
+    "vjepa2": {"crop_size": 2 * IMAGE, "frames_per_clip": 2},
+    "yolos": {"image_size": [IMAGE, IMAGE]},
     "sam3_lite_text_text_model": {"num_hidden_layers": 3},
     "xmod": {"default_language": "en_XX"},
     "zamba2": {"attention_hidden_size": 2 * WIDTH},
@@ -124,12 +135,19 @@ def _chosen_by_parent(part):
     return {name: x for name, x in settings.items() if x != defaults.get(name)}
 
 
+def _is_about_layers(name, value, depth):
+    is_list = isinstance(value, list | tuple) and len(value) == depth
+    return is_list or re.fullmatch(f"{DEPTH}|.*layer_ind.*|out_indices", name)
+
+
 def _smaller(config, way):
     """The settings that differ from those of `config`."""
     settings, changes = config.to_dict(), {}
     depth = settings.get(config.attribute_map.get("num_hidden_layers", "num_hidden_layers"))
     kept = _kept_layers(settings, depth) if isinstance(depth, int) and depth > 4 else None
     for name, value in settings.items():
+        if way == "narrow" and _is_about_layers(name, value, depth):
+            continue
         if isinstance(part := vars(config).get(name), transformers.PreTrainedConfig):
             is_timm = part.model_type == "timm_backbone"
             small = _chosen_by_parent(part) | _smaller(part, way) | {"model_type": part.model_type}
@@ -144,6 +162,8 @@ def _smaller(config, way):
             changes[name] = [2] * len(value)
         elif name == "attn_layer_indices":
             changes[name] = [1]
+        elif name == "decoder_in_channels":
+            changes[name] = [min(channels, WIDTH) for channels in value]
         elif name == "conv_dim":
             changes[name] = [16] * len(value)
         elif name == "out_indices" and value and "depths" not in settings and kept:

@@ -94,7 +94,9 @@ def outputs(model, inputs):
 def at_real_tokens(model, inputs, is_real):
     """Padding that sees no key gets 0 from Foveal and sdpa, and a mean from eager attention."""
     tensors = [x for x in tree_leaves(outputs(model, inputs)) if torch.is_tensor(x)]
-    return [x[is_real] if x.shape[:2] == is_real.shape else x for x in tensors]
+    with_class = torch.nn.functional.pad(is_real, (0, 1), value=True)  # A class token comes last.
+    masks = {mask.shape: mask for mask in (is_real, with_class)}
+    return [x[masks[x.shape[:2]]] if x.shape[:2] in masks else x for x in tensors]
 
 
 def padded_cases(model, inputs):
