@@ -8,6 +8,7 @@ Prints a line of JSON for each type, or for all. Each runs in a child with limit
 import gc
 import json
 import os
+import re
 import resource
 import signal
 import sys
@@ -77,7 +78,8 @@ def compare(model, run, reference=None, may_refuse=False):
     try:
         ours = results(model, "foveal", run)
     except Exception as error:
-        is_refusal = may_refuse and isinstance(error, NotImplementedError) and "pack" in str(error)
+        # The second is transformers' own, for recurrent layers whose kernels are not installed.
+        is_refusal = may_refuse and re.search("packs sequences|keep packed sequences", str(error))
         return "refused" if is_refusal else f"wrong: {describe(error)}"
     if (error := distance(ours, expected)) >= LIMIT:
         return f"wrong: {error:.1e} from {implementation}"
@@ -134,7 +136,9 @@ def packed_case(model, sequences, marks, extras=None):
     starts = torch.tensor([0, *lengths]).cumsum(0).int()
     offsets = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
     offsets |= {"max_length_q": max(lengths), "max_length_k": max(lengths)}
-    given = (extras or {}) | (offsets if marks == "cu_seq_lens" else {})
+    numbers = {"seq_idx": torch.arange(2).repeat_interleave(torch.tensor(lengths)).int()[None]}
+    given = {"position_ids": {}, "cu_seq_lens": offsets, "seq_idx": offsets | numbers}[marks]
+    given = given | (extras or {})
 
     def alone():
         parts = zip(sequences, positions, [extras or {}, {}], strict=True)
@@ -164,7 +168,9 @@ def cases(model, inputs):
     if list(inputs) == ["input_ids"] and takes(model, "position_ids"):
         first, second = inputs["input_ids"][:1].split(LENGTHS, 1)
         for marks in "position_ids", "cu_seq_lens":
-            yield marks, packed_case(model, [first, second], marks)
+            yield marks, (verdict := packed_case(model, [first, second], marks))
+        if verdict == "refused":
+            yield "seq_idx", packed_case(model, [first, second], "seq_idx")
         image = images(model, 1)
         if (slots := image_tokens(model, image)) is not None:
             first = torch.cat([first, slots], 1)

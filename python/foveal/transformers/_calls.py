@@ -19,6 +19,8 @@ from foveal.transformers._packing import Sequences
 
 NAME = "foveal"
 _OTHER_STATES = ("encoder_hidden_states", "cross_attention_states", "image_hidden_states")
+# Their recurrent or convolutional layers run across sequences even when they are given `seq_idx`.
+_IGNORE_SEQ_IDX = ("inkling_text", "jamba", "minimax", "mobilebert", "recurrent_gemma", "zaya")
 
 
 class _Call(NamedTuple):
@@ -87,6 +89,8 @@ class _Watcher:
             return
         if "decoder_input_ids" in self.names and getattr(model.config, "is_encoder_decoder", False):
             sequences.refuse(model, "a decoder that attends to all of them")
+        if self.mixes_tokens and config.model_type in _IGNORE_SEQ_IDX:
+            sequences.refuse(model, "recurrent or convolutional layers that run across them")
         if self.mixes_tokens and given.get("seq_idx") is None:
             sequences.refuse(model, "recurrent or convolutional layers that need seq_idx too")
         if sequences.offsets is None and _has_cached_tokens(given):
