@@ -184,8 +184,9 @@ class MetalBackend final : public shader::Backend {
 }  // namespace
 
 const Backend& backend() {
-  static const MetalBackend instance;
-  return instance;
+  // Never destroyed: at exit the driver may be gone, and kernels may still write the fault word.
+  static const auto* const instance = new MetalBackend;
+  return *instance;
 }
 
 }  // namespace foveal::metal

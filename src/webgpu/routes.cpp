@@ -10,12 +10,11 @@
 namespace foveal::webgpu {
 namespace {
 
-/// One f32 sum over more keys would lose the accuracy that f32 inputs are promised.
-constexpr int kKeysPerSum = 4096;
 /// Under `batch_invariant` the splits begin at multiples of this.
 constexpr int kInvariantSplitKeys = 1024;
 /// Fewer keys are not worth a partial result's way through memory.
 constexpr int kFewestSplitKeys = 128;
+// These two are round numbers that only rank routes, and no script fits them.
 constexpr double kDispatchSeconds = 3e-6;
 /// Up to here materialized scores stay in a cache, where a softmax pass costs little.
 constexpr double kCachedScoreBytes = 16 << 20;
@@ -26,14 +25,20 @@ double tile_count(const Problem& p, const Tiling& tiling) {
   return std::ceil(queries * p.group() / tiling.scheme.grid.tile_rows) * p.batch * p.kv_heads;
 }
 
+/// An f32 sum drops the terms below 2^-24 of itself, as those after a dominant key can be. One over
+/// more keys than this would lose the accuracy that the result's dtype is promised.
+int64_t most_keys_per_sum(DType query) {
+  if (query == DType::f32) return 4096;
+  return query == DType::f16 ? 8192 : 65536;
+}
+
 int fewest_splits(const Problem& p, const Tiling& tiling) {
   if (p.batch_invariant) {
     return ceil_div(std::max({p.max_keys, p.index_count, p.extra.index_count, 1}),
                     kInvariantSplitKeys);
   }
-  if (p.q.dtype != DType::f32) return 1;
-  return static_cast<int>(
-      std::max<int64_t>(ceil_div<int64_t>(keys_per_row(p), int64_t{kKeysPerSum} * tiling.sums), 1));
+  const int64_t most_keys = most_keys_per_sum(p.q.dtype) * tiling.sums;
+  return static_cast<int>(std::max<int64_t>(ceil_div(keys_per_row(p), most_keys), 1));
 }
 
 int most_splits(const Problem& p, const Tiling& tiling) {
@@ -62,6 +67,8 @@ double seconds_for(const Problem& p, const Tiling& tiling) {
       2 * scores * (scorings * p.d + tiling.channels) / (scheme.efficiency * capacity.flops);
   if (scheme.scores == Scores::fused) return kDispatchSeconds + arithmetic;
   const bool is_cached = 4 * scores <= kCachedScoreBytes;
+  // The scores' trips through memory are set so that a separate softmax pass wins while they stay
+  // in a cache, and a folded one beyond that.
   const int trips = (scheme.scores == Scores::folded) == is_cached ? 4 : 2;
   return 3 * kDispatchSeconds + arithmetic + trips * 4 * scores / capacity.bytes_per_second;
 }

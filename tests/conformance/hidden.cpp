@@ -176,8 +176,12 @@ void fill_keys(const Call& call, KeyRange keys, float value) {
   for (const Tensor& cache : {call.k, call.v}) fill(slice(cache, 1, keys.lo, keys.size()), value);
 }
 
-TEST_P(Routes, HiddenNanLeavesTheBitsOnTheCpu) {
-  if (on_gpu()) GTEST_SKIP() << "a GPU may redo such rows in another order";
+TEST_P(Routes, HiddenNanLeavesTheBits) {
+  const std::string_view own = route().name;
+  if (device().kind == DeviceKind::cuda || own.ends_with(".decomposed") ||
+      own.ends_with(".matrix")) {
+    GTEST_SKIP() << "it may redo such rows in another order";
+  }
   for (const auto& [queries, keys] : {std::pair{1, 2100}, {60, 300}, {9, 20}}) {
     for (const bool is_biased : {false, true}) {
       Case shape{.queries = queries, .keys = keys, .heads = 4, .kv_heads = 2, .causal = true};

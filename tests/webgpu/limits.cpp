@@ -76,6 +76,22 @@ TEST_F(WebGpuLimits, AFaultIsFoundInListsThatNoBindingHolds) {
   }
 }
 
+/// With many rows the device is full without splitting the keys, as one split stands for here.
+TEST_F(WebGpu, NoSumIsSoLongThatItDropsSmallProbabilities) {
+  const Sample sample({.keys = 1 << 16, .d = 8, .scale = 1});
+  fill(sample.call.q, 1);
+  fill(sample.call.k, 0);
+  // The others have probabilities just under 2^-24, and together 0.3% of the row.
+  fill(slice(slice(sample.call.k, 1, 0, 1), 3, 0, 1), 17);
+  fill(sample.call.v, 1);
+  const Placement placed(sample.memory, {DeviceKind::webgpu, 0});
+  const Problem p = validate(placed(sample.call));
+  Plan chosen = plan(p, "webgpu.flash", {});
+  chosen.variant.splits = 1;
+  run(chosen, p, {});
+  EXPECT_EQ(Judge(sample.call)(placed.collect(sample.call)).failure, "");
+}
+
 TEST(WebGpuGrid, PackedTilesFollowTheTokens) {
   const Sample sample({.batch = 100, .queries = 64, .keys = 1, .d = 8, .packed_q = true});
   Problem p = validate(sample.call);
