@@ -51,6 +51,7 @@ class Tensor:
 sys.modules["torch"] = SimpleNamespace(
     Tensor=Tensor,
     int32=np.int32,
+    autograd=SimpleNamespace(graph=SimpleNamespace(increment_version=lambda _: None)),
     empty_like=lambda like: Tensor(like.values.shape, like.values.dtype),
     cuda=SimpleNamespace(
         current_stream=lambda _: SimpleNamespace(cuda_stream=STREAM),

@@ -38,6 +38,8 @@ function(foveal_plant_faults backend file pattern replacement)
   foveal_plant(${backend} wrong_layout ${file} "${pattern}" "${replacement}")
   foveal_plant(${backend} dropped_barrier shader/kernels/attention.h
     "[^\n]*// The block is used up" "//")
+  # The second pass over a tile whose output is not finite would make up for this one.
+  foveal_patch(${backend}_unzeroed_tail shader/kernels/attention.h "is_careful \\|\\|" "true ||")
   foveal_plant(${backend} unzeroed_tail shader/kernels/stage.h
     "(Piece fetched\\[4\\])" "if (!read_place(source.places, row).exists()) continue; \\1")
 endfunction()
