@@ -51,7 +51,7 @@ def attend(q: Any, k: Any, v: Any, options: Options, heads_first: bool = False) 
     if out is not None:
         if torch.is_grad_enabled() and _require_grad(out, *given.values()):
             raise RuntimeError("out is given and a tensor requires grad: use torch.no_grad()")
-        into = (out, None, None, None)
+        into: tuple[Any, ...] = (out, None, None, None)
         if isinstance(out, Quantized):
             into = (out.data, out.format, out.scales, out.global_scale)
         lse = torch.ops.foveal.attention_into(*into, **given)

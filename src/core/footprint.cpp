@@ -46,10 +46,11 @@ Tensor unblocked(Tensor t) {
 
 Extent extent_of(const Tensor& tensor) {
   const Tensor t = unblocked(tensor);
-  if (t.elements() == 0) return {};
-  Extent extent{0, stride_bytes(t.dtype)};
+  const int64_t element_bytes = stride_bytes(t.dtype);
+  Extent extent{0, element_bytes};
   for (int axis = 0; axis < t.rank; ++axis) {
-    const int64_t reach = (t.shape[axis] - 1) * t.strides[axis] * stride_bytes(t.dtype);
+    if (t.shape[axis] == 0) return {};
+    const int64_t reach = (t.shape[axis] - 1) * t.strides[axis] * element_bytes;
     (reach < 0 ? extent.begin : extent.end) += reach;
   }
   return extent;
