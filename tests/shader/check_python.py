@@ -1,8 +1,10 @@
 """check_python.py BACKEND: the package and its command line, with the back end on the model."""
 
 import json
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -22,6 +24,11 @@ for queries, route in [(70, "prefill"), (1, "decode")]:
 
 evidence = {r.name: r.evidence for r in foveal.routes() if r.name.startswith(backend)}
 assert set(evidence.values()) == {"emulated"}, evidence
+
+root = Path(__file__).parents[2]
+rows = runpy.run_path(str(root / "scripts/feature_table.py"))["rows"]()
+stale = set(rows) - set((root / "docs/features.md").read_text().splitlines())
+assert not stale, stale
 
 # One route stands for the others, which the conformance suite has judged on such cases.
 route = f"{backend}.decode"
