@@ -1,4 +1,4 @@
-"""Prints the rows of docs/features.md for the back ends in this build."""
+"""Prints the rows of docs/guide/features.md for the back ends in this build."""
 
 from itertools import groupby
 

@@ -1,4 +1,4 @@
-// Exact, fused attention on a browser's GPU. docs/browser.md describes it.
+// Exact, fused attention on a browser's GPU. docs/guide/browser.md describes it.
 
 import { Driver, wholeWords } from "./driver.js";
 import createCore from "./foveal_core.js";

@@ -44,7 +44,7 @@ struct QkvBias {
   std::optional<Tensor> v{};
 };
 
-/// One attention call. docs/attention.md defines the fields.
+/// One attention call. docs/guide/attention.md defines the fields.
 struct Call {
   Tensor q{};
   Tensor k{};

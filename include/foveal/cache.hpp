@@ -8,7 +8,7 @@
 
 namespace foveal {
 
-/// Keys or values as a cache stores them. docs/caches.md defines the formats.
+/// Keys or values as a cache stores them. docs/guide/caches.md defines the formats.
 struct Cache {
   Tensor data{};
   /// The f32 factors of fp8 data. They broadcast to its shape, except that their last axis counts

@@ -1,4 +1,4 @@
-/* The C ABI. docs/cpp.md describes it, and docs/attention.md defines the fields.
+/* The C ABI. docs/guide/cpp.md describes it, and docs/guide/attention.md defines the fields.
  *
  * A struct that starts with `struct_size` may gain fields at its end. Zero it, set `struct_size` to
  * its `sizeof` and then the fields that you need: zero or null is always the default. The other
@@ -212,7 +212,7 @@ FOVEAL_API foveal_status foveal_dequantize(const foveal_tensor* x, const foveal_
                                            const foveal_tensor* global_scale,
                                            const foveal_tensor* out, const foveal_context* context);
 
-/* docs/caches.md defines the fields. */
+/* docs/guide/caches.md defines the fields. */
 typedef struct foveal_append_call {
   size_t struct_size;
   const foveal_tensor* k_cache;
@@ -262,8 +262,8 @@ FOVEAL_API foveal_status foveal_tune(const foveal_call* call, const foveal_conte
 /* Removes every stored winner, from this process and from the cache folder. */
 FOVEAL_API foveal_status foveal_clear_tuning(void);
 
-/* The settings of docs/tuning.md, written as in their variables: ("score_budget", "512MiB"). A text
- * that is given back is valid until this thread's next foveal_get_setting. */
+/* The settings of docs/guide/tuning.md, written as in their variables: ("score_budget", "512MiB").
+ * A text that is given back is valid until this thread's next foveal_get_setting. */
 FOVEAL_API foveal_status foveal_set_setting(const char* name, const char* text);
 FOVEAL_API foveal_status foveal_get_setting(const char* name, const char** text);
 

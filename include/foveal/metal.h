@@ -1,4 +1,5 @@
-/* Calling Foveal inside a Metal command buffer, from C, C++ or Objective-C. See docs/metal.md. */
+/* Calling Foveal inside a Metal command buffer, from C, C++ or Objective-C.
+ * See docs/backends/metal.md. */
 #ifndef FOVEAL_METAL_H
 #define FOVEAL_METAL_H
 

@@ -1,4 +1,5 @@
-// ONNX's com.microsoft.MultiHeadAttention, on every back end. docs/onnx.md defines the fields.
+// ONNX's com.microsoft.MultiHeadAttention, on every back end.
+// docs/guide/onnx.md defines the fields.
 #pragma once
 
 #include <optional>

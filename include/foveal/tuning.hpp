@@ -1,4 +1,4 @@
-// Choosing a route and its variant by measurement. docs/tuning.md describes it.
+// Choosing a route and its variant by measurement. docs/guide/tuning.md describes it.
 #pragma once
 
 #include <cstddef>

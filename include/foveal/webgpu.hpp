@@ -1,4 +1,5 @@
-// Arrays on a WebGPU device, and a caller's own device and buffers. docs/webgpu.md has the rules.
+// Arrays on a WebGPU device, and a caller's own device and buffers.
+// docs/backends/webgpu.md has the rules.
 #pragma once
 
 #include <cstddef>

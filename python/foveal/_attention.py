@@ -1,4 +1,4 @@
-"""Attention and its companions. docs/attention.md defines what they compute."""
+"""Attention and its companions. docs/guide/attention.md defines what they compute."""
 
 import functools
 from collections.abc import Callable, Iterable

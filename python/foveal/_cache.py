@@ -1,4 +1,4 @@
-"""Caches of keys and values. docs/caches.md defines the formats."""
+"""Caches of keys and values. docs/guide/caches.md defines the formats."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple

@@ -1,6 +1,6 @@
 """Attention over keys that are spread across the ranks of a process group.
 
-docs/distributed.md is its manual. Every rank of the group has to make each call.
+docs/guide/distributed.md is its manual. Every rank of the group has to make each call.
 """
 
 from typing import Any

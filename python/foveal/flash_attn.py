@@ -1,5 +1,5 @@
-"""The functions of the flash_attn package, version 2, on any device. docs/flash-attn.md is the
-manual. `deterministic` and `num_splits` are accepted and not needed."""
+"""The functions of the flash_attn package, version 2, on any device. docs/guide/flash-attn.md
+is the manual. `deterministic` and `num_splits` are accepted and not needed."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Foveal as a PyTorch operator. docs/torch.md is its manual."""
+"""Foveal as a PyTorch operator. docs/guide/torch.md is its manual."""
 
 import inspect
 import math

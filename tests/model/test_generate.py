@@ -61,4 +61,4 @@ def test_command_answers(example, monkeypatch, capsys):
 
 
 def test_the_manual():
-    run_examples("docs/transformers.md")
+    run_examples("docs/guide/transformers.md")

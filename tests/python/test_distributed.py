@@ -145,7 +145,7 @@ def keys_stored_token_last(rank, size):
 
 
 def manual(rank, size):
-    run_examples("docs/distributed.md")
+    run_examples("docs/guide/distributed.md")
 
 
 def refusals(rank, size):

@@ -6,7 +6,7 @@ from support import run_examples
 PAGES = ["attention", "python", "torch", "flash-attn", "onnx", "tuning"]
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/guide/{name}.md" for name in PAGES)])
 def test_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setenv("FOVEAL_CACHE_DIR", str(tmp_path))
     run_examples(page)

@@ -39,6 +39,6 @@ def test_an_option_that_a_route_could_ignore_is_a_feature():
 
 def test_the_manuals_table_of_features_is_current():
     rows = runpy.run_path(str(ROOT / "scripts/feature_table.py"))["rows"]()
-    manual = (ROOT / "docs/features.md").read_text().splitlines()
+    manual = (ROOT / "docs/guide/features.md").read_text().splitlines()
     assert len(rows) > len(foveal.routes())
     assert [row for row in rows if row not in manual] == []

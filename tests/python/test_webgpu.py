@@ -112,6 +112,6 @@ def test_bench_times_by_timestamps(tmp_path):
 
 @on_device
 def test_the_manuals_example():
-    page = (Path(__file__).parents[2] / "docs/webgpu.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/backends/webgpu.md").read_text()
     (example,) = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
     exec(example, {})

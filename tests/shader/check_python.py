@@ -27,7 +27,7 @@ assert set(evidence.values()) == {"emulated"}, evidence
 
 root = Path(__file__).parents[2]
 rows = runpy.run_path(str(root / "scripts/feature_table.py"))["rows"]()
-stale = set(rows) - set((root / "docs/features.md").read_text().splitlines())
+stale = set(rows) - set((root / "docs/guide/features.md").read_text().splitlines())
 assert not stale, stale
 
 # One route stands for the others, which the conformance suite has judged on such cases.

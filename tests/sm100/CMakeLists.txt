@@ -1,4 +1,4 @@
-# The Blackwell kernels without a Blackwell. docs/cuda-blackwell.md describes each check.
+# The Blackwell kernels without a Blackwell. docs/backends/cuda-blackwell.md describes each check.
 if(NOT 90 IN_LIST foveal_architectures)
   message(FATAL_ERROR "FOVEAL_SM100_TESTS needs 90 in FOVEAL_CUDA_ARCHITECTURES, for the model")
 endif()

@@ -180,7 +180,7 @@ def test_a_hidden_nan_spoils_no_row(run):
 
 def test_the_manuals_example(run):
     (example,) = re.findall(
-        r"^```js\n(.*?)^```", (ROOT / "docs/browser.md").read_text(), re.M | re.S
+        r"^```js\n(.*?)^```", (ROOT / "docs/guide/browser.md").read_text(), re.M | re.S
     )
     body = example.replace('import { Foveal } from "./foveal.js";', "")
     body = body.replace("Foveal.create()", "Foveal.create({ allowSoftware: true })")

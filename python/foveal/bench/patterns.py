@@ -1,4 +1,4 @@
-"""The dense masks that a workload can name. docs/cli.md defines them."""
+"""The dense masks that a workload can name. docs/guide/cli.md defines them."""
 
 from typing import Any
 

@@ -34,7 +34,7 @@ OUT_FORMATS = {"fp8": Format(128, 132 / 128), "nvfp4": CACHE_FORMATS["nvfp4"]}
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """docs/cli.md defines the fields."""
+    """docs/guide/cli.md defines the fields."""
 
     group: str = ""
     row: str = ""

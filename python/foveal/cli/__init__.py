@@ -1,4 +1,4 @@
-"""The `foveal` command. docs/cli.md is its manual."""
+"""The `foveal` command. docs/guide/cli.md is its manual."""
 
 import argparse
 import importlib

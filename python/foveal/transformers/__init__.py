@@ -1,6 +1,6 @@
 """Importing this lets a model of transformers take `attn_implementation="foveal"`.
 
-docs/transformers.md is its manual.
+docs/guide/transformers.md is its manual.
 """
 
 from typing import Any
