@@ -58,7 +58,7 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-class Stopwatch:
+class StepTimer:
     """A streamer for `generate`, which hands it the prompt and then each token. `name` serves the
     prompt. Then the attentions take turns by the token, since a machine's speed drifts."""
 
@@ -103,7 +103,7 @@ def time_rounds(model: Any, prompt: torch.Tensor, tokens: int, rounds: int) -> S
             max_new_tokens=1 + tokens,
             min_new_tokens=1 + tokens,
             do_sample=False,
-            streamer=Stopwatch(model, name, seconds),
+            streamer=StepTimer(model, name, seconds),
         )
     return seconds
 

@@ -1,5 +1,5 @@
 // Checking a route on this machine's own device. Where a route with better evidence can serve a
-// call, the planner chooses one without hardware evidence only after it has a recorded pass.
+// call, the planner chooses one without hardware evidence only after it has passed this check.
 #pragma once
 
 #include <filesystem>
@@ -28,8 +28,8 @@ struct Checkup {
 /// or cannot run the route.
 FOVEAL_API Checkup check_route(std::string_view route, int device_index = 0);
 
-/// Stores a pass for this version of Foveal on this model of device, or withdraws it. Other
-/// processes that already use the route go by it from their next start. Throws
+/// Records that a route passed, for this version of Foveal on this model of device, or withdraws
+/// the record. Other processes that already use the route go by it from their next start. Throws
 /// `std::filesystem::filesystem_error` if `cache_dir()` cannot be written.
 FOVEAL_API void record_check(std::string_view route, int device_index, bool passed);
 

@@ -7,7 +7,7 @@ target_sources(foveal_objects PRIVATE
   output_pass.cpp
   settings.cpp
   step.cpp
-  stopwatch.cpp
+  timer.cpp
   tensor.cpp
   validate.cpp
   validate_outputs.cpp

@@ -27,7 +27,7 @@ struct MergeProblem {
 };
 
 /// Queues `work` on a stream, waits for it and returns its seconds.
-using Stopwatch = std::function<double(const std::function<void()>& work)>;
+using Timer = std::function<double(const std::function<void()>& work)>;
 
 /// Where timed work finds its operands: in the device's cache, or in memory as a model's layers do.
 enum class Operands { cached, evicted };
@@ -66,8 +66,8 @@ class Backend {
   [[nodiscard]] virtual int threads(const Context&) const { return 0; }
 
   /// For the tuner. The default reads the host's clock, waits through `copy` and evicts nothing.
-  /// The context must outlive the stopwatch.
-  [[nodiscard]] virtual Stopwatch stopwatch(Device, const Context&, Operands) const;
+  /// The context must outlive the timer.
+  [[nodiscard]] virtual Timer timer(Device, const Context&, Operands) const;
   /// Whether the stream's work is being recorded in a graph, and so cannot be awaited.
   [[nodiscard]] virtual bool is_capturing(Device, const Context&) const { return false; }
   /// What decides a route's speed beside Foveal's version and the device's name.

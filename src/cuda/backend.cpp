@@ -10,7 +10,7 @@
 #include "cuda/sm100/routes.hpp"
 #include "cuda/sm80/routes.hpp"
 #include "cuda/sm90/routes.hpp"
-#include "cuda/stopwatch.hpp"
+#include "cuda/timer.hpp"
 
 namespace foveal::cuda {
 namespace {
@@ -78,9 +78,9 @@ class CudaBackend final : public Backend {
     return cuda::await_used_devices();
   }
 
-  [[nodiscard]] Stopwatch stopwatch(Device device, const Context& context,
-                                    Operands operands) const override {
-    return cuda::stopwatch(device, context, operands);
+  [[nodiscard]] Timer timer(Device device, const Context& context,
+                            Operands operands) const override {
+    return cuda::timer(device, context, operands);
   }
   [[nodiscard]] bool is_capturing(Device device, const Context& context) const override {
     const DeviceScope scope(device);

@@ -71,7 +71,7 @@ foveal_add_kernels(foveal_cuda SOURCES
   src/cuda/ops/qkv_bias.cu
   src/cuda/ops/sum.cu
   src/cuda/sm80/gather.cu
-  src/cuda/stopwatch.cu
+  src/cuda/timer.cu
   src/cuda/decomposed/platform.cu)
 target_link_libraries(foveal_cuda PRIVATE foveal_decomposed)
 

@@ -137,9 +137,8 @@ std::optional<uint64_t> Multiplier::tune(Candidates candidates, const Gemm& gemm
     }
     return agree(sums, expected, gemm.shape) ? Refusal() : "its result is wrong";
   };
-  const Stopwatch stopwatch =
-      platform_.backend().stopwatch(queue_.device, context_, Operands::cached);
-  const auto time = [&](size_t index) { return stopwatch([&] { run(gemm, candidates[index]); }); };
+  const Timer timer = platform_.backend().timer(queue_.device, context_, Operands::cached);
+  const auto time = [&](size_t index) { return timer([&] { run(gemm, candidates[index]); }); };
   const tuning::Outcome outcome = tuning::race({candidates.size(), warm_up, time, kTimeLimit});
   if (sum_of_squares(expected) == 0) return std::nullopt;
   if (!outcome.laps.front().seconds) return kFirstPick;

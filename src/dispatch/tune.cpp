@@ -68,10 +68,10 @@ Tuning race_plans(std::span<const Plan> plans, const Outputs& outputs, const Con
     return agree(got, expected, outputs.tolerance()) ? Refusal()
                                                      : "its result differs from the untuned one";
   };
-  const Stopwatch stopwatch = plans[0].backend->stopwatch(p.device, context, Operands::evicted);
+  const Timer timer = plans[0].backend->timer(p.device, context, Operands::evicted);
   const auto time = [&](size_t index) {
     const Context& with_room = workspace.room_for(plans[index]);
-    return stopwatch([&] { run(plans[index], p, with_room); });
+    return timer([&] { run(plans[index], p, with_room); });
   };
   const Outcome outcome = race({plans.size(), warm_up, time, options.time_limit, options.progress});
   if (!outcome.laps[0].seconds) {

@@ -48,9 +48,9 @@ class WebGpuBackend final : public Backend {
     return webgpu::await_used_devices();
   }
 
-  [[nodiscard]] Stopwatch stopwatch(Device device, const Context& context,
-                                    Operands operands) const override {
-    if (!facts_of(device).has_timestamps) return Backend::stopwatch(device, context, operands);
+  [[nodiscard]] Timer timer(Device device, const Context& context,
+                            Operands operands) const override {
+    if (!facts_of(device).has_timestamps) return Backend::timer(device, context, operands);
     return [device](const auto& work) { return Session(device)->driver->time(work); };
   }
 };

@@ -39,7 +39,7 @@ class HostBackend final : public Backend {
   [[nodiscard]] bool is_capturing(Device, const Context&) const override {
     return host().is_capturing;
   }
-  [[nodiscard]] Stopwatch stopwatch(Device, const Context&, Operands) const override {
+  [[nodiscard]] Timer timer(Device, const Context&, Operands) const override {
     return [](const std::function<void()>& work) {
       const double start = host().library.clock;
       work();

@@ -5,6 +5,6 @@
 namespace foveal::cuda {
 
 /// Times work between two events.
-Stopwatch stopwatch(Device device, const Context& context, Operands operands);
+Timer timer(Device device, const Context& context, Operands operands);
 
 }  // namespace foveal::cuda

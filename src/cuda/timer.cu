@@ -1,7 +1,7 @@
 #include "core/buffer.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/runtime/runtime.hpp"
-#include "cuda/stopwatch.hpp"
+#include "cuda/timer.hpp"
 
 namespace foveal::cuda {
 namespace {
@@ -25,7 +25,7 @@ std::shared_ptr<CUevent_st> new_event() {
 
 /// The eviction also keeps the device busy while the host queues the work, which is then timed
 /// without its launch.
-Stopwatch stopwatch(Device device, const Context& context, Operands operands) {
+Timer timer(Device device, const Context& context, Operands operands) {
   constexpr int kThreads = 512;
   constexpr size_t kFewestEvictingBytes = size_t{192} << 20;
   const DeviceScope scope(device);

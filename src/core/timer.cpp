@@ -4,7 +4,7 @@
 
 namespace foveal {
 
-Stopwatch Backend::stopwatch(Device device, const Context& context, Operands /*operands*/) const {
+Timer Backend::timer(Device device, const Context& context, Operands /*operands*/) const {
   const std::shared_ptr<std::byte> word =
       foveal::allocate(*this, sizeof(uint32_t), device, context);
   const auto finish_stream = [this, word, device, &context] {
