@@ -79,7 +79,7 @@ typedef struct foveal_step foveal_step;
 FOVEAL_API foveal_status foveal_step_bytes(int64_t batch, size_t* bytes);
 /* `memory` is on the calls' device. The caller keeps it until their work is done. */
 FOVEAL_API foveal_status foveal_step_create(void* memory, size_t bytes, foveal_step** step);
-/* Starts the next step. Call it when lengths change: until then calls may keep the old ones. */
+/* A hint that the lengths have changed. Without it calls may be slower, and are still right. */
 FOVEAL_API foveal_status foveal_step_reset(foveal_step* step);
 /* Null is fine. */
 FOVEAL_API void foveal_step_destroy(foveal_step* step);

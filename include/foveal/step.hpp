@@ -26,8 +26,9 @@ class FOVEAL_API Step {
   Step(Step&&) noexcept;
   Step& operator=(Step&&) noexcept;
 
-  /// Starts the next step. Call it when the lengths change: until then calls may keep the old
-  /// ones. The memory is reused, so on another stream the next step must wait for this one's work.
+  /// A hint that the lengths have changed, so the next call balances its work anew. Without it
+  /// calls may be slower, and are still right. The memory is reused, so on another stream the next
+  /// step must wait for this one's work.
   void reset();
 
   struct State;

@@ -25,7 +25,7 @@ struct Framework {
         lends_workspace(nb::cast<bool>(adapter.attr("lends_workspace"))) {
     const nb::object capsule = adapter.attr("exchange");
     if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return;
-    // A table names the older ones that the framework also has.
+    // Each table of DLPack functions links to that of an older version. Find our major version.
     const auto* table =
         static_cast<const DLPackExchangeAPIHeader*>(nb::borrow<nb::capsule>(capsule).data());
     while (table != nullptr && table->version.major != DLPACK_MAJOR_VERSION) {

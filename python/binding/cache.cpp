@@ -196,7 +196,7 @@ nb::object quantize_output(nb::handle plain, nb::handle swizzle, bool batch_inva
       note_origin(result, out, /*is_fitted=*/false);
       return result;
     } catch (const RangeError&) {
-      // It needs a global scale.
+      // The result does not fit a global scale of 1, so one is fitted below.
     }
   }
   if (batch_invariant) {

@@ -24,7 +24,7 @@ class OpenMpPool final : public ThreadPool {
   [[nodiscard]] int size() const override { return size_; }
 
   void run(int workers, const std::function<void(int)>& work) override {
-    // The calling thread is sure of a turn, since it alone checks for interrupts.
+    // Worker 0 is kept for the calling thread, since only that thread checks for interrupts.
     const std::thread::id caller = std::this_thread::get_id();
     std::atomic<int> next = 1;
     auto take_turns = [&] {
@@ -32,7 +32,7 @@ class OpenMpPool final : public ThreadPool {
       for (; worker < workers; worker = next++) work(worker);
     };
     if (workers <= 1) return take_turns();
-    // Always the whole team: GNU's runtime ends the threads that a smaller one leaves out.
+    // Always ask for all threads: GNU's OpenMP ends those that a smaller region leaves out.
     const auto body = [](void* turns) { (*static_cast<decltype(take_turns)*>(turns))(); };
     parallel_(body, &take_turns, size_, 0);
   }

@@ -5,7 +5,7 @@
 namespace foveal::python {
 
 Step* OwnedStep::prepare(Request& request) {
-  // Windowed and full layers, with a few shapes each.
+  // The schedules to leave room for: those of windowed and full layers, with a few shapes each.
   constexpr std::int64_t kKinds = 8;
   const Call& call = request.call;
   if (call.q.device.kind == DeviceKind::cpu) return nullptr;
@@ -34,7 +34,7 @@ void define_step(nb::module_& module) {
                         "Lets the layers of one model step share their schedule, as `step=`.")
       .def(nb::init<>())
       .def("reset", &OwnedStep::reset,
-           "Starts the next step. Until then, calls keep the lengths that they first saw.");
+           "A hint that the lengths have changed. Without it calls are right, but may be slower.");
 }
 
 }  // namespace foveal::python

@@ -81,7 +81,7 @@ def attention(
         q_offsets: [b + 1]. Where each sequence starts in a packed q.
         kv_offsets: [b + 1]. Where each sequence starts in packed k and v.
         page_table: [b, n]. Each sequence's pages, in order.
-        max_q: An upper bound on the queries of a packed sequence.
+        max_q: A hint: the most queries of a packed sequence. A wrong one costs only time.
         indices: [b, sq, n]. The only keys that a query sees. -1 is skipped.
         extra: (k2, v2, indices2). More keys under the same softmax: those that indices2 lists.
         qkv_bias: (bq, bk, bv), each [heads, width] or None. They count as added to every token of

@@ -1,4 +1,4 @@
-"""Checking a route on this machine's own device, and the record of passes."""
+"""Checking a route on this machine's own device, and the records of those that passed."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,15 +38,15 @@ def check_route(route: str, device: str | None = None) -> Checkup:
 
 
 def record_check(route: str, device: str | None = None, *, passed: bool) -> None:
-    """Stores a pass for this version of Foveal on this model of device, or withdraws it."""
+    """Records that a route passed, for this version and model of device, or withdraws that."""
     _core.record_check(route, _device_index(route, device), passed)
 
 
 def has_passed(route: str, device: str | None = None) -> bool:
-    """Whether a pass is stored. With one, the planner trusts the route as if tested on hardware."""
+    """Whether a record says so. The planner then trusts the route as if tested on hardware."""
     return _core.has_passed(route, _device_index(route, device))
 
 
 def cache_dir() -> Path | None:
-    """Where passes are stored: FOVEAL_CACHE_DIR, else the user's cache folder if there is one."""
+    """Holds doctor's records and tuning: FOVEAL_CACHE_DIR, else the user's cache folder if any."""
     return _core.cache_dir()

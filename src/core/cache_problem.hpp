@@ -53,7 +53,7 @@ FOVEAL_SHARED void unrotate(float& even, float& odd, float cos, float sin) {
   odd = rounded_product(odd, cos) - rounded_product(first, sin);
 }
 
-/// Turns back one of the last pairs in a row. Zeros stay, since padding rows may have any angles.
+/// The inverse rotation of a pair in an output. Zeros stay, since padding rows may have any angles.
 FOVEAL_SHARED void unrotate_pair(const OutRotation& r, Slot slot, int pair, float* row_end) {
   float* x = row_end - int64_t{2} * (r.pairs - pair);
   if (x[0] == 0 && x[1] == 0) return;

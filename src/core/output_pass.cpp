@@ -15,7 +15,7 @@ class OutputPass final : public Passes {
   [[nodiscard]] const Problem& inner() const override { return inner_; }
 
   [[nodiscard]] double seconds(double inner_seconds) const override {
-    // Only enough to prefer a route that needs no such pass, among routes that are close.
+    // The penalty only has to break near ties, in favour of a route that needs no such pass.
     constexpr double kPenalty = 1.2;
     return kPenalty * inner_seconds;
   }

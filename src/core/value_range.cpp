@@ -118,7 +118,8 @@ class RangeCheck {
       const std::byte* row = from.row(slot, head);
       const float largest = from.dtype == f32 ? largest_adjacent<int32_t>(row, width_, f32)
                                               : largest_adjacent<int16_t>(row, width_, from.dtype);
-      // Turning changes it by less than this factor, so it only matters near the limit.
+      // Rotation changes the largest value by less than this factor, so it matters only near the
+      // limit.
       const float margin = rotation.pairs > 0 ? 4 : 1;
       if (largest * margin < range.most) return largest;
     }

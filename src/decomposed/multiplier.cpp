@@ -30,7 +30,7 @@ uint64_t fingerprint(const Algorithm& algorithm) {
 /// Lengths are rounded up, and of the strides it keeps whether a batch's matrices interleave.
 GemmShape bucket_of(GemmShape shape) {
   int& keys = shape.transposes_a ? shape.m : shape.k;
-  // Odd lengths have other kernels.
+  // The library has other kernels for unaligned lengths, so those get a bucket of their own.
   keys = static_cast<int>(bucket(keys)) - (keys % kRun == 0 ? 0 : 1);
   shape.n = static_cast<int>(bucket(shape.n));
   shape.batch = static_cast<int>(bucket(shape.batch));
@@ -66,7 +66,7 @@ float sum_of_squares(const Sums& sums) {
 bool can_judge_by(const Sums& sums) { return std::isnormal(sum_of_squares(sums)); }
 
 std::optional<uint64_t> load_winner(const std::string& key) {
-  const std::optional<std::string> text = tuning::load_entry(tuning::Shelf::gemms, key);
+  const std::optional<std::string> text = tuning::load_entry(tuning::Section::gemms, key);
   if (!text) return std::nullopt;
   uint64_t winner = kFirstPick;
   std::from_chars(text->data(), text->data() + text->size(), winner, 16);
@@ -147,7 +147,7 @@ std::optional<uint64_t> Multiplier::tune(Candidates candidates, const Gemm& gemm
                       [](size_t index) { return fmt::format("#{}", index + 1); });
   const uint64_t winner =
       outcome.winner == 0 ? kFirstPick : fingerprint(candidates[outcome.winner]);
-  tuning::save_entry(tuning::Shelf::gemms, key, fmt::format("{:016x}", winner));
+  tuning::save_entry(tuning::Section::gemms, key, fmt::format("{:016x}", winner));
   return winner;
 }
 

@@ -17,7 +17,7 @@ const GemmLibrary& Platform::library() const {
 }
 
 Platform::Candidates Platform::candidates(const GemmShape& shape, const Queue& queue) const {
-  // A growing cache brings new shapes for ever.
+  // A growing KV cache keeps bringing new shapes, so the map needs a bound.
   constexpr size_t kMostShapes = 4096;
   const std::scoped_lock lock(mutex_);
   if (candidates_.size() >= kMostShapes) candidates_.clear();

@@ -1,5 +1,5 @@
-// Each pass is a file of its own that appears by a rename. Processes therefore need no lock, and
-// none can undo the pass of another route or device.
+// Each record is a file of its own that appears by a rename. Processes therefore need no lock, and
+// none can undo the record of another route or device.
 #include "dispatch/doctor_records.hpp"
 
 #include "core/fail.hpp"
@@ -25,8 +25,8 @@ struct Record {
   fs::path path;
 };
 
-/// Whether each route has a pass on each device.
-tuning::Memo<bool> passes;
+/// Whether each route has passed on each device.
+tuning::Memo<bool> records;
 
 uint64_t id_of(const Route& route, Device device) {
   return tuning::hash_of({static_cast<int64_t>(stable_hash(route.name)),
@@ -35,13 +35,13 @@ uint64_t id_of(const Route& route, Device device) {
 
 }  // namespace
 
-bool load_pass(const Route& route, Device device) {
+bool load_record(const Route& route, Device device) {
   if (cache_dir().empty()) return false;
   const Record record(route, device);
   return read_start(record.path, record.text.size() + 1) == record.text;
 }
 
-void store_pass(const Route& route, Device device, bool passed) {
+void store_record(const Route& route, Device device, bool passed) {
   if (cache_dir().empty()) {
     throw fs::filesystem_error("neither FOVEAL_CACHE_DIR nor HOME is set",
                                std::make_error_code(std::errc::no_such_file_or_directory));
@@ -55,14 +55,14 @@ void store_pass(const Route& route, Device device, bool passed) {
   // Devices of one model share the record.
   const auto count = static_cast<int>(backend_for(device.kind).device_names().size());
   for (Device each{device.kind, 0}; each.index < count; ++each.index) {
-    passes.put(id_of(route, each), load_pass(route, each));
+    records.put(id_of(route, each), load_record(route, each));
   }
 }
 
 Evidence evidence_on(const Route& route, Device device) {
   if (route.evidence == Evidence::hardware) return route.evidence;
   const bool has_passed =
-      passes.find_or(id_of(route, device), [&] { return load_pass(route, device); });
+      records.find_or(id_of(route, device), [&] { return load_record(route, device); });
   return has_passed ? Evidence::hardware : route.evidence;
 }
 

@@ -61,7 +61,7 @@ Sample AttentionOutputs::sample() const {
   Rows out = p_.out;
   out.data = out_bytes.data();
   out.scales.data = scale_bytes.data();
-  // It is on the device, and the same for every candidate.
+  // The global scale is left out: it is in device memory, and the same for every candidate.
   out.global_scale = nullptr;
   View<3> lse = p_.lse;
   lse.data = lse_bytes.data();

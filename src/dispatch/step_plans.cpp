@@ -51,7 +51,7 @@ class KindOfCall {
     facts.insert(facts.end(), t.strides.begin(), t.strides.begin() + t.rank);
   }
 
-  // Of arrays, these tell only which are given.
+  // For options that are arrays, these overloads add only which of them are given.
   void add_option(const Tensor& /*array*/) {}
   void add_option(const OutRotary& /*arrays*/) {}
   void add_option(const QkvBias& bias) { add(!bias.q, !bias.k, !bias.v); }

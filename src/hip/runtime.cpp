@@ -94,7 +94,7 @@ void* runtime_symbol(const char* name) {
 
 void check(hipError_t status, const char* action) {
   if (status == hipSuccess) return;
-  // Or the caller's framework would find it, and take it for its own.
+  // Clear HIP's last error, or the caller's framework would report it as its own.
   std::ignore = FOVEAL_HIP(hipGetLastError)();
   fail(status == hipErrorOutOfMemory ? ErrorKind::out_of_memory : ErrorKind::device,
        "HIP could not {}: {}", action, FOVEAL_HIP(hipGetErrorString)(status));

@@ -111,7 +111,7 @@ void Backend::sum(const SumProblem& p, const Context& context) const {
                        launcher.array(p.b),
                        launcher.array(p.keeps),
                        launcher.array(p.lengths)};
-  // It stages nothing, so its rows may be of any length.
+  // This kernel uses no threadgroup memory, so its rows may be of any length.
   launcher.launch("sum_rows", s, grid_for_rows(p.rows(), std::min(p.shape[3], kMaxHeadSize)));
 }
 

@@ -17,12 +17,12 @@ constexpr std::string_view kFormatLine = "foveal tuning 1\n";
 constexpr std::string_view kVariantsVersion = "0.1.0";
 constexpr size_t kLongestEntry = 4096;
 
-fs::path folder_of(Shelf shelf) {
-  return cache_dir() / "tuning" / (shelf == Shelf::routes ? "routes" : "gemms");
+fs::path folder_of(Section section) {
+  return cache_dir() / "tuning" / (section == Section::routes ? "routes" : "gemms");
 }
 
-fs::path path_of(Shelf shelf, std::string_view key) {
-  return folder_of(shelf) / fmt::format("{:016x}", stable_hash(key));
+fs::path path_of(Section section, std::string_view key) {
+  return folder_of(section) / fmt::format("{:016x}", stable_hash(key));
 }
 
 std::string heading(std::string_view key) {
@@ -42,43 +42,43 @@ std::string device_key(const Backend& backend, Device device) {
                      driver.empty() ? "" : "; driver ", driver);
 }
 
-std::optional<std::string> load_entry(Shelf shelf, std::string_view key) {
+std::optional<std::string> load_entry(Section section, std::string_view key) {
   if (cache_dir().empty()) return std::nullopt;
-  const std::optional<std::string> text = read_start(path_of(shelf, key), kLongestEntry);
+  const std::optional<std::string> text = read_start(path_of(section, key), kLongestEntry);
   if (!text) return std::nullopt;
   const std::string body = text->substr(0, text->rfind("\ncheck "));
   // Only the first words are common to all formats.
   if (text->starts_with(kMagic) && !text->starts_with(kFormatLine)) {
-    warn_of_entry(shelf, key, "has another version's format");
+    warn_of_entry(section, key, "has another version's format");
   } else if (*text != sealed(body)) {
-    warn_of_entry(shelf, key, "is damaged");
+    warn_of_entry(section, key, "is damaged");
   } else if (!body.starts_with(heading(key))) {
-    warn_of_entry(shelf, key, "belongs to another device, version or shape");
+    warn_of_entry(section, key, "belongs to another device, version or shape");
   } else {
     return body.substr(heading(key).size());
   }
   return std::nullopt;
 }
 
-bool save_entry(Shelf shelf, std::string_view key, std::string_view winner) {
+bool save_entry(Section section, std::string_view key, std::string_view winner) {
   if (cache_dir().empty()) return false;
   try {
-    write_atomically(path_of(shelf, key), sealed(heading(key).append(winner)));
+    write_atomically(path_of(section, key), sealed(heading(key).append(winner)));
     return true;
   } catch (const fs::filesystem_error&) {
     return false;
   }
 }
 
-bool has_entries(Shelf shelf) {
+bool has_entries(Section section) {
   std::error_code error;
-  return !cache_dir().empty() && !fs::is_empty(folder_of(shelf), error) && !error;
+  return !cache_dir().empty() && !fs::is_empty(folder_of(section), error) && !error;
 }
 
-void warn_of_entry(Shelf shelf, std::string_view key, std::string_view why) {
+void warn_of_entry(Section section, std::string_view key, std::string_view why) {
   const std::string line =
       fmt::format("foveal: warning: ignoring the tuning entry {}: it {}. Tuning replaces it.\n",
-                  path_of(shelf, key).string(), why);
+                  path_of(section, key).string(), why);
   std::fputs(line.c_str(), stderr);
 }
 
@@ -86,8 +86,8 @@ void warn_of_entry(Shelf shelf, std::string_view key, std::string_view why) {
 
 void foveal::clear_tuning() {
   if (!cache_dir().empty()) {
-    for (const auto shelf : {tuning::Shelf::routes, tuning::Shelf::gemms}) {
-      std::filesystem::remove_all(tuning::folder_of(shelf));
+    for (const auto section : {tuning::Section::routes, tuning::Section::gemms}) {
+      std::filesystem::remove_all(tuning::folder_of(section));
     }
   }
   ++tuning::generation;

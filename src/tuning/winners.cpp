@@ -82,7 +82,7 @@ Winner load_winner(std::span<const Route> routes, const Problem& p, std::string_
   const Backend& backend = backend_for(p.device.kind);
   if (p.device.index >= std::ssize(backend.device_names())) return {};
   const std::string key = key_of(p, forced_route, context);
-  const std::optional<std::string> text = load_entry(Shelf::routes, key);
+  const std::optional<std::string> text = load_entry(Section::routes, key);
   if (!text || *text == kOwnChoice) return {};
   std::string name;
   Variant variant;
@@ -91,7 +91,7 @@ Winner load_winner(std::span<const Route> routes, const Problem& p, std::string_
       if (route.name == name) return {&route, variant};
     }
   }
-  warn_of_entry(Shelf::routes, key, "names a route that this build lacks");
+  warn_of_entry(Section::routes, key, "names a route that this build lacks");
   return {};
 }
 
@@ -100,7 +100,7 @@ Winner load_winner(std::span<const Route> routes, const Problem& p, std::string_
 Winner stored_winner(std::span<const Route> routes, const Problem& problem,
                      std::string_view forced_route, const Context& context) {
   if (!settings_in_force().tuning || problem.batch_invariant) return {};
-  if (!has_winners.find_or(0, [] { return has_entries(Shelf::routes); })) return {};
+  if (!has_winners.find_or(0, [] { return has_entries(Section::routes); })) return {};
   return winners.find_or(id_of(problem, forced_route, context),
                          [&] { return load_winner(routes, problem, forced_route, context); });
 }
@@ -113,7 +113,7 @@ bool store_winner(const Problem& problem, std::string_view forced_route, const C
       winner.route == nullptr
           ? std::string(kOwnChoice)
           : fmt::format("{} {} {}", winner.route->name, winner.variant.tile, winner.variant.splits);
-  return save_entry(Shelf::routes, key_of(problem, forced_route, context), text);
+  return save_entry(Section::routes, key_of(problem, forced_route, context), text);
 }
 
 std::string describe_bucket(const Problem& problem, const Context& context) {

@@ -88,7 +88,7 @@ struct Case {
   std::optional<double> softcap{};
   bool alibi = false;
   bool sinks = false;
-  /// The pairs of channels that `out_rotary` turns back.
+  /// The pairs of channels to which `out_rotary` applies the inverse rotation.
   std::optional<int> rotary{};
   bool lse = true;
   bool batch_invariant = false;

@@ -78,12 +78,12 @@ Checkup check_route(std::string_view route, int device_index) {
 
 void record_check(std::string_view route, int device_index, bool passed) {
   const auto [found, device] = runnable(route, device_index);
-  store_pass(*found, device, passed);
+  store_record(*found, device, passed);
 }
 
 bool has_passed(std::string_view route, int device_index) {
   const auto [found, device] = runnable(route, device_index);
-  return load_pass(*found, device);
+  return load_record(*found, device);
 }
 
 }  // namespace foveal

@@ -21,7 +21,7 @@ struct Runs {
 /// First in a workspace of poison, then in whatever that run left there.
 Runs runs_of(const Plan& plan, const Problem& p, const Placement& placed, const Call& host,
              const std::function<void(Variant)>& on_turn, Depth depth) {
-  // The room for aligning it is not needed here, and is guarded too.
+  // This workspace is aligned already, so the slack for aligning it goes to the guard bytes.
   const size_t bytes =
       std::max(workspace_bytes(plan, p, {}), kWorkspaceAlignment) - kWorkspaceAlignment;
   const std::vector poison(bytes + kGuardBytes, kPoison);

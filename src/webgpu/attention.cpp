@@ -157,7 +157,7 @@ class Work {
     const double flops =
         2.0 * (p_.d + p_.dv) * static_cast<double>(keys_per_row(p_)) * rows / scheme_.efficiency;
     const double overload = flops / capacity_of(facts_).flops_per_submission - 1;
-    // Less than a tile is no quicker.
+    // One tile is never too long, since a part of it would take the same time.
     const bool is_too_long = overload > 0 && rows > scheme_.grid.tile_rows;
     return static_cast<double>(bytes) +
            (is_too_long ? overload * static_cast<double>(facts_.binding_bytes) : 0);

@@ -217,7 +217,8 @@ bool has_fast_formats(const Problem& p) {
   const auto is_fast = [](const Rows& cache, int channels) {
     return is_blocked(cache.dtype) || has_vectors(cache, channels);
   };
-  // Each mixture would be one more kernel to compile.
+  // K and V of two float types take the slow loads, as each pair would be one more kernel to
+  // compile.
   const bool is_usual = p.k.dtype == p.v.dtype || is_blocked(p.k.dtype) || is_blocked(p.v.dtype);
   return is_usual && has_vectors(p.q, p.d) && has_vectors(p.out, p.dv) && is_fast(p.k, p.d) &&
          is_fast(p.v, p.dv);

@@ -121,7 +121,7 @@ def test_a_peer_that_crashes_or_raises_costs_only_its_own_result():
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
 def test_the_memory_figure_sees_memory_that_a_call_gives_back():
     assert 90e6 < CpuRig().peak_bytes(lambda: np.ones(100_000_000, np.uint8).size) < 110e6
-    point = memory.weigh(print, "decode", 40960, "cpu", None)
+    point = memory.measure(print, "decode", 40960, "cpu", None)
     assert point.input_bytes == (2 + 2 * 40960) * 64 * 4
     assert point.peak_bytes < point.input_bytes
 

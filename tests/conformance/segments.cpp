@@ -1,5 +1,5 @@
 // What DeepSeek V4 asks of a call: a second segment, caches with scale bytes, and an output that is
-// turned back and quantized.
+// inversely rotated and quantized.
 #include <fmt/format.h>
 
 #include <algorithm>

@@ -71,14 +71,14 @@ TEST_F(Fuzz, ASettingIsRefusedOrReadsBackAsItself) {
 }
 
 TEST_F(Fuzz, ADamagedTuningEntryIsIgnored) {
-  tuning::save_entry(tuning::Shelf::routes, "a key", "cpu.decode 0 3");
+  tuning::save_entry(tuning::Section::routes, "a key", "cpu.decode 0 3");
   const fs::path path = stored_file();
   const std::string whole = *read_start(path, 4096);
   testing::internal::CaptureStderr();
   for (int round = 0; round < 400; ++round) {
     const std::string text = damaged(whole);
     write_atomically(path, text);
-    EXPECT_EQ(tuning::load_entry(tuning::Shelf::routes, "a key").has_value(), text == whole)
+    EXPECT_EQ(tuning::load_entry(tuning::Section::routes, "a key").has_value(), text == whole)
         << text;
   }
   EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("is damaged"));
@@ -94,7 +94,7 @@ TEST_F(Fuzz, AnyWinnerUnderARightChecksumGivesTheRightResult) {
   testing::internal::CaptureStderr();
   for (int round = 0; round < 300; ++round) {
     const std::string winner = damaged("cpu.decode 1 2");
-    tuning::save_entry(tuning::Shelf::routes, key, winner);
+    tuning::save_entry(tuning::Section::routes, key, winner);
     ++tuning::generation;
     EXPECT_EQ(faults_of(sample), "") << winner;
     followed +=
@@ -108,13 +108,13 @@ TEST_F(Fuzz, AnyWinnerUnderARightChecksumGivesTheRightResult) {
 
 TEST_F(Fuzz, ADamagedRecordOfDoctorsIsNoPass) {
   const Route& route = backend_for(DeviceKind::cpu).routes().front();
-  store_pass(route, {}, true);
+  store_record(route, {}, true);
   const fs::path path = stored_file();
   const std::string whole = *read_start(path, 4096);
   for (int round = 0; round < 400; ++round) {
     const std::string text = damaged(whole);
     write_atomically(path, text);
-    ASSERT_EQ(load_pass(route, {}), text == whole) << text;
+    ASSERT_EQ(load_record(route, {}), text == whole) << text;
   }
 }
 

@@ -68,15 +68,15 @@ TEST_F(Planning, BetterEvidenceBeatsSpeed) {
 TEST_F(Planning, APassLetsARouteCompeteUntilItIsWithdrawn) {
   const std::vector routes{offer<1>("new", compiled), offer<2>("old", hardware)};
   EXPECT_EQ(choose(routes).route, "old");
-  store_pass(routes[0], {}, true);
+  store_record(routes[0], {}, true);
   EXPECT_EQ(choose(routes).route, "new");
-  store_pass(routes[0], {}, false);
+  store_record(routes[0], {}, false);
   EXPECT_EQ(choose(routes).route, "old");
 }
 
 TEST_F(Planning, HonoursAPassFromAnotherProcess) {
   const std::vector routes{offer<1>("checked", compiled), offer<2>("old", hardware)};
-  ASSERT_TRUE(Child([&] { return store_pass(routes[0], {}, true), true; }).succeeds());
+  ASSERT_TRUE(Child([&] { return store_record(routes[0], {}, true), true; }).succeeds());
   EXPECT_EQ(choose(routes).route, "checked");
 }
 

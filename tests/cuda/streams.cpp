@@ -219,7 +219,7 @@ TEST_P(CudaRoutes, LayersShareTheirStepsSchedule) {
     step.reset();
     attention(call, shared);
     const Graph graph(call, shared, kLayers);
-    // Few short queries do without a planner.
+    // Few short queries do without the scheduling kernel.
     const bool plans = own_variant(route(), validate(call), alone).splits == 0;
     EXPECT_TRUE(plans || queries < 200) << describe(c);
     EXPECT_EQ(graph.count(cudaGraphNodeTypeKernel) + (plans ? kLayers - 1 : 0),

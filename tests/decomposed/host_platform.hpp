@@ -1,5 +1,5 @@
-// The decomposed route on the host: its jobs run as teams of one, and its GEMMs go through the
-// hipBLASLt layer to the stand-in.
+// The decomposed route on the host: its jobs run as CTAs of one thread, and its GEMMs go through
+// the hipBLASLt layer to the stand-in.
 #pragma once
 
 #include "core/route.hpp"

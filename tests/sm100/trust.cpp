@@ -27,7 +27,8 @@ void record_all(bool passed) {
   for (const auto& [route, c] : kCaseOfRoute) record_check(route, 0, passed);
 }
 
-/// Passes in a folder of their own, so that the suite's public calls reach the modelled routes.
+/// Doctor's records in a folder of their own, so that the suite's public calls reach the modelled
+/// routes.
 class PassedRoutes : public testing::Environment {
   void SetUp() override {
     setenv("FOVEAL_CACHE_DIR", folder_.c_str(), 1);

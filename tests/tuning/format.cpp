@@ -10,7 +10,7 @@
 namespace foveal::verify {
 namespace {
 
-using tuning::Shelf;
+using tuning::Section;
 
 class TuningFormat : public WithCacheDir {
  protected:
@@ -21,7 +21,7 @@ class TuningFormat : public WithCacheDir {
 };
 
 struct Entry {
-  Shelf shelf;
+  Section section;
   std::string path;
   std::string key;
   std::string winner;
@@ -31,16 +31,16 @@ struct Entry {
 TEST_F(TuningFormat, VersionOneIsReadAndWrittenByteForByte) {
   const std::string device = "cuda NVIDIA H100 80GB HBM3; Foveal 0.1.0; driver 13000; ";
   for (const Entry& entry :
-       {Entry{Shelf::routes, "tuning/routes/c3bf8b3d014dbe0a",
+       {Entry{Section::routes, "tuning/routes/c3bf8b3d014dbe0a",
               device + "any route; q=bf16 keys=512", "cuda.sm90.decode 0 4", "f6b58692d8631e05"},
-        Entry{Shelf::gemms, "tuning/gemms/350388afd09a65c1", device + "cuBLASLt 130000; score GEMM",
-              "00c0ffee00c0ffee", "7dcbabf5d4355cf0"}}) {
+        Entry{Section::gemms, "tuning/gemms/350388afd09a65c1",
+              device + "cuBLASLt 130000; score GEMM", "00c0ffee00c0ffee", "7dcbabf5d4355cf0"}}) {
     const std::string text = "foveal tuning 1\nkey " + entry.key + "\nwinner " + entry.winner +
                              "\ncheck " + entry.check + "\n";
     write_atomically(folder_ / entry.path, text);
-    EXPECT_EQ(tuning::load_entry(entry.shelf, entry.key), entry.winner);
+    EXPECT_EQ(tuning::load_entry(entry.section, entry.key), entry.winner);
     clear_tuning();
-    ASSERT_TRUE(tuning::save_entry(entry.shelf, entry.key, entry.winner));
+    ASSERT_TRUE(tuning::save_entry(entry.section, entry.key, entry.winner));
     EXPECT_EQ(read_start(folder_ / entry.path, 4096), text);
   }
 }
@@ -50,7 +50,7 @@ TEST_F(TuningFormat, ACallFindsItsVersionOneEntry) {
       "cpu {}; Foveal 0.1.0; any route; q=f16 k=f16 v=f16 out=f16 batch=1 queries=64 keys=512 "
       "heads=4 kv_heads=2 d=64 dv=64 after=1 threads={}",
       backend_for(DeviceKind::cpu).device_names().at(0), num_threads());
-  tuning::save_entry(Shelf::routes, key, "cpu.decode 0 3");
+  tuning::save_entry(Section::routes, key, "cpu.decode 0 3");
   ++tuning::generation;
   const Sample sample({.queries = 40, .keys = 300, .heads = 4, .kv_heads = 2, .causal = true});
   const Problem p = validate(sample.call);

@@ -21,7 +21,7 @@ namespace {
 namespace fs = std::filesystem;
 using tuning::load_entry;
 using tuning::save_entry;
-using tuning::Shelf;
+using tuning::Section;
 
 class TuningCache : public WithCacheDir {
  protected:
@@ -193,9 +193,9 @@ TEST_F(TuningCache, EightWritersAtOnceLoseNothing) {
     writers.emplace_back([=] {
       bool is_whole = true;
       for (int n = 0; n < 25; ++n) {
-        is_whole &= save_entry(Shelf::gemms, key(writer, n), "winner of " + key(writer, n));
-        is_whole &= save_entry(Shelf::gemms, "shared", std::string(400 * writer + 1, 'x'));
-        is_whole &= load_entry(Shelf::gemms, "shared").has_value();
+        is_whole &= save_entry(Section::gemms, key(writer, n), "winner of " + key(writer, n));
+        is_whole &= save_entry(Section::gemms, "shared", std::string(400 * writer + 1, 'x'));
+        is_whole &= load_entry(Section::gemms, "shared").has_value();
       }
       return is_whole;
     });
@@ -203,28 +203,28 @@ TEST_F(TuningCache, EightWritersAtOnceLoseNothing) {
   for (int writer = 0; writer < 8; ++writer) {
     ASSERT_TRUE(writers[writer].succeeds());
     for (int n = 0; n < 25; ++n) {
-      EXPECT_EQ(load_entry(Shelf::gemms, key(writer, n)), "winner of " + key(writer, n));
+      EXPECT_EQ(load_entry(Section::gemms, key(writer, n)), "winner of " + key(writer, n));
     }
   }
 }
 
 /// The limit on a file's size kills the writer after just that many bytes.
 TEST_F(TuningCache, AWriterKilledMidWriteLosesNothing) {
-  save_entry(Shelf::gemms, "other", "untouched");
-  save_entry(Shelf::gemms, "key", "old");
+  save_entry(Section::gemms, "other", "untouched");
+  save_entry(Section::gemms, "key", "old");
   for (const rlim_t bytes : {0, 1, 30, 500, 1000}) {
     EXPECT_FALSE(Child([=] {
                    const rlimit limit{bytes, bytes};
                    std::signal(SIGXFSZ, [](int) { std::raise(SIGKILL); });
                    setrlimit(RLIMIT_FSIZE, &limit);
-                   save_entry(Shelf::gemms, "key", std::string(1000, 'x'));
+                   save_entry(Section::gemms, "key", std::string(1000, 'x'));
                    return true;
                  }).succeeds());
-    EXPECT_EQ(load_entry(Shelf::gemms, "key"), "old");
-    EXPECT_EQ(load_entry(Shelf::gemms, "other"), "untouched");
+    EXPECT_EQ(load_entry(Section::gemms, "key"), "old");
+    EXPECT_EQ(load_entry(Section::gemms, "other"), "untouched");
   }
-  EXPECT_TRUE(save_entry(Shelf::gemms, "key", "new"));
-  EXPECT_EQ(load_entry(Shelf::gemms, "key"), "new");
+  EXPECT_TRUE(save_entry(Section::gemms, "key", "new"));
+  EXPECT_EQ(load_entry(Section::gemms, "key"), "new");
 }
 
 TEST_F(TuningCache, TuneRefusesWhatItCannotMeasure) {
@@ -253,9 +253,9 @@ TEST_F(TuningCache, ThroughTheCAbi) {
   EXPECT_STREQ(tuning.route, route);
   EXPECT_GT(tuning.tuned_seconds, 0);
   EXPECT_LE(tuning.tuned_seconds, tuning.untuned_seconds);
-  EXPECT_TRUE(tuning.saved != 0 && tuning::has_entries(Shelf::routes));
+  EXPECT_TRUE(tuning.saved != 0 && tuning::has_entries(Section::routes));
   EXPECT_EQ(foveal_clear_tuning(), FOVEAL_OK);
-  EXPECT_FALSE(tuning::has_entries(Shelf::routes));
+  EXPECT_FALSE(tuning::has_entries(Section::routes));
 
   const char* text = nullptr;
   EXPECT_EQ(foveal_set_setting("score_budget", "2048 KiB"), FOVEAL_OK);

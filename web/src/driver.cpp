@@ -94,7 +94,7 @@ Facts read_facts() {
       .name = driver()["name"].as<std::string>(),
       .power = power,
       .has_subgroups = device["features"].call<bool>("has", std::string("subgroups")),
-      // SwiftShader takes minutes and gigabytes over some, until the browser ends its process.
+      // SwiftShader compiles some unrolled kernels for minutes, until the browser ends its process.
       .unrolls = power != Power::software,
       .workgroup_bytes = static_cast<int>(limit("maxComputeWorkgroupStorageSize")),
       .workgroup_threads = static_cast<int>(

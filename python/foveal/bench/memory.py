@@ -24,7 +24,7 @@ _SHAPES = {
 }
 
 
-def weigh(_: Progress, phase: str, tokens: int, backend: str, route: str | None) -> MemoryPoint:
+def measure(_: Progress, phase: str, tokens: int, backend: str, route: str | None) -> MemoryPoint:
     def workload(length: int) -> Workload:
         return replace(_SHAPES[backend], sq=length if phase == "prefill" else 1, sk=length)
 

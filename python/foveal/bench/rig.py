@@ -1,4 +1,4 @@
-"""A rig is a device under test: it makes arrays there, and times and weighs calls on them."""
+"""A rig is a device under test: it makes arrays there, and measures calls' time and memory."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol

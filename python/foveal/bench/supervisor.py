@@ -40,7 +40,7 @@ class Supervisor:
                 if self.backend == "cpu":
                     self.worker.stop()  # A used heap would serve the call from what it has freed.
                 try:
-                    yield self.worker.run(memory.weigh, phase, tokens, self.backend, self.route)
+                    yield self.worker.run(memory.measure, phase, tokens, self.backend, self.route)
                 except TaskError as error:
                     yield MemoryPoint(phase, tokens, "failed", str(error))
 

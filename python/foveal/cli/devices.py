@@ -42,5 +42,5 @@ def execute(options: argparse.Namespace) -> int:
 
 def _described(route: foveal.RouteInfo, devices: list[foveal.DeviceInfo]) -> dict[str, Any]:
     hosts = [device.device for device in devices if route.name in device.routes]
-    passes = [host for host in hosts if foveal.has_passed(route.name, host)]
-    return asdict(route) | {"runs_on": hosts, "passed_on": passes}
+    passed_on = [host for host in hosts if foveal.has_passed(route.name, host)]
+    return asdict(route) | {"runs_on": hosts, "passed_on": passed_on}

@@ -55,7 +55,7 @@ def execute(options: argparse.Namespace) -> int:
     findings = list(_unchecked(options.routes))
     present = [finding for finding in findings if finding.device]
     folder = foveal.cache_dir()
-    record = f"Passes are recorded in {_shortened(str(folder))}." if folder else ""
+    record = f"Routes that pass are recorded in {_shortened(str(folder))}." if folder else ""
     with Worker(options.time_limit, [__name__]) as worker, terminal.steps(len(present)) as steps:
         for finding in present:
             steps.begin(finding.route)

@@ -87,7 +87,7 @@ HWY_INLINE void multiply(const Product& product, int rows, int columns, Callback
     const int vectors = std::min(kBlockVectors, ceil_div(columns - column, kLanes));
     const int most = most_block_rows(vectors);
     for (int row = 0, count = 0; row < rows; row += count) {
-      // Two middling blocks hide the latency of their sums better than a full and a small one.
+      // Split the last rows evenly: a small block has too few sums to hide the latency of an FMA.
       const int left = rows - row;
       count = left <= most ? left : std::min(most, (left + 1) / 2);
       between_blocks(count * vectors * kLanes * product.depth);

@@ -123,7 +123,7 @@ std::shared_ptr<WGPUDeviceImpl> request_device(WGPUAdapter adapter,
   descriptor.uncapturedErrorCallbackInfo.callback = [](auto... /*unused*/) {};
 
   using Answer = std::pair<WGPUDevice, std::string>;
-  // This stays if wgpu-native aborts.
+  // This first answer is what the caller gets if wgpu-native aborts before its callback.
   Answer answer{nullptr, "the device is lost or out of memory"};
   const auto note = [](WGPURequestDeviceStatus /*status*/, WGPUDevice device,
                        WGPUStringView message, void* to, void* /*unused*/) {

@@ -256,7 +256,8 @@ class NativeDriver final : public Driver {
   void read_back(void* to, uint64_t bytes) {
     WGPUBuffer buffer = buffer_of(readable_.buffer);
     on_thread([&] {
-      // On the stack that outlives a lost device, as the callback may.
+      // The callback may come after the device is lost, so `status` is on the driver thread's
+      // stack, which outlives that.
       std::atomic<WGPUMapAsyncStatus> status{};
       checked(device_, "read a buffer", [&] {
         map_for_reading(buffer, bytes, status);
