@@ -18,7 +18,7 @@ struct Cache {
   /// One f32 that nvfp4 values are divided by. Without it that is 1.
   std::optional<Tensor> global_scale{};
   /// Says that the scales which tokens share are calibrated, so that values beyond their range may
-  /// saturate or underflow. Otherwise `append` refuses such values in host memory.
+  /// saturate or underflow. Otherwise `append` refuses such values, or on a device reports them.
   bool may_saturate = false;
 };
 
@@ -48,7 +48,7 @@ FOVEAL_API void quantize(const Tensor& x, const Cache& out, Scaling scaling = Sc
 /// Decodes quantized `x` into f32, f16 or bf16 of the same shape.
 FOVEAL_API void dequantize(const Cache& x, const Tensor& out, const Context& context = {});
 
-/// A rotary embedding of a key's first `r` channels, by the key's position in its sequence.
+/// A rotary embedding of the first `r` channels of a key or query, by its position.
 struct Rotary {
   /// Both are [positions, r / 2].
   Tensor cos{};
@@ -68,14 +68,44 @@ struct Append {
   Tensor k{};
   std::optional<Tensor> v{};
 
-  /// The keys that each sequence has before the call. It is not advanced.
-  Tensor kv_lengths{};
+  /// The keys that each sequence has before the call. It is not advanced. Left out with `slots`.
+  std::optional<Tensor> kv_lengths{};
   std::optional<Tensor> page_table{};
   std::optional<Tensor> q_offsets{};
   std::optional<Rotary> rotary{};
+
+  /// [b, s] or [total], in place of `kv_lengths`, `page_table` and `q_offsets`: each new token's
+  /// page times the page size, plus its place in the page. -1 is padding.
+  std::optional<Tensor> slots{};
+  /// [b, s] or [total]: each new token's row of `rotary`, in place of its place in its sequence.
+  std::optional<Tensor> positions{};
+  /// Queries for `rotary` to turn, [b, sq, h, d] or [total, h, d], and where they go, which may be
+  /// `q` itself.
+  std::optional<Tensor> q{};
+  std::optional<Tensor> q_out{};
+  /// [b, sq] or [total]. Without it query i has the position of new key i.
+  std::optional<Tensor> q_positions{};
+  /// [b]. Gets `kv_lengths` plus the new tokens.
+  std::optional<Tensor> new_lengths{};
 };
 
 /// Writes new keys and values after those in the cache, rotated and quantized on the way.
 FOVEAL_API void append(const Append& call, const Context& context = {});
+
+/// Copies within a cache, of the stored bytes and the scales that belong to them. Every source is
+/// read before any destination is written.
+struct Move {
+  Cache k_cache{};
+  std::optional<Cache> v_cache{};
+  /// Both are [n]. An entry with -1 in either is padding.
+  Tensor sources{};
+  Tensor destinations{};
+};
+
+/// The entries are pages, or the sequences of a dense cache.
+FOVEAL_API void copy_pages(const Move& call, const Context& context = {});
+
+/// The entries are slots, as in `Append::slots`.
+FOVEAL_API void move_tokens(const Move& call, const Context& context = {});
 
 }  // namespace foveal

@@ -231,13 +231,37 @@ typedef struct foveal_append_call {
   const foveal_tensor* k_global_scale;
   const foveal_tensor* v_global_scale;
   /* Nonzero says that the scales which tokens share are calibrated, so that values beyond their
-   * range may saturate or underflow. Otherwise such values are refused in host memory. */
+   * range may saturate or underflow. Otherwise they are refused, or on a device reported. */
   intptr_t may_saturate;
+  const foveal_tensor* slots;
+  const foveal_tensor* positions;
+  const foveal_tensor* q;
+  const foveal_tensor* q_out;
+  const foveal_tensor* q_positions;
+  const foveal_tensor* new_lengths;
 } foveal_append_call;
 
 /* Writes new keys and values after those in the cache, rotated and quantized on the way. */
 FOVEAL_API foveal_status foveal_append(const foveal_append_call* call,
                                        const foveal_context* context);
+
+/* docs/caches.md defines the fields. */
+typedef struct foveal_move_call {
+  size_t struct_size;
+  const foveal_tensor* k_cache;
+  const foveal_tensor* v_cache;
+  const foveal_tensor* sources;
+  const foveal_tensor* destinations;
+  const foveal_tensor* k_scales;
+  const foveal_tensor* v_scales;
+} foveal_move_call;
+
+/* Copy pages, or single tokens, within a cache. Every source is read before any destination is
+ * written. */
+FOVEAL_API foveal_status foveal_copy_pages(const foveal_move_call* call,
+                                           const foveal_context* context);
+FOVEAL_API foveal_status foveal_move_tokens(const foveal_move_call* call,
+                                            const foveal_context* context);
 
 /* What foveal_tune found. Set `struct_size`, and it fills the rest. */
 typedef struct foveal_tuning {

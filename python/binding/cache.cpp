@@ -128,7 +128,7 @@ bool spread_scales(Arrays& arrays, const char* name, nb::handle array, Cache& ca
   return true;
 }
 
-/// In device memory the new tokens cannot be checked against fitted scales, so those have to go.
+/// A device would find a token beyond fitted scales only as it writes it, so those have to go.
 void replace_fitted_scales(Arrays& arrays, const char* name, nb::handle array, Cache& cache) {
   if (!has_fitted_scales(cache) || spread_scales(arrays, name, array, cache)) return;
   refuse(PyExc_ValueError,
@@ -140,19 +140,7 @@ void replace_fitted_scales(Arrays& arrays, const char* name, nb::handle array, C
              : "a calibrated global_scale= of about 2688 over the largest magnitude to come");
 }
 
-void call_append(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle v,
-                 nb::handle kv_lengths, nb::handle page_table, nb::handle q_offsets,
-                 nb::handle rotary) {
-  Arrays arrays;
-  Append call;
-  call.k_cache = view_written_cache(arrays, "k_cache", k_cache);
-  if (!v_cache.is_none()) call.v_cache = view_written_cache(arrays, "v_cache", v_cache);
-  call.k = arrays.view({"k"}, k);
-  if (!v.is_none()) call.v = arrays.view({"v"}, v);
-  call.kv_lengths = arrays.view({"kv_lengths", "int32"}, kv_lengths);
-  if (!page_table.is_none()) call.page_table = arrays.view({"page_table", "int32"}, page_table);
-  if (!q_offsets.is_none()) call.q_offsets = arrays.view({"q_offsets", "int32"}, q_offsets);
-  if (!rotary.is_none()) call.rotary = to_rotary(arrays, rotary);
+void run_append(Arrays& arrays, nb::handle k_cache, nb::handle v_cache, Append& call) {
   if (call.k_cache.data.device.kind != DeviceKind::cpu) {
     replace_fitted_scales(arrays, "k_cache", k_cache, call.k_cache);
     if (call.v_cache) replace_fitted_scales(arrays, "v_cache", v_cache, *call.v_cache);
@@ -166,6 +154,51 @@ void call_append(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handl
     if (!spread_k && !spread_v) throw;
   }
   arrays.run(work);
+}
+
+nb::object call_append(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle v,
+                       nb::handle kv_lengths, nb::handle page_table, nb::handle q_offsets,
+                       nb::handle slots, nb::handle rotary, nb::handle positions, nb::handle q,
+                       nb::handle q_out, nb::handle q_positions, nb::handle new_lengths) {
+  Arrays arrays;
+  Append call;
+  call.k_cache = view_written_cache(arrays, "k_cache", k_cache);
+  if (!v_cache.is_none()) call.v_cache = view_written_cache(arrays, "v_cache", v_cache);
+  call.k = arrays.view({"k"}, k);
+  call.v = arrays.view_given({"v"}, v);
+  call.kv_lengths = arrays.view_given({"kv_lengths", "int32"}, kv_lengths);
+  call.page_table = arrays.view_given({"page_table", "int32"}, page_table);
+  call.q_offsets = arrays.view_given({"q_offsets", "int32"}, q_offsets);
+  call.slots = arrays.view_given({"slots", "int32"}, slots);
+  if (!rotary.is_none()) call.rotary = to_rotary(arrays, rotary);
+  call.positions = arrays.view_given({"positions", "int32"}, positions);
+  call.q = arrays.view_given({"q"}, q);
+  call.q_positions = arrays.view_given({"q_positions", "int32"}, q_positions);
+  if (!new_lengths.is_none()) {
+    call.new_lengths = arrays.view({"new_lengths", "int32"}, new_lengths, Arrays::Access::write);
+  }
+  Result turned;
+  if (!q_out.is_none()) {
+    call.q_out = arrays.view({"q_out"}, q_out, Arrays::Access::write);
+  } else if (call.q) {
+    turned = arrays.allocate(call.q->dtype, call.q->sizes());
+    call.q_out = turned.tensor;
+  }
+  run_append(arrays, k_cache, v_cache, call);
+  return turned.array ? arrays.finish(turned) : nb::borrow(q_out);
+}
+
+template <void (*Function)(const Move&, const Context&)>
+void call_move(nb::handle k_cache, nb::handle v_cache, nb::handle sources,
+               nb::handle destinations) {
+  Arrays arrays;
+  Move call;
+  call.k_cache = arrays.view_cache("k_cache", k_cache, Arrays::Access::write);
+  if (!v_cache.is_none())
+    call.v_cache = arrays.view_cache("v_cache", v_cache, Arrays::Access::write);
+  call.sources = arrays.view({"sources", "int32"}, sources);
+  call.destinations = arrays.view({"destinations", "int32"}, destinations);
+  arrays.run([&](const Context& context) { Function(call, context); });
 }
 
 bool call_has_fitted_scales(nb::handle quantized) {
@@ -213,7 +246,10 @@ void define_cache_functions(nb::module_& module) {
   module.def("has_fitted_scales", call_has_fitted_scales);
   module.def("note_fitted_scales", note_fitted_scales);
   module.def("dequantize", call_dequantize, any, any);
-  module.def("append", call_append, any, any, any, any, any, any, any, any);
+  module.def("append", call_append, any, any, any, any, any, any, any, any, any, any, any, any, any,
+             any);
+  module.def("copy_pages", call_move<copy_pages>, any, any, any, any);
+  module.def("move_tokens", call_move<move_tokens>, any, any, any, any);
 }
 
 }  // namespace foveal::python

@@ -8,7 +8,7 @@ namespace foveal::python {
 nanobind::object quantize_output(nanobind::handle plain, nanobind::handle swizzle,
                                  bool batch_invariant);
 
-/// Defines `quantize`, `dequantize` and `append`.
+/// Defines `quantize`, `dequantize`, `append`, `copy_pages` and `move_tokens`.
 void define_cache_functions(nanobind::module_& module);
 
 }  // namespace foveal::python

@@ -2,7 +2,7 @@
 
 from foveal import _core, webgpu
 from foveal._attention import attention, merge, reference, workspace_bytes
-from foveal._cache import Quantized, Rotary, append, dequantize, quantize
+from foveal._cache import Quantized, Rotary, append, copy_pages, dequantize, move_tokens, quantize
 from foveal._core import Step, UnsupportedError
 from foveal._doctor import Checkup, cache_dir, check_route, has_passed, record_check
 from foveal._routes import (
@@ -42,11 +42,13 @@ __all__ = [
     "check_route",
     "clear_tuning",
     "configure",
+    "copy_pages",
     "dequantize",
     "devices",
     "explain",
     "has_passed",
     "merge",
+    "move_tokens",
     "num_threads",
     "quantize",
     "record_check",

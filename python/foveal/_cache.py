@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from foveal import _core
 from foveal._frameworks import Array
+from foveal._slicing import channel_count, sliced
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +25,33 @@ class Quantized:
     format: str
     scales: Array | None = None
     global_scale: Array | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the values, so its last axis counts channels and not bytes."""
+        return (*self.data.shape[:-1], channel_count(self.format, self.data.shape[-1]))
+
+    def __getitem__(self, index: Any) -> "Quantized":
+        """The same values as `dequantize(self)[index]`, with their scales. Integers and slices give
+        views, and one list or array of integers a copy. Channels are cut between blocks."""
+        data, scales = sliced(self.format, self.data, self.scales, index)
+        return Quantized(data, self.format, scales, self.global_scale)
+
+    def to(self, device: Any) -> "Quantized":
+        """The same bytes and scales on another device of the arrays' framework."""
+
+        def move(x: Any) -> Any:
+            return x if x is None else x.to(device) if hasattr(x, "to") else x.to_device(device)
+
+        data = move(self.data)
+        if data.dtype != self.data.dtype:
+            raise TypeError(f"device is {device}, expected a device: dequantize changes the dtype")
+        if data is self.data:
+            return self
+        moved = Quantized(data, self.format, move(self.scales), move(self.global_scale))
+        if _core.has_fitted_scales(self):
+            _core.note_fitted_scales(moved)
+        return moved
 
     def __getstate__(self) -> dict[str, Any]:
         """A deep copy or a pickle still knows that its scales were fitted and not given."""
@@ -50,7 +78,7 @@ class Quantized:
 
 
 class Rotary(NamedTuple):
-    """A rotary embedding of each key's first r channels, by its position in its sequence.
+    """A rotary embedding of the first r channels of a key or query, by its position.
 
     Attributes:
         cos: [positions, r / 2].
@@ -101,23 +129,73 @@ def append(
     k: Array,
     v: Array | None,
     *,
-    kv_lengths: Array,
+    kv_lengths: Array | None = None,
     page_table: Array | None = None,
     q_offsets: Array | None = None,
+    slots: Array | None = None,
     rotary: Rotary | tuple[Array, Array] | None = None,
-) -> None:
-    """Writes new keys and values after those in a cache, rotated and quantized on the way.
+    positions: Array | None = None,
+    q: Array | None = None,
+    q_out: Array | None = None,
+    q_positions: Array | None = None,
+    new_lengths: Array | None = None,
+) -> Array:
+    """Writes new keys and values into a cache, rotated and quantized on the way. With `q` it
+    returns the turned queries, and otherwise None.
 
     Args:
         k_cache: [b, capacity, hkv, d], or [pages, page, hkv, d] with `page_table`. fp8 scales with
             an entry for each token and head are fitted to the new tokens. Shared ones that
             `quantize` fitted become such where needed. Only scales that you gave may saturate.
         v_cache: As k_cache, with any head size. None, with `v`, if V is a view of K.
-        k: [b, s, hkv, d], or [total, hkv, d] with `q_offsets`.
+        k: [b, s, hkv, d], or [total, hkv, d] with `q_offsets` or `slots`.
         v: As k, with v_cache's head size.
         kv_lengths: [b]. The keys that each sequence has before the call. It is not advanced.
         page_table: [b, n]. Each sequence's pages, in order.
         q_offsets: [b + 1]. Where each sequence starts in packed k and v.
-        rotary: Turns the keys, and not the values.
+        slots: [b, s] or [total], in place of those three. Each token's page times the page size,
+            plus its place in the page. -1 is padding.
+        rotary: Turns the keys and the queries, and not the values.
+        positions: [b, s] or [total]. Each token's row of `rotary`. The default, which `slots` does
+            not have, is its place in its sequence.
+        q: [b, sq, h, d] or [total, h, d]. Queries to turn in the same launch.
+        q_out: Gets the turned queries, in place of a new array. It may be `q`.
+        q_positions: [b, sq] or [total]. Without it query i has the position of new key i.
+        new_lengths: [b]. Gets `kv_lengths` plus the new tokens, for the attention that follows.
     """
-    _core.append(k_cache, v_cache, k, v, kv_lengths, page_table, q_offsets, rotary)
+    return _core.append(
+        k_cache, v_cache, k, v, kv_lengths, page_table, q_offsets, slots, rotary, positions, q,
+        q_out, q_positions, new_lengths,
+    )  # fmt: skip
+
+
+def copy_pages(
+    k_cache: Array | Quantized,
+    v_cache: Array | Quantized | None,
+    sources: Array,
+    destinations: Array,
+) -> None:
+    """Copies pages within a cache, or the sequences of a dense one, with their scales.
+
+    Every source is read before any destination is written.
+
+    Args:
+        k_cache: [pages, page, hkv, d], in any format.
+        v_cache: As k_cache, with any head size. None if V is a view of K.
+        sources: [n] pages. An entry with -1 here or in `destinations` is padding.
+        destinations: [n] different pages.
+    """
+    _core.copy_pages(k_cache, v_cache, sources, destinations)
+
+
+def move_tokens(
+    k_cache: Array | Quantized,
+    v_cache: Array | Quantized | None,
+    sources: Array,
+    destinations: Array,
+) -> None:
+    """`copy_pages` for single tokens, such as the accepted ones of a draft.
+
+    `sources` and `destinations` are slots, as in `append`. The sources keep their tokens.
+    """
+    _core.move_tokens(k_cache, v_cache, sources, destinations)

@@ -54,9 +54,17 @@ def append(
     kv_lengths: Any,
     page_table: Any,
     q_offsets: Any,
+    slots: Any,
     rotary: Any,
+    positions: Any,
+    q: Any,
+    q_out: Any,
+    q_positions: Any,
+    new_lengths: Any,
     /,
-) -> None: ...
+) -> Any: ...
+def copy_pages(k_cache: Any, v_cache: Any, sources: Any, destinations: Any, /) -> None: ...
+def move_tokens(k_cache: Any, v_cache: Any, sources: Any, destinations: Any, /) -> None: ...
 def multi_head_attention(arguments: dict[str, Any], /) -> Any: ...
 def tune(
     q: Any,

@@ -15,14 +15,6 @@ from foveal import Quantized, _core, _schema
 from foveal._schema import Options as Options
 
 _HALVES = (torch.float16, torch.bfloat16)
-#: A row of each format has some bytes of its own, and then blocks: (those, bytes, channels).
-_ROWS = {
-    "fp8": (0, 1, 1),
-    "q8_0": (0, 34, 32),
-    "q4_0": (0, 18, 32),
-    "nvfp4": (0, 1, 2),
-    "fp8_bf16": (64, 1, 1),
-}
 
 
 def refuse_dropout(name: str, probability: float) -> None:
@@ -154,10 +146,7 @@ def _attention_into(
 
 
 def _empty_result(q: Any, v: Any, heads_first: bool) -> Tensor:
-    dv = _stored(v).shape[-1]
-    if isinstance(v, Quantized):
-        own_bytes, block_bytes, block_channels = _ROWS[v.format]
-        dv = (dv - own_bytes) // block_bytes * block_channels
+    dv = v.shape[-1]
     q, dtype = (q.data, torch.bfloat16) if isinstance(q, Quantized) else (q, q.dtype)
     if heads_first:
         batch, queries, heads, _ = q.shape
@@ -228,44 +217,6 @@ def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
     return tuple(
         _no_gradient(incoming, shape) if needed else None
         for needed, shape in zip(ctx.needs_input_grad, ctx.shapes, strict=False)
-    )
-
-
-@torch.library.custom_op("foveal::append", mutates_args=("k_cache", "v_cache"))  # type: ignore[untyped-decorator]
-def append(
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor,
-    v: Tensor,
-    kv_lengths: Tensor,
-    page_table: Tensor | None,
-    cos: Tensor | None,
-    sin: Tensor | None,
-    interleaved: bool,
-    q: Tensor | None = None,
-    slopes: Tensor | None = None,
-    key_ranges: Tensor | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    window: Sequence[int] | None = None,
-) -> None:
-    """`foveal.append`. From `q` on, the arguments describe the attention that follows. It is
-    planned first, so that a step which it would refuse writes nothing."""
-    if q is not None:
-        lengths = kv_lengths
-        # Only values on the host are checked. A lack of room is left for `append` to name.
-        if lengths.is_cpu and k.ndim == 4:
-            pages = 1 if page_table is None else page_table.shape[-1]
-            lengths = (lengths + k.shape[1]).clamp(0, pages * k_cache.shape[1])
-        if slopes is not None and slopes.ndim == 2:
-            slopes = slopes[0] if len(slopes) else None
-        foveal.workspace_bytes(
-            q, k_cache, v_cache, kv_lengths=lengths, page_table=page_table, alibi=slopes,
-            key_ranges=key_ranges, scale=scale, softcap=softcap, window=window,
-        )  # fmt: skip
-    rotary = None if cos is None else foveal.Rotary(cos, sin, interleaved)
-    foveal.append(
-        k_cache, v_cache, k, v, kv_lengths=kv_lengths, page_table=page_table, rotary=rotary
     )
 
 

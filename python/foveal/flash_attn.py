@@ -8,8 +8,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from foveal._cache_operators import append
 from foveal._flash_conventions import UNBOUNDED, attend_with_slopes, check_slopes, read_scores
-from foveal._operators import append, refuse_dropout, refuse_tangents
+from foveal._operators import refuse_dropout, refuse_tangents
 
 __all__ = [
     "flash_attn_func",
@@ -192,21 +193,14 @@ def flash_attn_with_kvcache(
     check_slopes(alibi_slopes, q.shape[0], q.shape[2])
     if k is not None and v is not None:
         refuse_tangents(q, k, v, alibi_slopes)
-        if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
-            # The caches would hide them from a backward pass, which has to fail. This adds 0.
-            q = q + k[:0].sum() + v[:0].sum()
-        append(
-            k_cache, v_cache, k, v, lengths, page_table, rotary_cos, rotary_sin,
-            bool(rotary_interleaved), q, alibi_slopes, options.get("key_ranges"), options["scale"],
-            options["softcap"], options["window"],
-        )  # fmt: skip
+        new = {"kv_lengths": lengths, "page_table": page_table}
+        new["new_lengths"] = lengths.new_empty(lengths.shape)
         if rotary_cos is not None:
-            steps = 1 if scores.window == (-1, -1) else q.shape[1]
-            positions = lengths[:, None] + torch.arange(steps, device=q.device)
-            q = _rotated(
-                q, rotary_cos, rotary_sin, positions, rotary_interleaved, steps > k.shape[1]
-            )
-        lengths = lengths + k.shape[1]
+            new.update({"rotary": (rotary_cos, rotary_sin, bool(rotary_interleaved)), "q": q})
+            if scores.window == (-1, -1) and q.shape[1] > 1 and lengths.ndim == 1:
+                new["q_positions"] = lengths[:, None].expand(-1, q.shape[1])
+        q = _append_before_attention(q, k_cache, v_cache, k, v, new, alibi_slopes, options)
+        lengths = new["new_lengths"]
     options["kv_lengths"] = lengths
     out, lse = attend_with_slopes(q, k_cache, v_cache, alibi_slopes, return_softmax_lse, scores)
     return (out, lse) if return_softmax_lse else out
@@ -218,15 +212,24 @@ def _unpack(name: str, packed: Tensor, parts: int) -> Any:
     return packed.unbind(-3)
 
 
-def _rotated(
-    q: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool, may_pass_table: bool
-) -> Tensor:
-    """`append` refuses keys past the table. A query beyond the last key that passes it is NaN."""
-    rows = positions.clamp(0, cos.shape[0] - 1)[:, :, None]
-    cos, sin, pairs = cos[rows].float(), sin[rows].float(), cos.shape[1]
-    if may_pass_table:
-        cos = cos.masked_fill((rows[..., 0] != positions)[..., None, None], torch.nan)
-    axis, halves = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
-    x, y = q[..., : 2 * pairs].unflatten(-1, halves).unbind(axis)
-    turned = torch.stack([x * cos - y * sin, x * sin + y * cos], axis).flatten(-2)
-    return torch.cat([turned.to(q.dtype), q[..., 2 * pairs :]], -1)
+def _append_before_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    new: dict[str, Any],
+    slopes: Tensor | None,
+    options: dict[str, Any],
+) -> Any:
+    """Returns the queries, turned if `new` says so. One launch does all of it."""
+    planned = {name: options.get(name) for name in ("key_ranges", "scale", "softcap", "window")}
+    planned.update({"planned_q": q, "alibi": slopes})
+    if not torch.is_grad_enabled():
+        turned = append(k_cache, v_cache, k, v, new, planned)
+        return q if turned is None else turned
+    with torch.no_grad():
+        turned = _append_before_attention(q, k_cache, v_cache, k, v, new, slopes, options)
+    # The caches would hide these from a backward pass, which has to fail.
+    hidden = [x for x in (q, k, v, *new.get("rotary", ())[:2]) if x.requires_grad]
+    return torch.ops.foveal.without_gradient(turned.detach(), hidden) if hidden else turned

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 import foveal
+from foveal import _cache_operators
 from foveal._operators import attend, refuse_dropout, split_mask
 
-__all__ = ["attention", "scaled_dot_product_attention"]
+__all__ = ["append", "attention", "copy_pages", "move_tokens", "scaled_dot_product_attention"]
 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -30,6 +31,22 @@ def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
     """`foveal.attention`, with the same layout and options, as an operator that PyTorch can
     compile, export and autocast."""
     return attend(q, k, v, options)
+
+
+@_typed_as(foveal.append)
+def append(k_cache: Any, v_cache: Any, k: Tensor, v: Tensor | None, **options: Any) -> Any:
+    """`foveal.append` as an operator that PyTorch can compile and export."""
+    return _cache_operators.append(k_cache, v_cache, k, v, options)
+
+
+def copy_pages(k_cache: Any, v_cache: Any, sources: Tensor, destinations: Tensor) -> None:
+    """`foveal.copy_pages` as an operator."""
+    _cache_operators.move("copy_pages", k_cache, v_cache, sources, destinations)
+
+
+def move_tokens(k_cache: Any, v_cache: Any, sources: Tensor, destinations: Tensor) -> None:
+    """`foveal.move_tokens` as an operator."""
+    _cache_operators.move("move_tokens", k_cache, v_cache, sources, destinations)
 
 
 def scaled_dot_product_attention(

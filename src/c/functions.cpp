@@ -166,6 +166,14 @@ foveal_status foveal_append(const foveal_append_call* call, const foveal_context
   return guarded([&] { append(append_from(call), CallersContext(context)); });
 }
 
+foveal_status foveal_copy_pages(const foveal_move_call* call, const foveal_context* context) {
+  return guarded([&] { copy_pages(move_from(call), CallersContext(context)); });
+}
+
+foveal_status foveal_move_tokens(const foveal_move_call* call, const foveal_context* context) {
+  return guarded([&] { move_tokens(move_from(call), CallersContext(context)); });
+}
+
 foveal_status foveal_tune(const foveal_call* call, const foveal_context* context, double time_limit,
                           foveal_tuning* tuning) {
   return guarded([&] {

@@ -132,9 +132,15 @@ Append append_from(const foveal_append_call* call) {
       .k_cache = cache_from("k_cache", given.k_cache, given.k_scales, given.k_global_scale),
       .k = tensor_from("k", given.k),
       .v = optional_tensor_from(given.v),
-      .kv_lengths = tensor_from("kv_lengths", given.kv_lengths),
+      .kv_lengths = optional_tensor_from(given.kv_lengths),
       .page_table = optional_tensor_from(given.page_table),
-      .q_offsets = optional_tensor_from(given.q_offsets)};
+      .q_offsets = optional_tensor_from(given.q_offsets),
+      .slots = optional_tensor_from(given.slots),
+      .positions = optional_tensor_from(given.positions),
+      .q = optional_tensor_from(given.q),
+      .q_out = optional_tensor_from(given.q_out),
+      .q_positions = optional_tensor_from(given.q_positions),
+      .new_lengths = optional_tensor_from(given.new_lengths)};
   if (given.v_cache != nullptr || given.v_scales != nullptr || given.v_global_scale != nullptr) {
     result.v_cache = cache_from("v_cache", given.v_cache, given.v_scales, given.v_global_scale);
   }
@@ -143,6 +149,17 @@ Append append_from(const foveal_append_call* call) {
   if (given.rotary_cos != nullptr || given.rotary_sin != nullptr) {
     result.rotary = {tensor_from("rotary_cos", given.rotary_cos),
                      tensor_from("rotary_sin", given.rotary_sin), given.rotary_interleaved != 0};
+  }
+  return result;
+}
+
+Move move_from(const foveal_move_call* call) {
+  const foveal_move_call given = upgraded("foveal_move_call", call);
+  Move result{.k_cache = cache_from("k_cache", given.k_cache, given.k_scales, nullptr),
+              .sources = tensor_from("sources", given.sources),
+              .destinations = tensor_from("destinations", given.destinations)};
+  if (given.v_cache != nullptr || given.v_scales != nullptr) {
+    result.v_cache = cache_from("v_cache", given.v_cache, given.v_scales, nullptr);
   }
   return result;
 }

@@ -28,6 +28,7 @@ foveal_tensor to_c(const Tensor& tensor);
 
 Call call_from(const foveal_call* call);
 Append append_from(const foveal_append_call* call);
+Move move_from(const foveal_move_call* call);
 
 /// A `Context`, and the pool that stands for the caller's threads in it.
 class CallersContext final : public Context, private ThreadPool {

@@ -47,9 +47,7 @@ void expect_free_slots(const AppendProblem& p) {
   std::vector<Slots> written;
   for (int sequence = 0; sequence < p.batch; ++sequence) {
     const int length = p.kv_lengths.integer(sequence);
-    const int added = p.q_offsets
-                          ? p.q_offsets.integer(sequence + 1) - p.q_offsets.integer(sequence)
-                          : p.k.from.token_count;
+    const int added = new_tokens(p, p.k.from, sequence);
     for_each_page(p, sequence, length, length + added,
                   [&](const Slots& slots) { written.push_back(slots); });
   }

@@ -1,7 +1,11 @@
 // Turns faults in index arrays into errors.
 #include "core/faults.hpp"
 
+#include <algorithm>
+#include <vector>
+
 #include "core/fail.hpp"
+#include "core/move_problem.hpp"
 #include "core/validate.hpp"
 
 namespace foveal {
@@ -50,6 +54,26 @@ std::string describe(const Fault& f) {
           "overwrite others: expected different pages, and -1 for one that a window has left "
           "behind",
           f.sequence, f.entry, f.value);
+    case append_slot:
+      return fmt::format("slots has {} for token {}, expected -1 to {}", f.value, f.entry, f.most);
+    case append_repeated_slot:
+      return fmt::format("slots has {} twice, expected a slot for each token, or -1", f.value);
+    case append_position:
+    case append_q_position:
+      return fmt::format("{} has {} for token {}, expected a row of rotary from 0 to {}",
+                         f.kind == append_position ? "positions" : "q_positions", f.value, f.entry,
+                         f.most);
+    case move_source:
+    case move_destination:
+      return fmt::format("{}[{}] is {}, expected -1 to {}",
+                         f.kind == move_source ? "sources" : "destinations", f.entry, f.value,
+                         f.most);
+    case move_repeated_destination:
+      return fmt::format("destinations has {} twice, expected each once", f.value);
+    // The host throws a `RangeError` for these.
+    case append_key_range:
+    case append_value_range:
+    case quantize_range:
     case none:
       break;
   }
@@ -80,9 +104,29 @@ std::string_view cause_of(FaultKind kind) {
     case append_capacity:
       return "kv_lengths was negative or left no room for the new keys";
     case append_rotary:
-      return "rotary had no row for a new key's position";
+      return "rotary had no row for the position of a new key or query";
     case append_repeated_page:
       return "page_table named a page twice that new keys went into";
+    case append_slot:
+      return "slots had a value that is neither -1 nor a slot of the cache";
+    case append_repeated_slot:
+      return "slots repeated an earlier token's slot";
+    case append_position:
+      return "positions named a row that rotary does not have";
+    case append_q_position:
+      return "q_positions named a row that rotary does not have";
+    case append_key_range:
+      return "k was too large or too small for k_cache's format and scales";
+    case append_value_range:
+      return "v was too large or too small for v_cache's format and scales";
+    case quantize_range:
+      return "x was too large or too small for the format and its scales";
+    case move_source:
+      return "sources had a value that is neither -1 nor in the cache";
+    case move_destination:
+      return "destinations had a value that is neither -1 nor in the cache";
+    case move_repeated_destination:
+      return "destinations repeated an earlier value";
     case none:
       break;
   }
@@ -93,13 +137,43 @@ void raise_if(const Fault& fault) {
   if (fault) bad_value("{}", describe(fault));
 }
 
+/// `target(index)` is -1 for padding.
+template <class Target>
+void raise_if_repeated(FaultKind kind, int count, const Target& target) {
+  std::vector<int> targets;
+  for (int index = 0; index < count; ++index) {
+    if (target(index) != -1) targets.push_back(target(index));
+  }
+  std::ranges::sort(targets);
+  const auto twice = std::ranges::adjacent_find(targets);
+  if (twice != targets.end()) raise_if(Fault{.kind = kind, .value = *twice});
+}
+
+/// What a kind of fault says of the call that had it.
+struct Consequence {
+  std::string_view call;
+  std::string_view numbered;
+  std::string_view outcome;
+};
+
+Consequence consequence_of(FaultKind kind) {
+  constexpr std::string_view kLost =
+      "it was not stored right: use bf16, fp8 with a scale for each token, or calibrated scales "
+      "that may saturate (may_saturate in C++ and C)";
+  if (kind >= move_source) return {"copy_pages or move_tokens", "entry", "the copy is wrong"};
+  if (kind == quantize_range) return {"quantize", "token", kLost};
+  if (kind >= append_key_range) return {"append", "token", kLost};
+  if (kind >= append_slot) return {"append", "token", "it was not turned and stored right"};
+  if (kind < append_offsets) return {"attention", "sequence", "its result is wrong"};
+  return {"append", "sequence", "its new tokens were not all stored right"};
+}
+
 void raise_if(FaultCode code, Device device) {
   if (code == 0) return;
   const auto kind = static_cast<FaultKind>(code % (1U << kFaultKindBits));
-  const bool is_append = kind >= append_offsets;
-  bad_value("in an earlier {} on {}, {} for sequence {}, so {}", is_append ? "append" : "attention",
-            name(device), cause_of(kind), code >> kFaultKindBits,
-            is_append ? "its new tokens were not all stored right" : "its result is wrong");
+  const Consequence c = consequence_of(kind);
+  bad_value("in an earlier {} on {}, {} for {} {}, so {}", c.call, name(device), cause_of(kind),
+            c.numbered, code >> kFaultKindBits, c.outcome);
 }
 
 }  // namespace
@@ -120,6 +194,16 @@ void check_index_values(const Problem& p) {
 
 void check_index_values(const AppendProblem& p) {
   for (int index = 0; index < p.batch; ++index) raise_if(find_append_fault(p, index));
+  for (int index = 0; index < p.listed_tokens(); ++index) raise_if(find_token_fault(p, index));
+  if (!p.slots) return;
+  raise_if_repeated(append_repeated_slot, p.listed_tokens(),
+                    [&](int index) { return given_slot(p, index); });
+}
+
+void check_index_values(const MoveProblem& p) {
+  for (int entry = 0; entry < p.entries; ++entry) raise_if(find_move_fault(p, entry));
+  raise_if_repeated(move_repeated_destination, p.entries,
+                    [&](int entry) { return p.target(entry); });
 }
 
 void raise_reported_fault(const Backend& backend, Device device) {

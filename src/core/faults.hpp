@@ -1,5 +1,6 @@
-// Values in index arrays that the contract forbids. The host looks for them before a call on its
-// own memory. A device's kernels look as they run, and leave a code that a later call raises.
+// Values that the contract forbids, most of them in index arrays. The host looks for them before a
+// call on its own memory. A device's kernels look as they run, and leave a code that a later call
+// raises.
 #pragma once
 
 #include "core/cache_problem.hpp"
@@ -22,12 +23,23 @@ enum class FaultKind : uint32_t {
   append_page,
   append_rotary,
   append_repeated_page,
+  // From here on a fault has the number of a token or an entry, in place of a sequence.
+  append_slot,
+  append_repeated_slot,
+  append_position,
+  append_q_position,
+  append_key_range,
+  append_value_range,
+  quantize_range,
+  move_source,
+  move_destination,
+  move_repeated_destination,
 };
 
 /// A fault's kind in the low bits and its sequence in the rest. It is one word, so that a kernel
 /// reports it with one store and racing reports cannot mix. Zero is no fault.
 using FaultCode = uint32_t;
-inline constexpr int kFaultKindBits = 4;
+inline constexpr int kFaultKindBits = 5;
 
 struct Fault {
   FaultKind kind = FaultKind::none;
@@ -54,6 +66,10 @@ struct Searcher {
   int index = 0;
   int count = 1;
 };
+
+/// A kernel cannot afford to compare all pages or slots, so it looks this far back for a repeat.
+/// The host compares them all.
+inline constexpr int kMostComparedEntries = 256;
 
 /// Packed queries start at row 0, and packed keys anywhere.
 FOVEAL_SHARED Fault find_offsets_fault(FaultKind kind, const View<1>& offsets, int sequence,
@@ -138,16 +154,15 @@ FOVEAL_SHARED Fault find_listed_fault(const Problem& p, const Sequence& s, int q
 }
 
 /// Whether a sequence's table has the first or the last page that it writes a second time, among
-/// the latest entries in use. A kernel cannot afford to compare them all, and the host does that.
+/// the latest entries in use.
 FOVEAL_SHARED Fault find_repeated_page(const AppendProblem& p, int sequence, KeyRange added,
                                        Searcher searcher) {
-  constexpr int kMostEntries = 256;
   const int first = added.lo / p.k.to.token_count;
   const int last = (added.hi - 1) / p.k.to.token_count;
   const int first_page = p.page_table.integer(sequence, first);
   const int last_page = p.page_table.integer(sequence, last);
   Fault found;
-  for (int entry = clamp(last + 1 - kMostEntries, 0, last) + searcher.index; entry <= last;
+  for (int entry = clamp(last + 1 - kMostComparedEntries, 0, last) + searcher.index; entry <= last;
        entry += searcher.count) {
     const int page = p.page_table.integer(sequence, entry);
     const bool repeats =
@@ -160,28 +175,72 @@ FOVEAL_SHARED Fault find_repeated_page(const AppendProblem& p, int sequence, Key
 /// In what one sequence of an `append` needs: room, pages and rows of the rotary table.
 FOVEAL_SHARED Fault find_append_fault(const AppendProblem& p, int index, Searcher searcher = {}) {
   using Kind = FaultKind;
-  int added = p.k.from.token_count;
   if (p.q_offsets) {
-    if (const Fault f = find_offsets_fault(Kind::append_offsets, p.q_offsets, index, added)) {
+    const int tokens = p.k.from.token_count;
+    if (const Fault f = find_offsets_fault(Kind::append_offsets, p.q_offsets, index, tokens)) {
       return f;
     }
-    added = p.q_offsets.integer(index + 1) - p.q_offsets.integer(index);
   }
+  const int added = new_tokens(p, p.k.from, index);
   const int length = p.kv_lengths.integer(index);
   if (length < 0 || length > p.capacity - added) {
     return {Kind::append_capacity, index, added, length, 0, p.capacity};
   }
-  if (added == 0) return {};
-  if (p.rotation.cos && length + added > p.rotation.positions) {
-    return {Kind::append_rotary, index, index, length + added, 0, p.rotation.positions};
+  // The keys and queries whose positions follow from the length.
+  const int queries = p.q.channels == 0 || p.q_positions ? 0 : new_tokens(p, p.q.from, index);
+  const int turned = p.positions || queries > added ? queries : added;
+  if (p.rotation.cos && turned > 0 && turned > p.rotation.positions - length) {
+    const auto needed = static_cast<int>(clamp<int64_t>(int64_t{length} + turned, 0, INT32_MAX));
+    return {Kind::append_rotary, index, index, needed, 0, p.rotation.positions};
   }
-  if (!p.page_table) return {};
+  if (added == 0 || !p.page_table) return {};
   const KeyRange keys{length, length + added};
   if (const Fault f =
           find_page_fault(Kind::append_page, p.page_table, p.k.to, index, keys, searcher)) {
     return f;
   }
   return find_repeated_page(p, index, keys, searcher);
+}
+
+/// In the given position of the token numbered `index` in `rows`. Padding may have any.
+FOVEAL_SHARED Fault find_position_fault(FaultKind kind, const AppendProblem& p, const Rows& rows,
+                                        const View<2>& given, int index) {
+  if (!given || index >= slot_count(rows)) return {};
+  const Slot source = slot_numbered(rows, index);
+  const int position = given.integer(source.outer, source.token);
+  const Fault f{kind, index, index, position, 0, p.rotation.positions - 1};
+  return is_padding(p, source) ? Fault{} : f.if_out_of_range();
+}
+
+FOVEAL_SHARED int given_slot(const AppendProblem& p, int index) {
+  const Slot source = slot_numbered(p.k.from, index);
+  return p.slots.integer(source.outer, source.token);
+}
+
+/// In the slot and positions of one of `p.listed_tokens()`.
+FOVEAL_SHARED Fault find_token_fault(const AppendProblem& p, int index) {
+  using Kind = FaultKind;
+  if (p.slots) {
+    const Fault f{Kind::append_slot, index, index, given_slot(p, index), -1, p.capacity - 1};
+    if (f.if_out_of_range()) return f;
+  }
+  if (const Fault f = find_position_fault(Kind::append_position, p, p.k.from, p.positions, index)) {
+    return f;
+  }
+  return find_position_fault(Kind::append_q_position, p, p.q.from, p.q_positions, index);
+}
+
+/// Whether one of the entries just before `index` has its `target(entry)`, which is -1 for padding.
+template <class Target>
+FOVEAL_SHARED Fault find_repeated_target(FaultKind kind, int index, Searcher searcher,
+                                         const Target& target) {
+  const int own = target(index);
+  bool repeats = false;
+  for (int entry = clamp(index - kMostComparedEntries, 0, index) + searcher.index; entry < index;
+       entry += searcher.count) {
+    repeats |= target(entry) == own;
+  }
+  return repeats && own != -1 ? Fault{kind, index, index, own} : Fault{};
 }
 
 }  // namespace foveal

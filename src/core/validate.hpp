@@ -28,6 +28,7 @@ Rows plain_output(const Problem& p, DType dtype);
 /// Checks the values in index arrays. They must be in host memory.
 void check_index_values(const Problem& p);
 void check_index_values(const AppendProblem& p);
+void check_index_values(const MoveProblem& p);
 /// Throws if a kernel on the device has reported a fault that no call has raised yet.
 void raise_reported_fault(const Backend& backend, Device device);
 

@@ -12,22 +12,13 @@ using enum DType;
 
 constexpr float kLargestF16 = 65504;
 
-/// Where the largest magnitude of a row has to lie for the format's usual error. Below `least` the
-/// codes or block scales are subnormal with too few bits. Up to `most` clipping is only rounding.
-struct Range {
-  float least = 0;
-  float most = kInfinity;
-};
-
-Range range_of(const Rows& to, Slot slot, int head, int block) {
-  switch (to.dtype) {
-    case fp8: {
-      const float scale =
-          to.scales ? std::abs(to.scales.number(slot.outer, slot.token, head, block)) : 1;
-      return {0x1p-4F * scale, (kLargestFp8 + 16) * scale};
-    }
+/// Under scales of 1.
+MagnitudeRange range_of(DType format) {
+  switch (format) {
+    case fp8:
+      return {0x1p-4F, kLargestFp8 + 16};
     case nvfp4:
-      return {0x1p-7F * kLargestFp4 / to.divisor(), kLargestFp8 * (kLargestFp4 + 1) / to.divisor()};
+      return {0x1p-7F * kLargestFp4, kLargestFp8 * (kLargestFp4 + 1)};
     case q8_0:
       return {0x1p-20F * 127, kLargestF16 * 127};
     case q4_0:
@@ -73,46 +64,30 @@ class RangeCheck {
         source_(source),
         target_(target) {}
 
-  /// Whether the tokens are to be checked one by one.
-  [[nodiscard]] bool reads_values_on(Device device) const {
-    const DType format = rows_.to.dtype;
-    if (device.kind == DeviceKind::cpu)
-      return !rows_.fits_scales && format != f32 && format != bf16;
-    if (format != nvfp4 || rows_.to.global_scale != nullptr) return false;
-    throw RangeError(
-        fmt::format("{} is nvfp4 without a global scale, and values on {} cannot be checked "
-                    "against its range: {}",
-                    target_, name(device), remedy_for(format)));
-  }
-
-  /// `rotation` has no pairs unless the token is a key that is turned.
-  void check_token(Slot from, const Destination& to, const Rotation& rotation,
-                   bool may_underflow) const {
-    // The caller picks the range of these formats, so it has to suit each head. The others have no
-    // remedy but another format, which one faint head among strong ones does not call for.
-    const bool judges_each_head = rows_.to.dtype == fp8 || rows_.to.dtype == nvfp4;
+  /// `rotation` has no pairs unless the token is a key that is turned, by its row `angles`.
+  void check_token(Slot from, Slot to, const Rotation& rotation = {}, int angles = 0) const {
     float faint = 0;
-    bool has_strong = may_underflow;
+    uint32_t findings = 0;
     for (int head = 0; head < heads_; ++head) {
-      Range range;
+      MagnitudeRange range;
       for (int first = 0; first < rows_.channels; first += width_) {
-        range = range_of(rows_.to, to.slot, head, first / width_);
-        const float largest = largest_in(from, head, first, rotation, to.position, range);
-        if (!(largest <= range.most)) refuse(largest, range);
-        has_strong = has_strong || largest >= range.least;
+        range = range_at(rows_, to, head, first);
+        const float largest = largest_in(from, head, first, rotation, angles, range);
+        findings |= findings_of(largest, range);
+        if ((findings & kOverflows) != 0) refuse(largest, range);
         faint = std::max(faint, largest);
       }
-      if (!judges_each_head && head < heads_ - 1) continue;
-      if (!has_strong && faint > 0) refuse(faint, range);
+      if (!judges_each_head(rows_.to.dtype) && head < heads_ - 1) continue;
+      if (is_faint(findings)) refuse(faint, range);
       faint = 0;
-      has_strong = may_underflow;
+      findings = 0;
     }
   }
 
  private:
   /// The largest finite magnitude among the channels that share a scale with `first`.
   [[nodiscard]] float largest_in(Slot slot, int head, int first, const Rotation& rotation,
-                                 int position, Range range) const {
+                                 int angles, MagnitudeRange range) const {
     const Rows& from = rows_.from;
     if (from.has_adjacent_channels() && width_ == rows_.channels) {
       const std::byte* row = from.row(slot, head);
@@ -126,12 +101,12 @@ class RangeCheck {
     const auto read = [&](int c) { return from.number(slot, head, c); };
     float largest = 0;
     for (int c = first; c < first + width_; ++c) {
-      largest = std::max(largest, finite_magnitude(rotated(rotation, position, c, read)));
+      largest = std::max(largest, finite_magnitude(rotated(rotation, angles, c, read)));
     }
     return largest;
   }
 
-  [[noreturn]] void refuse(float largest, Range range) const {
+  [[noreturn]] void refuse(float largest, MagnitudeRange range) const {
     throw RangeError(
         fmt::format("{} has a token whose largest magnitude is {:.3g}, expected {:.3g} to {:.3g} "
                     "for {} in {}: {}",
@@ -156,35 +131,38 @@ void for_each_slot(const Rows& rows, const Visit& visit) {
 
 void check_new_tokens(const AppendProblem& p, const Transfer& rows, const Rotation& rotation,
                       std::string_view source, std::string_view target) {
+  if (!rows.checks_range || p.heads == 0) return;
   const RangeCheck check(rows, p.heads, source, target);
-  const bool is_same_dtype = rows.from.dtype == rows.to.dtype;
-  if ((is_same_dtype && rotation.pairs == 0) || !check.reads_values_on(p.device)) return;
-  if (p.batch == 0 || p.heads == 0) return;
   for_each_slot(rows.from, [&](Slot from) {
     const Destination to = destination_of(p, from);
-    if (to.exists) check.check_token(from, to, rotation, /*may_underflow=*/is_same_dtype);
+    if (to.exists) check.check_token(from, to.slot, rotation, rotary_row(p, p.positions, from));
   });
 }
 
 }  // namespace
 
-void expect_keys_in_range(const AppendProblem& p) {
-  check_new_tokens(p, p.k, p.rotation, "k", "k_cache");
+void limit_range(Transfer& rows, Device device, std::string_view target, bool may_underflow) {
+  const DType format = rows.to.dtype;
+  if (device.kind != DeviceKind::cpu && format == nvfp4 && rows.to.global_scale == nullptr) {
+    throw RangeError(
+        fmt::format("{} is nvfp4 without a global scale, and values on {} cannot be checked "
+                    "against its range before they are written: {}",
+                    target, name(device), remedy_for(format)));
+  }
+  rows.checks_range = !rows.fits_scales && format != f32 && format != bf16;
+  rows.range = range_of(format);
+  if (may_underflow) rows.range.least = 0;
 }
 
-void expect_values_in_range(const AppendProblem& p) {
+void expect_in_range(const AppendProblem& p) {
+  check_new_tokens(p, p.k, p.rotation, "k", "k_cache");
   check_new_tokens(p, p.v, {}, "v", "v_cache");
 }
 
 void expect_in_range(const ConvertProblem& p) {
-  const DType format = p.rows.to.dtype;
+  if (!p.rows.checks_range || p.heads == 0) return;
   const RangeCheck check(p.rows, p.heads, "x", "the result");
-  if (p.fits_shared_scales || format == fp8_bf16 || p.heads == 0) return;
-  if (!check.reads_values_on(p.device)) return;
-  for_each_slot(p.rows.from, [&](Slot slot) {
-    // ggml's formats are encoded as ggml does it, however faint a block is.
-    check.check_token(slot, {true, slot}, {}, /*may_underflow=*/is_blocked(format));
-  });
+  for_each_slot(p.rows.from, [&](Slot slot) { check.check_token(slot, slot); });
 }
 
 }  // namespace foveal

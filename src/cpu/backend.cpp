@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/fail.hpp"
+#include "core/move_problem.hpp"
 #include "cpu/isa.hpp"
 #include "cpu/routes.hpp"
 #include "cpu/sum.hpp"
@@ -106,8 +107,24 @@ class CpuBackend final : public Backend {
 
   void append(const AppendProblem& p, const Context& context) const override {
     const auto kernel = current_isa().kernels->append;
-    const double seconds = kSecondsToEncode * p.heads * (p.k.channels + p.v.channels);
-    for_each_token(p.k.from, seconds, context, [&](Slot slot) { kernel(p, slot); });
+    const double seconds = kSecondsToEncode * p.heads * (p.k.channels + p.v.channels) +
+                           kSecondsToEncode * p.q_heads * p.q.channels;
+    const Rows& longest = p.q.from.token_count > p.k.from.token_count ? p.q.from : p.k.from;
+    for_each_token(longest, seconds, context, [&](Slot slot) { kernel(p, slot); });
+    for (int index = 0; p.new_lengths && index < p.batch; ++index) write_new_length(p, index);
+  }
+
+  void move(const MoveProblem& p, const Context& context) const override {
+    constexpr double kSecondsForByte = 0.2e-9;
+    // A thread takes whole entries, since the rows of a page may share a scale.
+    const Rows entries{.outer_count = 1, .token_count = p.entries, .scales = {}};
+    const int64_t rows = int64_t{p.span} * p.heads;
+    const double seconds = kSecondsForByte * static_cast<double>(rows) * p.row_scratch_bytes();
+    for (const MovePass pass : {MovePass::save, MovePass::place}) {
+      for_each_token(entries, seconds, context, [&](Slot entry) {
+        for (int64_t row = 0; row < rows; ++row) move_row(p, pass, entry.token * rows + row);
+      });
+    }
   }
 };
 

@@ -69,6 +69,7 @@ class CudaBackend final : public Backend {
   void append(const AppendProblem& p, const Context& context) const override {
     cuda::append(p, context);
   }
+  void move(const MoveProblem& p, const Context& context) const override { cuda::move(p, context); }
   void sum(const SumProblem& p, const Context& context) const override { cuda::sum(p, context); }
 
   [[nodiscard]] FaultCode take_fault(Device device) const override {

@@ -65,6 +65,7 @@ target_sources(foveal_objects PRIVATE
   src/cuda/decomposed/cublaslt.cpp)
 foveal_add_kernels(foveal_cuda SOURCES
   src/cuda/schedule/balance.cu
+  src/cuda/ops/append.cu
   src/cuda/ops/cache.cu
   src/cuda/epilogue/combine.cu
   src/cuda/ops/merge.cu

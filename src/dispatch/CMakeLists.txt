@@ -6,6 +6,7 @@ target_sources(foveal_objects PRIVATE
   devices.cpp
   doctor_records.cpp
   merge.cpp
+  move.cpp
   planner.cpp
   results.cpp
   staging.cpp

@@ -65,7 +65,12 @@ void quantize(const Tensor& x, const Cache& out, Scaling scaling, const Context&
     }
   }
   if (scaling == Scaling::fit) plan_fitting(source, out, p);
-  if (scaling == Scaling::fit && !out.may_saturate) expect_in_range(p);
+  const DType format = out.data.dtype;
+  if (scaling == Scaling::fit && !out.may_saturate && !p.fits_shared_scales && format != fp8_bf16) {
+    // ggml's formats are encoded as ggml does it, however faint a block is.
+    limit_range(p.rows, p.device, "the result", /*may_underflow=*/is_blocked(format));
+  }
+  if (p.device.kind == DeviceKind::cpu) expect_in_range(p);
   const Backend& backend = backend_for(p.device.kind);
   raise_reported_fault(backend, p.device);
   if (x.elements() > 0) return backend.convert(p, context);

@@ -258,20 +258,8 @@ void run(const Plan& plan, const Problem& problem, const Context& context) {
   if (problem.query_tokens() == 0) return;
   const size_t bytes = workspace_bytes(plan, problem, context);
   Buffer owned;
-  std::byte* memory = context.workspace.data();
-  if (memory != nullptr && context.workspace.size() < bytes) {
-    bad_value("workspace has {} bytes, expected at least {}", context.workspace.size(), bytes);
-  }
-  if (memory == nullptr && bytes > 0) {
-    if (!context.allocate) owned = allocate(*plan.backend, bytes, problem.device, context);
-    memory = context.allocate ? static_cast<std::byte*>(context.allocate(bytes)) : owned.get();
-    if (memory == nullptr) {
-      fail(ErrorKind::out_of_memory, "the allocator gave no workspace of {} bytes", bytes);
-    }
-  }
-  const size_t padding = -reinterpret_cast<std::uintptr_t>(memory) % kWorkspaceAlignment;
-  Wrapped(*plan.route, problem, bytes == 0 ? nullptr : memory + padding)
-      .launch(plan.variant, context);
+  std::byte* memory = take_workspace(*plan.backend, bytes, problem.device, context, owned);
+  Wrapped(*plan.route, problem, memory).launch(plan.variant, context);
 }
 
 }  // namespace foveal

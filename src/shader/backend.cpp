@@ -13,8 +13,13 @@ int64_t row_count(const Rows& rows, int heads) {
 }
 
 kernels::Transfer transfer(Launcher& launcher, const Transfer& rows) {
-  return {launcher.rows(rows.from), launcher.rows(rows.to, Access::write), rows.channels,
-          rows.fits_scales};
+  return {launcher.rows(rows.from),
+          launcher.rows(rows.to, Access::write),
+          rows.channels,
+          rows.fits_scales,
+          rows.checks_range,
+          rows.range.least,
+          rows.range.most};
 }
 
 }  // namespace
@@ -70,7 +75,8 @@ void Backend::convert(const ConvertProblem& p, const Context& context) const {
       transfer(launcher, p.rows),
       {launcher.array(p.rotation.cos), launcher.array(p.rotation.sin), p.rotation.pairs, 0, 1},
       launcher.rows(p.measured, Access::write),
-      {}};
+      {},
+      p.rows.checks_range ? launcher.fault_word() : nullptr};
   if (p.fits_shared_scales) {
     std::ranges::copy(p.scale_counts, c.scale_counts);
     constexpr int kThreads = 64;
@@ -85,20 +91,29 @@ void Backend::convert(const ConvertProblem& p, const Context& context) const {
 void Backend::append(const AppendProblem& p, const Context& context) const {
   Launcher launcher(*this, p.device, context);
   const Rotation& r = p.rotation;
+  const int64_t cache_rows = 2 * row_count(p.k.from, p.heads);
+  const Grid grid = grid_for_rows(std::max<int64_t>(cache_rows + row_count(p.q.from, p.q_heads), 1),
+                                  std::max(p.k.channels, p.v.channels));
   const kernels::Append a{
       0,
       p.batch,
       p.heads,
+      p.q_heads,
       p.capacity,
-      {transfer(launcher, p.k), transfer(launcher, p.v)},
+      p.listed_tokens(),
+      static_cast<int>(cache_rows),
+      grid.groups,
+      {transfer(launcher, p.k), transfer(launcher, p.v), transfer(launcher, p.q)},
       launcher.array(p.kv_lengths),
       launcher.array(p.q_offsets),
       launcher.array(p.page_table),
+      launcher.array(p.slots),
+      launcher.array(p.positions),
+      launcher.array(p.q_positions),
+      launcher.array(p.new_lengths, Access::write),
       {launcher.array(r.cos), launcher.array(r.sin), r.pairs, r.positions, r.interleaved},
       launcher.fault_word()};
-  launcher.launch(
-      "append_rows", a,
-      grid_for_rows(2 * row_count(p.k.from, p.heads), std::max(p.k.channels, p.v.channels)));
+  launcher.launch("append_rows", a, grid);
 }
 
 void Backend::sum(const SumProblem& p, const Context& context) const {

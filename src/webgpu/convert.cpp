@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/fail.hpp"
 #include "webgpu/faults.hpp"
 #include "webgpu/gpu.hpp"
 #include "webgpu/pass.hpp"
@@ -10,7 +11,7 @@ namespace foveal::webgpu {
 namespace {
 
 /// As wgsl/convert.wgsl numbers them.
-enum class Step : uint32_t { clear, measure, fit, encode };
+enum class Step : uint32_t { clear, measure, fit, encode, check };
 
 constexpr int64_t kMostThreads = int64_t{1} << 26;
 
@@ -25,6 +26,8 @@ struct Conversion {
   OutRotation undone{};
   const AppendProblem* appending = nullptr;
   Rotation applied{};
+  /// What a token outside the range is reported as.
+  FaultKind range_fault = FaultKind::quantize_range;
 
   [[nodiscard]] int64_t threads(const Box& box) const {
     return int64_t{box.sequences.size()} * box.tokens.size() * box.kv_heads.size() * counts[3];
@@ -56,7 +59,7 @@ struct Conversion {
   }
 
   [[nodiscard]] Launch launch(const Box& box) const {
-    Launch launch({"convert", {{"THREADS", kThreads}, {"EXACT", 1}}},
+    Launch launch({"convert", {{"THREADS", kThreads}, {"EXACT", 1}, {"KIND_BITS", kFaultKindBits}}},
                   ceil_div<int64_t>(threads(box), kThreads));
     const std::array source{box.sequences, box.tokens, box.kv_heads};
     const bool writes_scales = rows.fits_scales || has_scale_bytes(rows.to.dtype);
@@ -74,9 +77,26 @@ struct Conversion {
     launch.set("fits_scales", rows.fits_scales);
     launch.set("has_own_scales", rows.fits_scales || is_packed(rows.to.dtype));
     launch.set("zero", 0U);
+    launch.set("least", rows.range.least);
+    launch.set("most", rows.range.most);
+    launch.set("range_fault", static_cast<uint32_t>(range_fault));
+    launch.reports_fault = step == Step::check;
     set_rotation(launch, box);
     set_destinations(launch, box);
     return launch;
+  }
+
+  /// The same rows' check of their range. It has the fault word bound in place of the result.
+  [[nodiscard]] Conversion checking() const {
+    Conversion check = *this;
+    check.step = Step::check;
+    check.counts[3] = 1;
+    check.rows.to.data = nullptr;
+    if (has_scale_bytes(rows.to.dtype)) {
+      check.rows.to.scales = {};
+      check.rows.to.swizzled_columns = 0;
+    }
+    return check;
   }
 
   /// Hands each dispatch to `search`, if there is one.
@@ -96,10 +116,12 @@ struct Conversion {
     const std::vector<Axis> axes{&Box::sequences, &Box::tokens, &Box::pages, &Box::keys,
                                  &Box::kv_heads};
     for (const Box& box : cut(whole, axes, excess)) {
+      std::vector<Launch> work{launch(box)};
+      if (rows.checks_range) work.push_back(checking().launch(box));
       if (search != nullptr) {
-        search->submit_after({launch(box)});
+        search->submit_after(std::move(work));
       } else {
-        Launch::submit(*gpu, std::array{launch(box)});
+        Launch::submit(*gpu, work);
       }
     }
   }
@@ -145,12 +167,19 @@ void convert(const ConvertProblem& p) {
 }
 
 void append(const AppendProblem& p) {
+  if (p.slots || p.positions || p.q.channels > 0 || p.new_lengths) {
+    fail(ErrorKind::unsupported,
+         "the webgpu back end has no kernel for slots, positions, q or new_lengths in append: it "
+         "appends keys and values by kv_lengths");
+  }
   FaultSearch search(p);
   for (const Transfer* rows : {&p.k, &p.v}) {
     if (rows->channels == 0) continue;
     Conversion conversion = encoding(p.device, *rows, p.heads);
     conversion.appending = &p;
     if (rows == &p.k) conversion.applied = p.rotation;
+    conversion.range_fault =
+        rows == &p.k ? FaultKind::append_key_range : FaultKind::append_value_range;
     conversion.run(&search);
   }
   search.submit_rest();

@@ -53,23 +53,6 @@ Rotary random_rotary(Memory& memory, bool interleaved) {
   return rotary;
 }
 
-/// Runs on the placement's device, and brings the caches back.
-void append_there(const Placement& placed, const Append& host) {
-  Append call = host;
-  call.k_cache = on_device(placed, host.k_cache);
-  if (host.v_cache) call.v_cache = on_device(placed, *host.v_cache);
-  call.k = placed(host.k);
-  call.kv_lengths = placed(host.kv_lengths);
-  for (auto* tensor : {&call.v, &call.page_table, &call.q_offsets}) {
-    if (*tensor) *tensor = placed(**tensor);
-  }
-  if (host.rotary)
-    call.rotary = {placed(host.rotary->cos), placed(host.rotary->sin), host.rotary->interleaved};
-  append(call);
-  bring_back(placed, host.k_cache);
-  if (host.v_cache) bring_back(placed, *host.v_cache);
-}
-
 /// Calls `visit(token, position, index in the cache)` for each head of each new token.
 void for_each_new_row(const Append& call, const std::function<void(int, int, Index)>& visit) {
   for (int sequence = 0; sequence < 3; ++sequence) {
@@ -184,7 +167,7 @@ TEST_P(Caches, AppendStaysInItsCacheWhateverTheIndexArraysHold) {
     Append call = packed_call(memory, q8_0, true);
     call.rotary = random_rotary(memory, false);
     const Tensor spoiled =
-        std::array{call.kv_lengths, *call.q_offsets, *call.page_table}[round % 3];
+        std::array{*call.kv_lengths, *call.q_offsets, *call.page_table}[round % 3];
     fill(spoiled, [&](const Index&) { return garbage_integer(random_); });
     const Placement placed(memory, device());
     append_there(placed, call);
@@ -199,7 +182,7 @@ bool has_collision(const Append& call) {
   std::multiset<std::pair<int, int>> held;
   std::vector<std::pair<int, int>> written;
   for (int sequence = 0; sequence < 3; ++sequence) {
-    const int length = load<int32_t>(address_of(call.kv_lengths, {sequence}));
+    const int length = load<int32_t>(address_of(*call.kv_lengths, {sequence}));
     for (int at = 0; at < length + kOffsets[sequence + 1] - kOffsets[sequence]; ++at) {
       const int page = load<int32_t>(address_of(*call.page_table, {sequence, at / kPage}));
       held.emplace(page, at % kPage);
@@ -215,7 +198,7 @@ TEST(Append, RefusesExactlyTheTablesThatWouldOverwriteTokens) {
   for (int round = 0; round < 300; ++round) {
     Memory memory;
     const Append call = packed_call(memory, f16, true);
-    fill(call.kv_lengths, [&](const Index&) { return random.between(0, 7); });
+    fill(*call.kv_lengths, [&](const Index&) { return random.between(0, 7); });
     for (int change = 0; change < 3; ++change) {
       store<int32_t>(address_of(*call.page_table, {random.between(0, 2), random.between(0, 3)}),
                      random.between(0, 11));
@@ -239,8 +222,8 @@ TEST(Append, RefusesBadInputBeforeWriting) {
     return message;
   };
   const auto set = [](const Tensor& t, const Index& i, int32_t x) { store(address_of(t, i), x); };
-  EXPECT_THAT(error([&](Append& c) { set(c.kv_lengths, {2}, 9); }), HasSubstr("capacity of 12"));
-  EXPECT_THAT(error([&](Append& c) { set(c.kv_lengths, {1}, -1); }),
+  EXPECT_THAT(error([&](Append& c) { set(*c.kv_lengths, {2}, 9); }), HasSubstr("capacity of 12"));
+  EXPECT_THAT(error([&](Append& c) { set(*c.kv_lengths, {1}, -1); }),
               HasSubstr("kv_lengths[1] is -1"));
   EXPECT_THAT(error([&](Append& c) {
                 set(*c.page_table, {2, 1}, 12);

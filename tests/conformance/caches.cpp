@@ -111,7 +111,7 @@ constexpr int kMostNewKeys = 9;
 Shape draw_places(Arrays& arrays, Append& call) {
   Random& random = arrays.random;
   call.kv_lengths = arrays.input(i32, {kBatch});
-  fill(call.kv_lengths, [&](const Index&) { return random.between(0, kCapacity - kMostNewKeys); });
+  fill(*call.kv_lengths, [&](const Index&) { return random.between(0, kCapacity - kMostNewKeys); });
   if (random.chance(0.4F)) return {kBatch, kCapacity};
   const int page = random.pick({1, 3, 16});
   const int entries = kCapacity / page;
@@ -156,7 +156,7 @@ std::vector<Bytes> appended(Arrays arrays, Device device) {
                      {},
                      placed(call.k),
                      on(placed, call.v),
-                     placed(call.kv_lengths),
+                     on(placed, call.kv_lengths),
                      on(placed, call.page_table),
                      on(placed, call.q_offsets)};
   if (call.v_cache) placed_call.v_cache = on(placed, *call.v_cache);

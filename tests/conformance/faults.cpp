@@ -180,7 +180,17 @@ TEST_P(Backends, FaultInAppendIsRaisedOnce) {
   expect_fault("kv_lengths", 20, [](const AppendSample& s) { set(s.lengths, {1}, 6); });
   expect_fault("kv_lengths", 8, [](const AppendSample& s) { set(s.lengths, {1}, -1); });
   expect_fault("page_table", 8, [](const AppendSample& s) { set(s.table, {1, 1}, 4); });
+  expect_fault("page_table", 8, [](const AppendSample& s) { set(s.table, {0, 1}, 0); });
   expect_fault("rotary", 7, [](const AppendSample& /*s*/) {});
+}
+
+TEST_P(Backends, FaultNamesAPageThatASequenceHasTwice) {
+  const AppendSample sample;
+  set(sample.table, {1, 0}, 2);
+  const Placement placed(sample.memory, device());
+  expect_raised_once(
+      device(), "twice", [&] { append(sample.on(placed)); },
+      [&] { std::ignore = placed.collect(sample.cache); });
 }
 
 TEST_P(Backends, FaultIsNotRaisedForAnAppendThatJustFits) {

@@ -317,22 +317,19 @@ TEST_F(CAbi, Appends) {
   const Tensor v_cache = array(fp8, {2, 2, 1, 4});
   const Tensor k = array(f32, {1, 1, 4});
   fill(k, [](const Index& at) { return at[2] + 1; });
-  foveal_append_call call{sizeof(call),
-                          to_(k_cache),
-                          to_(v_cache),
-                          to_(k),
-                          to_(array(f32, {1, 1, 4}, 6)),
-                          to_(array(i32, {1}, 1)),
-                          to_(array(i32, {1, 1}, 1)),
-                          to_(memory_.integers(std::array{0, 1})),
-                          nullptr,
-                          to_(array(f32, {}, 2)),
-                          to_(array(f32, {2, 2}, 0)),
-                          to_(array(f32, {2, 2}, 1)),
-                          1,
-                          nullptr,
-                          nullptr,
-                          0};
+  foveal_append_call call{};
+  call.struct_size = sizeof(call);
+  call.k_cache = to_(k_cache);
+  call.v_cache = to_(v_cache);
+  call.k = to_(k);
+  call.v = to_(array(f32, {1, 1, 4}, 6));
+  call.kv_lengths = to_(array(i32, {1}, 1));
+  call.page_table = to_(array(i32, {1, 1}, 1));
+  call.q_offsets = to_(memory_.integers(std::array{0, 1}));
+  call.v_scales = to_(array(f32, {}, 2));
+  call.rotary_cos = to_(array(f32, {2, 2}, 0));
+  call.rotary_sin = to_(array(f32, {2, 2}, 1));
+  call.rotary_interleaved = 1;
   ASSERT_EQ(foveal_append(&call, nullptr), FOVEAL_OK) << foveal_last_error();
   // A quarter turn takes the pair (1, 2) to (-2, 1).
   EXPECT_EQ(number(k_cache, {1, 1, 0, 0}), -2);
@@ -345,6 +342,38 @@ TEST_F(CAbi, Appends) {
   EXPECT_EQ(load_number(address_of(v_cache, {1, 1}), fp8), 448);
   call.rotary_sin = nullptr;
   EXPECT_THAT(refusal(foveal_append(&call, nullptr)), HasSubstr("rotary_sin is null"));
+}
+
+TEST_F(CAbi, TakesADecodingStep) {
+  const Tensor cache = array(f32, {2, 2, 1, 2}, 0);
+  const Tensor q = array(f32, {1, 3, 2}, 5);
+  const Tensor cos = array(f32, {3, 1});
+  fill(cos, [](const Index& at) { return at[0]; });
+  foveal_append_call call{};
+  call.struct_size = sizeof(call);
+  call.k_cache = to_(cache);
+  call.k = to_(array(f32, {1, 1, 2}, 3));
+  call.slots = to_(array(i32, {1}, 1));
+  call.rotary_cos = to_(cos);
+  call.rotary_sin = to_(array(f32, {3, 1}, 0));
+  call.positions = to_(array(i32, {1}, 1));
+  call.q = call.q_out = to_(q);
+  call.q_positions = to_(array(i32, {1}, 2));
+  ASSERT_EQ(foveal_append(&call, nullptr), FOVEAL_OK) << foveal_last_error();
+  EXPECT_EQ(number(cache, {0, 1}), 3);
+  EXPECT_EQ(number(q, {0, 2, 1}), 10);
+  call.new_lengths = to_(array(i32, {1}));
+  EXPECT_THAT(refusal(foveal_append(&call, nullptr)), HasSubstr("new_lengths"));
+
+  foveal_move_call move{};
+  move.struct_size = sizeof(move);
+  move.k_cache = to_(cache);
+  move.sources = to_(array(i32, {1}, 0));
+  move.destinations = to_(array(i32, {1}, 1));
+  ASSERT_EQ(foveal_copy_pages(&move, nullptr), FOVEAL_OK) << foveal_last_error();
+  ASSERT_EQ(foveal_move_tokens(&move, nullptr), FOVEAL_OK) << foveal_last_error();
+  EXPECT_EQ(number(cache, {1, 1}), 3);
+  EXPECT_EQ(number(cache, {0, 1}), 0);
 }
 
 }  // namespace

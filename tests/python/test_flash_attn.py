@@ -210,7 +210,7 @@ def test_a_small_batch_uses_the_first_sequences_of_the_cache():
     assert all(map(torch.equal, caches, copies))
 
 
-@pytest.mark.parametrize("wanted", [1, 2], ids=["k", "v"])
+@pytest.mark.parametrize("wanted", [0, 1, 2], ids=["q", "k", "v"])
 def test_no_gradient_is_lost_in_the_cache(wanted):
     new = qkv(sq=1, sk=1)
     new[wanted].requires_grad_()

@@ -135,11 +135,15 @@ def test_a_bad_page_among_the_old_keys_is_refused_before_the_write():
 
 
 @on_each_device
-def test_a_query_past_the_rotary_table_is_nan(device):
+def test_a_query_past_the_rotary_table_is_an_error(device):
     q, (_, k, v) = randn(2, 3, 4, 16, device=device), qkv(sk=1, device=device)
     angles = randn(9, 8, device=device)
-    out = flash_attn_with_kvcache(
-        q, *qkv(device=device)[1:], k, v, angles.cos(), angles.sin(), 7, causal=True
-    )
-    assert out[:, :2].isfinite().all()
-    assert out[:, 2].isnan().all()
+
+    def step(**options):
+        caches = qkv(device=device)[1:]
+        flash_attn_with_kvcache(q, *caches, k, v, angles.cos(), angles.sin(), 7, **options)
+        foveal.check()
+
+    step(causal=False)  # Every query then stands at 7.
+    with pytest.raises(ValueError, match="rotary"):
+        step(causal=True)

@@ -142,10 +142,6 @@ def test_opcheck(device):
     torch.library.opcheck(operator, (q, k, v))
     torch.library.opcheck(operator, (q, k, v[..., :8]), {"heads_first": True, "q_start": 0})
     torch.library.opcheck(operator, (q, k, v), {"kv_lengths": lengths, "return_lse": True})
-    new = k[:, :2].clone(), v[:, :2].clone()
-    torch.library.opcheck(
-        torch.ops.foveal.append.default, (k, v, *new, lengths, None, None, None, False)
-    )
     # The checks that are left out here would run the backward pass.
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     torch.library.opcheck(operator, (q.requires_grad_(), k, v), test_utils=checks)

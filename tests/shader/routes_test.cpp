@@ -82,7 +82,7 @@ TEST(Dispatches, CoverALongGridInPieces) {
                             p.device, context);
   kernels::Convert copy{};
   copy.heads = p.heads;
-  copy.rows = {launcher.rows(p.q), launcher.rows(p.out, shader::Access::write), p.d, 0};
+  copy.rows = {launcher.rows(p.q), launcher.rows(p.out, shader::Access::write), p.d, 0, 0, 0, 0};
   launcher.launch("convert_rows", copy, shader::grid_for_rows(21, p.d), 4);
   const Output out = placed.collect(*sample.call.out);
   EXPECT_EQ(std::memcmp(out.view(*sample.call.out).data, sample.call.q.data, size_t{21} * p.d * 2),

@@ -53,8 +53,7 @@ inline void measure_token(const ConvertProblem& p, Slot slot) {
 /// What `rotated` gives, for a whole row and with the position's angles read once.
 class Turn {
  public:
-  Turn(const Rotation& r, int position) : pairs_(r.pairs), interleaved_(r.interleaved) {
-    const int row = clamp(position, 0, r.positions - 1);
+  Turn(const Rotation& r, int row) : pairs_(r.pairs), interleaved_(r.interleaved) {
     read_numbers(r.cos.at(row, 0), r.cos.dtype, r.cos.strides[1], pairs_, cos_);
     read_numbers(r.sin.at(row, 0), r.sin.dtype, r.sin.strides[1], pairs_, sin_);
     for (int i = 0; i < pairs_; ++i) minus_sin_[i] = -sin_[i];
@@ -84,18 +83,28 @@ class Turn {
   float minus_sin_[kMaxHeadSize / 2];
 };
 
+inline void turn_token(const Transfer& rows, int heads, Slot from, Slot to,
+                       const Rotation& rotation, int angles) {
+  if (rotation.pairs == 0) return transfer_token(rows, heads, from, to);
+  RowOfFloats x;
+  const Turn turn(rotation, angles);
+  for (int head = 0; head < heads; ++head) {
+    read_row(rows.from, from, head, rows.channels, x);
+    turn.apply(x);
+    write_row(rows, to, head, x);
+  }
+}
+
+/// Takes the token's key and value, and its query, where it has them.
 inline void append_token(const AppendProblem& p, Slot source) {
+  if (source.token < p.q.from.token_count) {
+    turn_token(p.q, p.q_heads, source, source, p.rotation, rotary_row(p, p.q_positions, source));
+  }
+  if (source.token >= p.k.from.token_count) return;
   const Destination to = destination_of(p, source);
   if (!to.exists) return;
   if (p.v.channels > 0) transfer_token(p.v, p.heads, source, to.slot);
-  if (p.rotation.pairs == 0) return transfer_token(p.k, p.heads, source, to.slot);
-  RowOfFloats key;
-  const Turn turn(p.rotation, to.position);
-  for (int head = 0; head < p.heads; ++head) {
-    read_row(p.k.from, source, head, p.k.channels, key);
-    turn.apply(key);
-    write_row(p.k, to.slot, head, key);
-  }
+  turn_token(p.k, p.heads, source, to.slot, p.rotation, rotary_row(p, p.positions, source));
 }
 
 }  // namespace foveal::cpu::HWY_NAMESPACE

@@ -1,62 +1,19 @@
-// Quantizing, dequantizing and appending. A warp passes a row through shared memory as f32, and
-// writes it with the encoders that the CPU uses, so both give the same bytes.
+// Quantizing and dequantizing, and copies within a cache.
+#include "core/move_problem.hpp"
 #include "cuda/ops/operations.hpp"
-#include "cuda/ops/row_kernel.cuh"
+#include "cuda/ops/staged_row.cuh"
 #include "cuda/runtime/faults.hpp"
 #include "cuda/schedule/faults.cuh"
 
 namespace foveal::cuda {
 namespace {
 
-/// Fills the warp's row in shared memory with `read(channel)`.
-template <class Read>
-FOVEAL_DEVICE float* stage_row(int channels, Read read) {
-  __shared__ float rows[kRowWarps][kMaxHeadSize];
-  float* row = rows[warp_index()];
-  __syncwarp();
-  for_each_channel(channels, [&](int channel) { row[channel] = read(channel); });
-  __syncwarp();
-  return row;
-}
-
-/// Calls `visit(scale, largest)` in one lane for each of a row's fp8 scales, with the bits of the
-/// largest finite magnitude that it covers.
-template <class Visit>
-FOVEAL_DEVICE void for_each_scale(const Rows& to, int channels, Slot slot, int head, const float* x,
-                                  Visit visit) {
-  const int width = to.channels_per_scale;
-  const bool shares_blocks = width >= kWarpSize;
-  const int lanes = shares_blocks ? kWarpSize : 1;
-  for (int block = lane_index() / lanes; block * width < channels; block += kWarpSize / lanes) {
-    uint32_t largest = 0;
-    for (int c = lane_index() % lanes; c < width; c += lanes) {
-      largest = max(largest, __float_as_uint(finite_magnitude(x[block * width + c])));
-    }
-    if (shares_blocks) largest = __reduce_max_sync(kWholeWarp, largest);
-    if (lane_index() % lanes == 0)
-      visit(to.scales.at(slot.outer, slot.token, head, block), largest);
-  }
-}
-
-FOVEAL_DEVICE void write_row(const Transfer& rows, Slot slot, int head, const float* x) {
-  if (rows.fits_scales) {
-    for_each_scale(rows.to, rows.channels, slot, head, x, [](std::byte* scale, uint32_t largest) {
-      store(scale, fp8_scale(__uint_as_float(largest)));
-    });
-    __syncwarp();
-  }
-  const int piece = channels_per_piece(rows.to, false);
-  for (int first = lane_index() * piece; first < rows.channels; first += kWarpSize * piece) {
-    encode_channels(rows.to, slot, head, first, first + piece, false, [x](int c) { return x[c]; });
-  }
-}
-
-FOVEAL_DEVICE float* read_row(const Transfer& rows, Slot slot, int head) {
-  return stage_row(rows.channels, [&](int c) { return rows.from.number(slot, head, c); });
-}
+struct ConvertArguments : ConvertProblem {
+  FaultCode* fault_flag;
+};
 
 __global__ void __launch_bounds__(kRowThreads)
-    convert_kernel(const __grid_constant__ ConvertProblem p) {
+    convert_kernel(const __grid_constant__ ConvertArguments p) {
   await_previous_kernel();
   clear_scale_padding(p.rows.to, blockIdx.x * kRowThreads + threadIdx.x, gridDim.x * kRowThreads);
   for_each_row(p.rows.from, p.heads, [&](Slot slot, int head) {
@@ -65,6 +22,9 @@ __global__ void __launch_bounds__(kRowThreads)
                      [&](int pair) { unrotate_pair(p.rotation, slot, pair, x + p.rows.channels); });
     __syncwarp();
     write_row(p.rows, slot, head, x);
+    if (is_out_of_range(p.rows, p.heads, slot, slot, head, x)) {
+      report({FaultKind::quantize_range, number_of(p.rows.from, slot)}, p.fault_flag);
+    }
   });
 }
 
@@ -95,29 +55,24 @@ __global__ void __launch_bounds__(kRowThreads)
   }
 }
 
-struct AppendArguments : AppendProblem {
+struct MoveArguments : MoveProblem {
+  MovePass pass;
   FaultCode* fault_flag;
 };
 
-/// Each token has a row for each head of its key, and then of its value.
 __global__ void __launch_bounds__(kRowThreads)
-    append_kernel(const __grid_constant__ AppendArguments p) {
+    move_kernel(const __grid_constant__ MoveArguments p) {
   await_previous_kernel();
-  for_each_row(p.k.from, 2 * p.heads, [&](Slot source, int index) {
-    const bool is_key = index < p.heads;
-    const int head = is_key ? index : index - p.heads;
-    const Transfer& rows = is_key ? p.k : p.v;
-    const Destination to = destination_of(p, source);
-    if (!to.exists || rows.channels == 0) return;
-    const auto read = [&](int c) { return rows.from.number(source, head, c); };
-    const float* x = stage_row(rows.channels, [&](int c) {
-      return is_key ? rotated(p.rotation, to.position, c, read) : read(c);
-    });
-    write_row(rows, to.slot, head, x);
-  });
-  search_sequences(
-      p.batch, row_warp(), row_warps(), p.fault_flag,
-      [&](int index, Searcher searcher) { return find_append_fault(p, index, searcher); });
+  for (int64_t row = row_warp(); row < p.row_count(); row += row_warps()) {
+    move_row(p, p.pass, row, {lane_index(), kWarpSize});
+  }
+  if (p.pass != MovePass::save) return;
+  search_sequences(p.entries, row_warp(), row_warps(), p.fault_flag,
+                   [&](int entry, Searcher searcher) {
+                     if (const Fault fault = find_move_fault(p, entry)) return fault;
+                     return find_repeated_target(FaultKind::move_repeated_destination, entry,
+                                                 searcher, [&](int n) { return p.target(n); });
+                   });
 }
 
 }  // namespace
@@ -131,13 +86,16 @@ void convert(const ConvertProblem& p, const Context& context) {
     launch(measure_kernel, p, grid, p.device, context);
     launch(scales_kernel<true>, p, for_scales, p.device, context);
   }
-  launch(convert_kernel, p, grid, p.device, context);
+  FaultCode* flag = p.rows.checks_range ? fault_flag(p.device) : nullptr;
+  launch(convert_kernel, {p, flag}, grid, p.device, context);
 }
 
-void append(const AppendProblem& p, const Context& context) {
+void move(const MoveProblem& p, const Context& context) {
   const DeviceScope scope(p.device);
-  launch(append_kernel, {p, fault_flag(p.device)},
-         grid_for_rows(2 * row_count(p.k.from, p.heads), p.device), p.device, context);
+  for (const MovePass pass : {MovePass::save, MovePass::place}) {
+    launch(move_kernel, {p, pass, fault_flag(p.device)}, grid_for_rows(p.row_count(), p.device),
+           p.device, context);
+  }
 }
 
 }  // namespace foveal::cuda

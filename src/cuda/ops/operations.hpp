@@ -8,6 +8,7 @@ namespace foveal::cuda {
 void merge(const MergeProblem& p, const Context& context);
 void convert(const ConvertProblem& p, const Context& context);
 void append(const AppendProblem& p, const Context& context);
+void move(const MoveProblem& p, const Context& context);
 void sum(const SumProblem& p, const Context& context);
 
 }  // namespace foveal::cuda

@@ -34,8 +34,15 @@ enum class Fault : uint32_t {
   append_page,
   append_rotary,
   append_repeated_page,
+  append_slot,
+  append_repeated_slot,
+  append_position,
+  append_q_position,
+  append_key_range,
+  append_value_range,
+  quantize_range,
 };
-FOVEAL_CONSTANT int kFaultBits = 4;
+FOVEAL_CONSTANT int kFaultBits = 5;
 
 /// Strides are in bytes. `data` is null if the array is absent.
 struct Array {
@@ -175,6 +182,9 @@ struct Transfer {
   Rows to;
   int32_t channels;
   int32_t fits_scales;
+  int32_t checks_range;
+  float least;
+  float most;
 };
 
 struct Rotation {
@@ -192,17 +202,27 @@ struct Convert {
   Rotation rotation;
   Rows measured;
   int32_t scale_counts[4];
+  Address fault_word;
 };
 
 struct Append {
   int32_t first_group;
   int32_t batch;
   int32_t heads;
+  int32_t q_heads;
   int32_t capacity;
-  Transfer operands[2];  ///< Keys and values.
+  int32_t listed_tokens;
+  /// The grid has the rows of the keys and values, and then those of the queries.
+  int32_t cache_groups;
+  int32_t groups;
+  Transfer operands[3];  ///< Keys, values and queries.
   Array kv_lengths;
   Array q_offsets;
   Array page_table;
+  Array slots;
+  Array positions;
+  Array q_positions;
+  Array new_lengths;
   Rotation rotation;
   Address fault_word;
 };

@@ -22,6 +22,39 @@ FOVEAL_INLINE void write_row(const constant Transfer& rows, Slot slot, int head,
   }
 }
 
+/// What a format's range is multiplied by at a channel.
+FOVEAL_INLINE float range_scale(const constant Rows& to, Slot slot, int head, int channel) {
+  if (to.values.format != Format::fp8) return 1 / global_scale(to);
+  return fabs(fp8_factor(to, slot, head, channel));
+}
+
+/// The rule of core/value_range.hpp for a row that `write_row` has written. The threads share the
+/// search for overflows. The first also looks for a strong number, which is seldom far.
+FOVEAL_INLINE bool is_out_of_range(const constant Transfer& rows, int heads, Slot from, Slot to,
+                                   int head, StagedRow x, Thread t) {
+  if (rows.checks_range == 0) return false;
+  for (int c = t.index; c < rows.channels; c += t.count) {
+    if (!(finite_magnitude(x[c]) <= rows.most * range_scale(rows.to, to, head, c))) return true;
+  }
+  if (t.index != 0) return false;
+  bool is_nonzero = false;
+  for (int c = 0; c < rows.channels; ++c) {
+    if (finite_magnitude(x[c]) >= rows.least * range_scale(rows.to, to, head, c)) return false;
+    is_nonzero |= finite_magnitude(x[c]) > 0;
+  }
+  const Format format = rows.to.values.format;
+  if (!is_nonzero || format == Format::fp8 || format == Format::nvfp4) return is_nonzero;
+  for (int n = 0; n < heads * rows.channels; ++n) {
+    const float other = value_of(rows.from, from, n / rows.channels, n % rows.channels);
+    if (finite_magnitude(other) >= rows.least) return false;
+  }
+  return true;
+}
+
+FOVEAL_INLINE int number_of(const constant Rows& rows, Slot slot) {
+  return slot.outer * rows.token_count + slot.token;
+}
+
 FOVEAL_INLINE void turn(StagedRow x, int first, int second, float cos, float sin) {
   const float along[2] = {x[first] * cos, x[second] * cos};
   const float across[2] = {x[second] * sin, x[first] * sin};
@@ -55,6 +88,9 @@ FOVEAL_INLINE void convert(const constant Convert& p, Thread t) {
          -number(p.rotation.sin, row.slot.outer, row.slot.token, pair));
   }
   write_row(p.rows, row.slot, row.head, x, t);
+  if (is_out_of_range(p.rows, p.heads, row.slot, row.slot, row.head, x, t)) {
+    report(p.fault_word, Fault::quantize_range, number_of(p.rows.from, row.slot));
+  }
 }
 
 // Scales that several rows share take three kernels before `convert`.
@@ -96,50 +132,89 @@ FOVEAL_INLINE void fit_scales(const constant Convert& p, Thread t) {
   store(scale, is_global ? nvfp4_global_scale(largest) : fp8_scale(largest));
 }
 
-/// Each token has a row for each head of its key, and then of its value. The threadgroups also take
-/// the sequences in turn and look for their faults, which saves a launch.
-FOVEAL_INLINE void append(const constant Append& p, Thread t) {
-  const int groups = p.operands[0].from.outer_count * p.operands[0].from.token_count * 2 * p.heads;
-  for (int searched = t.group; searched < p.batch; searched += groups) {
-    report(p.fault_word, find_fault(p, searched, t), searched);
-  }
+/// Where a new token stands by `kv_lengths`. Padding stands at -1.
+struct TokenPlace {
+  int sequence;
+  int64_t position;
+};
 
-  const RowIndex source = row_index(p.operands[0].from, 2 * p.heads, t.group);
-  const bool is_key = source.head < p.heads;
-  const int head = source.head % p.heads;
-  const constant Transfer& rows = p.operands[is_key ? 0 : 1];
-  if (rows.channels == 0) return;
-
-  int sequence = source.slot.outer;
-  int64_t wanted = source.slot.token;
+FOVEAL_INLINE TokenPlace place_of(const constant Append& p, Slot source) {
+  if (p.slots.data != nullptr || is_padding_token(p, source)) return {0, -1};
+  int sequence = source.outer;
+  int64_t index = source.token;
   if (p.q_offsets.data != nullptr) {
-    if (source.slot.token >= integer(p.q_offsets, p.batch)) return;
     for (int step = 1 << 29; step > 0; step /= 2) {
       const int next = sequence + step;
-      if (next < p.batch && integer(p.q_offsets, next) <= source.slot.token) sequence = next;
+      if (next < p.batch && integer(p.q_offsets, next) <= source.token) sequence = next;
     }
-    wanted -= integer(p.q_offsets, sequence);
+    index -= integer(p.q_offsets, sequence);
   }
-  wanted += integer(p.kv_lengths, sequence);
-  if (wanted < 0 || wanted >= p.capacity) return;
-  const int position = int(wanted);
-  Slot slot = {sequence, position};
-  if (p.page_table.data != nullptr) {
-    const int page = rows.to.token_count;
-    slot = {integer(p.page_table, sequence, position / page), position % page};
-    // Clamping a bad page would overwrite another sequence's keys.
-    if (slot.outer < 0 || slot.outer >= rows.to.outer_count) return;
-  }
+  return {sequence, index + integer(p.kv_lengths, sequence)};
+}
 
-  const StagedRow x = read_row(rows, source.slot, head, t);
+/// Its `outer` is -1 for padding, and for a bad slot or page: clamping that would overwrite another
+/// sequence's keys.
+FOVEAL_INLINE Slot destination_of(const constant Append& p, Slot source, TokenPlace place) {
+  const constant Rows& cache = p.operands[0].to;
+  const int64_t wanted = p.slots.data != nullptr ? token_integer(p.slots, source) : place.position;
+  if (wanted < 0 || wanted >= p.capacity) return {-1, 0};
+  if (p.slots.data != nullptr) return slot_numbered(cache, int(wanted));
+  if (p.page_table.data == nullptr) return {place.sequence, int(wanted)};
+  const int page = integer(p.page_table, place.sequence, int(wanted) / cache.token_count);
+  return {is_outside(page, 0, cache.outer_count - 1) ? -1 : page, int(wanted) % cache.token_count};
+}
+
+/// `given` is `p.positions` or `p.q_positions`.
+FOVEAL_INLINE void turn_row(const constant Append& p, const constant Array& given, Slot source,
+                            TokenPlace place, StagedRow x, Thread t) {
   const constant Rotation& r = p.rotation;
-  const int angle = min(position, r.positions - 1);
-  for (int pair = t.index; is_key && pair < r.pairs; pair += t.count) {
+  const int64_t position = given.data != nullptr ? token_integer(given, source) : place.position;
+  const int angle = int(clamp<int64_t>(position, 0, r.positions - 1));
+  for (int pair = t.index; pair < r.pairs; pair += t.count) {
     const int first = r.interleaved != 0 ? 2 * pair : pair;
     turn(x, first, first + (r.interleaved != 0 ? 1 : r.pairs), number(r.cos, angle, pair),
          number(r.sin, angle, pair));
   }
+}
+
+/// The threadgroups take the sequences and tokens in turn, which saves a launch.
+FOVEAL_INLINE void check_and_count(const constant Append& p, Thread t) {
+  for (int sequence = t.group; sequence < p.batch; sequence += p.groups) {
+    report(p.fault_word, find_fault(p, sequence, t), sequence);
+    if (p.new_lengths.data == nullptr || t.index != 0) continue;
+    uint added = p.operands[0].from.token_count;
+    if (p.q_offsets.data != nullptr) {
+      added = uint(integer(p.q_offsets, sequence + 1)) - uint(integer(p.q_offsets, sequence));
+    }
+    store(at(p.new_lengths, sequence), uint(integer(p.kv_lengths, sequence)) + added);
+  }
+  for (int token = t.group; token < p.listed_tokens; token += p.groups) {
+    report(p.fault_word, find_token_fault(p, token, t), token);
+  }
+}
+
+/// Each token has a row for each head of its key, and then of its value. The queries come last.
+FOVEAL_INLINE void append(const constant Append& p, Thread t) {
+  check_and_count(p, t);
+  const bool is_query = t.group >= p.cache_groups;
+  const constant Rows& queries = p.operands[2].from;
+  if (is_query && (p.q_heads == 0 || queries.outer_count == 0 || queries.token_count == 0)) return;
+  const RowIndex source = is_query ? row_index(queries, p.q_heads, t.group - p.cache_groups)
+                                   : row_index(p.operands[0].from, 2 * p.heads, t.group);
+  const bool is_value = !is_query && source.head >= p.heads;
+  const int head = is_value ? source.head - p.heads : source.head;
+  const constant Transfer& rows = p.operands[is_query ? 2 : int(is_value)];
+  const TokenPlace place = place_of(p, source.slot);
+  const Slot slot = is_query ? source.slot : destination_of(p, source.slot, place);
+  if (rows.channels == 0 || slot.outer < 0) return;
+
+  const StagedRow x = read_row(rows, source.slot, head, t);
+  if (!is_value) turn_row(p, is_query ? p.q_positions : p.positions, source.slot, place, x, t);
   write_row(rows, slot, head, x, t);
+  if (is_out_of_range(rows, p.heads, source.slot, slot, head, x, t)) {
+    report(p.fault_word, is_value ? Fault::append_value_range : Fault::append_key_range,
+           number_of(rows.from, source.slot));
+  }
 }
 
 }  // namespace kernels

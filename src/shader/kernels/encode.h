@@ -24,6 +24,10 @@ struct StagedRow {
 /// These order as magnitudes do, with NaN above infinity.
 FOVEAL_INLINE uint magnitude_bits(float x) { return as_type<uint>(x) & 0x7FFFFFFF; }
 
+FOVEAL_INLINE float finite_magnitude(float x) {
+  return as_type<float>(magnitude_bits(x) < kInfinityBits ? magnitude_bits(x) : 0U);
+}
+
 /// Leaves out NaN and infinity, which must not spoil the others that share a scale.
 FOVEAL_INLINE float largest_finite(StagedRow x, int count) {
   uint largest = 0;

@@ -5,6 +5,8 @@
 
 namespace kernels {
 
+FOVEAL_CONSTANT int kMostComparedEntries = 256;
+
 FOVEAL_INLINE bool is_outside(int x, int least, int most) { return x < least || x > most; }
 
 /// `word` is in memory that the host reads. Racing reports replace each other whole.
@@ -39,14 +41,13 @@ FOVEAL_INLINE bool has_bad_page(const constant Array& table, const constant Rows
 /// Whether the first or the last page that `keys` go to is listed again among the latest entries.
 FOVEAL_INLINE bool has_repeated_page(const constant Array& table, const constant Rows& pool,
                                      int sequence, KeyRange keys, Thread t) {
-  const int most_entries = 256;
   if (table.data == nullptr || keys.lo >= keys.hi) return false;
   const int first = keys.lo / pool.token_count;
   const int last = (keys.hi - 1) / pool.token_count;
   const int first_page = integer(table, sequence, first);
   const int last_page = integer(table, sequence, last);
   bool repeats = false;
-  for (int n = max(last + 1 - most_entries, 0) + t.index; n <= last; n += t.count) {
+  for (int n = max(last + 1 - kMostComparedEntries, 0) + t.index; n <= last; n += t.count) {
     const int page = integer(table, sequence, n);
     repeats |= (page == first_page && n != first) || (page == last_page && n != last);
   }
@@ -112,7 +113,11 @@ FOVEAL_INLINE Fault find_fault(const constant Append& p, int sequence, Thread t)
   }
   const int held = integer(p.kv_lengths, sequence);
   if (is_outside(held, 0, p.capacity - added)) return Fault::append_capacity;
-  if (added > 0 && p.rotation.pairs > 0 && held + added > p.rotation.positions) {
+  // The keys and queries whose positions follow from the length.
+  int queries = p.q_offsets.data != nullptr ? added : p.operands[2].from.token_count;
+  if (p.operands[2].channels == 0 || p.q_positions.data != nullptr) queries = 0;
+  const int turned = p.positions.data != nullptr ? queries : max(added, queries);
+  if (turned > 0 && p.rotation.pairs > 0 && turned > p.rotation.positions - held) {
     return Fault::append_rotary;
   }
   const constant Rows& pool = p.operands[0].to;
@@ -120,6 +125,45 @@ FOVEAL_INLINE Fault find_fault(const constant Append& p, int sequence, Thread t)
   if (has_bad_page(p.page_table, pool, sequence, keys, t)) return Fault::append_page;
   return has_repeated_page(p.page_table, pool, sequence, keys, t) ? Fault::append_repeated_page
                                                                   : Fault::none;
+}
+
+FOVEAL_INLINE Slot slot_numbered(const constant Rows& rows, int number) {
+  return {number / rows.token_count, number % rows.token_count};
+}
+
+FOVEAL_INLINE int token_integer(const constant Array& a, Slot token) {
+  return integer(a, token.outer, token.token);
+}
+
+FOVEAL_INLINE bool is_padding_token(const constant Append& p, Slot source) {
+  if (p.slots.data != nullptr) return token_integer(p.slots, source) == -1;
+  return p.q_offsets.data != nullptr &&
+         (p.batch == 0 || source.token >= integer(p.q_offsets, p.batch));
+}
+
+FOVEAL_INLINE bool has_bad_position(const constant Append& p, const constant Rows& rows,
+                                    const constant Array& given, int index) {
+  if (given.data == nullptr || index >= int64_t(rows.outer_count) * rows.token_count) return false;
+  const Slot source = slot_numbered(rows, index);
+  return is_outside(token_integer(given, source), 0, p.rotation.positions - 1) &&
+         !is_padding_token(p, source);
+}
+
+/// In the slot and positions of one of `p.listed_tokens`.
+FOVEAL_INLINE Fault find_token_fault(const constant Append& p, int index, Thread t) {
+  const constant Rows& keys = p.operands[0].from;
+  if (p.slots.data != nullptr) {
+    const int slot = token_integer(p.slots, slot_numbered(keys, index));
+    if (is_outside(slot, -1, p.capacity - 1)) return Fault::append_slot;
+    for (int n = max(index - kMostComparedEntries, 0) + t.index; n < index; n += t.count) {
+      if (slot != -1 && token_integer(p.slots, slot_numbered(keys, n)) == slot) {
+        return Fault::append_repeated_slot;
+      }
+    }
+  }
+  if (has_bad_position(p, keys, p.positions, index)) return Fault::append_position;
+  return has_bad_position(p, p.operands[2].from, p.q_positions, index) ? Fault::append_q_position
+                                                                       : Fault::none;
 }
 
 }  // namespace kernels

@@ -157,11 +157,45 @@ fn write_channel(row: u32, block_at: u32, c: u32, x: f32, factor: f32) {
   }
 }
 
-// The steps that fit scales which rows share, and the one that writes the rows.
+fn finite_magnitude(x: f32) -> f32 {
+  return bitcast<f32>(select(0u, magnitude_bits(x), magnitude_bits(x) < INFINITY_BITS));
+}
+
+// The rule of core/value_range.hpp, for a piece that is a whole row.
+fn is_out_of_range(piece: Piece) -> bool {
+  let dtype = p.to.data.dtype;
+  var is_strong = false;
+  var is_nonzero = false;
+  for (var c = piece.first; c < piece.end; c++) {
+    var scale = 1.0 / divisor_of(p.to);
+    if (p.to.scales.bank != 0u) {
+      let at = scale_address(p.to, piece.to, piece.head, c / p.to.channels_per_scale);
+      scale = abs(bitcast<f32>(side_bits(p.to.scales.bank, at)));
+    }
+    let x = finite_magnitude(channel_of(piece, c));
+    // WGSL need not know the infinity that stands for no limit.
+    if (magnitude_bits(p.most) < INFINITY_BITS && x > p.most * scale) { return true; }
+    is_strong |= x >= p.least * scale;
+    is_nonzero |= magnitude_bits(x) != 0u;
+  }
+  if (is_strong || !is_nonzero) { return false; }
+  if (dtype == FP8 || dtype == NVFP4) { return true; }
+  for (var head = p.heads.x; head < p.heads.y; head++) {
+    for (var c = piece.first; c < piece.end; c++) {
+      let other = element(IN_Q, p.source, piece.source, head, c);
+      if (finite_magnitude(other) >= p.least) { return false; }
+    }
+  }
+  return true;
+}
+
+// The steps that fit scales which rows share, the one that writes the rows, and the one whose
+// output is the fault word.
 const CLEAR = 0u;
 const MEASURE = 1u;
 const FIT = 2u;
 const ENCODE = 3u;
+const CHECK = 4u;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
@@ -178,6 +212,12 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   piece.end = piece.first + p.piece_channels;
   if (p.appends != 0u) { piece = appended(piece); }
   if (piece.to.x < 0) { return; }
+  if (p.step == CHECK) {
+    let token_number = u32(piece.source.x * p.source.token_count + piece.source.y);
+    let code = (token_number << KIND_BITS) | p.range_fault;
+    if (is_out_of_range(piece)) { atomicMax(&out_data[0], ~code); }
+    return;
+  }
 
   var extremes = vec2f();
   if (p.step == MEASURE || (p.step == ENCODE && p.has_own_scales != 0u)) {
