@@ -11,6 +11,8 @@ import atexit, os, signal, sys, threading, time
 import numpy as np
 import foveal
 
+# A shell's background job starts with SIGINT ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 foveal.set_num_threads(2)
 small = np.ones((1, 64, 2, 64), np.float32)
 
@@ -99,11 +101,12 @@ def test_fork_and_exit_on_pytorch_s_threads():
             os._exit(0 if np.allclose(out, expected, atol=1e-5) else 1)
         print(os.wait()[1])
 
-        def loop():
-            while True:
-                foveal.torch.scaled_dot_product_attention(x, x, x)
-
-        threading.Thread(target=loop, daemon=True).start()
-        time.sleep(0.05)
+        # PyTorch's own operators abort an exit, so the thread has to be in the kernel by then.
+        q, k = (torch.ones(64).expand(1, 1, n, 64) for n in (4096, 1 << 29))
+        call = lambda: foveal.torch.scaled_dot_product_attention(q, k, k)
+        threading.Thread(target=call, daemon=True).start()
+        busy = time.process_time() + 0.3
+        while time.process_time() < busy:
+            time.sleep(0.01)
     """
     assert run(program) == ["0"]
