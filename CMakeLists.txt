@@ -41,7 +41,7 @@ endif()
 include(cmake/dependencies.cmake)
 
 # The whole library with its internals in reach. Each folder adds its sources; the tests link it.
-add_library(foveal_objects OBJECT src/reference/reference.cpp)
+add_library(foveal_objects OBJECT src/reference/backward.cpp src/reference/reference.cpp)
 target_include_directories(foveal_objects PUBLIC include src)
 target_compile_definitions(foveal_objects PUBLIC FOVEAL_BUILDING)
 target_link_libraries(foveal_objects PUBLIC fmt::fmt)

@@ -18,6 +18,7 @@ endif()
 nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/accuracy.cpp
   binding/arrays.cpp
+  binding/backward.cpp
   binding/cache.cpp
   binding/doctor.cpp
   binding/gil.cpp

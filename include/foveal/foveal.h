@@ -193,6 +193,34 @@ FOVEAL_API foveal_status foveal_workspace_bytes(const foveal_call* call,
 FOVEAL_API foveal_status foveal_explain(const foveal_call* call, const foveal_context* context,
                                         const char** route, const char** reasons);
 
+/* A loss's gradients with respect to the arrays of a call. docs/training.md defines them. */
+typedef struct foveal_gradients {
+  size_t struct_size;
+  /* Read. That of `lse` may be null. */
+  const foveal_tensor* out;
+  const foveal_tensor* lse;
+  /* Written. Those of `bias` and `sinks` are f32, and may be null. */
+  const foveal_tensor* q;
+  const foveal_tensor* k;
+  const foveal_tensor* v;
+  const foveal_tensor* bias;
+  const foveal_tensor* sinks;
+} foveal_gradients;
+
+/* The backward pass of `call`, whose `out` and `lse` hold what foveal_attention wrote. */
+FOVEAL_API foveal_status foveal_attention_backward(const foveal_call* call,
+                                                   const foveal_gradients* gradients,
+                                                   const foveal_context* context);
+
+/* The same in float64, for checking: host arrays in, f64 gradients out. */
+FOVEAL_API foveal_status foveal_reference_backward(const foveal_call* call,
+                                                   const foveal_gradients* gradients);
+
+FOVEAL_API foveal_status foveal_backward_workspace_bytes(const foveal_call* call,
+                                                         const foveal_gradients* gradients,
+                                                         const foveal_context* context,
+                                                         size_t* bytes);
+
 /* Joins `count` results over disjoint keys into the result over all of them. */
 FOVEAL_API foveal_status foveal_merge(size_t count, const foveal_tensor* outs,
                                       const foveal_tensor* lses, const foveal_tensor* out,

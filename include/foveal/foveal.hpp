@@ -1,6 +1,7 @@
 #pragma once
 
 #include "foveal/attention.hpp"
+#include "foveal/backward.hpp"
 #include "foveal/cache.hpp"
 #include "foveal/context.hpp"
 #include "foveal/devices.hpp"

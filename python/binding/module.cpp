@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "accuracy.hpp"
+#include "backward.hpp"
 #include "cache.hpp"
 #include "doctor.hpp"
 #include "errors.hpp"
@@ -179,6 +180,7 @@ void define(nb::module_& module) {
   define_request<call_workspace_bytes>(module, "workspace_bytes");
   module.def("merge", call_merge);
   define_accuracy(module);
+  define_backward(module);
   define_doctor(module);
   define_step(module);
   define_openmp_pool(module);

@@ -2,6 +2,7 @@
 
 from foveal import _core, webgpu
 from foveal._attention import attention, merge, reference, workspace_bytes
+from foveal._backward import Gradients, attention_backward, reference_backward
 from foveal._cache import Quantized, Rotary, append, copy_pages, dequantize, move_tokens, quantize
 from foveal._core import Step, UnsupportedError
 from foveal._doctor import Checkup, cache_dir, check_route, has_passed, record_check
@@ -27,6 +28,7 @@ __all__ = [
     "Checkup",
     "DeviceInfo",
     "Explanation",
+    "Gradients",
     "Quantized",
     "Rotary",
     "RouteInfo",
@@ -37,6 +39,7 @@ __all__ = [
     "Verdict",
     "append",
     "attention",
+    "attention_backward",
     "cache_dir",
     "check",
     "check_route",
@@ -53,6 +56,7 @@ __all__ = [
     "quantize",
     "record_check",
     "reference",
+    "reference_backward",
     "routes",
     "set_num_threads",
     "settings",

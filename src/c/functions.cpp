@@ -128,6 +128,27 @@ foveal_status foveal_explain(const foveal_call* call, const foveal_context* cont
   });
 }
 
+foveal_status foveal_attention_backward(const foveal_call* call, const foveal_gradients* gradients,
+                                        const foveal_context* context) {
+  return guarded([&] {
+    attention_backward(call_from(call), gradients_from(gradients), CallersContext(context));
+  });
+}
+
+foveal_status foveal_reference_backward(const foveal_call* call,
+                                        const foveal_gradients* gradients) {
+  return guarded([&] { reference_backward(call_from(call), gradients_from(gradients)); });
+}
+
+foveal_status foveal_backward_workspace_bytes(const foveal_call* call,
+                                              const foveal_gradients* gradients,
+                                              const foveal_context* context, size_t* bytes) {
+  return guarded([&] {
+    required("bytes", bytes) = backward_workspace_bytes(call_from(call), gradients_from(gradients),
+                                                        CallersContext(context));
+  });
+}
+
 foveal_status foveal_merge(size_t count, const foveal_tensor* outs, const foveal_tensor* lses,
                            const foveal_tensor* out, const foveal_tensor* lse,
                            const foveal_context* context) {

@@ -126,6 +126,17 @@ Call call_from(const foveal_call* call) {
   return result;
 }
 
+Gradients gradients_from(const foveal_gradients* gradients) {
+  const foveal_gradients given = upgraded("foveal_gradients", gradients);
+  return {.out = tensor_from("out's gradient", given.out),
+          .lse = optional_tensor_from(given.lse),
+          .q = tensor_from("q's gradient", given.q),
+          .k = tensor_from("k's gradient", given.k),
+          .v = tensor_from("v's gradient", given.v),
+          .bias = optional_tensor_from(given.bias),
+          .sinks = optional_tensor_from(given.sinks)};
+}
+
 Append append_from(const foveal_append_call* call) {
   const foveal_append_call given = upgraded("foveal_append_call", call);
   Append result{

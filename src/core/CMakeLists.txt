@@ -10,6 +10,7 @@ target_sources(foveal_objects PRIVATE
   timer.cpp
   tensor.cpp
   validate.cpp
+  validate_backward.cpp
   validate_outputs.cpp
   value_range.cpp)
 target_compile_definitions(foveal_objects PRIVATE FOVEAL_VERSION="${PROJECT_VERSION}")

@@ -51,7 +51,7 @@ struct ProjectionBias {
 
 /// What a route computes. Every operation is over the rows, keys and scores that a `Problem`
 /// describes. One with further operands derives its problem from it, and its routes cast back.
-enum class Operation : uint8_t { attention };
+enum class Operation : uint8_t { attention, backward };
 
 struct Problem {
   Device device;

@@ -49,7 +49,8 @@ struct Route {
   /// Every variant worth measuring. The conformance suite runs them all.
   std::vector<Variant> (*variants)(const Problem&, const Context&) = nullptr;
   size_t (*workspace_bytes)(const Problem&, Variant, const Context&) = nullptr;
-  /// There is at least one query token. `workspace` is uninitialized and `kWorkspaceAlignment`ed.
+  /// There is at least one query token, unless it is a backward pass. `workspace` is uninitialized
+  /// and `kWorkspaceAlignment`ed.
   void (*launch)(const Problem&, Variant, std::byte* workspace, const Context&) = nullptr;
 
   /// `unavailable` loads a large library, so the planner asks it only if the route would win.

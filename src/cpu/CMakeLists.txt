@@ -1,8 +1,12 @@
-# Each file under isa/ compiles the kernels for one instruction set, and is empty on other CPUs.
-set(kernels isa/avx512.cpp isa/avx2.cpp isa/baseline.cpp)
+# Each of these compiles kernels for one instruction set, and is empty on other CPUs.
+set(kernels isa/avx512.cpp isa/avx2.cpp isa/baseline.cpp
+  backward/avx512.cpp backward/avx2.cpp backward/baseline.cpp)
 target_sources(foveal_objects PRIVATE
   ${kernels}
   backend.cpp
+  backward/job.cpp
+  backward/outputs.cpp
+  backward/route.cpp
   cancellation.cpp
   cost.cpp
   isa.cpp

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <utility>
 
+#include "cpu/backward/route.hpp"
 #include "cpu/launch.hpp"
 #include "cpu/prices.hpp"
 #include "cpu/rules.hpp"
@@ -161,6 +162,7 @@ std::span<const Route> routes() {
       RouteOf<Amx>::named("cpu.amx",
                           "prefill on AMX tiles, with f16 and f32 as exact sums of bf16"),
 #endif
+      backward::route(kEvidence),
   };
   return all;
 }

@@ -2,6 +2,7 @@ target_sources(foveal_objects PRIVATE
   append.cpp
   attention.cpp
   backends.cpp
+  backward.cpp
   convert.cpp
   devices.cpp
   doctor_records.cpp

@@ -78,6 +78,11 @@ std::string why_it_lost(const Offer& offer, const Offer& winner) {
                      winner.bid.seconds * 1e6);
 }
 
+/// Keys have gradients even if there is no query.
+bool writes_nothing(const Problem& p) {
+  return p.query_tokens() == 0 && p.operation != Operation::backward;
+}
+
 DeviceKind kind_named(std::string_view backend) {
   using enum DeviceKind;
   for (const DeviceKind kind : {cpu, cuda, hip, webgpu, metal}) {
@@ -249,13 +254,13 @@ Explanation Planner::explain() const {
 }
 
 size_t workspace_bytes(const Plan& plan, const Problem& problem, const Context& context) {
-  if (problem.query_tokens() == 0) return 0;
+  if (writes_nothing(problem)) return 0;
   const size_t bytes = Wrapped(*plan.route, problem).workspace_bytes(plan.variant, context);
   return bytes == 0 ? 0 : bytes + kWorkspaceAlignment;
 }
 
 void run(const Plan& plan, const Problem& problem, const Context& context) {
-  if (problem.query_tokens() == 0) return;
+  if (writes_nothing(problem)) return;
   const size_t bytes = workspace_bytes(plan, problem, context);
   Buffer owned;
   std::byte* memory = take_workspace(*plan.backend, bytes, problem.device, context, owned);

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <span>
 
 #include "core/fail.hpp"
@@ -12,20 +11,10 @@
 #include "core/masked.hpp"
 #include "core/read_biased.hpp"
 #include "core/validate.hpp"
+#include "reference/scores.hpp"
 
 namespace foveal {
 namespace {
-
-constexpr double kHidden = -std::numeric_limits<double>::infinity();
-
-double capped_score(const Problem& p, std::span<const double> q, std::span<const double> k) {
-  const double score = p.scale * std::inner_product(q.begin(), q.end(), k.begin(), 0.0);
-  return p.softcap == 0 ? score : p.softcap * std::tanh(score / p.softcap);
-}
-
-double mean_square(std::span<const double> x) {
-  return std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / static_cast<double>(x.size());
-}
 
 void undo_rotation(const OutRotation& r, Slot slot, std::vector<double>& out) {
   for (int pair = 0; pair < r.pairs; ++pair) {
@@ -36,16 +25,6 @@ void undo_rotation(const OutRotation& r, Slot slot, std::vector<double>& out) {
     x[0] = even * cos + x[1] * sin;
     x[1] = x[1] * cos - even * sin;
   }
-}
-
-double with_biases(double score, const Problem& p, const Sequence& s, int query, int head,
-                   int key) {
-  if (p.alibi) {
-    score -= p.alibi.number(head) * std::abs(static_cast<double>(s.q_start + query - key));
-  }
-  if (!p.bias) return score;
-  const double bias = p.bias.number(s.index, head, query, key);
-  return std::abs(bias) < kSwampingBias ? score + bias : static_cast<float>(score + bias);
 }
 
 void write(const Problem& p, Slot slot, int head, const ExactRow& row) {

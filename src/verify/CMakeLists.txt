@@ -1,5 +1,6 @@
 target_sources(foveal_objects PRIVATE
   accuracy.cpp
+  backward.cpp
   case.cpp
   doctor.cpp
   draw.cpp

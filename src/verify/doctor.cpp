@@ -37,8 +37,9 @@ std::vector<Case> rare_cases() {
 
 Checkup examine(const Route& route, Device device) {
   Checkup checkup{.device = device, .failures = {}};
+  const Examiner& examiner = examiners().at(route.operation);
   const auto goes_on_after = [&](const Case& c) {
-    const Outcome outcome = try_route(route, device, Sample(c), kEffort);
+    const Outcome outcome = try_route(route, device, examiner.sample(c), kEffort);
     if (!outcome.refusal) ++checkup.cases;
     if (!outcome.failure.empty()) checkup.failures.push_back(outcome.failure);
     checkup.error = std::max(checkup.error, outcome.error);

@@ -7,6 +7,7 @@
 
 #include "core/argument.hpp"
 #include "core/validate.hpp"
+#include "reference/scores.hpp"
 #include "verify/random.hpp"
 
 namespace foveal::verify {
@@ -16,11 +17,6 @@ constexpr int64_t kFewestRows = 16;
 /// Below these counts a mean is mostly chance, and only the bound on each row applies.
 constexpr int kRowsForMean = 8;
 constexpr int kElementsForMean = 256;
-/// What f32 itself loses of a score. It passes the contract's bound only for scores above 8.
-constexpr double kScoreRounding = 0x1p-22;
-/// What f32 loses in summing a dot product, even one whose terms cancel. It passes the contract's
-/// bound only for products above 2.
-constexpr double kProductRounding = 0x1p-20;
 /// Keeps that allowance under 1%, whatever the inputs are.
 constexpr double kLargestProduct = 4096;
 /// An fp8 q allows fp8 weights. An fp8 cache alone allows nothing.

@@ -18,6 +18,8 @@ struct Output {
 struct Results {
   Output out;
   Output lse;
+  /// Those that a backward pass writes, in the order of their fields.
+  std::vector<Output> gradients{};
 
   bool operator==(const Results&) const = default;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "foveal/backward.hpp"
 #include "verify/memory.hpp"
 #include "verify/random.hpp"
 
@@ -13,6 +14,8 @@ struct Sample {
   Case spec;
   Memory memory;
   Call call;
+  /// Only a sample for the backward pass has them.
+  std::optional<Gradients> gradients;
 };
 
 /// Fills q, k, v and the arrays that are indexed like them or like the scores.

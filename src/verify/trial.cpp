@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <mutex>
 
+#include "core/backward.hpp"
 #include "core/operands.hpp"
 #include "core/validate.hpp"
 #include "foveal/error.hpp"
+#include "verify/backward.hpp"
 
 namespace foveal::verify {
 namespace {
@@ -19,7 +21,7 @@ struct Runs {
 };
 
 /// First in a workspace of poison, then in whatever that run left there.
-Runs runs_of(const Plan& plan, const Problem& p, const Placement& placed, const Call& host,
+Runs runs_of(const Plan& plan, const Problem& p, const Placement& placed, const Sample& sample,
              const std::function<void(Variant)>& on_turn, Depth depth) {
   // This workspace is aligned already, so the slack for aligning it goes to the guard bytes.
   const size_t bytes =
@@ -36,7 +38,12 @@ Runs runs_of(const Plan& plan, const Problem& p, const Placement& placed, const 
   context.workspace = {workspace.get(), poison.size()};
   const auto results = [&] {
     run(plan, p, context);
-    return placed.collect(host);
+    Results collected = placed.collect(sample.call);
+    if (!sample.gradients) return collected;
+    for_each_written(*sample.gradients, [&](std::string_view /*name*/, const Tensor& gradient) {
+      collected.gradients.push_back(placed.collect(gradient));
+    });
+    return collected;
   };
   Runs runs;
   runs.first = results();
@@ -48,20 +55,32 @@ Runs runs_of(const Plan& plan, const Problem& p, const Placement& placed, const 
 
 }  // namespace
 
+Call placed_call(Call call, const Place& place) {
+  for_each_input(call, [&](std::string_view /*name*/, Tensor& input) { input = place(input); });
+  for_each_output(call, [&](Tensor& output) { output = place(output); });
+  return call;
+}
+
 std::map<Operation, Examiner>& examiners() {
   static std::map<Operation, Examiner> all{
       {Operation::attention,
-       {[](const Call& call) { return std::make_shared<const Problem>(validate(call)); },
-        [](const Call& host, int64_t effort) { return std::function(Judge(host, effort)); }}}};
+       {[](const Sample& sample, const Place& place) {
+          return std::make_shared<const Problem>(validate(placed_call(sample.call, place)));
+        },
+        [](const Sample& sample, int64_t effort) {
+          return std::function(Judge(sample.call, effort));
+        }}},
+      {Operation::backward, backward_examiner()}};
   return all;
 }
 
 Refusal refusal_of(const Route& route, Device device, const Sample& sample) {
   // Routes judge addresses only by their alignment, which placing keeps.
-  Call call = sample.call;
-  for_each_input(call, [&](std::string_view /*name*/, Tensor& input) { input.device = device; });
-  for_each_output(call, [&](Tensor& output) { output.device = device; });
-  return refusal(route, *examiners().at(route.operation).pose(call));
+  const auto posed = examiners().at(route.operation).pose(sample, [&](Tensor array) {
+    array.device = device;
+    return array;
+  });
+  return posed ? refusal(route, *posed) : "it computes another operation";
 }
 
 std::vector<Variant> variants_of(const Route& route, const Problem& problem, Depth depth) {
@@ -81,17 +100,17 @@ Outcome try_route(const Route& route, Device device, const Sample& sample, int64
   outcome.refusal = refusal_of(route, device, sample);
   if (outcome.refusal) return outcome;
   const Examiner& examiner = examiners().at(route.operation);
-  const auto judge = examiner.judge(sample.call, effort);
+  const auto judge = examiner.judge(sample, effort);
   std::string verdicts;
   std::string details;
   try {
     const Placement placed(sample.memory, device);
-    const std::shared_ptr<const Problem> posed = examiner.pose(placed(sample.call));
+    const std::shared_ptr<const Problem> posed = examiner.pose(sample, std::cref(placed));
     const Problem& problem = *posed;
     for (const Variant variant : variants_of(route, problem, depth)) {
       verdicts += fmt::format(" ({},{})", variant.tile, variant.splits);
       const Plan plan{&backend_for(device.kind), &route, variant};
-      const Runs runs = runs_of(plan, problem, placed, sample.call, on_turn, depth);
+      const Runs runs = runs_of(plan, problem, placed, sample, on_turn, depth);
       Finding finding = judge(runs.first);
       if (runs.second && runs.second != runs.first)
         finding.failure += "\n  a second run gave other bits";

@@ -26,13 +26,21 @@ enum class Depth {
   brief,
 };
 
+/// Gives an array of a sample as it is on a device.
+using Place = std::function<Tensor(Tensor)>;
+
 /// All that the suite and `foveal doctor` have to know of an operation.
 struct Examiner {
-  /// Its problem on a sample's arrays, wherever those are placed.
-  std::shared_ptr<const Problem> (*pose)(const Call&);
+  /// Its problem on a sample's arrays, wherever those are placed. Null if the sample lacks some.
+  std::shared_ptr<const Problem> (*pose)(const Sample&, const Place&);
   /// What judges its results for a sample.
-  std::function<Finding(const Results&)> (*judge)(const Call& host, int64_t effort);
+  std::function<Finding(const Results&)> (*judge)(const Sample&, int64_t effort);
+  /// Its sample for a case of attention.
+  Sample (*sample)(const Case&) = [](const Case& c) { return Sample(c); };
 };
+
+/// The call with each of its arrays placed.
+Call placed_call(Call call, const Place& place);
 
 std::map<Operation, Examiner>& examiners();
 

@@ -42,10 +42,12 @@ Case with_narrow_heads(Case c) {
 
 }  // namespace
 
-std::vector<Target> every_route() {
+std::vector<Target> every_route(Operation operation) {
   std::vector<Target> all;
   for (const Backend* backend : backends()) {
-    for (const Route& route : backend->routes()) all.push_back({backend, &route});
+    for (const Route& route : backend->routes()) {
+      if (route.operation == operation) all.push_back({backend, &route});
+    }
   }
   return all;
 }
@@ -180,7 +182,7 @@ void Routes::check_all(const Cases& cases, const Edit& edit) {
       if (trace) fmt::print(stderr, "{}\n", line);
       Outcome outcome;
       try {
-        Sample sample(c);
+        Sample sample = examiners().at(route().operation).sample(c);
         if (edit) edit(sample);
         const auto on_turn = [&](Variant variant) {
           announce(fmt::format("{}, variant ({},{})", line, variant.tile, variant.splits));

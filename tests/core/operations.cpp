@@ -93,10 +93,11 @@ TEST_F(Operations, EachHasItsOwnTunedWinners) {
 TEST_F(Operations, TheDoctorJudgesEachByItsOwnReference) {
   if (FOVEAL_SANITIZE) GTEST_SKIP() << "it draws hundreds of cases";
   examiners()[kCounting] = {
-      [](const Call& call) -> std::shared_ptr<const Problem> {
-        return std::make_shared<Counting>(call);
+      [](const Sample& sample, const Place& place) -> std::shared_ptr<const Problem> {
+        return std::make_shared<Counting>(placed_call(sample.call, place));
       },
-      [](const Call& host, int64_t /*effort*/) -> std::function<Finding(const Results&)> {
+      [](const Sample& sample, int64_t /*effort*/) -> std::function<Finding(const Results&)> {
+        const Call& host = sample.call;
         return [&host, right = kWeight * validate(host).max_keys](const Results& results) {
           const auto* count = static_cast<const std::byte*>(results.lse.view(*host.lse).data);
           return Finding{load<float>(count) == right ? "" : " miscounted"};

@@ -102,7 +102,9 @@ TEST_F(Planning, ExplainsWithoutAnOutputAndCoversEveryRouteOfTheDevice) {
   const Explanation explanation = explain(sample.call);
   EXPECT_THAT(explanation.verdicts,
               testing::Contains(testing::FieldsAre(explanation.route, testing::_, true, "")));
-  EXPECT_EQ(explanation.verdicts.size(), backend_for(DeviceKind::cpu).routes().size());
+  EXPECT_EQ(std::ssize(explanation.verdicts),
+            std::ranges::count(backend_for(DeviceKind::cpu).routes(), Operation::attention,
+                               &Route::operation));
 }
 
 TEST(RouteList, NamesAreDistinctAndStartWithTheBackEnd) {

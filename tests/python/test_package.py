@@ -33,6 +33,7 @@ def test_explain_covers_the_routes_of_the_device():
     assert cpu.device == explanation.device == "cpu"
     assert explanation.route in cpu.routes
     listed = [route.name for route in foveal.routes() if route.name.startswith("cpu.")]
+    listed.remove("cpu.backward")
     assert [verdict.route for verdict in explanation.verdicts] == listed
     for verdict in explanation.verdicts:
         assert (verdict.reason == "") == (verdict.route == explanation.route)

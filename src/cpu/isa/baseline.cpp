@@ -1,14 +1,5 @@
-// What every CPU of the architecture has.
-#include <hwy/detect_compiler_arch.h>
-
-#if HWY_ARCH_X86_64
-#define HWY_BASELINE_TARGETS HWY_SSSE3
-#elif HWY_ARCH_ARM_A64
-#define HWY_BASELINE_TARGETS HWY_NEON
-#else
-#define HWY_BROKEN_EMU128 0
-#define HWY_BASELINE_TARGETS HWY_EMU128
-#endif
+#include "cpu/isa/baseline.hpp"
+// The line above comes first.
 #include "cpu/kernels/all.hpp"
 
 const foveal::cpu::Kernels foveal::cpu::kBaselineKernels = HWY_NAMESPACE::kKernels;

@@ -1,0 +1,8 @@
+#include <hwy/detect_compiler_arch.h>
+
+#if HWY_ARCH_X86_64
+#define HWY_BASELINE_TARGETS HWY_AVX2
+#include "cpu/backward/kernel.hpp"
+
+const foveal::cpu::backward::Kernel foveal::cpu::backward::kAvx2Kernel = HWY_NAMESPACE::run_region;
+#endif
