@@ -24,6 +24,8 @@ class Operands:
     k: Array
     v: Array
     options: dict[str, Any] = field(default_factory=dict)
+    #: In a row that trains, the gradient of the output.
+    d_out: Array = None
 
 
 def stored(operand: Array) -> Array:
@@ -63,7 +65,8 @@ def random_operands(w: Workload, rig: Rig) -> Operands:
         v = _as_cache(w, rig.normal((*kv_rows, w.hkv, w.dv), w.dtype, seed=2), rig)
     if w.fp8_q:
         q = foveal.quantize(q, "fp8", per="head")
-    return Operands(q, k, v, _options(w, rig, q_rows, indices))
+    d_out = rig.normal((*q_rows, w.h, w.dv), w.dtype, seed=5) if w.train else None
+    return Operands(q, k, v, _options(w, rig, q_rows, indices), d_out)
 
 
 def working_set(w: Workload, rig: Rig) -> list[Operands]:
@@ -74,7 +77,8 @@ def working_set(w: Workload, rig: Rig) -> list[Operands]:
         k = map_arrays(rig.copy, first.k)
         v = _values_in(w, k) if w.kv_shared else map_arrays(rig.copy, first.v)
         dense = {name: rig.copy(x) for name, x in first.options.items() if name in ("bias", "mask")}
-        return Operands(map_arrays(rig.copy, first.q), k, v, first.options | dense)
+        q, d_out = map_arrays(rig.copy, (first.q, first.d_out))
+        return Operands(q, k, v, first.options | dense, d_out)
 
     # With a window or listed keys a call reads a small part of its arrays. Then they are what has
     # to exceed the working set, except that a few copies are always allowed.

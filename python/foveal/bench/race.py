@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from foveal import UnsupportedError
+from foveal.bench import training
 from foveal.bench.check import Check
 from foveal.bench.contender import Contender, DeclinedError, enter_foveal
 from foveal.bench.operands import Operands, working_set
@@ -33,16 +34,21 @@ class Case:
         return working_set(self.workload, self.rig)
 
     @cached_property
-    def check(self) -> Check:
+    def check(self) -> Check | training.TrainingCheck:
         first = self.sets[0]
         options = first.options | {"out_format": self.workload.out_format}
-        return Check(replace(first, options=options), SAMPLED_ROWS, self.rig.download)
+        check = Check(replace(first, options=options), SAMPLED_ROWS, self.rig.download)
+        if self.workload.train:
+            return training.TrainingCheck(self.workload, first, check, self.rig)
+        return check
 
 
 def contenders_on(w: Workload, peers: Sequence[str]) -> list[str]:
     """Where a row quantizes or promises invariance, what that gains or costs counts too."""
     if w.topk or w.sinks or w.out_rotary or w.out_format:
         peers = []
+    if w.train:
+        peers = [name for name in peers if peer_named(name).trains]
     if w == w.plain():
         return ["foveal", *peers]
     able = [] if w.batch_invariant else [n for n in peers if w.cache in peer_named(n).caches]
@@ -55,7 +61,7 @@ def race_row(
     rig = open_rig(backend)
     rig.release()
     case = Case(w, rig)
-    own: Contender = partial(enter_foveal, route=route)
+    own: Contender = partial(training.enter if w.train else enter_foveal, route=route)
     if w.sdpa and route is None and backend != "webgpu":
         from foveal.bench import drop_in  # Only these rows need PyTorch.
 

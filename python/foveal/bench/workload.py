@@ -70,6 +70,7 @@ class Workload:
     span: int | None = None
     q_gain: int | None = None
     rising: bool = False
+    train: bool = False
 
     @property
     def name(self) -> str:
@@ -133,7 +134,8 @@ class Workload:
         return lengths
 
     def flops(self) -> int:
-        """Two matrix products over the query-key pairs that are left unmasked."""
+        """Two matrix products over the query-key pairs that are left unmasked, and five more
+        for a backward pass."""
         queries, keys = self.query_lengths(), self.key_lengths()
         pairs = visible_pairs(queries, keys, keys - queries, self.causal, self.window)
         if self.topk:
@@ -143,10 +145,11 @@ class Workload:
         elif self.tree:
             depths = int(np.frexp(np.arange(1, self.sq + 1))[1].sum())
             pairs = int((keys - self.sq).sum()) * self.sq + self.b * depths
-        return 2 * (self.d + self.dv) * self.h * pairs
+        return (7 if self.train else 2) * (self.d + self.dv) * self.h * pairs
 
     def traffic(self) -> int:
-        """Bytes, with each input read once and the output written once."""
+        """Bytes, with each input read once and the output written once. A backward pass reads
+        them again, and has a gradient for each."""
         size = DTYPES[self.dtype].itemsize
         cached = CACHE_FORMATS[self.cache] if self.cache else Format(1, size)
         written = OUT_FORMATS[self.out_format] if self.out_format else Format(1, size)
@@ -162,7 +165,7 @@ class Workload:
         cache = (int(keys.sum()) - shared) * self.hkv * key_bytes
         bias = prod(self.bias_shape()[:3]) * self.sk * size if self.bias else 0
         mask = self.masks * self.sq * self.sk if self.pattern or self.tree else 0
-        return int(rows + cache) + bias + mask
+        return (int(rows + cache) + bias + mask) * (3 if self.train else 1)
 
     def held_bytes(self) -> int:
         """What the row's arrays take before they are quantized, read or not."""

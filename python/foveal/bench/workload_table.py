@@ -20,7 +20,7 @@ _LIMITS |= dict.fromkeys(("sq", "sk", "window", "prompt", "page", "topk", "out_r
 _LIMITS |= dict.fromkeys(("prefix", "prefixes", "span"), _LENGTH)
 _SWITCHES = (
     *("causal", "kv_shared", "ragged", "fp8_q", "batch_invariant"),
-    *("engine", "heads_first", "tree", "sinks", "sdpa", "rising"),
+    *("engine", "heads_first", "tree", "sinks", "sdpa", "rising", "train"),
 )
 _CHOICES = {
     "dtype": list(DTYPES),
@@ -37,6 +37,10 @@ _EXCLUDES = {
     "tree": ("window", "prompt"),
     "rising": _NOT_DENSE,
     "pattern": (*_NOT_DENSE, "causal", "window", "bias"),
+    "train": (
+        *(*_NOT_DENSE, "pattern", "sdpa", "kv_shared", "topk", "batch_invariant"),
+        *("cache", "fp8_q", "out_rotary", "out_format"),
+    ),
     "sdpa": (
         *(*_NOT_DENSE, "causal", "window", "sinks", "topk", "batch_invariant"),
         *("cache", "fp8_q", "out_rotary", "out_format"),

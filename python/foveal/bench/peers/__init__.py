@@ -30,6 +30,8 @@ class Peer:
     library_variable: str | None = None
     #: The distribution that it needs, where several install the same module.
     build: str | None = None
+    #: It takes the rows with a backward pass.
+    trains: bool = False
 
     def missing(self) -> list[str]:
         """What has to be installed or set before it can run."""
@@ -48,7 +50,7 @@ class Peer:
 def _sdpa(name: str, backend: str, kernel: str | None) -> list[Peer]:
     peer = partial(Peer, backend=backend, adapter="sdpa")
     return [
-        peer(name, arguments={"kernel": kernel, "fold": False}),
+        peer(name, arguments={"kernel": kernel, "fold": False}, trains=True),
         peer(f"{name}-fold", arguments={"kernel": kernel, "fold": True}),
     ]
 

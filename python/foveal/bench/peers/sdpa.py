@@ -11,7 +11,15 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from foveal.bench.contender import DeclinedError, Entry
 from foveal.bench.operands import Operands
-from foveal.bench.peers.torch_inputs import HeadMajor, additive_masks, head_major, restore
+from foveal.bench.peers.torch_inputs import (
+    HeadMajor,
+    additive_masks,
+    as_tensor,
+    head_major,
+    restore,
+    tokens_first,
+)
+from foveal.bench.rig import Array
 from foveal.bench.timing import Call
 from foveal.bench.workload import Workload
 
@@ -26,13 +34,32 @@ def enter(w: Workload, sets: Sequence[Operands], kernel: str | None, fold: bool)
         raise DeclinedError("folding would turn a prompt's structure into a dense mask")
     inputs = [head_major(w, call) for call in sets]
     attend = partial(_attend_on, kernel) if kernel else scaled_dot_product_attention
-    calls: list[Call] = []
+    calls: list[partial[Any]] = []
     for (q, k, v, _), masking in zip(inputs, _masking(w, inputs, kernel, fold), strict=True):
         rows = q.view(w.b, w.hkv, -1, w.d) if fold else q
         calls.append(partial(attend, rows, k, v, enable_gqa=rows.shape[1] != w.hkv, **masking))
+    if w.train:
+        calls = [_training_step(w, call, s) for call, s in zip(calls, sets, strict=True)]
     if kernel:
         _decline_if_refused(calls[0])
-    return Entry(calls, partial(restore, w, sets[0].q))
+    return Entry(calls, partial(_restore_step if w.train else restore, w, sets[0].q))
+
+
+def _training_step(w: Workload, forward: partial[Any], call: Operands) -> partial[Any]:
+    learned = [*forward.args[-3:], *([forward.keywords["attn_mask"]] if w.bias else [])]
+    d_out = as_tensor(call.d_out).transpose(1, 2).contiguous()
+    return partial(_forward_and_backward, forward, [x.requires_grad_() for x in learned], d_out)
+
+
+def _forward_and_backward(
+    forward: Call, learned: list[torch.Tensor], d_out: torch.Tensor
+) -> list[torch.Tensor]:
+    out = forward()
+    return [out.detach(), *torch.autograd.grad(out, learned, d_out)[:3]]
+
+
+def _restore_step(w: Workload, like: Array, results: list[torch.Tensor]) -> list[Array]:
+    return [tokens_first(like, x) for x in results]
 
 
 def _masking(

@@ -44,8 +44,12 @@ def head_major(w: Workload, call: Operands) -> HeadMajor:
 
 def restore(w: Workload, like: Array, out: torch.Tensor) -> Array:
     """From `[b, h, sq, dv]`, folded or not, to Foveal's layout and the kind of array `like`."""
-    out = out.reshape(w.b, w.h, w.sq, w.dv).transpose(1, 2)
-    return out if isinstance(like, torch.Tensor) else out.float().numpy()
+    return tokens_first(like, out.reshape(w.b, w.h, w.sq, w.dv))
+
+
+def tokens_first(like: Array, x: torch.Tensor) -> Array:
+    x = x.transpose(1, 2)
+    return x if isinstance(like, torch.Tensor) else x.float().numpy()
 
 
 def additive_masks(w: Workload, sets: list[HeadMajor], group: int) -> list[torch.Tensor | None]:
