@@ -8,7 +8,9 @@ from torch import Tensor
 
 import foveal
 from foveal import Quantized
-from foveal._operators import Options, _needs_dispatcher, _register, _require_grad, refuse_tangents
+from foveal._autograd import refused_gradient
+from foveal._operators import Options, _needs_dispatcher, _require_grad, refuse_tangents
+from foveal._torch_library import register
 
 #: Scales that all tokens share are only read. A compiler may copy what an operator writes, and
 #: Foveal knows the scales that it fitted by their address.
@@ -130,14 +132,14 @@ def _no_result(*arguments: Any) -> None:
     """The shapes of an operator that only writes to its arguments."""
 
 
-_register(
+register(
     "foveal::append",
     f"({_CACHES}, Tensor k, Tensor? v, {_APPEND_OPTIONS}, {_PLANNED_OPTIONS}) -> ()",
     _append_operator,
     _no_result,
 )
 for _function in foveal.copy_pages, foveal.move_tokens:
-    _register(
+    register(
         f"foveal::{_function.__name__}",
         f"({_CACHES}, Tensor sources, Tensor destinations) -> ()",
         _move_operator(_function),
@@ -150,32 +152,19 @@ def _without_gradient(x: Tensor, sources: list[Tensor]) -> Tensor:
 
 
 def _refuse_gradient(ctx: Any, incoming: Tensor) -> tuple[None, list[Tensor]]:
-    return None, [torch.ops.foveal.no_cache_gradient(incoming, shape) for shape in ctx.shapes]
+    what = "through a cache that is appended to: train with flash_attn_func, or use torch.no_grad()"
+    return None, [refused_gradient(incoming, shape, what) for shape in ctx.shapes]
 
 
 def _remember_shapes(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.shapes = [x.shape for x in inputs[1]]
 
 
-def _no_cache_gradient(incoming: Tensor, shape: list[int]) -> Tensor:
-    """An operator, so that a compiler can trace the backward pass and only running it fails."""
-    raise NotImplementedError(
-        "Foveal has no backward pass through a cache that it appends to: train with "
-        "flash_attn_func, or use torch.no_grad()"
-    )
-
-
-_register(
+register(
     "foveal::without_gradient",
     "(Tensor x, Tensor[] sources) -> Tensor",
     _without_gradient,
     _without_gradient,
-)
-_register(
-    "foveal::no_cache_gradient",
-    "(Tensor incoming, SymInt[] shape) -> Tensor",
-    _no_cache_gradient,
-    lambda incoming, shape: incoming.new_empty(shape),
 )
 torch.library.register_autograd(
     "foveal::without_gradient", _refuse_gradient, setup_context=_remember_shapes

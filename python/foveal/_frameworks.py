@@ -110,7 +110,7 @@ class PyTorch(Adapter):
     def admit(self, name: str, array: Array) -> Array:
         if array.requires_grad and self.torch.is_grad_enabled():
             raise ValueError(
-                f"{name} requires grad, but Foveal has no backward pass: "
+                f"{name} requires grad, but this function records no gradients: use foveal.torch, "
                 "detach it, or call under torch.no_grad()"
             )
         return array.resolve_neg() if array.is_neg() else array

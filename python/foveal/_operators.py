@@ -1,8 +1,6 @@
 """Foveal's entries in PyTorch's dispatcher. They are registered from Python and reach the library
 through DLPack, so one build serves every version of PyTorch."""
 
-import ctypes
-import functools
 import math
 from typing import Any, Sequence, cast  # noqa: UP035  (older schemas are inferred from this one only)
 
@@ -11,17 +9,16 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 import foveal
-from foveal import Quantized, _core, _schema
+from foveal import Quantized, _autograd, _schema
 from foveal._schema import Options as Options
+from foveal._torch_library import register, with_threads
 
 _HALVES = (torch.float16, torch.bfloat16)
 
 
 def refuse_dropout(name: str, probability: float) -> None:
     if probability != 0:
-        raise NotImplementedError(
-            f"{name} is {probability}, expected 0: Foveal is for inference, and has no dropout"
-        )
+        raise NotImplementedError(f"{name} is {probability}, expected 0: Foveal has no dropout")
 
 
 def split_mask(attn_mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
@@ -52,8 +49,10 @@ def attend(q: Any, k: Any, v: Any, options: Options, heads_first: bool = False) 
         global_scale = given.get("out_global_scale", fitted if format == "nvfp4" else None)
         out = Quantized(data, format, scales, global_scale)
     else:
+        if torch.is_grad_enabled() and _require_grad(*given.values()):
+            given["return_lse"] = True  # For the backward pass.
         out, lse = torch.ops.foveal.attention(heads_first=heads_first, **given)
-    return (out, lse) if given.get("return_lse") else out
+    return (out, lse) if options.get("return_lse") else out
 
 
 def _stored(x: Any) -> Any:
@@ -98,23 +97,13 @@ def _require_grad(*inputs: Any) -> bool:
 def refuse_tangents(*inputs: Any) -> None:
     """An operator's tangents would be dropped, and read as zeros."""
     if any(forward_ad.unpack_dual(x).tangent is not None for x in _tensors_in(inputs)):
-        raise NotImplementedError("Foveal has no forward-mode derivative: it is for inference")
+        raise NotImplementedError("Foveal has no forward-mode derivative: use a backward pass")
 
 
 def _compute(q: Any, k: Any, v: Any, options: Options, heads_first: bool) -> Any:
     if heads_first:
         options = {**options, "out": _empty_result(q, v, heads_first)}
-    if (q.data if type(q) is Quantized else q).is_cpu:
-        options = {**options, "_threads": _pytorch_threads(torch.get_num_threads())}
-    return foveal.attention(q, k, v, **options)
-
-
-@functools.cache
-def _pytorch_threads(count: int) -> _core.OpenMpPool | None:
-    """None, which is Foveal's own pool, for a PyTorch without OpenMP."""
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    address = ctypes.cast(parallel, ctypes.c_void_p).value if parallel else None
-    return _core.OpenMpPool(address, count) if address else None
+    return foveal.attention(q, k, v, **with_threads(options, _stored(q)))
 
 
 def _run(arguments: tuple[Any, ...], **more: Any) -> tuple[Any, Tensor]:
@@ -200,43 +189,16 @@ def _autocast_attention(*arguments: Any) -> Any:
     return (out if dtype == result_dtype else out.to(result_dtype)), lse
 
 
-@torch.library.custom_op("foveal::no_gradient", mutates_args=())  # type: ignore[untyped-decorator]
-def _no_gradient(incoming: Tensor, shape: Sequence[int]) -> Tensor:
-    """An operator, so that a compiler can trace the backward pass and only running it fails."""
-    raise NotImplementedError(
-        "Foveal has no backward pass: it is for inference, so train with another attention"
-    )
-
-
-def _remember_shapes(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.shapes = [x.shape if isinstance(x, Tensor) else None for x in inputs]
-
-
-def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-    incoming = next(x for x in gradients if x is not None and x.is_floating_point())
-    return tuple(
-        _no_gradient(incoming, shape) if needed else None
-        for needed, shape in zip(ctx.needs_input_grad, ctx.shapes, strict=False)
-    )
-
-
-def _register(name: str, schema: str, compute: Any, shapes: Any) -> None:
-    """Piece by piece, since the checks that `custom_op` adds cost more than a small call."""
-    torch.library.define(name, schema, tags=torch.Tag.pt2_compliant_tag)
-    torch.library.impl(name, "default", compute)
-    torch.library.register_fake(name, shapes)
-
-
-_register(
+register(
     "foveal::attention", f"({_schema.ARGUMENTS}) -> (Tensor, Tensor)", _attention, _attention_shapes
 )
-_register(
+register(
     "foveal::quantized_attention",
     f"({_schema.ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
     _quantized_attention,
     _quantized_shapes,
 )
-_register(
+register(
     "foveal::attention_into",
     "(Tensor(a!) into, str? into_format, Tensor(b!)? into_scales, Tensor? into_global_scale, "
     f"{_schema.ARGUMENTS}) -> Tensor",
@@ -244,6 +206,7 @@ _register(
     lambda *arguments: _attention_shapes(*arguments[4:])[1],
 )
 torch.library.impl("foveal::attention", ("AutocastCPU", "AutocastCUDA"), _autocast_attention)
-for _name in "foveal::attention", "foveal::quantized_attention":
-    torch.library.register_autograd(_name, _backward, setup_context=_remember_shapes)
-_no_gradient.register_fake(lambda incoming, shape: incoming.new_empty(shape))
+torch.library.register_autograd(
+    "foveal::attention", _autograd.differentiate_call, setup_context=_autograd.save_call
+)
+_autograd.refuse_backward("foveal::quantized_attention", "with out_format")

@@ -181,5 +181,6 @@ def _refuse_gradients(**inputs: Any) -> None:
     for name, x in inputs.items():
         if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
             raise NotImplementedError(
-                f"{name} requires grad, but Foveal has no backward pass: call under torch.no_grad()"
+                f"{name} requires grad, but there is no backward pass across ranks: "
+                "call under torch.no_grad()"
             )

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import torch
@@ -10,9 +10,16 @@ from torch import Tensor
 
 import foveal
 from foveal import _cache_operators
-from foveal._operators import attend, refuse_dropout, split_mask
+from foveal._operators import attend, refuse_dropout, refuse_tangents, split_mask
 
-__all__ = ["append", "attention", "copy_pages", "move_tokens", "scaled_dot_product_attention"]
+__all__ = [
+    "append",
+    "attention",
+    "copy_pages",
+    "merge",
+    "move_tokens",
+    "scaled_dot_product_attention",
+]
 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -29,8 +36,16 @@ def _typed_as(model: _Function) -> Callable[[Any], _Function]:
 @_typed_as(foveal.attention)
 def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
     """`foveal.attention`, with the same layout and options, as an operator that PyTorch can
-    compile, export and autocast."""
+    differentiate, compile, export and autocast."""
     return attend(q, k, v, options)
+
+
+def merge(outs: Iterable[Tensor], lses: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    """`foveal.merge` as an operator that PyTorch can differentiate and compile."""
+    outs, lses = list(outs), list(lses)
+    refuse_tangents(outs, lses)
+    out, lse = torch.ops.foveal.merge(outs, lses)
+    return out, lse
 
 
 @_typed_as(foveal.append)
@@ -59,7 +74,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, without dropout or a backward pass.
+    """`torch.nn.functional.scaled_dot_product_attention`, without dropout.
 
     Args:
         query: [..., h, sq, d]. The axes before the last two broadcast among query, key and value.

@@ -142,9 +142,6 @@ def test_opcheck(device):
     torch.library.opcheck(operator, (q, k, v))
     torch.library.opcheck(operator, (q, k, v[..., :8]), {"heads_first": True, "q_start": 0})
     torch.library.opcheck(operator, (q, k, v), {"kv_lengths": lengths, "return_lse": True})
-    # The checks that are left out here would run the backward pass.
-    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    torch.library.opcheck(operator, (q.requires_grad_(), k, v), test_utils=checks)
 
 
 @on_each_device
@@ -257,20 +254,6 @@ def test_a_tensor_that_is_not_written_keeps_its_version():
         foveal.attention(q, k, v, out=out, window=0)
     foveal.attention(q, k, v)
     assert [x._version for x in (q, k, v, out)] == [0] * 4
-
-
-@on_each_device
-@pytest.mark.parametrize("wanted", range(4), ids=["q", "k", "v", "bias"])
-@pytest.mark.parametrize("is_compiled", [False, True])
-def test_forward_works_and_backward_raises(device, wanted, is_compiled):
-    inputs = [*qkv(device=device), randn(5, 9, device=device)]
-    expected = foveal.attention(*inputs[:3], bias=inputs[3])
-    inputs[wanted].requires_grad_()
-    out = (compiled(attention, device) if is_compiled else attention)(*inputs[:3], bias=inputs[3])
-    torch.testing.assert_close(out, expected)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        out.sum().backward()
-    assert inputs[wanted].grad is None
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

@@ -9,6 +9,7 @@ import re
 import threading
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import Cache
 from transformers.generation.continuous_batching import PagedAttentionCache
@@ -73,6 +74,35 @@ def _mixes_tokens(model: Any) -> bool:
     return any(re.search("linear|mamba|conv|hybrid|recurrent", str(kind)) for kind in kinds)
 
 
+class _Checkpoint:
+    """Gradient checkpointing runs a layer again after the model's call has ended. This lets that
+    run see the same sequences."""
+
+    def __init__(self, checkpoint: Any) -> None:
+        self.checkpoint = checkpoint
+
+    def __call__(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        calls = _running.calls
+
+        def within_calls(*inputs: Any, **options: Any) -> Any:
+            outer, _running.calls = _running.calls, calls
+            try:
+                return layer(*inputs, **options)
+            finally:
+                _running.calls = outer
+
+        # A compiled backward pass runs the layer's graph, and not its code.
+        is_compiled = torch.compiler.is_compiling()
+        return self.checkpoint(layer if is_compiled else within_calls, *args, **kwargs)
+
+
+def _extend_to_checkpoints(model: Any) -> None:
+    for module in model.modules():
+        checkpoint = getattr(module, "_gradient_checkpointing_func", None)
+        if checkpoint is not None and not isinstance(checkpoint, _Checkpoint):
+            module._gradient_checkpointing_func = _Checkpoint(checkpoint)
+
+
 class _Watcher:
     def __init__(self, model: Any, names: tuple[str, ...]) -> None:
         self.names, self.mixes_tokens = names, _mixes_tokens(model)
@@ -96,6 +126,8 @@ class _Watcher:
         if sequences.offsets is None and _has_cached_tokens(given):
             sequences.refuse(model, "cached tokens, which could belong to any of them")
         sequences.has_cross_attention = any(given.get(name) is not None for name in _OTHER_STATES)
+        if model.training and not torch.compiler.is_compiling():
+            _extend_to_checkpoints(model)
         _running.calls += (_Call(model, config, marks, sequences),)
 
     def leave(self, model: Any, args: Any, output: Any) -> None:

@@ -1,0 +1,80 @@
+"""Small models give the parameter gradients of their eager attention."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from model_support import recorded_calls
+from tiny_models import COMMON, TOKENS, batch, tiny
+
+ENCODERS = {
+    "bert": (
+        transformers.AutoModelForMaskedLM,
+        {**COMMON, "attention_probs_dropout_prob": 0.0, "hidden_dropout_prob": 0.0},
+    ),
+    "t5": (
+        transformers.AutoModelForSeq2SeqLM,
+        {
+            "vocab_size": 64,
+            "d_model": 32,
+            "d_kv": 8,
+            "d_ff": 32,
+            "num_layers": 2,
+            "num_heads": 4,
+            "dropout_rate": 0.0,
+            "decoder_start_token_id": 0,
+        },
+    ),
+}
+
+
+def trainable(name, attention):
+    if name not in ENCODERS:
+        model = copy.deepcopy(tiny(name, "cpu"))
+        model.set_attn_implementation(attention)
+        return model.train()
+    torch.manual_seed(0)
+    kind, sizes = ENCODERS[name]
+    config = transformers.AutoConfig.for_model(name, **sizes)
+    return kind.from_config(config, attn_implementation=attention).train()
+
+
+def gradients_of(model, loss):
+    loss.backward()
+    return {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+
+
+def assert_gradients_match(ours, eager):
+    assert ours.keys() == eager.keys()
+    # Some are 0 but for rounding, such as that of a key's bias.
+    noise = 1e-6 * max(x.norm() for x in eager.values())
+    for name, expected in eager.items():
+        assert (ours[name] - expected).norm() <= 1e-4 * expected.norm() + noise, name
+
+
+@pytest.mark.parametrize("name", ["bert", "t5", "gpt_oss", "gemma2", "gemma4_text"])
+def test_a_padded_batch(name):
+    inputs = batch("right", "cpu")
+    labels = inputs["input_ids"].where(inputs["attention_mask"].bool(), -100)
+    ours, eager = trainable(name, "foveal"), trainable(name, "eager")
+    with recorded_calls() as calls:
+        loss = ours(**inputs, labels=labels).loss
+    assert calls
+    assert_gradients_match(
+        gradients_of(ours, loss), gradients_of(eager, eager(**inputs, labels=labels).loss)
+    )
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_packed_sequences_under_gradient_checkpointing(name, is_reentrant):
+    ours, eager = trainable(name, "foveal"), trainable(name, "eager")
+    ours.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    tokens, lengths = batch("none", "cpu")["input_ids"][:1], [8, TOKENS - 8]
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    packed = ours(tokens, position_ids=positions, use_cache=False).logits
+    apart = torch.cat([eager(part).logits for part in tokens.split(lengths, 1)], 1)
+    assert_gradients_match(
+        gradients_of(ours, packed.square().mean()), gradients_of(eager, apart.square().mean())
+    )

@@ -1,0 +1,209 @@
+"""Gradients through foveal.torch and foveal.flash_attn, against plain PyTorch in float64."""
+
+import pytest
+from torch_support import compiled, ints, needs_gpu, qkv, randn, torch
+
+import foveal
+from foveal import flash_attn
+from foveal.torch import attention, merge, scaled_dot_product_attention
+
+
+def plain(q, k, v, bias=None, sinks=None, *, causal=False, window=None, softcap=None):
+    """`(out, lse)` in the inputs' own precision."""
+    k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], 2) for x in (k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q * q.shape[-1] ** -0.5, k)
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    if bias is not None:
+        scores = scores + bias
+    sq, sk = scores.shape[2:]
+    distance = torch.arange(sk - sq, sk)[:, None] - torch.arange(sk)
+    is_hidden = (distance.abs() >= (window or sk)) | (causal & (distance < 0))
+    scores = scores.masked_fill(is_hidden, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    out = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1)[..., :sk], v)
+    return out, scores.logsumexp(-1).transpose(1, 2)
+
+
+def fused(q, k, v, bias=None, sinks=None, **options):
+    return attention(q, k, v, bias=bias, sinks=sinks, return_lse=True, **options)
+
+
+def gradients(function, inputs, dtype=None):
+    """Of a loss with random weights, which every dtype holds exactly, on each result."""
+    leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in inputs]
+    results = function(*leaves)
+    results = results if isinstance(results, tuple) else (results,)
+    weights = [((8 * randn(*x.shape, seed=9)).round() / 8).to(x) for x in results]
+    return torch.autograd.grad(results, leaves, weights)
+
+
+def assert_same_gradients(ours, theirs, inputs):
+    exact = [x.float() for x in gradients(theirs, inputs, torch.float64)]
+    torch.testing.assert_close(list(gradients(ours, inputs)), exact, atol=1e-5, rtol=1e-5)
+
+
+def with_bias_and_sinks(**sizes):
+    q, k, v = qkv(**sizes)
+    heads = q.shape[2]
+    return [q, k, v, randn(heads, q.shape[1], k.shape[1], seed=3), randn(heads, seed=4)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [(3, {}), (3, {"causal": True}), (4, {"softcap": 2.0}), (5, {"causal": True, "window": 40})],
+)
+def test_the_error_is_at_most_twice_plain_pytorchs(dtype, count, options):
+    inputs = with_bias_and_sinks(b=1, sq=70, sk=150, h=16, hkv=4, d=64)
+    inputs = [x.to(dtype) for x in inputs[:count]]
+    exact = gradients(lambda *x: plain(*x, **options)[0], inputs, torch.float64)
+    theirs = gradients(lambda *x: plain(*x, **options)[0], inputs)
+    ours = gradients(lambda *x: fused(*x, **options)[0], inputs)
+    for name, got, usual, want in zip(foveal.Gradients._fields, ours, theirs, exact, strict=False):
+        assert got.dtype == dtype
+        assert (got - want).norm() <= 2 * (usual - want).norm(), name
+
+
+def test_lse_carries_a_gradient():
+    assert_same_gradients(fused, plain, with_bias_and_sinks())
+    assert_same_gradients(lambda *x: fused(*x)[1], lambda *x: plain(*x)[1] + 0 * x[2].sum(), qkv())
+
+
+def in_parts(q, k, v):
+    parts = [fused(q, k[:, keys], v[:, keys]) for keys in (slice(4), slice(4, 4), slice(4, None))]
+    return merge([out for out, _ in parts], [lse for _, lse in parts])
+
+
+def test_merged_parts_give_the_gradients_of_one_call():
+    assert_same_gradients(in_parts, plain, qkv())
+    assert_same_gradients(compiled(in_parts, "cpu"), plain, qkv())
+
+
+def test_an_empty_part_of_a_merge_gets_zeros():
+    out, lse = torch.full((2, 3, 4), torch.nan), torch.full((2, 3), -torch.inf)
+    for gradient in gradients(lambda out, lse: merge([out, out], [lse, lse]), [out, lse]):
+        assert not gradient.any()
+
+
+def test_compiled_gradients_have_the_eager_bits_at_any_length():
+    def layer(*inputs):
+        return fused(*inputs, causal=True)[0]
+
+    traced = compiled(layer, "cpu", dynamic=True)
+    for sk in 9, 11:
+        inputs = with_bias_and_sinks(sk=sk)
+        assert all(map(torch.equal, gradients(traced, inputs), gradients(layer, inputs)))
+
+
+def test_the_operator_trains_without_having_kept_lse():
+    assert_same_gradients(
+        lambda *x: torch.ops.foveal.attention(*x)[0], lambda *x: plain(*x)[0], qkv()
+    )
+
+
+def test_opcheck():
+    q, k, v, bias, sinks = (x.requires_grad_() for x in with_bias_and_sinks())
+    options = {"bias": bias, "sinks": sinks, "return_lse": True, "heads_first": True}
+    torch.library.opcheck(torch.ops.foveal.attention.default, (q, k, v), options)
+    out, lse = (x.detach().requires_grad_() for x in fused(q, k, v))
+    torch.library.opcheck(torch.ops.foveal.merge.default, ([out, 2 * out.detach()], [lse, lse]))
+    q, k, v, bias, out, lse = (x.detach() for x in (q, k, v, bias, out, lse))
+    backward = torch.ops.foveal.attention_backward.default
+    torch.library.opcheck(backward, (out, lse, out, None, True, False, q, k, v), {"bias": bias})
+
+
+def test_autocast_returns_gradients_in_the_inputs_dtype():
+    inputs = with_bias_and_sinks(sq=9)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = gradients(fused, inputs)
+    cast = gradients(lambda *x: fused(*(y.bfloat16() for y in x[:3]), *x[3:]), inputs)
+    assert all(map(torch.equal, ours, cast))
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_checkpointing_keeps_the_bits(is_reentrant):
+    q, k, v = qkv()
+    expected = torch.autograd.grad(attention(q.requires_grad_(), k, v).sum(), q)[0]
+    torch.utils.checkpoint.checkpoint(
+        attention, q, k, v, use_reentrant=is_reentrant
+    ).sum().backward()
+    assert torch.equal(q.grad, expected)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options"),
+    [
+        ([(2, 4, 5, 8), (2, 2, 9, 8), (2, 2, 9, 3)], {"is_causal": True, "enable_gqa": True}),
+        ([(3, 2, 4, 5, 8), (2, 1, 9, 8), (9, 8), (2, 1, 5, 9)], {"scale": 0.3}),
+        ([(4, 5, 8), (4, 9, 8), (4, 9, 8), (1, 9)], {}),
+    ],
+)
+def test_sdpa(shapes, options):
+    theirs = torch.nn.functional.scaled_dot_product_attention
+    assert_same_gradients(
+        lambda *x: scaled_dot_product_attention(*x, **options),
+        lambda *x: theirs(*x, **options),
+        [randn(*shape, seed=seed) for seed, shape in enumerate(shapes)],
+    )
+
+
+def test_flash_attn_with_packed_sequences_and_their_own_slopes():
+    offsets, slopes = ints([0, 3, 8]), randn(2, 4).abs()
+
+    def ours(qkv):
+        return flash_attn.flash_attn_varlen_qkvpacked_func(
+            qkv, offsets, 5, causal=True, alibi_slopes=slopes
+        )
+
+    def theirs(qkv):
+        outs = []
+        for own, part in zip(slopes, qkv.split([3, 5]), strict=True):
+            bias = own.double()[:, None, None] * torch.arange(len(part))
+            outs.append(plain(*part[None].unbind(2), bias, causal=True)[0][0])
+        return torch.cat(outs)
+
+    assert_same_gradients(ours, theirs, [randn(8, 3, 4, 16)])
+
+
+def test_flash_attn_with_a_window_and_a_softcap():
+    assert_same_gradients(
+        lambda *x: flash_attn.flash_attn_func(*x, window_size=(2, 2), softcap=1.5),
+        lambda *x: plain(*x, window=3, softcap=1.5)[0],
+        qkv(),
+    )
+
+
+def test_a_second_derivative_is_an_error():
+    q, k, v = qkv()
+    (first,) = torch.autograd.grad(attention(q.requires_grad_(), k, v).sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        first.sum().backward()
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_what_has_no_gradient_fails_by_name_in_the_backward_pass(is_compiled):
+    q, k, v = qkv(d=128)
+    q.requires_grad_()
+    for name, options in {
+        "for alibi": {"alibi": randn(4).requires_grad_()},
+        "with page_table": {"page_table": ints([[0], [1]]), "kv_lengths": ints([9, 4])},
+        "with out_format": {"out_format": "fp8"},
+    }.items():
+        out = (compiled(attention, "cpu") if is_compiled else attention)(q, k, v, **options)
+        with pytest.raises(NotImplementedError, match=f"no backward pass {name}"):
+            getattr(out, "scales", out).sum().backward()
+    assert q.grad is None
+
+
+@needs_gpu
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_device_without_a_backward_route_says_so(is_compiled):
+    q, k, v = qkv(device="cuda")
+    expected = foveal.attention(q, k, v)
+    out = (compiled(attention, "cuda") if is_compiled else attention)(q.requires_grad_(), k, v)
+    torch.testing.assert_close(out, expected)
+    with pytest.raises(NotImplementedError, match="no backward pass on cuda"):
+        out.sum().backward()
+    assert q.grad is None
