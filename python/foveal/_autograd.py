@@ -118,8 +118,8 @@ def _differentiate_merge(
     """The result is the mean of the parts under softmax(lses). An empty part may hold anything."""
     saved = ctx.saved_tensors
     outs, lses = saved[: len(saved) // 2], torch.stack(saved[len(saved) // 2 :])
-    is_empty, d_out = lses.isneginf(), d_out.float()
-    weights = lses.masked_fill(is_empty.all(0), 0).softmax(0).masked_fill(is_empty, 0)
+    is_empty, d_out = lses.isinf(), d_out.float()
+    weights = lses.masked_fill(is_empty, -torch.inf).softmax(0).masked_fill(is_empty, 0)
     dots = torch.stack([(d_out * out).sum(-1) for out in outs]).masked_fill(is_empty, 0)
     d_lses = weights * (dots - (weights * dots).sum(0) + d_lse)
     d_outs = [(w[..., None] * d_out).to(out.dtype) for w, out in zip(weights, outs, strict=True)]

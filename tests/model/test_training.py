@@ -66,15 +66,27 @@ def test_a_padded_batch(name):
     )
 
 
-@pytest.mark.parametrize("name", ["llama", "bert"])
+def decoder_with_cross_attention(attention):
+    torch.manual_seed(0)
+    config = transformers.BertConfig(
+        **ENCODERS["bert"][1], is_decoder=True, add_cross_attention=True
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize("is_reentrant", [False, True])
-def test_packed_sequences_under_gradient_checkpointing(name, is_reentrant):
-    ours, eager = trainable(name, "foveal"), trainable(name, "eager")
+def test_packed_sequences_under_gradient_checkpointing(is_reentrant):
+    """Only the model's call tells that the offsets are not about the encoder's tokens."""
+    ours, eager = (decoder_with_cross_attention(name).train() for name in ("foveal", "eager"))
     ours.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
     tokens, lengths = batch("none", "cpu")["input_ids"][:1], [8, TOKENS - 8]
+    given = {"encoder_hidden_states": torch.randn(1, TOKENS, 32), "use_cache": False}
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
-    packed = ours(tokens, position_ids=positions, use_cache=False).logits
-    apart = torch.cat([eager(part).logits for part in tokens.split(lengths, 1)], 1)
+    offsets = torch.tensor([0, 8, TOKENS], dtype=torch.int32)
+    marks = {"position_ids": positions, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    packed = ours(tokens, **marks, **given).logits
+    apart = torch.cat([eager(part, **given).logits for part in tokens.split(lengths, 1)], 1)
     assert_gradients_match(
         gradients_of(ours, packed.square().mean()), gradients_of(eager, apart.square().mean())
     )

@@ -81,10 +81,14 @@ def test_merged_parts_give_the_gradients_of_one_call():
     assert_same_gradients(compiled(in_parts, "cpu"), plain, qkv())
 
 
-def test_an_empty_part_of_a_merge_gets_zeros():
-    out, lse = torch.full((2, 3, 4), torch.nan), torch.full((2, 3), -torch.inf)
-    for gradient in gradients(lambda out, lse: merge([out, out], [lse, lse]), [out, lse]):
-        assert not gradient.any()
+@pytest.mark.parametrize("other", [1.0, -torch.inf])
+@pytest.mark.parametrize("empty", [-torch.inf, torch.inf])
+def test_an_empty_part_of_a_merge_gets_zeros(empty, other):
+    outs = torch.full((3, 4), torch.nan), randn(3, 4)
+    lses = torch.full((3,), empty), torch.full((3,), other)
+    found = gradients(lambda *x: merge(x[:2], x[2:]), [*outs, *lses])
+    assert not any(x.any() for x in found[::2])
+    assert all(x.isfinite().all() for x in found[1::2])
 
 
 def test_compiled_gradients_have_the_eager_bits_at_any_length():
