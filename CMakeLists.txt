@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(foveal VERSION 0.1.0 DESCRIPTION "Exact, fused attention for inference" LANGUAGES C CXX)
+project(foveal VERSION 0.1.0 DESCRIPTION "Exact, fused attention" LANGUAGES C CXX)
 
 include(cmake/cuda_architectures.cmake)
 foveal_default_cuda_architectures(default_architectures)

@@ -5,7 +5,7 @@
 namespace foveal {
 
 /// A loss's gradients with respect to the arrays of a call. Each has the shape of its array.
-/// docs/training.md defines them.
+/// docs/guide/training.md defines them.
 struct Gradients {
   /// Read. It has the output's dtype.
   Tensor out{};

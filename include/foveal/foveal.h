@@ -193,7 +193,7 @@ FOVEAL_API foveal_status foveal_workspace_bytes(const foveal_call* call,
 FOVEAL_API foveal_status foveal_explain(const foveal_call* call, const foveal_context* context,
                                         const char** route, const char** reasons);
 
-/* A loss's gradients with respect to the arrays of a call. docs/training.md defines them. */
+/* A loss's gradients with respect to the arrays of a call. docs/guide/training.md defines them. */
 typedef struct foveal_gradients {
   size_t struct_size;
   /* Read. That of `lse` may be null. */
@@ -273,7 +273,7 @@ typedef struct foveal_append_call {
 FOVEAL_API foveal_status foveal_append(const foveal_append_call* call,
                                        const foveal_context* context);
 
-/* docs/caches.md defines the fields. */
+/* docs/guide/caches.md defines the fields. */
 typedef struct foveal_move_call {
   size_t struct_size;
   const foveal_tensor* k_cache;

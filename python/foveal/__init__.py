@@ -1,4 +1,4 @@
-"""Exact, fused attention for inference."""
+"""Exact, fused attention."""
 
 from foveal import _core, webgpu
 from foveal._attention import attention, merge, reference, workspace_bytes

@@ -1,4 +1,4 @@
-"""The backward pass on plain arrays. docs/training.md defines what it computes."""
+"""The backward pass on plain arrays. docs/guide/training.md defines what it computes."""
 
 from typing import Any, NamedTuple
 

@@ -8,7 +8,7 @@ using enum DType;
 
 constexpr int kD = 128;
 
-/// A format, its shared scale or 0 for none, and the limits of docs/caches.md under that scale.
+/// A format, its shared scale or 0 for none, and the limits of docs/guide/caches.md under that scale.
 struct Limits {
   DType format;
   float scale;

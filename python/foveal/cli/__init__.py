@@ -61,7 +61,7 @@ def _with_negatives_joined(arguments: Sequence[str]) -> list[str]:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="foveal",
-        description="Exact, fused attention for inference.",
+        description="Exact, fused attention.",
         epilog="With no command, foveal runs one layer of a real model and checks the result.",
     )
     parser.add_argument("--version", action="version", version=f"foveal {foveal.__version__}")

@@ -74,7 +74,7 @@ def _attend(
 
 
 def _check_keywords(module: torch.nn.Module, dropout: float, given: Options) -> None:
-    refuse_dropout("dropout, which model.eval() turns off,", dropout)
+    refuse_dropout("dropout, which model.eval() or the configuration turns off,", dropout)
     if given.get("block_indices") is not None:
         raise NotImplementedError(
             f"{type(module).__name__} passes block_indices, which Foveal does not serve: "
