@@ -26,6 +26,20 @@ def test_gradients_have_their_arrays_shapes_and_the_references_values():
     assert foveal.attention_backward(Q, K, V, out, lse, D_OUT, **options)[3:] == (None, None)
 
 
+@pytest.mark.parametrize("shift", [0, 100])
+def test_merged_results_give_each_part_of_the_keys_its_share(shift):
+    bias = np.full((1, 1), shift, np.float32)
+    out, lse = foveal.attention(Q, K, V, bias=bias, return_lse=True)
+    first, second = (
+        foveal.attention_backward(Q, K[:, keys], V[:, keys], out, lse, D_OUT, bias=bias)
+        for keys in (slice(4), slice(4, None))
+    )
+    exact = foveal.reference_backward(Q, K, V, D_OUT, bias=bias)
+    atol = 5e-5 if shift else 5e-6  # f32 rounds a score of 100 by 4e-6.
+    np.testing.assert_allclose(first.q + second.q, exact.q, atol=atol)
+    np.testing.assert_allclose(np.concatenate([first.v, second.v], 1), exact.v, atol=atol)
+
+
 def test_alibi_far_from_the_keys_loses_no_precision():
     options = {"alibi": np.abs(normal(4)), "q_start": 1 << 24}
     out, lse = foveal.attention(Q, K, V, return_lse=True, **options)

@@ -168,17 +168,20 @@ class RowBlock {
     const double offset = score_offset(p_, task_.sequence, row);
     const double sink = p_.sinks ? p_.sinks.number(row.head) : -kInfinity;
     const double lse = lse_of(row);
-    double log_sum = 0;
+    terms.max = static_cast<float>((lse - offset) / scale);
+    double log_sum = lse - offset - terms.max * scale;
     double log_sink = sink - lse;
     if (own.sum > 0) {
-      terms.max = own.max;
-      const double above = sink - (own.max * scale + offset);
+      const double own_max = own.max * scale + offset;
+      const double above = sink - own_max;
       const double top = std::max(above, 0.0);
-      log_sum = top + std::log(own.sum * std::exp(-top) + std::exp(above - top));
-      log_sink = above - log_sum;
-    } else {
-      terms.max = static_cast<float>((lse - offset) / scale);
-      log_sum = lse - offset - terms.max * scale;
+      const double own_log_sum = top + std::log(own.sum * std::exp(-top) + std::exp(above - top));
+      // An `lse` that is higher by more than its rounding has been merged with other keys' too.
+      if (lse - (own_max + own_log_sum) <= 0x1p-22 * std::abs(lse)) {
+        terms.max = own.max;
+        log_sum = own_log_sum;
+        log_sink = above - log_sum;
+      }
     }
     // The transposes hide a NaN in dO from dV, so the probabilities have to carry it.
     terms.log_sum = std::isfinite(terms.delta) ? static_cast<float>(log_sum) : NAN;
