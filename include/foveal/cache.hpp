@@ -79,8 +79,8 @@ struct Append {
   std::optional<Tensor> slots{};
   /// [b, s] or [total]: each new token's row of `rotary`, in place of its place in its sequence.
   std::optional<Tensor> positions{};
-  /// Queries for `rotary` to turn, [b, sq, h, d] or [total, h, d], and where they go, which may be
-  /// `q` itself.
+  /// Queries for `rotary` to rotate, [b, sq, h, d] or [total, h, d], and where they go, which may
+  /// be `q` itself.
   std::optional<Tensor> q{};
   std::optional<Tensor> q_out{};
   /// [b, sq] or [total]. Without it query i has the position of new key i.

@@ -314,8 +314,8 @@ FOVEAL_API foveal_status foveal_tune(const foveal_call* call, const foveal_conte
 /* Removes every stored winner, from this process and from the cache folder. */
 FOVEAL_API foveal_status foveal_clear_tuning(void);
 
-/* The settings of docs/guide/tuning.md, written as in their variables: ("score_budget", "512MiB").
- * A text that is given back is valid until this thread's next foveal_get_setting. */
+/* The settings of docs/guide/settings.md, written as in their variables: ("score_budget",
+ * "512MiB"). A text that is given back is valid until this thread's next foveal_get_setting. */
 FOVEAL_API foveal_status foveal_set_setting(const char* name, const char* text);
 FOVEAL_API foveal_status foveal_get_setting(const char* name, const char** text);
 

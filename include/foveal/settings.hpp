@@ -1,5 +1,5 @@
 // Settings of the whole process. Each starts from the variable FOVEAL_ and its name in capitals.
-// docs/guide/tuning.md describes them.
+// docs/guide/settings.md describes them.
 #pragma once
 
 #include <cstdint>

@@ -141,7 +141,7 @@ def append(
     new_lengths: Array | None = None,
 ) -> Array:
     """Writes new keys and values into a cache, rotated and quantized on the way. With `q` it
-    returns the turned queries, and otherwise None.
+    returns the rotated queries, and otherwise None.
 
     Args:
         k_cache: [b, capacity, hkv, d], or [pages, page, hkv, d] with `page_table`. fp8 scales with
@@ -155,11 +155,11 @@ def append(
         q_offsets: [b + 1]. Where each sequence starts in packed k and v.
         slots: [b, s] or [total], in place of those three. Each token's page times the page size,
             plus its place in the page. -1 is padding.
-        rotary: Turns the keys and the queries, and not the values.
+        rotary: Rotates the keys and the queries, and not the values.
         positions: [b, s] or [total]. Each token's row of `rotary`. The default, which `slots` does
             not have, is its place in its sequence.
-        q: [b, sq, h, d] or [total, h, d]. Queries to turn in the same launch.
-        q_out: Gets the turned queries, in place of a new array. It may be `q`.
+        q: [b, sq, h, d] or [total, h, d]. Queries to rotate in the same launch.
+        q_out: Gets the rotated queries, in place of a new array. It may be `q`.
         q_positions: [b, sq] or [total]. Without it query i has the position of new key i.
         new_lengths: [b]. Gets `kv_lengths` plus the new tokens, for the attention that follows.
     """

@@ -1,4 +1,4 @@
-"""Settings of the whole process. docs/guide/tuning.md describes them."""
+"""Settings of the whole process. docs/guide/settings.md describes them."""
 
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass

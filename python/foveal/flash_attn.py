@@ -222,7 +222,7 @@ def _append_before_attention(
     slopes: Tensor | None,
     options: dict[str, Any],
 ) -> Any:
-    """Returns the queries, turned if `new` says so. One launch does all of it."""
+    """Returns the queries, rotated if `new` says so. One launch does all of it."""
     planned = {name: options.get(name) for name in ("key_ranges", "scale", "softcap", "window")}
     planned.update({"planned_q": q, "alibi": slopes})
     if not torch.is_grad_enabled():

@@ -69,7 +69,7 @@ struct ConvertProblem {
   }
 };
 
-/// Turns a pair of channels back by an angle.
+/// The inverse rotation of a pair of channels.
 FOVEAL_SHARED void unrotate(float& even, float& odd, float cos, float sin) {
   const float first = even;
   even = rounded_product(first, cos) + rounded_product(odd, sin);
@@ -110,7 +110,7 @@ struct AppendProblem {
   Rotation rotation;
   Transfer k;
   Transfer v;
-  /// Queries are turned and stay in their places. They have the keys' tokens, unless both are
+  /// Queries are rotated and stay in their places. They have the keys' tokens, unless both are
   /// dense and `slots` is absent.
   Transfer q;
   int q_heads = 0;
