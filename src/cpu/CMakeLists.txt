@@ -11,6 +11,7 @@ target_sources(foveal_objects PRIVATE
   cost.cpp
   isa.cpp
   launch.cpp
+  mask_map.cpp
   routes.cpp
   schedule.cpp
   sum.cpp

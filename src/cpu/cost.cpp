@@ -10,7 +10,7 @@ namespace {
 double seconds_for(const Problem& p, const Prices& prices, int64_t queries, int keys) {
   if (queries == 0) return 0;
   // Listed keys are fetched anew for each query.
-  const int64_t visits = p.lists_keys() ? queries : 1;
+  const int64_t visits = p.indices ? queries : 1;
   const int64_t rows = queries / visits * p.group();
   const int channels =
       round_up(p.d, prices.channel_multiple) + round_up(p.dv, prices.channel_multiple);
@@ -21,7 +21,9 @@ double seconds_for(const Problem& p, const Prices& prices, int64_t queries, int 
                            round_up<int64_t>(int64_t{keys_per_query(p, keys)} + p.extra.index_count,
                                              prices.key_multiple) *
                                per_key;
-  return per_visit * static_cast<double>(visits) * p.kv_heads;
+  const double extra_fetches = static_cast<double>(queries - visits) * p.extra.index_count;
+  return (per_visit * static_cast<double>(visits) + extra_fetches * channels * prices.fetch) *
+         p.kv_heads;
 }
 
 }  // namespace

@@ -2,10 +2,12 @@
 // best that the host has, or the one that FOVEAL_CPU_ISA names.
 #pragma once
 
+#include <span>
 #include <string_view>
 #include <vector>
 
 #include "core/backend.hpp"
+#include "core/sequence.hpp"
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #define FOVEAL_X86_UNITS
@@ -13,6 +15,7 @@
 
 namespace foveal::cpu {
 
+struct Cells;
 struct Job;
 struct Scratch;
 struct Task;
@@ -29,6 +32,10 @@ struct Kernels {
   void (*append)(const AppendProblem&, Slot);
   /// Raises each shared fp8 scale to the largest finite magnitude that it covers in the token.
   void (*measure)(const ConvertProblem&, Slot);
+  /// Sorts the cells that hold some keys of a row of a mask or bias. Returns its top faint entry.
+  float (*map_row)(const std::byte* row, DType, KeyRange, Cells* chunks);
+  /// A bound on the squared length of each head of some tokens. It is +inf if one is not finite.
+  float (*largest_square)(const Rows&, std::span<const Slot>, int heads, int channels);
 };
 
 /// Prefill on x86's bf16 units.

@@ -32,7 +32,8 @@ void clear_padding(const Problem& p) {
 
 void launch(AttentionKernel kernel, const Problem& p, const Schedule& schedule, int threads,
             double seconds, std::byte* memory, const Context& context) {
-  const Workspace workspace(p, schedule, threads, memory);
+  Workspace workspace(p, schedule, threads, memory);
+  if (workspace.job.maps) fill_maps(p, workspace.job.maps, pool_of(context), threads);
   const TaskList tasks(p, schedule, workspace.first_blocks);
   if (schedule.splits > 1) {
     std::uninitialized_value_construct_n(workspace.job.splits_done, tasks.row_blocks());

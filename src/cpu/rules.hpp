@@ -23,7 +23,7 @@ inline Schedule rows_of_one_head(const Problem& p, int rows) {
   Schedule schedule;
   schedule.members = even_block(p.group(), rows);
   // Listed keys differ from query to query.
-  schedule.queries = p.lists_keys() ? 1 : even_block(p.max_queries, rows / schedule.members);
+  schedule.queries = p.indices ? 1 : even_block(p.max_queries, rows / schedule.members);
   return schedule;
 }
 
@@ -114,6 +114,8 @@ struct Decode : EveryCpu {
     Schedule schedule = rows_of_many_heads(p, kRows);
     const bool is_head_major = std::abs(p.k.head_stride) > std::abs(p.k.token_stride);
     schedule.kv_heads = is_head_major ? 1 : even_block(p.kv_heads, schedule.kv_heads >> tile);
+    // Where tokens are the last axis, a long tile reads more of each page at a time.
+    if (has_adjacent_tokens(p.k) || has_adjacent_tokens(p.v)) schedule.tile_keys = kMaxTileKeys;
     return schedule;
   }
 };

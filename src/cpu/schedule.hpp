@@ -15,6 +15,12 @@ inline constexpr int kMaxTileKeys = 2 * kTileKeys;
 inline constexpr int kChunkKeys = 2048;
 inline constexpr int kTailPieces = 4;
 
+/// Whether an array holds plain numbers as [channel][token].
+inline bool has_adjacent_tokens(const Rows& rows) {
+  return is_float(rows.dtype) && !rows.scales && !rows.has_adjacent_channels() &&
+         rows.token_stride == stride_bytes(rows.dtype);
+}
+
 struct Span {
   int first = 0;
   int count = 0;

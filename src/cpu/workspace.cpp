@@ -26,6 +26,7 @@ Scratch carve_scratch(const Problem& p, const Schedule& schedule, Arena& arena) 
   const int panels = 2 * kMaxPanelRows;
   const int64_t scores = int64_t{std::max(rows, panels)} * kScoreStride + kMaxLanes;
   return {.rows = arena.take<Row>(rows),
+          .cells = arena.take<RowCells>(rows),
           .queries = take_matrix(arena, rows, floats(p.d)),
           .chunk = take_partials(arena, rows, p.dv),
           .lane_sums = arena.take<float>(int64_t{rows} * kMaxLanes),
@@ -48,6 +49,7 @@ Workspace::Workspace(const Problem& p, const Schedule& schedule, int workers, st
     job.splits = take_partials(shared, row_blocks * schedule.splits * schedule.rows(), p.dv);
     job.splits_done = shared.take<std::atomic<int>>(row_blocks);
   }
+  job.maps = {MaskMap(p, p.mask, shared), MaskMap(p, p.bias, shared)};
   Arena measure(nullptr, kCacheLine);
   carve_scratch(p, schedule, measure);
   shared_bytes_ = shared.used();

@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "cpu/mask_map.hpp"
 #include "cpu/task_feed.hpp"
 
 namespace foveal::cpu {
@@ -53,12 +54,22 @@ struct Row {
   float key_term = 0;
 };
 
+/// A row's cells in the current chunk.
+struct RowCells {
+  uint64_t shown;
+  /// Those to which the mask, or the bias, need not be applied.
+  uint64_t full_in_mask;
+  uint64_t full_in_bias;
+  bool skips_faint;
+};
+
 /// One worker's memory.
 struct Scratch {
   TaskFeed* feed = nullptr;
 
   // For each row of the task.
   Row* rows = nullptr;
+  RowCells* cells = nullptr;
   Matrix queries;
   Partials chunk;              ///< Over the current chunk.
   float* lane_sums = nullptr;  ///< A vector of the chunk's row sum, until its lanes are added up.
@@ -79,6 +90,7 @@ struct Job {
   /// With split-KV: [row block][split][row], and how many splits of each row block are done.
   Partials splits;
   std::atomic<int>* splits_done = nullptr;
+  MaskMaps maps{};
 };
 
 struct Workspace {

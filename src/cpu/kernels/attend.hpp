@@ -9,11 +9,12 @@
 
 #include "cpu/kernels/non_finite.hpp"
 #include "cpu/kernels/softmax.hpp"
+#include "cpu/kernels/tile_cursor.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
 
-/// Every engine starts its panels at multiples of this many rows of a key head.
+/// Where rows see their whole windows, panels start at multiples of this many rows of a key head.
 inline constexpr int kPanelRowMultiple = 8;
 
 template <class Engine>
@@ -23,27 +24,37 @@ class Attention {
       : job_(job), p_(*job.problem), task_(task), scratch_(scratch) {}
 
   void run() {
-    const KeyRange all_keys = list_rows(p_, task_, scratch_.rows);
+    KeyRange all_keys = list_rows(p_, task_, scratch_.rows);
+    const VisibleCells cells(job_, task_, scratch_);
+    tiles_[0].cells = tiles_[1].cells = cells.of_rows();
+    if (job_.schedule.splits > 1 || blocks_touched(all_keys, kChunkKeys).count > 1) {
+      all_keys = cells.trim(all_keys);
+    }
     const int splits = splits_of(all_keys);
     if (task_.split >= splits) return;
     const KeyRange keys = splits == 1 ? all_keys : own_split(all_keys, splits);
     Engine engine(job_, task_, scratch_);
 
     if (splits == 1 && !p_.extra && blocks_touched(keys, kChunkKeys).count <= 1) {
-      attend_to_chunk(engine, keys);
+      attend_to_chunk(engine, keys, cells.enter(keys));
       return write_results(scratch_.chunk);
     }
     const Partials total = splits == 1 ? scratch_.total : partials_of(task_.split);
     clear(total, task_.rows(), p_.dv);
     for (int start = keys.lo & -kChunkKeys; start < keys.hi; start += kChunkKeys) {
       if (scratch_.feed->is_cancelled()) return;
-      attend_to_chunk(engine, overlap(keys, {start, start + kChunkKeys}));
+      const KeyRange chunk = overlap(keys, {start, start + kChunkKeys});
+      const uint64_t shown = cells.enter(chunk);
+      if (shown == 0) continue;
+      attend_to_chunk(engine, chunk, shown);
       combine(total, scratch_.chunk, task_.rows(), p_.dv);
     }
     tiles_[0].is_extra = tiles_[1].is_extra = true;
+    tiles_[0].cells = tiles_[1].cells = nullptr;
     for (int start = 0; start < p_.extra.index_count; start += kChunkKeys) {
       if (scratch_.feed->is_cancelled()) return;
-      attend_to_chunk(engine, overlap({0, p_.extra.index_count}, {start, start + kChunkKeys}));
+      const KeyRange entries = overlap({0, p_.extra.index_count}, {start, start + kChunkKeys});
+      attend_to_chunk(engine, entries, cells_of(entries));
       combine(total, scratch_.chunk, task_.rows(), p_.dv);
     }
     if (splits == 1) return write_results(total);
@@ -59,10 +70,10 @@ class Attention {
 
  private:
   /// A result that is not finite may come from a hidden key, and is computed again carefully.
-  void attend_to_chunk(Engine& engine, KeyRange keys) {
+  void attend_to_chunk(Engine& engine, KeyRange keys, uint64_t shown) {
     for (const bool is_careful : {false, true}) {
       tiles_[0].is_careful = tiles_[1].is_careful = is_careful;
-      attend_to_tiles(engine, keys);
+      attend_to_tiles(engine, TileCursor(job_, task_, keys, shown, tiles_[0].is_extra));
       if (is_chunk_finite()) return;
     }
   }
@@ -70,25 +81,24 @@ class Attention {
   [[nodiscard]] bool is_chunk_finite() const {
     // A non-finite value reaches every row of its panel, so one row of each panel tells of all.
     const int per_head = task_.rows_per_head();
+    const int step = tiles_[0].cells != nullptr || tiles_[0].is_extra ? 1 : kPanelRowMultiple;
     for (int first = 0; first < task_.rows(); first += per_head) {
       Matrix sampled = scratch_.chunk.outs.from(first);
-      sampled.stride *= kPanelRowMultiple;
-      if (!has_finite_sum(sampled, ceil_div(per_head, kPanelRowMultiple), p_.dv)) return false;
+      sampled.stride *= step;
+      if (!has_finite_sum(sampled, ceil_div(per_head, step), p_.dv)) return false;
     }
     // A NaN score under a bias of -inf spoils only its own row, and shows in the row sum.
     return !p_.bias || has_finite_sum({scratch_.lane_sums}, 1, task_.rows() * kLanes);
   }
 
-  void attend_to_tiles(Engine& engine, KeyRange keys) {
+  void attend_to_tiles(Engine& engine, TileCursor cursor) {
     const Scorer scorer(p_, task_, scratch_.rows);
     const OnlineSoftmax softmax(p_, task_, scratch_, scorer.deferred_scale());
-    const int size = job_.schedule.tile_keys;
     KeyTile* tile = &tiles_[0];
     KeyTile* next = &tiles_[1];
     softmax.begin_chunk();
-    tile->locate(p_, task_, keys, keys.lo & -size, size);
-    for (; tile->first < keys.hi; std::swap(tile, next)) {
-      next->locate(p_, task_, keys, tile->first + size, size);
+    for (bool has_tile = cursor.next(*tile); has_tile; std::swap(tile, next)) {
+      has_tile = cursor.next(*next);
       if (!tile->filled.empty()) engine.attend(*tile, *next, scorer, softmax);
       if (tile->is_careful) add_non_finite(*tile);
     }
@@ -97,9 +107,9 @@ class Attention {
 
   void add_non_finite(const KeyTile& tile) const {
     const int per_head = task_.rows_per_head();
-    for (int h = 0, first = 0; h < task_.kv_heads.count; ++h, first += per_head) {
+    for (int h = 0, first = tile.rows.first; h < task_.kv_heads.count; ++h, first += per_head) {
       add_non_finite_values(p_, task_.sequence, tile, task_.kv_heads.first + h,
-                            std::span(scratch_.rows + first, per_head),
+                            std::span(scratch_.rows + first, tile.rows.count),
                             scratch_.chunk.outs.from(first));
     }
   }

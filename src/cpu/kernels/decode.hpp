@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cpu/kernels/attend.hpp"
+#include "cpu/kernels/matmul.hpp"
 #include "cpu/kernels/stream.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -132,7 +133,8 @@ class StreamReader {
 class DecodeEngine {
  public:
   DecodeEngine(const Job& job, const Task& task, const Scratch& scratch)
-      : task_(task),
+      : p_(*job.problem),
+        task_(task),
         scratch_(scratch),
         keys_(job.problem->k, job.problem->d, scratch.staged),
         values_(job.problem->v, job.problem->dv, scratch.staged) {
@@ -143,11 +145,7 @@ class DecodeEngine {
               const OnlineSoftmax& softmax) {
     const Matrix scores = scratch_.scores;
     // S = Q K^T
-    keys_.begin(tile, next, false);
-    const StreamKernel* dot = keys_.kernels().dot_keys;
-    for_each_stream(keys_, tile, [&](const Stream& keys, int column, Span rows) {
-      dot[rows.count - 1](keys, scratch_.queries.from(rows.first), scores[rows.first] + column);
-    });
+    keys_of(p_, tile, 0).is_transposed() ? score_transposed(tile) : score(tile, next);
 
     const Panel panel = scorer.panel(tile, {0, task_.rows()});
     const int streamed = round_up(tile.filled.size(), kStreamKeys);
@@ -158,6 +156,21 @@ class DecodeEngine {
     softmax.update<ProbabilitiesInPlace>(panel.rows, scored, scores, scores);
 
     // O += P V
+    values_of(p_, tile, 0).is_transposed() ? accumulate_transposed(tile) : accumulate(tile, next);
+  }
+
+ private:
+  HWY_INLINE void score(const KeyTile& tile, const KeyTile& next) {
+    const Matrix scores = scratch_.scores;
+    keys_.begin(tile, next, false);
+    const StreamKernel* dot = keys_.kernels().dot_keys;
+    for_each_stream(keys_, tile, [&](const Stream& keys, int column, Span rows) {
+      dot[rows.count - 1](keys, scratch_.queries.from(rows.first), scores[rows.first] + column);
+    });
+  }
+
+  HWY_INLINE void accumulate(const KeyTile& tile, const KeyTile& next) {
+    const Matrix scores = scratch_.scores;
     values_.begin(tile, next, tile.is_careful);
     const StreamKernel* add = values_.kernels().add_values;
     for_each_stream(values_, tile, [&](const Stream& values, int column, Span rows) {
@@ -166,7 +179,34 @@ class DecodeEngine {
     });
   }
 
- private:
+  // A cache that is stored as [channel][token] has no rows to stream, and takes prefill's products.
+  HWY_NOINLINE void score_transposed(const KeyTile& tile) const {
+    const KeyRange vectors = whole_vectors(tile.filled);
+    const int per_head = task_.rows_per_head();
+    for (int h = 0, first = 0; h < task_.kv_heads.count; ++h, first += per_head) {
+      keys_of(p_, tile, task_.kv_heads.first + h)
+          .read_transposed(scratch_.staged, scratch_.transposed_keys);
+      multiply({.a = scratch_.queries.from(first),
+                .b = scratch_.transposed_keys.from(0, vectors.lo),
+                .c = scratch_.scores.from(first, vectors.lo),
+                .depth = p_.d},
+               per_head, vectors.size(), [](int /*work*/) {});
+    }
+  }
+
+  HWY_NOINLINE void accumulate_transposed(const KeyTile& tile) const {
+    const int per_head = task_.rows_per_head();
+    for (int h = 0, first = 0; h < task_.kv_heads.count; ++h, first += per_head) {
+      values_of(p_, tile, task_.kv_heads.first + h).read(tile.filled, scratch_.values);
+      multiply({.a = scratch_.scores.from(first, tile.filled.lo),
+                .b = scratch_.values,
+                .c = scratch_.chunk.outs.from(first),
+                .depth = tile.filled.size(),
+                .accumulate = true},
+               per_head, p_.dv, [](int /*work*/) {});
+    }
+  }
+
   template <class Use>
   HWY_INLINE void for_each_stream(StreamReader& reader, const KeyTile& tile, Use use) const {
     const int per_head = task_.rows_per_head();
@@ -181,6 +221,7 @@ class DecodeEngine {
     }
   }
 
+  const Problem& p_;
   const Task& task_;
   const Scratch& scratch_;
   StreamReader keys_;

@@ -1,6 +1,8 @@
 // Where the keys of a tile are stored. This hides dense, packed, paged and listed keys.
 #pragma once
 
+#include <bit>
+
 #include "cpu/kernels/simd.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -16,6 +18,19 @@ HWY_INLINE KeyRange hull(KeyRange a, KeyRange b) {
   return {std::min(a.lo, b.lo), std::max(a.hi, b.hi)};
 }
 
+/// The cells that hold some keys of one chunk.
+HWY_INLINE uint64_t cells_of(KeyRange keys) {
+  if (keys.empty()) return 0;
+  const auto cell = [](unsigned key) { return key % kChunkKeys / kCellKeys; };
+  return (kAllCells << cell(keys.lo)) & (kAllCells >> (63 - cell(keys.hi - 1)));
+}
+
+/// The keys from the first to the last of some cells, in the chunk that starts at key `chunk`.
+HWY_INLINE KeyRange keys_in(uint64_t cells, int chunk) {
+  return {chunk + std::countr_zero(cells) * kCellKeys,
+          chunk + kChunkKeys - std::countl_zero(cells) * kCellKeys};
+}
+
 /// Key j of the sequence is in column `j - first`. Listed keys fill the columns from 0 instead.
 struct KeyTile {
   int first = 0;
@@ -28,6 +43,10 @@ struct KeyTile {
   bool is_careful = false;
   /// The columns that hold a key.
   KeyRange filled;
+  /// The rows of each key head that the tile is for.
+  Span rows;
+  /// For each row of the task, if a mask or `key_ranges` may hide parts of the tile.
+  const RowCells* cells = nullptr;
   int keys[kMaxTileKeys];
   Slot slots[kMaxTileKeys];
 
@@ -39,6 +58,7 @@ struct KeyTile {
     is_listed = p.indices || is_extra;
     is_evenly_spaced = !is_listed && !p.page_table;
     filled = {};
+    rows = {0, task.rows_per_head()};
     if (range.empty()) return;
     if (is_extra) {
       for (int entry = range.lo; entry < range.hi; ++entry) {
@@ -67,10 +87,21 @@ struct KeyTile {
     for (int j = filled.lo; j < filled.hi; ++j) slots[j] = key_slot(p, s, keys[j]);
   }
 
-  /// Listed keys are all visible to the task's one query.
+  /// Listed keys are all visible to the tile's rows.
   [[nodiscard]] KeyRange columns_within(KeyRange visible) const {
     if (is_listed) return filled;
     return overlap(filled, {visible.lo - first, visible.hi - first});
+  }
+
+  [[nodiscard]] uint64_t cells_at(KeyRange columns) const {
+    return cells_of({first + columns.lo, first + columns.hi});
+  }
+
+  /// `columns` from the first to the last of the `shown` cells among them.
+  [[nodiscard]] KeyRange trim(KeyRange columns, uint64_t shown) const {
+    shown &= cells_at(columns);
+    if (shown == 0) return {};
+    return overlap(columns, keys_in(shown, (first & -kChunkKeys) - first));
   }
 };
 

@@ -74,9 +74,10 @@ inline int64_t enqueue_after(const Problem& p, const Task& task, const Scratch& 
   // Only the rows that see some of the tile do work on it.
   int64_t scores = 0;
   constexpr int kSampled = 8;
-  for (int r = 0; r < task.rows_per_head(); r += kSampled) {
-    scores += tile.columns_within(scratch.rows[r].visible).size() *
-              std::min(kSampled, task.rows_per_head() - r);
+  for (int r = tile.rows.first; r < tile.rows.end(); r += kSampled) {
+    KeyRange seen = tile.columns_within(scratch.rows[r].visible);
+    if (tile.cells != nullptr) seen = tile.trim(seen, tile.cells[r].shown);
+    scores += seen.size() * std::min(kSampled, tile.rows.end() - r);
   }
   // The last prefetch is issued an eighth of the work early, so that it has time to arrive.
   return scores * (p.d + p.dv) * 7 / 8;
@@ -90,6 +91,7 @@ class PrefillEngine {
   PrefillEngine(const Job& job, const Task& task, const Scratch& scratch)
       : p_(*job.problem),
         schedule_(job.schedule),
+        has_maps_(job.maps),
         task_(task),
         scratch_(scratch),
         products_(p_, task, scratch) {}
@@ -103,8 +105,9 @@ class PrefillEngine {
       const int64_t work = enqueue_after(p_, task_, scratch_, tile, h, next, upcoming_);
       if (ends_task(next)) enqueue_next_task();
       upcoming_.spread_over(work);
-      for (int r = 0; r < per_head; r += Products::kPanelRows) {
-        const Span rows{h * per_head + r, std::min(Products::kPanelRows, per_head - r)};
+      const int end = h * per_head + tile.rows.end();
+      for (Span rows = rows_from(tile, h * per_head + tile.rows.first, end); rows.count > 0;
+           rows = rows_from(tile, rows.end(), end)) {
         const Panel panel = scorer.panel(tile, rows);
         if (!panel.columns.empty()) attend_to_panel(tile, panel, scorer, softmax);
       }
@@ -112,6 +115,22 @@ class PrefillEngine {
   }
 
  private:
+  /// The next panel's rows. Those that see nothing of the tile are left out, unless they are too
+  /// few to pay for a smaller block of the products.
+  static Span rows_from(const KeyTile& tile, int first, int end) {
+    if (tile.cells == nullptr) return {first, std::min(Products::kPanelRows, end - first)};
+    constexpr int kMostIdleRows = 3;
+    const uint64_t filled = tile.cells_at(tile.filled);
+    const auto sees_tile = [&](int r) { return (tile.cells[r].shown & filled) != 0; };
+    while (first < end && !sees_tile(first)) ++first;
+    end = std::min(end, first + Products::kPanelRows);
+    int taken = first;
+    for (int r = first; r < end && r - taken <= kMostIdleRows; ++r) {
+      if (sees_tile(r)) taken = r + 1;
+    }
+    return {first, taken - first};
+  }
+
   /// Whether no tile follows, going by the last row. A wrong guess under `key_ranges` only wastes
   /// prefetches.
   [[nodiscard]] bool ends_task(const KeyTile& next) const {
@@ -122,7 +141,7 @@ class PrefillEngine {
     if (schedule_.splits > 1 || schedule_.kv_heads > 1 || p_.lists_keys()) return;
     const Task* next = scratch_.feed->peek();
     if (next == nullptr) return;
-    enqueue_first_tile(p_, *next, schedule_.tile_keys, upcoming_);
+    if (!has_maps_) enqueue_first_tile(p_, *next, schedule_.tile_keys, upcoming_);
     enqueue_queries(p_.q, p_.d, p_, *next, ceil_div(Products::kPanelRows, next->members.count),
                     upcoming_);
   }
@@ -164,6 +183,7 @@ class PrefillEngine {
 
   const Problem& p_;
   const Schedule& schedule_;
+  bool has_maps_;
   const Task& task_;
   const Scratch& scratch_;
   Products products_;

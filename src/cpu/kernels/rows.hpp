@@ -135,6 +135,40 @@ struct Columns {
     return in_place(cache, channels, row(range.lo), cache.token_stride);
   }
 
+  /// Whether the tile is stored as [channel][column].
+  [[nodiscard]] bool is_transposed() const {
+    return tile.is_evenly_spaced && has_adjacent_tokens(cache);
+  }
+
+  /// One channel of a transposed tile. The channels lie too far apart for the hardware's
+  /// prefetcher.
+  HWY_INLINE void read_channel(KeyRange range, int channel, float* to) const {
+    const std::byte* first = row(range.lo);
+    const int64_t bytes = range.size() * cache.token_stride;
+    const int ahead = channel + kRowsAhead;
+    prefetch(ahead < channels ? first + ahead * cache.channel_stride
+                              : first + (ahead - channels) * cache.channel_stride + bytes,
+             bytes);
+    read_numbers(first + channel * cache.channel_stride, cache.dtype, cache.token_stride,
+                 range.size(), to);
+  }
+
+  /// Reads whole vectors of a transposed tile's columns into rows, padded as `read_row` does.
+  HWY_NOINLINE void read_from_channels(KeyRange range, Matrix to) const {
+    alignas(kCacheLine) float numbers[kLanes * kScoreStride];
+    const Matrix staged{numbers, kScoreStride};
+    for (int first = 0; first < round_up(channels, kPairChannels); first += kLanes) {
+      for (int i = 0; i < kLanes; ++i) {
+        if (first + i < channels) {
+          read_channel(range, first + i, staged[i]);
+        } else {
+          clear_vectors(staged[i], range.size());
+        }
+      }
+      transpose(staged, range.size(), to.from(0, first));
+    }
+  }
+
   /// Reads the columns in `range` into consecutive rows of `to`.
   void read(KeyRange range, Matrix to) const {
     dequantize(range, to);
@@ -149,6 +183,12 @@ struct Columns {
       };
       return read_plain_rows(cache.dtype, row_at, range.size(), channels, to);
     }
+    if (is_transposed() && range.size() >= kLanes) {
+      const int whole = range.size() & -kLanes;
+      read_from_channels({range.lo, range.lo + whole}, to);
+      range.lo += whole;
+      to = to.from(whole);
+    }
     for (int j = range.lo; j < range.hi; ++j) {
       read_row(cache, tile.slots[j], head, channels, to[j - range.lo]);
     }
@@ -157,6 +197,14 @@ struct Columns {
   /// Writes [channel][column], in whole vectors of columns.
   void read_transposed(Matrix staged, Matrix to) const {
     const KeyRange vectors = whole_vectors(tile.filled);
+    if (is_transposed()) {
+      for (int c = 0; c < channels; ++c) {
+        put(to[c] + vectors.lo, zero());
+        put(to[c] + vectors.hi - kLanes, zero());
+        read_channel(tile.filled, c, to[c] + tile.filled.lo);
+      }
+      return;
+    }
     for (int j = vectors.lo; j < vectors.hi; j += kLanes) {
       const KeyRange range = overlap(tile.filled, {j, j + kLanes});
       const std::optional<Matrix> direct = range.size() == kLanes ? view(range) : std::nullopt;

@@ -68,30 +68,39 @@ inline void add_bias(float* scores, KeyRange seen, const KeyTile& tile, const st
     scores[j] = biased(scores[j], load<float>(terms));
 }
 
+HWY_INLINE Vec masked(Vec scores, const std::byte* flags) {
+  const auto hidden = hn::PromoteTo(Ints(), get_as<uint8_t>(flags)) == splat_int(0);
+  return hn::IfThenElse(hn::RebindMask(Floats(), hidden), splat(-kInfinity), scores);
+}
+
 /// `mask` is the row's entry for key 0.
 inline void apply_mask(float* scores, KeyRange seen, const KeyTile& tile, const std::byte* mask,
                        int64_t stride) {
   int j = seen.lo;
   for (; stride == 1 && !tile.is_listed && j + kLanes <= seen.hi; j += kLanes) {
-    const IntVec flags = hn::PromoteTo(Ints(), get_as<uint8_t>(mask + tile.first + j));
-    const auto hidden = hn::RebindMask(Floats(), flags == splat_int(0));
-    put(scores + j, hn::IfThenElse(hidden, splat(-kInfinity), get(scores + j)));
+    put(scores + j, masked(get(scores + j), mask + tile.first + j));
   }
   for (; j < seen.hi; ++j) {
     if (mask[tile.keys[j] * stride] == std::byte{0}) scores[j] = -kInfinity;
   }
 }
 
+/// Which of the bias and the mask may change some scores.
+struct NeededTerms {
+  bool bias = true;
+  bool mask = true;
+};
+
 /// Applies the softcap, ALiBi, the bias and the mask to the columns that the row sees.
 inline void adjust_scores(const Problem& p, const Sequence& s, const Row& row, const KeyTile& tile,
-                          KeyRange seen, float* scores) {
+                          KeyRange seen, float* scores, NeededTerms needs = {}) {
   if (p.softcap != 0) cap(scores, whole_vectors(seen), row.key_term, p.softcap);
   if (p.alibi) add_alibi(scores, seen, tile, alibi_origin(s, row), p.alibi.number(row.head));
-  if (p.bias) {
+  if (p.bias && needs.bias) {
     add_bias(scores, seen, tile, p.bias.at(s.index, row.head, row.query, 0), p.bias.dtype,
              p.bias.strides[3]);
   }
-  if (p.mask && !tile.is_extra) {
+  if (p.mask && needs.mask && !tile.is_extra) {
     apply_mask(scores, seen, tile, p.mask.at(s.index, row.head, row.query, 0), p.mask.strides[3]);
   }
 }
@@ -114,7 +123,7 @@ struct Panel {
   Span rows;
   /// Those that any of the rows sees.
   KeyRange columns;
-  /// Whether each of the rows sees them all.
+  /// Whether each row's range holds them all.
   bool is_uniform = false;
 };
 
@@ -128,7 +137,8 @@ class Scorer {
         is_general_(p.has_general_scores()),
         has_plain_bias_(p.bias && p.bias.dtype == DType::f32 &&
                         p.bias.strides[3] == sizeof(float) && p.softcap == 0 && !p.alibi &&
-                        !p.mask && !p.indices) {
+                        !p.mask && !p.indices),
+        has_plain_mask_(p.mask && p.mask.strides[3] == 1 && p.softcap == 0 && !p.alibi && !p.bias) {
     // The exponential multiplies its argument anyway, so it applies a moderate scale for free.
     const bool can_wait = !is_general_ && p.scale > 0x1p-20F && p.scale < 0x1p20F;
     (can_wait ? deferred_scale_ : factor_) = p.scale;
@@ -142,12 +152,18 @@ class Scorer {
   [[nodiscard]] float deferred_scale() const { return deferred_scale_; }
 
   [[nodiscard]] Panel panel(const KeyTile& tile, Span rows) const {
-    if (tile.columns_within(seen_by_all_).size() == tile.filled.size()) {
-      return {rows, tile.filled, true};
+    Panel panel{rows, tile.filled, tile.columns_within(seen_by_all_).size() == tile.filled.size()};
+    if (!panel.is_uniform) {
+      KeyRange visible;
+      for (int r = rows.first; r < rows.end(); ++r) visible = hull(visible, rows_[r].visible);
+      panel.columns = tile.columns_within(visible);
     }
-    KeyRange visible;
-    for (int i = 0; i < rows.count; ++i) visible = hull(visible, rows_[rows.first + i].visible);
-    return {rows, tile.columns_within(visible), false};
+    if (tile.cells != nullptr) {
+      uint64_t shown = 0;
+      for (int r = rows.first; r < rows.end(); ++r) shown |= tile.cells[r].shown;
+      panel.columns = tile.trim(panel.columns, shown);
+    }
+    return panel;
   }
 
   /// Whether `finish_row` has anything to do. `scored` is whole vectors around the panel's columns.
@@ -158,8 +174,9 @@ class Scorer {
 
   HWY_INLINE void finish_row(const KeyTile& tile, int r, KeyRange scored, float* scores) const {
     const Row& row = rows_[r];
-    const KeyRange seen = tile.columns_within(row.visible);
-    if (has_plain_bias_ && !tile.is_careful && seen.size() == scored.size()) {
+    const KeyRange seen = overlap(tile.columns_within(row.visible), scored);
+    const NeededTerms needs = needed_terms(tile, r, seen);
+    if (has_plain_bias_ && needs.bias && !tile.is_careful && seen.size() == scored.size()) {
       const std::byte* bias = p_.bias.at(task_.sequence.index, row.head, row.query, tile.first);
       const Vec factor = splat(factor_);
       for (int64_t j = scored.lo; j < scored.hi; j += kLanes) {
@@ -167,8 +184,17 @@ class Scorer {
       }
       return;
     }
+    if (has_plain_mask_ && needs.mask && !tile.is_listed && seen.size() == scored.size()) {
+      const std::byte* flags = p_.mask.at(task_.sequence.index, row.head, row.query, tile.first);
+      const Vec factor = splat(factor_);
+      for (int j = scored.lo; j < scored.hi; j += kLanes) {
+        put(scores + j, masked(get(scores + j) * factor, flags + j));
+      }
+      return;
+    }
     if (factor_ != 1) scale_floats(scores + scored.lo, scored.size(), factor_);
-    if (is_general_ && !seen.empty()) adjust_scores(p_, task_.sequence, row, tile, seen, scores);
+    if (is_general_ && !seen.empty())
+      adjust_scores(p_, task_.sequence, row, tile, seen, scores, needs);
     hide_outside(scores, scored, seen);
   }
 
@@ -184,8 +210,10 @@ class Scorer {
     for (const View<4>* term : {&p_.bias, &p_.mask}) {
       const int64_t stride = term->strides[3];
       if (!*term || tile.is_listed || stride != stride_bytes(term->dtype)) continue;
-      for (int i = 0; i < panel.rows.count; ++i) {
-        const Row& row = rows_[panel.rows.first + i];
+      for (int r = panel.rows.first; r < panel.rows.end(); ++r) {
+        const NeededTerms needs = needed_terms(tile, r, panel.columns);
+        if (!(term == &p_.bias ? needs.bias : needs.mask)) continue;
+        const Row& row = rows_[r];
         queue.add(term->at(task_.sequence.index, row.head, row.query, tile.keys[panel.columns.lo]),
                   panel.columns.size() * stride_bytes(term->dtype));
       }
@@ -193,12 +221,20 @@ class Scorer {
   }
 
  private:
+  HWY_INLINE static NeededTerms needed_terms(const KeyTile& tile, int r, KeyRange columns) {
+    if (tile.cells == nullptr) return {};
+    const uint64_t cells = tile.cells_at(columns);
+    return {(cells & ~tile.cells[r].full_in_bias) != 0, (cells & ~tile.cells[r].full_in_mask) != 0};
+  }
+
   const Problem& p_;
   const Task& task_;
   const Row* rows_;
   bool is_general_;
   /// Whether the only option is an f32 bias whose entries for a row are adjacent.
   bool has_plain_bias_;
+  /// The same for a mask.
+  bool has_plain_mask_;
   float deferred_scale_ = 1;
   float factor_ = 1;
   KeyRange seen_by_all_;
