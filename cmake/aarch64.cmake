@@ -6,11 +6,13 @@ set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
 set(CMAKE_CXX_FLAGS_INIT -Wno-psabi)
 set(CMAKE_CROSSCOMPILING_EMULATOR qemu-aarch64 -L /usr/aarch64-linux-gnu)
 
-# No Arm packages are needed: fmt and Highway serve as headers, and GoogleTest is built from source.
+# No Arm packages are needed: Highway serves as headers, and fmt and GoogleTest are built from source.
 set(FETCHCONTENT_SOURCE_DIR_GTEST /usr/src/googletest)
 foreach(package fmt hwy)
   if(NOT TARGET ${package}::${package})
     add_library(${package}::${package} INTERFACE IMPORTED)
   endif()
 endforeach()
-set_target_properties(fmt::fmt PROPERTIES INTERFACE_COMPILE_DEFINITIONS FMT_HEADER_ONLY)
+set(is_linked "$<NOT:$<IN_LIST:$<TARGET_PROPERTY:TYPE>,OBJECT_LIBRARY$<SEMICOLON>STATIC_LIBRARY>>")
+set_target_properties(fmt::fmt PROPERTIES
+  INTERFACE_SOURCES "$<${is_linked}:${CMAKE_CURRENT_LIST_DIR}/../web/src/format.cpp>")

@@ -60,7 +60,7 @@ print(*functools.reduce(dict.__getitem__, sys.argv[1].split("."), project), sep=
 }
 
 need_compilers() {
-  need_packages g++ cmake ninja-build ccache libfmt-dev libhwy-dev nlohmann-json3-dev
+  need_packages g++ cmake ninja-build ccache libfmt-dev libhwy-dev
 }
 
 # configure NAME [OPTION...] prepares build/NAME, unless it already has these settings.

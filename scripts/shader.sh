@@ -26,7 +26,8 @@ need_metal_cpp() {
 # test_on_model BACKEND [CMAKE_OPTION...]
 test_on_model() {
   configure shader -DFOVEAL_TESTS=ON -DFOVEAL_MODEL_TESTS=ON -DFOVEAL_CUDA_ARCHITECTURES= \
-    -DFOVEAL_PYTHON=ON -DPython_EXECUTABLE="$python" "${@:2}"
+    -DFOVEAL_PYTHON=ON -DPython_EXECUTABLE="$python" \
+    -DFOVEAL_QUICK_BUILD="$(by_depth ON OFF)" "${@:2}"
   build shader "$1_tests"
   run_ctest shader -L "$1"
 }
@@ -42,13 +43,16 @@ prepare_model() {
 test_metal() {
   prepare_model
   need_metal_cpp
-  FOVEAL_TEST_SCALE=${FOVEAL_TEST_SCALE:-0.3} test_on_model metal -DFOVEAL_METAL_CPP="$metal_cpp"
+  FOVEAL_TEST_SCALE=${FOVEAL_TEST_SCALE:-$(by_depth 0.05 0.3)} test_on_model metal \
+    -DFOVEAL_METAL_CPP="$metal_cpp"
 }
 
 test_hip() {
   prepare_model
   need_hip
   need_packages llvm-22
-  FOVEAL_TEST_SCALE=${FOVEAL_TEST_SCALE:-0.1} test_on_model hip \
-    -DFOVEAL_HIP_ARCHITECTURES='gfx1100;gfx1151;gfx1201;gfx942' -DFOVEAL_HIP_COMPILER=clang++-22
+  # gfx1151 has the instructions of gfx1100.
+  FOVEAL_TEST_SCALE=${FOVEAL_TEST_SCALE:-$(by_depth 0.03 0.1)} test_on_model hip \
+    -DFOVEAL_HIP_ARCHITECTURES="gfx1100;gfx1201;gfx942$(by_depth '' ';gfx1151')" \
+    -DFOVEAL_HIP_COMPILER=clang++-22
 }

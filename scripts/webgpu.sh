@@ -26,12 +26,28 @@ use_lavapipe() {
 
 has_adapter() { "$python" -c 'import foveal; exit("webgpu:0" not in str(foveal.devices()))'; }
 
+webgpu_routes() {
+  build/main/tests/foveal_tests --gtest_list_tests --gtest_filter='*.HeadSizes/webgpu_*' |
+    grep -o 'webgpu_[a-z]*' | tac
+}
+
 # A line has the tests, the subgroup size, FOVEAL_WEBGPU's words and the share of the cases.
+# Nearly every case compiles a kernel of its own, so the time follows the number of cases.
+quick_lavapipe_runs() {
+  local route words=default-limits,matrix-model
+  for route in $(webgpu_routes); do
+    echo "*RandomCalls/$route:*.Accept*/$route:*.Fault*/$route:*ByMask/$route 8 $words,f16 0.02"
+  done
+  cat <<END
+*TypicalCalls/webgpu_*:*Backends.*/webgpu:*Caches.*/webgpu 8 $words,no-subgroups 0.05
+WebGpu* 8 , 1
+END
+}
+
 # Runs that share kernels are far apart, so that the second finds them in Mesa's cache.
-lavapipe_runs() {
+full_lavapipe_runs() {
   local features route routes words
-  routes=$(build/main/tests/foveal_tests --gtest_list_tests --gtest_filter='*.HeadSizes/webgpu_*' |
-    grep -o 'webgpu_[a-z]*' | tac)
+  routes=$(webgpu_routes)
   for features in no-subgroups f16; do
     words=default-limits,matrix-model,$features
     for route in $routes; do
@@ -67,19 +83,10 @@ run_on_lavapipe() {
   return "$status"
 }
 
-# Follows the webgpu group in the background, and takes the cores that later groups leave idle.
-test_lavapipe() {
-  use_wgpu
-  if has_adapter; then
-    echo "The webgpu group ran the suite on a GPU."
-    exit "$skipped"
-  fi
-  use_lavapipe
-  # A case may have to wait for a whole other group.
-  export FOVEAL_TEST_BRIEF=1 FOVEAL_TEST_PATIENCE=2400
+run_suite_on_lavapipe() {
   export -f run_on_lavapipe
   # shellcheck disable=SC2016
-  lavapipe_runs | nice -n 19 \
+  "$(by_depth quick full)_lavapipe_runs" | FOVEAL_TEST_BRIEF=1 FOVEAL_TEST_PATIENCE=600 \
     xargs -d '\n' -n 1 -P "$CMAKE_BUILD_PARALLEL_LEVEL" bash -c 'run_on_lavapipe "$0"'
 }
 
@@ -95,6 +102,7 @@ test_webgpu() {
     need_lavapipe
     use_lavapipe
     has_adapter || fail "lavapipe is installed, but wgpu-native does not find it"
+    run_suite_on_lavapipe
     # These calls are small, so compiling them well would not pay.
     export GALLIVM_PERF=nopt
   fi

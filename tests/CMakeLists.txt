@@ -1,5 +1,6 @@
 # One program holds every C++ test. A folder is a ctest label: `ctest -L conformance`.
 include(GoogleTest)
+option(FOVEAL_QUICK_BUILD "Compile less for sanitizers, emulators and software models" OFF)
 
 file(GLOB sources CONFIGURE_DEPENDS cache/*.cpp conformance/*.cpp core/*.cpp cpu/*.cpp)
 if(CMAKE_CROSSCOMPILING)
@@ -25,10 +26,12 @@ if(NOT MSVC)
   target_compile_options(foveal_tests PRIVATE -O0)
 endif()
 
+if(FOVEAL_QUICK_BUILD AND (FOVEAL_SANITIZE OR CMAKE_CROSSCOMPILING))
+  include(quick_build.cmake)
+endif()
+
 if(NOT FOVEAL_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   include(decomposed/decomposed.cmake)
-endif()
-if(NOT FOVEAL_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   # All that threads share, alone, since ThreadSanitizer has to compile each of its sources.
   add_executable(foveal_race_tests EXCLUDE_FROM_ALL races/races.cpp ../src/core/settings.cpp
     ../src/cpu/cancellation.cpp ../src/cpu/thread_pool.cpp ../src/platform/cpus.cpp

@@ -58,11 +58,17 @@ function(foveal_add_model_test name backend module filter)
     ENVIRONMENT "FOVEAL_MODEL=$<TARGET_FILE:${module}>;FOVEAL_TEST_PATIENCE=600;${ARGN}")
 endfunction()
 
-function(foveal_add_gpu name backend)
-  foveal_add_module(${ARGV})
-  foveal_add_model_test(${name}.prefill ${backend} ${name} "*/${backend}_prefill-*65536*")
+# foveal_add_gpu(NAME BACKEND SOURCE DEFINITION SHARD SHARDS). In a quick build the GPUs of a back
+# end divide the tests among them.
+function(foveal_add_gpu name backend source definition shard shards)
+  foveal_add_module(${name} ${backend} ${source} ${definition})
+  if(FOVEAL_QUICK_BUILD)
+    set(environment GTEST_SHARD_INDEX=${shard} GTEST_TOTAL_SHARDS=${shards})
+  endif()
+  foveal_add_model_test(${name}.prefill ${backend} ${name} "*/${backend}_prefill-*65536*"
+    ${environment})
   foveal_add_model_test(${name}.others ${backend} ${name}
-    "*/${backend}*:Dispatches.*:Planner.*-*_prefill:*_decomposed:*65536*")
+    "*/${backend}*:Dispatches.*:Planner.*-*_prefill:*_decomposed:*65536*" ${environment})
 endfunction()
 
 # foveal_add_python_test(NAME BACKEND MODULE SCRIPT [ARGUMENT...])

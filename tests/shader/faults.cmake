@@ -35,6 +35,9 @@ endfunction()
 
 # foveal_plant_faults(BACKEND FILE PATTERN REPLACEMENT), where the last three spoil the lane layout.
 function(foveal_plant_faults backend file pattern replacement)
+  if(FOVEAL_QUICK_BUILD)
+    return()
+  endif()
   foveal_plant(${backend} wrong_layout ${file} "${pattern}" "${replacement}")
   foveal_plant(${backend} dropped_barrier shader/kernels/attention.h
     "[^\n]*// The block is used up" "//")

@@ -18,9 +18,9 @@ target_sources(foveal_model_tests PRIVATE hip_host_test.cpp)
 target_link_libraries(foveal_model_tests PRIVATE amdhip64 hipblaslt)
 
 # gfx1151 has the instructions of gfx1100.
-foveal_add_gpu(gfx1100 hip amd_module.cpp __GFX11__)
-foveal_add_gpu(gfx1201 hip amd_module.cpp __GFX12__)
-foveal_add_gpu(gfx942 hip amd_module.cpp __gfx942__)
+foveal_add_gpu(gfx1100 hip amd_module.cpp __GFX11__ 0 3)
+foveal_add_gpu(gfx1201 hip amd_module.cpp __GFX12__ 1 3)
+foveal_add_gpu(gfx942 hip amd_module.cpp __gfx942__ 2 3)
 foveal_add_model_test(Hip.Host hip gfx1100 "HipHost.*")
 foveal_add_model_test(Hip.Decomposed hip gfx1100 "*/hip_decomposed-*65536*")
 foveal_add_python_test(Hip.Python hip gfx1201 check_python.py hip)

@@ -5,9 +5,11 @@ target_link_libraries(foveal_model_driver PRIVATE foveal_model fmt::fmt)
 foveal_add_metal(foveal_model_driver)
 target_sources(foveal_model_tests PRIVATE metal_host_test.cpp)
 
-foveal_add_gpu(apple metal apple_module.cpp)
-# These are slow, and test the grids, which all the GPUs share.
-foveal_add_model_test(apple.batches metal apple "*65536/metal*")
+foveal_add_gpu(apple metal apple_module.cpp "" 0 1)
+if(NOT FOVEAL_QUICK_BUILD)
+  # These are slow, and test the grids, which all the GPUs share.
+  foveal_add_model_test(apple.batches metal apple "*65536/metal*")
+endif()
 foveal_add_model_test(apple.traffic metal apple "Traffic.*")
 foveal_add_model_test(Metal.Host metal apple "MetalHost.*")
 foveal_add_python_test(Metal.Python metal apple check_python.py metal)
