@@ -1,7 +1,8 @@
 """Rewrites CMake's compile commands, from standard input to standard output, for clang-tidy.
 
 clang does not take nvcc's flags, so a CUDA source becomes clang's own device pass, which parses the
-host code too. A source that is compiled in several parts is kept once.
+host code too. A source that is compiled in several parts is kept once. The argument is a file that
+lists the sources to keep.
 """
 
 import json
@@ -31,7 +32,9 @@ def clang_command(nvcc_command: str, source: str) -> str:
 
 
 def main() -> None:
-    first_of_each = {entry["file"]: entry for entry in reversed(json.load(sys.stdin))}
+    wanted = {Path(line).resolve() for line in Path(sys.argv[1]).read_text().splitlines()}
+    entries = [entry for entry in json.load(sys.stdin) if Path(entry["file"]).resolve() in wanted]
+    first_of_each = {entry["file"]: entry for entry in reversed(entries)}
     for source, entry in first_of_each.items():
         if source.endswith(".cu"):
             entry["command"] = clang_command(entry["command"], source)
