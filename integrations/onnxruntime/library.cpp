@@ -100,12 +100,11 @@ constexpr OrtCustomOp kTyped = [] {
   return op;
 }();
 
-/// The standard operator, for the nodes whose schema dates from `First` to `Last`.
-template <int First, int Last>
+/// The standard operator, for the nodes whose schema dates from `Opset`.
+template <int Opset>
 constexpr OrtCustomOp kStandard = [] {
-  OrtCustomOp op = kernel_of<Standard<First>>();
-  op.GetStartVersion = [](const OrtCustomOp*) { return First; };
-  op.GetEndVersion = [](const OrtCustomOp*) { return Last; };
+  OrtCustomOp op = kernel_of<Standard<Opset>>();
+  op.GetStartVersion = op.GetEndVersion = [](const OrtCustomOp*) { return Opset; };
   return op;
 }();
 
@@ -121,7 +120,7 @@ OrtCustomOpDomain* make_domain(const OrtApi* api, const char* name,
 /// that schema no longer knows its opset. The first one here is for an opset that no model has, so
 /// nodes keep ONNX's own schemas, with their versions and their shape inference.
 OrtCustomOpDomain* make_standard_domain(const OrtApi* api) {
-  return make_domain(api, "", {&kStandard<1000, 1000>, &kStandard<23, 23>, &kStandard<24, 25>});
+  return make_domain(api, "", {&kStandard<1000>, &kStandard<23>, &kStandard<24>, &kStandard<25>});
 }
 
 template <class... Operators>

@@ -1,5 +1,7 @@
 // The standard Attention operator as a `Call`.
 #include <algorithm>
+#include <cmath>
+#include <limits>
 
 #include "core/fail.hpp"
 #include "foveal/onnx_host.hpp"
@@ -12,6 +14,10 @@ using enum DType;
 
 /// The values of `qk_matmul_output_mode`.
 enum Stage { kScaled, kCapped, kMasked, kNormalized };
+
+/// Up to this opset ONNX Runtime has a kernel of its own, and later it runs the operator's
+/// function. They differ at the edges, and a model has to keep its result with either.
+constexpr int kLastKernelOpset = 24;
 
 Operands operands_of(const Attention& node) {
   const auto by_token = [&](std::string_view name, const Tensor& t, std::string_view attribute,
@@ -85,6 +91,50 @@ class UsedKeys {
   std::vector<int> starts_;
 };
 
+float lowest_of(DType dtype) {
+  if (dtype == f16) return -0x1.FFCp15F;
+  return dtype == bf16 ? -0x1.FEp127F : std::numeric_limits<float>::lowest();
+}
+
+/// Whether a query's float mask is above its lowest value at a key that the query sees.
+bool shows_a_key(const Call& call, const View<4>& mask, int64_t sequence, int64_t head,
+                 int64_t query) {
+  const auto own = [&](const Tensor& t) { return static_cast<const int*>(t.data)[sequence]; };
+  const Tensor* starts = std::get_if<Tensor>(&call.q_start);
+  const int64_t position =
+      query + (starts != nullptr ? own(*starts) : std::get<int64_t>(call.q_start));
+  int64_t keys = call.kv_lengths ? own(*call.kv_lengths) : call.k.shape[1];
+  if (call.causal) keys = std::min(keys, position + 1);
+  const auto shows = [&](int64_t key) {
+    return !(mask.number(sequence, head, query, key) <= lowest_of(mask.dtype));
+  };
+  // Nearly every query sees itself or the first key, so few rows are read further.
+  if (position >= 0 && position < keys && shows(position)) return true;
+  for (int64_t key = 0; key < keys; ++key) {
+    if (shows(key)) return true;
+  }
+  return false;
+}
+
+/// The kernel gives 0 for a row whose mask is the lowest value throughout. `rows` is [b, heads, s,
+/// n].
+void clear_masked_rows(const Call& call, const Tensor& rows) {
+  const View<4> mask = Argument("attn_mask", *call.bias, {}).view<4>();
+  const View<4> out = Argument("output", rows, {}).view<4>();
+  for (int64_t sequence = 0; sequence < rows.shape[0]; ++sequence) {
+    for (int64_t query = 0; query < rows.shape[2]; ++query) {
+      bool is_shown = true;
+      for (int64_t head = 0; head < rows.shape[1]; ++head) {
+        if (head == 0 || mask.strides[1] != 0)
+          is_shown = shows_a_key(call, mask, sequence, head, query);
+        for (int64_t n = 0; !is_shown && n < rows.shape[3]; ++n) {
+          store_number(out.at(sequence, head, query, n), out.dtype, 0);
+        }
+      }
+    }
+  }
+}
+
 }  // namespace
 
 Outputs output_layouts(const Attention& node) { return layouts_of(node, operands_of(node)); }
@@ -113,12 +163,15 @@ void run(const Attention& node, const Outputs& outputs, const Context& context) 
       .v = with_past(node.past_value, operands.v, outputs.present_value, layouts.present_value),
       .scale = node.scale};
   Call capped = scaled;
-  if (node.softcap > 0) capped.softcap = node.softcap;
+  const bool is_kernel = node.opset <= kLastKernelOpset;
+  const double softcap = is_kernel ? node.softcap : std::abs(node.softcap);
+  if (softcap > 0) capped.softcap = softcap;
 
   Call call = capped;
   call.out = node.q.rank == 4 ? swap_heads(outputs.output)
                               : split_heads("Y", outputs.output, "q_num_heads", operands.heads());
-  call.causal = node.is_causal;
+  const bool is_decoding = operands.queries() == 1 && operands.past_capacity() > 0;
+  call.causal = node.is_causal && !(is_kernel && is_decoding);
   call.q_start = operands.past_capacity();
   call.window = {window_side("left_window_size", node.left_window_size),
                  window_side("right_window_size", node.right_window_size)};
@@ -126,10 +179,13 @@ void run(const Attention& node, const Outputs& outputs, const Context& context) 
   UsedKeys used;
   if (node.nonpad_kv_seqlen) used.add(*node.nonpad_kv_seqlen, operands, call);
   attention(call, context);
+  const bool clears_rows = is_kernel && call.bias;
+  if (clears_rows) clear_masked_rows(call, swap_heads(*call.out));
 
   if (!outputs.qk) return;
   const std::array stages{&scaled, &capped, &call, &call};
   write_scores(*stages[stage], {.is_normalized = stage == kNormalized}, *outputs.qk, context);
+  if (clears_rows && stage == kNormalized) clear_masked_rows(call, *outputs.qk);
 }
 
 }  // namespace foveal::onnx

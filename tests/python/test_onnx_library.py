@@ -6,7 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx_support import assert_all_close, model_of, onnx, onnxruntime, open_session, run_node
+from onnx_support import (
+    OUTPUTS,
+    assert_all_close,
+    model_of,
+    onnx,
+    onnxruntime,
+    open_session,
+    run_node,
+)
 from support import BF16, normal
 
 import foveal
@@ -85,6 +93,51 @@ def test_a_mask_of_one_column_broadcasts_in_opset_23_and_is_padded_later(opset, 
 def test_odd_attributes_mean_what_they_do_in_onnx_runtime(attributes):
     expected = run_node("Attention", HEAD_MAJOR, with_foveal=False, **attributes)
     assert_all_close(run_node("Attention", HEAD_MAJOR, **attributes), expected)
+
+
+def assert_registering_changes_nothing(opset, inputs, outputs=OUTPUTS[:1], atol=2e-5, **attributes):
+    pytest.importorskip("onnxruntime", minversion="1.32")
+    model = model_of("Attention", inputs, outputs, **attributes)
+    model.opset_import[0].version = opset
+    expected = open_session(model, with_foveal=False).run(None, inputs)
+    assert_all_close(open_session(model).run(None, inputs), expected, atol)
+
+
+@pytest.mark.parametrize("opset", [23, 24, 25])
+def test_a_negative_softcap_is_onnx_runtimes(opset):
+    assert_registering_changes_nothing(opset, HEAD_MAJOR, softcap=-1.5)
+
+
+@pytest.mark.parametrize("opset", [23, 24, 25])
+def test_a_causal_query_with_a_past_and_several_new_keys_is_onnx_runtimes(opset):
+    tokens = {"Q": 1, "K": 3, "V": 3, "past_key": 4, "past_value": 4}
+    inputs = {name: normal(1, 2, n, 8, seed=i) for i, (name, n) in enumerate(tokens.items())}
+    assert_registering_changes_nothing(opset, inputs, OUTPUTS[:3], is_causal=1)
+
+
+def masked_with_the_lowest_value(dtype, mask_heads):
+    inputs = {"Q": normal(2, 2, 5, 8), "K": normal(2, 2, 7, 8), "V": normal(2, 2, 7, 8, seed=1)}
+    mask = np.zeros((2, mask_heads, 5, 7))
+    mask[0, -1, :2] = mask[1, 0, :, :3] = mask[0, 0, 3, 0] = np.finfo(dtype).min
+    mask[0, 0, 3, 1:] = -np.inf
+    return {name: x.astype(dtype) for name, x in {**inputs, "attn_mask": mask}.items()}
+
+
+@pytest.mark.parametrize("is_causal", [0, 1])
+@pytest.mark.parametrize("mask_heads", [1, 2])
+@pytest.mark.parametrize(
+    ("opset", "dtype", "atol"), [(23, "f4", 2e-5), (24, "f2", 4e-3), (25, "f4", 2e-5)]
+)
+def test_rows_masked_with_the_lowest_value_are_onnx_runtimes(
+    opset, dtype, atol, mask_heads, is_causal
+):
+    inputs = masked_with_the_lowest_value(dtype, mask_heads)
+    assert_registering_changes_nothing(opset, inputs, atol=atol, is_causal=is_causal)
+
+
+def test_such_rows_count_only_the_keys_in_use_and_have_no_weights():
+    inputs = {**masked_with_the_lowest_value("f4", 1), "nonpad_kv_seqlen": np.array([7, 3])}
+    assert_registering_changes_nothing(24, inputs, OUTPUTS, qk_matmul_output_mode=3)
 
 
 def test_a_standard_node_keeps_its_shape_inference():
