@@ -71,6 +71,8 @@ struct Origin {
 ArrayMap<Origin>& origins = *new ArrayMap<Origin>;
 /// Has the scales that Foveal fitted and that tokens share.
 ArrayMap<bool>& fitted_scales = *new ArrayMap<bool>;
+/// Has the data that each array of swizzled scales was made for.
+ArrayMap<Tensor>& swizzled_data = *new ArrayMap<Tensor>;
 
 Origin* origin_of(const Cache& cache) {
   Origin* origin = origins.find(cache.data);
@@ -96,11 +98,25 @@ bool has_first_rows(const Tensor& view, const Tensor& whole) {
   return dense.strides[view.rank - 3] == whole.strides[whole.rank - 3];
 }
 
+bool is_swizzled(const Cache& cache) {
+  return cache.data.dtype == DType::nvfp4 && cache.data.rank > 2 && cache.scales &&
+         cache.scales->rank == 1;
+}
+
+/// A copy does not show which rows it was made of, so it has to have them all.
+bool lacks_swizzled_rows(const Cache& cache) {
+  const Tensor* made = is_swizzled(cache) ? swizzled_data.find(*cache.scales) : nullptr;
+  if (made == nullptr) return false;
+  return is_within(cache.data, *made) ? !has_first_rows(cache.data, *made)
+                                      : cache.data.elements() < made->elements();
+}
+
 }  // namespace
 
 void note_origin(nb::handle quantized, const Cache& cache, bool is_fitted) {
   if (cache.data.dtype != DType::fp8 && cache.data.dtype != DType::nvfp4) return;
   origins.put(quantized.attr("data"), cache.data, {cache, is_fitted, nb::weakref(quantized)});
+  if (is_swizzled(cache)) swizzled_data.put(quantized.attr("scales"), *cache.scales, cache.data);
   // Scales with an entry for each token have all the data's axes.
   if (is_fitted && fittable(cache)->rank < cache.data.rank) {
     fitted_scales.put(quantized.attr(fittable_name(cache)), *fittable(cache), true);
@@ -108,6 +124,12 @@ void note_origin(nb::handle quantized, const Cache& cache, bool is_fitted) {
 }
 
 void check_wrapping(std::string_view name, const Cache& cache) {
+  if (lacks_swizzled_rows(cache)) {
+    refuse(PyExc_ValueError,
+           "{} is a slice, expected all the rows that its swizzled scales were made for: pass it "
+           "whole with kv_lengths, or use plain scales",
+           name);
+  }
   const Origin* origin = origin_of(cache);
   if (origin == nullptr) return;
   const Cache& made = origin->cache;
@@ -120,14 +142,6 @@ void check_wrapping(std::string_view name, const Cache& cache) {
     refuse(PyExc_ValueError,
            "{} has the scales that its cache had before append gave it one for each token, "
            "expected a slice of the new ones: wrap it again",
-           name);
-  }
-  const bool is_swizzled = made.data.dtype == DType::nvfp4 && made.data.rank > 2 &&
-                           made.scales->rank == 1 && cache.scales->data == made.scales->data;
-  if (is_swizzled && !has_first_rows(cache.data, made.data)) {
-    refuse(PyExc_ValueError,
-           "{} is a slice, expected all the rows that its swizzled scales were made for: pass it "
-           "whole with kv_lengths, or use plain scales",
            name);
   }
 }

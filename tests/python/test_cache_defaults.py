@@ -160,6 +160,15 @@ def test_swizzled_scales_serve_their_first_rows_and_no_slice_of_a_copy():
         foveal.dequantize(Quantized(c.data.copy()[:, :3], "nvfp4", c.scales, c.global_scale))
 
 
+@pytest.mark.parametrize("rows", [np.s_[:, :3], np.s_[1:]])
+def test_a_copy_under_swizzled_scales_has_to_be_whole(rows):
+    c = foveal.quantize(NEW, "nvfp4", swizzle=True)
+    whole = Quantized(c.data.copy(), "nvfp4", c.scales, c.global_scale)
+    np.testing.assert_array_equal(foveal.dequantize(whole), foveal.dequantize(c))
+    with pytest.raises(ValueError, match="is a slice"):
+        foveal.dequantize(Quantized(c.data[rows].copy(), "nvfp4", c.scales, c.global_scale))
+
+
 @pytest.mark.parametrize("shape", [(4,), (2,), (1, 4), (2, 4), (8, 4), (2, 8), (1, 1, 4)])
 def test_fp8_scales_that_can_be_read_two_ways_are_refused(shape):
     data = np.zeros((2, 8, 4, 64), np.uint8)
