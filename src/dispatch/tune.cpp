@@ -17,6 +17,7 @@ class SharedWorkspace {
   SharedWorkspace(const Problem& p, const Context& context) : p_(p), owner_(context) {
     context_.stream = context.stream;
     context_.threads = context.threads;
+    context_.check_interrupt = context.check_interrupt;
   }
 
   /// A context in which `plan` allocates nothing.

@@ -81,9 +81,10 @@ def test_a_signal_ends_a_long_call_and_the_next_call_is_right():
             interrupt(route, lambda: foveal.attention(*operands, route=route))
         interrupt("SIGTERM", lambda: foveal.attention(*endless(4096)), signal.SIGTERM)
         interrupt("reference", lambda: foveal.reference(*endless(4096, 1 << 16)))
+        interrupt("tune", lambda: foveal.tune(*endless(64)))
         assert (foveal.attention(small, small, small) == 1).all()
     """)
-    assert {"cpu.prefill", "cpu.decode", "SIGTERM", "reference"} <= set(outcomes)
+    assert {"cpu.prefill", "cpu.decode", "SIGTERM", "reference", "tune"} <= set(outcomes)
 
 
 def test_fork_and_exit_on_pytorch_s_threads():
