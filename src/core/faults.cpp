@@ -20,7 +20,10 @@ std::string describe(const Fault& f) {
     case kv_offsets:
     case append_offsets:
       if (f.entry == 0 && f.kind != kv_offsets) {
-        return fmt::format("q_offsets[0] is {}, expected 0", f.value);
+        return fmt::format(
+            "q_offsets[0] is {}, expected 0: slice the tokens from there, and subtract it from the "
+            "offsets",
+            f.value);
       }
       return fmt::format("{}[{}] is {}, expected {} to {}: offsets rise and stay within the tokens",
                          f.kind == kv_offsets ? "kv_offsets" : "q_offsets", f.entry, f.value,
