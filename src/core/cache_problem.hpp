@@ -149,7 +149,10 @@ FOVEAL_SHARED TokenPlace place_of(const AppendProblem& p, Slot source) {
     }
     index -= p.q_offsets.integer(sequence);
   }
-  return {sequence, p.kv_lengths.integer(sequence) + index};
+  const int held = p.kv_lengths.integer(sequence);
+  // With a bad offset or length the token could land on one that is in use.
+  if (index < 0 || held < 0) return {};
+  return {sequence, held + index};
 }
 
 /// A token's row of the rotary table. `given` is `p.positions` or `p.q_positions`.

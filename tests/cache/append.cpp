@@ -177,6 +177,24 @@ TEST_P(Caches, AppendStaysInItsCacheWhateverTheIndexArraysHold) {
   }
 }
 
+TEST_P(Caches, AppendDropsTokensThatBadOffsetsOrLengthsWouldPutOnOthers) {
+  if (!on_gpu()) GTEST_SKIP() << "index arrays in host memory are range-checked";
+  for (const bool spoils_offsets : {true, false}) {
+    Memory memory;
+    Append call = packed_call(memory, q8_0, false);
+    if (spoils_offsets) {
+      call.q_offsets = memory.integers(std::array{2, 5, 5, 9});
+    } else {
+      call.kv_lengths = memory.integers(std::array{-2, 12, 0});
+    }
+    const Placement placed(memory, device());
+    append_there(placed, call);
+    EXPECT_NE(reported_fault(), "");
+    placed.refresh(call.k_cache.data);
+    EXPECT_EQ(written_rows(call.k_cache.data), (spoils_offsets ? 3 + 4 : 4) * kHeads);
+  }
+}
+
 /// Whether a new token's slot is also another new or old token's, found slot by slot.
 bool has_collision(const Append& call) {
   std::multiset<std::pair<int, int>> held;

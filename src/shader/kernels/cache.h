@@ -149,7 +149,10 @@ FOVEAL_INLINE TokenPlace place_of(const constant Append& p, Slot source) {
     }
     index -= integer(p.q_offsets, sequence);
   }
-  return {sequence, index + integer(p.kv_lengths, sequence)};
+  const int held = integer(p.kv_lengths, sequence);
+  // With a bad offset or length the token could land on one that is in use.
+  if (index < 0 || held < 0) return {0, -1};
+  return {sequence, index + held};
 }
 
 /// Its `outer` is -1 for padding, and for a bad slot or page: clamping that would overwrite another

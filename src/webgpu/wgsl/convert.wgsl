@@ -53,6 +53,7 @@ fn appended(row: Piece) -> Piece {
   }
   let held = integer(p.kv_lengths, entry(sequence));
   piece.position = held + index;
+  if (held < 0 || index < 0) { return piece; }
   if (held >= p.capacity || piece.position < 0 || piece.position >= p.capacity) { return piece; }
   var slot = Slot(sequence, piece.position);
   if (p.page_table.bank != 0u) {
