@@ -3,18 +3,32 @@
 docs/guide/distributed.md is its manual. Every rank of the group has to make each call.
 """
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 import foveal
+from foveal import _schema
+from foveal._schema import Options
 from foveal.torch import attention
 
 __all__ = ["ring_attention", "ring_positions", "sharded_attention"]
 
 Part = tuple[Tensor, Tensor]
+#: The tags of the two transfers that a backward pass has under way at once.
+_KEYS, _GRADIENTS = range(2)
+
+
+class _Meeting(NamedTuple):
+    """One of a rank's two chunks of queries, and one of the two chunks of keys that it holds."""
+
+    query_chunk: int
+    key_chunk: int
+    k_and_v: Sequence[Tensor]
+    options: Options
 
 
 def sharded_attention(
@@ -74,45 +88,117 @@ def ring_attention(
     """Prefill: each rank has the tokens `ring_positions(length)` of q, k and v [b, s, heads, d],
     and gets their rows of the result. The options are `foveal.attention`'s, for the whole prompt.
     """
-    _refuse_gradients(q=q, k=k, v=v, alibi=alibi, sinks=sinks)
-    rank, size = _rank_in(group), dist.get_world_size(group)
-    length = _agreed_length(q, k, v, group)
-    options: dict[str, Any] = {
+    _refuse_gradients(alibi=alibi)
+    rank, length = _rank_in(group), _agreed_length(q, k, v, group)
+    if torch.is_autocast_enabled(q.device.type):  # Both passes have to see the same numbers.
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+        alibi, sinks = (None if x is None else x.float() for x in (alibi, sinks))
+    options = {
         "scale": scale,
         "causal": causal,
         "window": window,
         "alibi": alibi,
         "softcap": softcap,
-        "return_lse": True,
     }
-    own = _chunks(length, rank, size)
-    queries = q.split([len(chunk) for chunk in own], 1)
-    # The sinks over no keys are what the sums start from. This also checks the options.
-    totals = [attention(x, k[:, :0], v[:, :0], sinks=sinks, **options) for x in queries]
-    dtype = totals[0][0].dtype
+    ring = _Ring(rank, length, group, options)
+    out, lse = _RingAttention.apply(ring, q, k, v, sinks)
+    return (out, lse) if return_lse else out
 
-    held = torch.cat([k, v], -1).contiguous()
-    for step in range(size):
-        source = (rank - step) % size
-        # The next keys travel while these are worked on.
-        arriving, transfers = held, []
-        if step + 1 < size:
-            tokens = sum(map(len, _chunks(length, (source - 1) % size, size)))
-            arriving = held.new_empty(held.shape[0], tokens, *held.shape[2:])
-            transfers = _pass_on(held, arriving, group)
-        chunks = _chunks(length, source, size)
-        for keys, both in zip(chunks, held.split(list(map(len, chunks)), 1), strict=True):
-            pair = both.split([k.shape[-1], v.shape[-1]], -1)
-            for n, rows in enumerate(own):
-                if not causal or keys.start < rows.stop:
-                    part = attention(queries[n], *pair, q_start=rows.start - keys.start, **options)
-                    totals[n] = _joined(totals[n], part)
-        for transfer in transfers:
-            transfer.wait()
-        held = arriving
 
-    out = torch.cat([total[0].to(dtype) for total in totals], 1)
-    return (out, torch.cat([total[1] for total in totals], 1)) if return_lse else out
+class _Ring(NamedTuple):
+    rank: int
+    length: int
+    group: dist.ProcessGroup | None
+    options: Options
+
+    @property
+    def size(self) -> int:
+        size: int = dist.get_world_size(self.group)
+        return size
+
+    def chunks(self, step: int) -> tuple[range, range]:
+        """The tokens of the keys that this rank holds at a step. At step 0 they are its own."""
+        return _chunks(self.length, (self.rank - step) % self.size, self.size)
+
+    def split(self, x: Tensor, step: int = 0) -> Sequence[Tensor]:
+        parts: Sequence[Tensor] = x.split([len(chunk) for chunk in self.chunks(step)], 1)
+        return parts
+
+    def pass_on(self, held: Tensor, step: int, tag: int) -> tuple[Tensor, list[Any]]:
+        """What this rank holds at the next step, once the transfers are done."""
+        tokens = sum(map(len, self.chunks(step + 1)))
+        arriving = held.new_empty(held.shape[0], tokens, *held.shape[2:])
+        return arriving, _pass_on(held, arriving, self.group, tag)
+
+    def steps(self, k: Tensor, v: Tensor) -> Iterator[list[_Meeting]]:
+        """The next keys travel while the caller works on a step."""
+        held = torch.cat([k, v], -1).contiguous()
+        for step in range(self.size):
+            is_last = step + 1 == self.size
+            arriving, transfers = (held, []) if is_last else self.pass_on(held, step, _KEYS)
+            pairs = [both.split([k.shape[-1], v.shape[-1]], -1) for both in self.split(held, step)]
+            yield [
+                _Meeting(n, m, pairs[m], {**self.options, "q_start": rows.start - keys.start})
+                for m, keys in enumerate(self.chunks(step))
+                for n, rows in enumerate(self.chunks(0))
+                if not self.options["causal"] or keys.start < rows.stop
+            ]
+            _wait_for(transfers)
+            held = arriving
+
+
+class _RingAttention(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, ring: _Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> Part:
+        queries = ring.split(q)
+        # The sinks over no keys are what the sums start from. This also checks the options.
+        totals = [
+            attention(x, k[:, :0], v[:, :0], sinks=sinks, return_lse=True, **ring.options)
+            for x in queries
+        ]
+        dtype = totals[0][0].dtype
+        for meetings in ring.steps(k, v):
+            for n, _, (keys, values), options in meetings:
+                part = attention(queries[n], keys, values, return_lse=True, **options)
+                totals[n] = _joined(totals[n], part)
+        out = torch.cat([total[0].to(dtype) for total in totals], 1)
+        lse = torch.cat([total[1] for total in totals], 1)
+        ctx.ring = ring
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
+        """The keys go round again. Their gradients follow them in f32, and so come home."""
+        if torch.is_grad_enabled():
+            raise NotImplementedError("create_graph is set, but Foveal has no second derivative")
+        ring = ctx.ring
+        q, k, v, sinks, out, lse = ctx.saved_tensors
+        whole = q, out, lse, d_out, d_lse
+        # This also fails before any transfer on a device that has no backward pass.
+        d_sinks = _gradients(whole, k[:, :0], v[:, :0], {**ring.options, "sinks": sinks}).sinks
+
+        rows = list(zip(*map(ring.split, whole), strict=True))
+        d_q = torch.zeros_like(q, dtype=torch.float32)
+        d_held = d_q.new_zeros(*k.shape[:-1], k.shape[-1] + v.shape[-1])
+        for step, meetings in enumerate(ring.steps(k, v)):
+            for n, m, (keys, values), options in meetings:
+                part = _gradients(rows[n], keys, values, options)
+                ring.split(d_q)[n].add_(part.q)
+                ring.split(d_held, step)[m].add_(torch.cat([part.k, part.v], -1))
+            if ring.size > 1:
+                d_held, transfers = ring.pass_on(d_held, step, _GRADIENTS)
+                _wait_for(transfers)
+        d_k, d_v = d_held.split([k.shape[-1], v.shape[-1]], -1)
+        return None, d_q, d_k, d_v, None if sinks is None else d_sinks
+
+
+def _gradients(rows: Sequence[Tensor], k: Tensor, v: Tensor, options: Options) -> foveal.Gradients:
+    """Some keys' share, from the rows' results over all keys."""
+    q, out, lse, d_out, d_lse = rows
+    given = _schema.flatten({**options, "q": q, "k": k, "v": v})
+    backward = torch.ops.foveal.attention_backward
+    return foveal.Gradients(*backward(out, lse, d_out, d_lse, False, "sinks" in given, **given))
 
 
 def _chunks(length: int, rank: int, size: int) -> tuple[range, range]:
@@ -150,12 +236,19 @@ def _agreed_length(q: Tensor, k: Tensor, v: Tensor, group: dist.ProcessGroup | N
     return length
 
 
-def _pass_on(leaving: Tensor, arriving: Tensor, group: dist.ProcessGroup | None) -> list[Any]:
+def _pass_on(
+    leaving: Tensor, arriving: Tensor, group: dist.ProcessGroup | None, tag: int
+) -> list[Any]:
     ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
     rank = dist.get_rank(group)
-    send = dist.P2POp(dist.isend, leaving, ranks[(rank + 1) % len(ranks)], group)
-    receive = dist.P2POp(dist.irecv, arriving, ranks[rank - 1], group)
+    send = dist.P2POp(dist.isend, leaving, ranks[(rank + 1) % len(ranks)], group, tag)
+    receive = dist.P2POp(dist.irecv, arriving, ranks[rank - 1], group, tag)
     return list(dist.batch_isend_irecv([send, receive]))
+
+
+def _wait_for(transfers: list[Any]) -> None:
+    for transfer in transfers:
+        transfer.wait()
 
 
 def _gather(own: Tensor, group: dist.ProcessGroup | None) -> list[Tensor]:
@@ -181,6 +274,6 @@ def _refuse_gradients(**inputs: Any) -> None:
     for name, x in inputs.items():
         if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
             raise NotImplementedError(
-                f"{name} requires grad, but there is no backward pass across ranks: "
-                "call under torch.no_grad()"
+                f"{name} requires grad, but there is no backward pass for it across ranks: "
+                "detach it, or call under torch.no_grad()"
             )

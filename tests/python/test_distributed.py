@@ -156,15 +156,45 @@ def refusals(rank, size):
         ring_attention(*qkv(sq=8 + 4 * rank, sk=8 + 4 * rank))
     with pytest.raises(ValueError, match="head size or dtype on rank 1"):
         ring_attention(*qkv(sq=8, sk=8, d=16 + 8 * rank))
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        ring_attention(q.clone().requires_grad_(), k, v)
-    for attend in sharded_attention, ring_attention:
-        with pytest.raises(NotImplementedError, match="sinks requires grad"):
-            attend(q, k, v, sinks=randn(4).requires_grad_())
+    learned = q.clone().requires_grad_()
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(ring_attention(learned, k, v).sum(), learned, create_graph=True)
+    with pytest.raises(NotImplementedError, match="alibi requires grad"):
+        ring_attention(q, k, v, alibi=randn(4).requires_grad_())
+    with pytest.raises(NotImplementedError, match="sinks requires grad"):
+        sharded_attention(q, k, v, sinks=randn(4).requires_grad_())
+
+
+def gradients_of(attend, inputs, tokens, options):
+    """Of a loss on these rows of `out` and `lse`."""
+    q, k, v, sinks = (x.clone().requires_grad_() for x in inputs)
+    out, lse = attend(
+        q[:, tokens], k[:, tokens], v[:, tokens], sinks=sinks, return_lse=True, **options
+    )
+    weights = randn(*q.shape, seed=7)[:, tokens, :, : v.shape[-1]]
+    return torch.autograd.grad(
+        (out * weights).sum() + (lse * weights[..., 0]).sum(), (q, k, v, sinks)
+    )
+
+
+def train(rank, size):
+    cases = [{}, {"causal": True, "softcap": 2.0}, {"window": (3, 9), "alibi": randn(4).abs()}]
+    for length, is_autocast in (45, False), (3, False), (16, True):
+        q, k, v = qkv(sq=length, sk=length)
+        inputs = q, k, v[..., :8], randn(4, seed=5)
+        for options in cases:
+            with torch.autocast("cpu", torch.bfloat16, enabled=is_autocast):
+                ours = gradients_of(ring_attention, inputs, ring_positions(length), options)
+            whole = gradients_of(foveal.torch.attention, inputs, slice(None), options)
+            for got, want in zip(ours, whole, strict=True):
+                dist.all_reduce(got)
+                assert (got - want).norm() <= (2e-2 if is_autocast else 2e-6) * want.norm()
 
 
 @with_ranks
-@pytest.mark.parametrize("work", [decode, prefill, balanced_and_overlapped, manual, refusals])
+@pytest.mark.parametrize(
+    "work", [decode, prefill, train, balanced_and_overlapped, manual, refusals]
+)
 def test_every_rank(work, size, tmp_path):
     assert errors_of(work, size, tmp_path) == {}
 
