@@ -1,6 +1,8 @@
 """Small models give the parameter gradients of their eager attention."""
 
 import copy
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -90,3 +92,14 @@ def test_packed_sequences_under_gradient_checkpointing(is_reentrant):
     assert_gradients_match(
         gradients_of(ours, packed.square().mean()), gradients_of(eager, apart.square().mean())
     )
+
+
+def test_the_lora_example_learns_as_with_eager_attention():
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/lora.py"))
+    row = example["pack"]([part.tolist() for part in batch("none", "cpu")["input_ids"]])
+    ours, eager = (
+        list(example["train"](trainable("llama", name), row, steps=4))
+        for name in ("foveal", "eager")
+    )
+    assert ours == pytest.approx(eager, rel=1e-4)
+    assert ours[-1] < ours[0]
