@@ -166,6 +166,20 @@ def test_compiled_queries_are_turned_in_place_and_lengths_counted(device):
 
 
 @on_each_device
+def test_queries_are_turned_inside_a_fused_projection(device):
+    fused, angles = randn(3, 12, 16, device=device).bfloat16(), randn(3, 8, device=device)
+    before, slots = fused.clone(), ints([0, 1, 2], device)
+    (q, k, v), caches = fused.split([8, 2, 2], 1), fused.new_zeros(2, 1, 3, 2, 16)
+    rotary = angles.cos(), angles.sin()
+    assert (
+        foveal.append(*caches, k, v, slots=slots, rotary=rotary, positions=slots, q=q, q_out=q) is q
+    )
+    assert_same(torch.cat([q, caches[0, 0]], 1), turned(before[:, :10], angles))
+    assert torch.equal(fused[:, 8:], before[:, 8:])
+    assert torch.equal(caches[1, 0], v)
+
+
+@on_each_device
 def test_a_compiled_append_does_not_saturate_fitted_scales(device):
     cache, new = foveal.quantize(randn(1, 4, 2, 16, device=device), "fp8"), randn(1, 2, 16) * 1e3
     step = compiled(foveal.torch.append, device)
