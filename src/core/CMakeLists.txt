@@ -1,6 +1,7 @@
 target_sources(foveal_objects PRIVATE
   append_slots.cpp
   argument.cpp
+  buffer.cpp
   faults.cpp
   features.cpp
   footprint.cpp
