@@ -8,7 +8,7 @@ namespace foveal {
 size_t Step::bytes(int64_t batch) {
   constexpr size_t kBytesPerSequence = 64;
   if (batch < 0 || batch > kMaxCount) bad_value("batch is {}, expected 0 to {}", batch, kMaxCount);
-  return 8 * kWorkspaceAlignment + batch * kBytesPerSequence;
+  return 2 * (8 * kWorkspaceAlignment + batch * kBytesPerSequence);
 }
 
 Step::Step(std::span<std::byte> memory) : state_(std::make_unique<State>(State{memory})) {}
@@ -18,11 +18,13 @@ Step& Step::operator=(Step&&) noexcept = default;
 
 void Step::reset() { *state_ = {state_->memory}; }
 
-std::byte* Step::State::take(size_t bytes) {
-  void* room = memory.data() + used;
-  size_t left = memory.size() - used;
+std::byte* Step::State::take(size_t bytes, bool is_captured) {
+  const size_t half = memory.size() / 2;
+  size_t& used = is_captured ? used_by_graphs : used_directly;
+  void* room = memory.data() + (is_captured ? half : 0) + used;
+  size_t left = half - used;
   if (std::align(kWorkspaceAlignment, bytes, room, left) == nullptr) return nullptr;
-  used = memory.size() - left + bytes;
+  used = half - left + bytes;
   return static_cast<std::byte*>(room);
 }
 

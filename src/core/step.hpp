@@ -14,13 +14,15 @@ struct Step::State {
   using Kind = std::vector<std::int64_t>;
 
   std::span<std::byte> memory;
-  std::size_t used = 0;
+  /// Bytes taken from the half for direct calls and from the half for captured ones. A graph
+  /// rewrites its schedules at each replay, long after `reset`, so the two never share bytes.
+  std::size_t used_directly = 0, used_by_graphs = 0;
   /// The schedules whose work is queued.
   std::map<Kind, std::byte*> schedules{};
   std::vector<std::pair<Kind, Plan>> plans{};
 
   /// Aligned room for a new schedule, or null.
-  std::byte* take(std::size_t bytes);
+  std::byte* take(std::size_t bytes, bool is_captured);
 };
 
 }  // namespace foveal

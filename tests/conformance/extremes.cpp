@@ -94,6 +94,26 @@ TEST_P(Routes, SmallWeightsBesideADominantKey) {
   if (!on_gpu()) check_all({{.keys = scaled(kLong), .d = 16, .scale = 1}}, edit);
 }
 
+/// A lazy row max lets P grow far beyond 1, which must not overflow the sum of huge values.
+TEST_P(Routes, HugeValuesUnderRisingScores) {
+  Cases cases;
+  for (const int queries : {1, 70}) {
+    for (const int keys : {300, 3000}) {
+      cases.push_back(
+          {.queries = queries, .keys = keys, .dtype = bf16, .causal = true, .scale = 1});
+    }
+  }
+  check_all(cases, [](Sample& s) {
+    Random random(1);
+    fill(s.call.q, [](const Index& at) { return at[3] == 0 ? 1 : 0; });
+    // Under a causal mask only the later rows of a tile see the keys that score high.
+    const auto is_late = [&](const Index& at) { return at[1] >= s.spec.keys - 58; };
+    fill(slice(s.call.k, 3, 0, 1), [&](const Index& at) { return is_late(at) ? 30 : 0; });
+    fill(s.call.v,
+         [&](const Index& at) { return (is_late(at) ? 1e28 : 1) * (1 + random.normal()); });
+  });
+}
+
 /// On a device `max_q` is all that the host knows of the lengths. It may steer only the speed.
 TEST_P(Routes, MaxQThatIsTooLow) {
   Sweep sweep(112);

@@ -1,4 +1,4 @@
-// Calls whose queries are fp8.
+// Calls whose queries or cache are fp8.
 #include "conformance/sweep.hpp"
 
 namespace foveal::verify {
@@ -44,10 +44,35 @@ TEST_P(Routes, Fp8RaggedBatches) {
                                   .packed_q = cache == Cache::packed || sweep.random.chance(0.5F),
                                   .cache = cache,
                                   .k_lengths = sweep.lengths(3, 0, 600),
-                                  .page = sweep.random.pick({16, 64, 256}),
+                                  .page = sweep.random.pick({1, 3, 16, 64, 256}),
                                   .sinks = sweep.random.chance(0.2F)});
         if (c.packed_q) c.q_lengths = sweep.lengths(3, 0, queries);
         if (sweep.random.chance(0.2F)) c.window = Window::of(sweep.near(kKeyTiles));
+      }
+    }
+  }
+  check(sweep.cases);
+}
+
+TEST_P(Routes, Fp8CacheUnderWiderQueries) {
+  Sweep sweep(87);
+  Random& random = sweep.random;
+  for (const int d : {64, 72, 128, 192, 256}) {
+    for (const int queries : kQueryCounts) {
+      for (const int page : {1, 16}) {
+        sweep.add({.batch = 3,
+                   .queries = queries,
+                   .keys = 600,
+                   .heads = 8,
+                   .kv_heads = 2,
+                   .d = d,
+                   .k_dtype = fp8,
+                   .scales = random.pick({Scales::tensor, Scales::head}),
+                   .cache = page == 1 || random.chance(0.7F) ? Cache::paged : Cache::partial,
+                   .k_lengths = sweep.lengths(3, 0, 600),
+                   .page = page,
+                   .softcap = random.chance(0.2F) ? std::optional(30.0) : std::nullopt,
+                   .kv_layout = d == 72 ? Layout::padded : Layout::contiguous});
       }
     }
   }

@@ -107,5 +107,20 @@ TEST_F(StepPlans, GiveRightResultsForCallsOfEveryKind) {
   }
 }
 
+TEST(Step, KeepsDirectCallsOffTheBytesThatAGraphRewrites) {
+  constexpr size_t kSchedule = 1000;
+  std::vector<std::byte> memory(Step::bytes(8));
+  Step step(memory);
+  const std::byte* of_graph = step.state().take(kSchedule, true);
+  ASSERT_NE(of_graph, nullptr);
+  step.reset();
+  int taken = 0;
+  while (const std::byte* room = step.state().take(kSchedule, false)) {
+    EXPECT_TRUE(room + kSchedule <= of_graph || of_graph + kSchedule <= room);
+    ++taken;
+  }
+  EXPECT_GT(taken, 0);
+}
+
 }  // namespace
 }  // namespace foveal::verify

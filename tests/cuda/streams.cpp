@@ -219,11 +219,10 @@ TEST_P(CudaRoutes, LayersShareTheirStepsSchedule) {
     step.reset();
     attention(call, shared);
     const Graph graph(call, shared, kLayers);
-    // Few short queries do without the scheduling kernel.
-    const bool plans = own_variant(route(), validate(call), alone).splits == 0;
-    EXPECT_TRUE(plans || queries < 200) << describe(c);
-    EXPECT_EQ(graph.count(cudaGraphNodeTypeKernel) + (plans ? kLayers - 1 : 0),
-              Graph(call, alone, kLayers).count(cudaGraphNodeTypeKernel));
+    // Short queries may do without the kernel that balances.
+    const int saved = Graph(call, alone, kLayers).count(cudaGraphNodeTypeKernel) -
+                      graph.count(cudaGraphNodeTypeKernel);
+    EXPECT_TRUE(saved == kLayers - 1 || (saved == 0 && queries < 200)) << describe(c);
     attention(windowed, alone);
     graph.replay();
     EXPECT_TRUE(placed.collect(sample.call) == results) << describe(c);

@@ -153,7 +153,7 @@ FOVEAL_DEVICE void combine(const Arguments& args, const Sequence& s, const Allot
     angles.unrotate(0, output.x, output.y);
     angles.unrotate(1, output.z, output.w);
   }
-  write(p, slot, piece, output, normalizer.lse, packed);
+  write(p, slot, piece, output, normalizer.lse(), packed);
 }
 
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
@@ -162,24 +162,27 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const int blocks_each = args.blocks_per_sequence;
   const int block = static_cast<int>(blockIdx.x);
   const int blocks = static_cast<int>(gridDim.x);
-  // Without metadata a thread finds its first piece while the attention kernel still runs. It
-  // uses nothing of a sequence but where its queries are.
+  // The attention kernel admits this one only after its own wait, so the index arrays and the
+  // metadata are final. A thread can find its first piece while that kernel still runs.
   admit_next_kernel();
-  if (args.schedule.metadata.allotments != nullptr || p.q_offsets) await_previous_kernel();
+  if (args.schedule.even_shares.is_used) await_previous_kernel();
   const int first_split = args.schedule.whole_sequences;
   for (int index = first_split + block / blocks_each; index < p.batch;
        index += blocks / blocks_each) {
     const Sequence s = sequence_of(p, index);
     const Allotment allotment = allotment_of(p, args.schedule, index);
-    if (splits_of(p, args.schedule.tiling, s, allotment) == 1) continue;
+    if (splits_of(p, args.schedule.tiling, s, allotment) <= 1) continue;
     for_each_piece(args, s.queries, block % blocks_each, blocks_each,
                    [&](Piece piece) { combine(args, s, allotment, piece); });
   }
-  if (!p.q_offsets) return;
-  const int padding = first_padding_token(p);
-  for_each_piece(args, p.q.token_count - padding, block, blocks, [&](Piece piece) {
-    write(p, {0, padding + piece.query}, piece, {}, -kInfinity);
-  });
+  if (p.q_offsets) {
+    const int padding = first_padding_token(p);
+    for_each_piece(args, p.q.token_count - padding, block, blocks, [&](Piece piece) {
+      write(p, {0, padding + piece.query}, piece, {}, -kInfinity);
+    });
+  }
+  // Also with nothing to join, or the stream's next kernel would not wait for the attention.
+  if (block == 0) await_previous_kernel();
 }
 
 }  // namespace

@@ -12,15 +12,6 @@ FOVEAL_DEVICE RowStats& partial_stats(const Partials& partials, int64_t index) {
   return reinterpret_cast<RowStats*>(partials.stats)[index];
 }
 
-/// What a warp holds of a tile: 16 rows, and one of `parts` equal runs of their channels.
-struct Share {
-  int first_row;
-  int part = 0;
-  int parts = 1;
-  /// Where in V the launch starts, if several share out a wide head.
-  int first_value = 0;
-};
-
 template <int Channels>
 FOVEAL_DEVICE void store_partial(const Fragment<Channels>& output, int row, RowStats stats,
                                  const Partials& partials, int64_t index, int first_channel) {
@@ -34,7 +25,7 @@ FOVEAL_DEVICE void store_partial(const Fragment<Channels>& output, int row, RowS
   if (first_channel + first_column() == 0) partial_stats(partials, index) = stats;
 }
 
-/// A warp's result over the earlier chunks of a batch-invariant job. Only that warp reads it back,
+/// A warp's result over the earlier chunks of a job. Only that warp reads it back,
 /// so it lies in the order of the registers.
 class Carry {
  public:
@@ -140,12 +131,13 @@ FOVEAL_DEVICE void end_tile(Fragment<Channels>& output, const RowStats (&totals)
                             const Problem& p, const Schedule& schedule, const Tile& tile,
                             Share share, Write write) {
   RowStats stats[2] = {totals[0], totals[1]};
-  const int first_channel = share.part * Channels;
-  recompute_if_spoiled(output, stats, p, schedule, tile, share.first_row,
-                       share.first_value + first_channel, min(p.dv - first_channel, Channels));
-  const Row rows[2] = {row_of(schedule.tiling, tile, share.first_row + row_in_warp(0)),
-                       row_of(schedule.tiling, tile, share.first_row + row_in_warp(1))};
+  recompute_if_spoiled(output, stats, p, schedule, tile, share);
+  // Found anew in each branch, since an output that leaves through TMA usually takes none of them.
+  const auto place = [&](int row) {
+    return row_of(schedule.tiling, tile, share.first_row + row_in_warp(row));
+  };
   if (__any_sync(kWholeWarp, tile.continues | tile.is_partial())) {
+    const Row rows[2] = {place(0), place(1)};
     if (!__any_sync(kWholeWarp, rows[0].exists)) return;
     const Carry carry(schedule, tile, share);
     if (uniform(tile.continues)) carry.join_into(output, stats);
@@ -155,22 +147,27 @@ FOVEAL_DEVICE void end_tile(Fragment<Channels>& output, const RowStats (&totals)
       for (int row = 0; row < 2; ++row) {
         const int64_t index = partial_index(p, tile, rows[row]);
         if (rows[row].exists)
-          store_partial(output, row, stats[row], schedule.partials, index, first_channel);
+          store_partial(output, row, stats[row], schedule.partials, index, share.part * Channels);
       }
       return;
     }
   }
 
-  const Normalizer normalizers[2] = {{p, rows[0].head, stats[0]}, {p, rows[1].head, stats[1]}};
-  const float factors[2] = {normalizers[0].factor, normalizers[1].factor};
-  write(rows, factors);
+  // O /= row sum
+  Normalizer normalizers[2] = {Normalizer(stats[0]), Normalizer(stats[1])};
+  if (p.sinks) {
+    const float sinks[2] = {p.sinks.number(place(0).head), p.sinks.number(place(1).head)};
+    normalizers[0] = Normalizer(stats[0], sinks[0]);
+    normalizers[1] = Normalizer(stats[1], sinks[1]);
+  }
+  write({place(0), place(1)}, {normalizers[0].factor, normalizers[1].factor});
   if (!p.lse || share.part != 0) return;
   FOVEAL_UNROLL
   for (int row = 0; row < 2; ++row) {
-    const Slot slot = query_slot(p, tile.sequence, rows[row].query);
-    if (rows[row].exists && first_column() == 0) {
-      store(p.lse.at(slot.outer, slot.token, rows[row].head), normalizers[row].lse);
-    }
+    const auto [query, head, exists] = place(row);
+    const Slot slot = query_slot(p, tile.sequence, query);
+    if (exists && first_column() == 0)
+      store(p.lse.at(slot.outer, slot.token, head), normalizers[row].lse());
   }
 }
 

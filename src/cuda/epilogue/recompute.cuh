@@ -9,6 +9,17 @@
 
 namespace foveal::cuda {
 
+/// What a warp holds of a tile: 16 rows, and one of `parts` equal runs of their channels.
+struct Share {
+  int first_row;
+  int part = 0;
+  int parts = 1;
+  /// Where in V the launch starts, if several share out a wide head.
+  int first_value = 0;
+  /// Whether its softmax ran with `ProbRange::wide`.
+  bool has_wide_range = false;
+};
+
 /// A warp's 16 rows of a tile, for some of V's channels, in a `Fragment`'s order. They lie in local
 /// memory, so that one piece of code serves every head size and format.
 class Recomputation {
@@ -22,12 +33,13 @@ class Recomputation {
         channels_(uniform(channels)),
         output_(output) {}
 
-  FOVEAL_DEVICE void run(RowStats (&stats)[2]) {
+  /// With `keeps_stats`, other warps hold the rows' other channels and go by the same statistics.
+  FOVEAL_DEVICE void run(RowStats (&stats)[2], bool keeps_stats) {
     for (int row = 0; row < 2; ++row) is_spoiled_[row] = find_spoiled(row, stats[row]);
     if (!__any_sync(kWholeWarp, is_spoiled_[0] || is_spoiled_[1])) return;
     for_each_spoiled([](int /*row*/, float& x) { x = 0; });
 
-    OnlineSoftmax softmax(1, ProbRange::f32);
+    OnlineSoftmax softmax(1, ProbRange::moderate);
 #pragma unroll 1
     for (int first_key = uniform(tile_.keys.lo); first_key < uniform(tile_.keys.hi);
          first_key += kKeys) {
@@ -37,13 +49,12 @@ class Recomputation {
       add_values(scores, probs, first_key);
     }
 
-    // Other warps may hold the rows' other channels, so sound statistics have to stay as they are.
     float factors[2];
     for (int row = 0; row < 2; ++row) {
       const RowStats own = softmax.stats(row);
-      const bool are_sound = isfinite(stats[row].sum);
-      factors[row] = are_sound && own.sum != 0 ? stats[row].sum / own.sum : 1;
-      if (is_spoiled_[row] && !are_sound) stats[row] = own;
+      const bool are_kept = keeps_stats && isfinite(stats[row].sum);
+      factors[row] = are_kept && own.sum != 0 ? stats[row].sum / own.sum : 1;
+      if (is_spoiled_[row] && !are_kept) stats[row] = own;
     }
     scale_rows(factors);
   }
@@ -54,6 +65,8 @@ class Recomputation {
 
  private:
   static constexpr int kKeys = 16;
+  /// An output beyond this counts as not finite, since joining split keys could overflow it.
+  static constexpr float kLargest = 0x1p120F;
 
   struct Probs : Fragment<kKeys> {
     FOVEAL_DEVICE void assign(const Fragment<kKeys>& from) { Fragment::operator=(from); }
@@ -69,7 +82,7 @@ class Recomputation {
     for (int channel = 0; channel < channels_; channel += 8) {
       for (int n = 0; n < 2; ++n) {
         const bool exists = channel + first_column() + n < channels_;
-        is_finite &= !exists || isfinite(outputs_at(channel)[row * 2 + n]);
+        is_finite &= !exists || fabsf(outputs_at(channel)[row * 2 + n]) < kLargest;
       }
     }
     const bool has_non_finite = quad_or(is_finite ? 0 : 1) != 0;
@@ -116,7 +129,7 @@ class Recomputation {
     }
 
     if (p_.qkv_bias.key_dots) add_key_dots(scores, p_, s, rows_);
-    apply_score_options<float>(scores, p_, s, rows_, first_key);
+    apply_score_options<float>(scores, p_, s, rows_, first_key, DenseReads(p_));
     if (p_.bias) {
       for_each_entry(scores, p_.bias, s, rows_, first_key, [&](float& x, const std::byte* entry) {
         if (load_number(entry, p_.bias.dtype) == -kInfinity) x = -kInfinity;
@@ -183,37 +196,52 @@ class Recomputation {
 /// Out of line, so that the main loops keep their registers and their instruction cache.
 __device__ __noinline__ inline void recompute(const Problem& p, const Tiling& tiling,
                                               const Tile& tile, int first_row, int first_channel,
-                                              int channels, float* output, RowStats (&stats)[2]) {
+                                              int channels, float* output, RowStats (&stats)[2],
+                                              bool keeps_stats) {
   const Row rows[2] = {row_of(tiling, tile, first_row + row_in_warp(0)),
                        row_of(tiling, tile, first_row + row_in_warp(1))};
-  Recomputation(p, tile, rows, first_channel, channels, output).run(stats);
+  Recomputation(p, tile, rows, first_channel, channels, output).run(stats, keeps_stats);
 }
 
-/// Whether a hidden key may have spoiled a row of the warp. A value spoils its channel in all rows,
-/// so one row of each lane is enough, and one multiplication tests two numbers.
+/// Not finite if a number in the lane's row is not, or is huge. One multiplication tests two.
 template <int Channels>
-FOVEAL_DEVICE bool may_be_spoiled(const Fragment<Channels>& output, const RowStats (&stats)[2]) {
+FOVEAL_DEVICE float digest(const Fragment<Channels>& output, int row, const RowStats (&stats)[2]) {
   float chains[2] = {stats[0].sum, stats[1].sum};
   FOVEAL_UNROLL
   for (int n = 0; n < Fragment<Channels>::kPerRow; n += 2) {
-    chains[n / 2 % 2] = fmaf(output(0, n), output(0, n + 1), chains[n / 2 % 2]);
+    chains[n / 2 % 2] = fmaf(output(row, n), output(row, n + 1), chains[n / 2 % 2]);
   }
-  return __any_sync(kWholeWarp, !isfinite(chains[0] + chains[1]));
+  return chains[0] + chains[1];
 }
 
-/// Makes a warp's rows independent of what they cannot see. `output` holds `channels` of V's, from
-/// `first_channel` on.
+/// A hidden value spoils its channel in all rows, so one row of each lane shows it. An overflow is
+/// a row's own, but takes a large row sum.
+template <int Channels>
+FOVEAL_DEVICE bool may_be_spoiled(const Fragment<Channels>& output, const RowStats (&stats)[2],
+                                  bool has_wide_range) {
+  constexpr float kLargeSum = 0x1p24F;
+  const bool is_spoiled = !isfinite(digest(output, 0, stats));
+  if (!__any_sync(kWholeWarp, is_spoiled || (has_wide_range && stats[1].sum > kLargeSum)))
+      [[likely]]
+    return false;
+  return !has_wide_range ||
+         __any_sync(kWholeWarp, is_spoiled || !isfinite(digest(output, 1, stats)));
+}
+
+/// Makes a warp's rows independent of what they cannot see.
 template <int Channels>
 FOVEAL_DEVICE void recompute_if_spoiled(Fragment<Channels>& output, RowStats (&stats)[2],
                                         const Problem& p, const Schedule& schedule,
-                                        const Tile& tile, int first_row, int first_channel,
-                                        int channels) {
-  if (!schedule.loads_hidden_keys || !may_be_spoiled(output, stats)) [[likely]]
+                                        const Tile& tile, Share share) {
+  const bool is_at_risk = schedule.loads_hidden_keys || share.has_wide_range;
+  if (!is_at_risk || !may_be_spoiled(output, stats, share.has_wide_range)) [[likely]]
     return;
+  const int first_channel = share.part * Channels;
   Fragment<Channels> in_memory = output;
   RowStats stats_in_memory[2] = {stats[0], stats[1]};
-  recompute(p, schedule.tiling, tile, first_row, first_channel, channels, in_memory.values,
-            stats_in_memory);
+  recompute(p, schedule.tiling, tile, share.first_row, share.first_value + first_channel,
+            min(p.dv - first_channel, Channels), in_memory.values, stats_in_memory,
+            share.parts > 1);
   output = in_memory;
   stats[0] = stats_in_memory[0];
   stats[1] = stats_in_memory[1];

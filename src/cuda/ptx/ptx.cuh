@@ -25,6 +25,14 @@ FOVEAL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x) % kWarpSiz
 /// what follows from it stays in uniform registers.
 FOVEAL_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
+/// `lane_index`, read where it stands. What follows from it is then not worked out before a loop,
+/// only to be spilled around it.
+FOVEAL_DEVICE uint32_t lane_register() {
+  uint32_t lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 FOVEAL_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x) / kWarpSize); }
 
 /// Programmatic dependent launch: lets the stream's next kernel start to set itself up. Only a
@@ -48,8 +56,30 @@ FOVEAL_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// Brings a kernel's arguments into the constant cache, with `warps` warps taking a line each. Read
+/// as they are needed, their lines would miss one after another while nothing else can start.
+template <class Arguments>
+FOVEAL_DEVICE void prefetch_arguments(const Arguments& arguments, int warp, int warps) {
+  constexpr int kLineWords = 16;
+  uint32_t mixed = 0;
+  for (int at = warp * kLineWords; at < sizeof(Arguments) / 4; at += warps * kLineWords) {
+    mixed ^= reinterpret_cast<const uint32_t*>(&arguments)[at];
+  }
+  // A harmless use, which keeps the loads.
+  if (mixed == 1) __nanosleep(0);
+}
+
 FOVEAL_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// Closes a group of this thread's cp.async copies.
+FOVEAL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all but this thread's latest `Pending` commits.
+template <int Pending>
+FOVEAL_DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
 FOVEAL_DEVICE float fast_exp2(float x) {

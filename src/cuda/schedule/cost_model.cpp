@@ -9,11 +9,15 @@ namespace foveal::cuda {
 namespace {
 
 constexpr int kMaxSplits = 128;
+
+// Fitted on an H100 to calls replayed from a graph. `foveal tune` lists the time of each split,
+// which is what to fit them to again.
 constexpr double kLaunchSeconds = 2e-6;
-constexpr double kPlannerSeconds = 9e-6;
+/// The kernel that writes the metadata, and the lookups that it adds to the first tile.
+constexpr double kBalanceSeconds = 9e-6;
 constexpr double kCombineSeconds = 1.5e-6;
 constexpr double kSecondsPerSplit = 0.03e-6;
-/// Partial results are written to L2 and read back.
+/// Bytes a second for partial results, which are written to L2 and read back.
 constexpr double kPartialRate = 2e12;
 
 /// A kernel's time on a problem, by how its keys are split.
@@ -38,8 +42,9 @@ class CostModel {
     return {in_all(working(splits), splits), splits};
   }
 
-  /// Splitting each of `batch` sequences alike, whatever its length. The others may wait for a long
-  /// one's jobs, and short ones have no keys to hide each round's own time behind.
+  /// The time of a static split, which cuts each of `batch` sequences alike whatever its length. In
+  /// a round the workers may wait for the longest sequence's jobs. And each round costs a tile's
+  /// set-up, since a short sequence has too few keys to hide that behind.
   [[nodiscard]] Estimate statically(int splits, int workers, int batch) const {
     const auto rounds = static_cast<double>(ceil_div<int64_t>(tile_stats_.jobs(splits), workers));
     const double longest = ceil_div(tile_stats_.most_blocks, splits) * shape_.block_seconds;
@@ -48,6 +53,14 @@ class CostModel {
     return {in_all(busy + shape_.tile_seconds, splits) + std::sqrt(rounds) * waiting +
                 (rounds - 1) * shape_.tile_seconds,
             splits};
+  }
+
+  [[nodiscard]] Estimate evenly(int workers) const {
+    const double tiles = static_cast<double>(tile_stats_.tiles) / workers;
+    const double blocks = std::max(tiles * tile_stats_.mean_blocks, 1.0);
+    return {in_all(blocks * shape_.block_seconds + (tiles + 1) * shape_.tile_seconds, 1) +
+                kCombineSeconds + per_split_,
+            0};
   }
 
  private:
@@ -78,9 +91,7 @@ class CostModel {
   double per_split_;
 };
 
-}  // namespace
-
-Estimate estimate(const Problem& p, const TileShape& shape) {
+Estimate best_split(const Problem& p, const TileShape& shape) {
   const TileStats tile_stats(p, shape);
   const CostModel model(p, shape, tile_stats);
   Estimate best = model.with(1);
@@ -106,7 +117,13 @@ Estimate estimate(const Problem& p, const TileShape& shape) {
   }
   if (!has_use_for_metadata(p, shape)) return best;
 
-  best = {best.seconds + kPlannerSeconds, 0};
+  if (can_split_evenly(p, shape) && p.batch > 1) {
+    // Only a cache too short to be worth a join does better with a static split.
+    const Estimate even = model.evenly(shape.workers / p.kv_heads * p.kv_heads);
+    const Estimate whole = model.statically(1, static_split_workers(p, shape, 1), p.batch);
+    return tile_stats.most_blocks <= 2 && whole.seconds < even.seconds ? whole : even;
+  }
+  best = {best.seconds + kBalanceSeconds, 0};
   // Of packed keys the tile_stats has the mean length, and the longest may be far above it.
   if (p.batch == 0 || p.kv_offsets || !can_split_statically(p, shape)) return best;
   for (int splits = clamp(shape.workers / p.kv_heads, 1, limit); splits > 0; splits /= 2) {
@@ -114,6 +131,14 @@ Estimate estimate(const Problem& p, const TileShape& shape) {
         model.statically(splits, static_split_workers(p, shape, splits), p.batch);
     if (fixed.seconds < best.seconds) best = fixed;
   }
+  return best;
+}
+
+}  // namespace
+
+Estimate estimate(const Problem& p, const TileShape& shape) {
+  Estimate best = best_split(p, shape);
+  if (shape.skips_blocks) best.seconds += block_lists_seconds(p);
   return best;
 }
 

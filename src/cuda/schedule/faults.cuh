@@ -30,10 +30,11 @@ FOVEAL_DEVICE void search_sequences(int batch, int warp, int warps, FaultCode* f
   __syncwarp();
 }
 
-/// For warps that would otherwise wait for their first keys. Listed keys are checked where they are
-/// read.
+/// For warps that have run out of tiles to draw, and so hold nothing up. Listed keys are checked
+/// where they are read.
 FOVEAL_DEVICE void report_layout_faults(const Problem& p, int warp, int warps, FaultCode* flag) {
   if (!p.is_ragged()) return;
+  await_previous_kernel();
   search_sequences(p.batch, warp, warps, flag, [&](int index, Searcher searcher) {
     return find_layout_fault(p, index, searcher);
   });

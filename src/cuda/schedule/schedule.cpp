@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "core/fail.hpp"
 #include "core/step.hpp"
@@ -20,6 +21,37 @@ void lay_out_plan(const Problem& p, Schedule& schedule, Arena& arena) {
                        arena.take<Allotment>(p.batch)};
 }
 
+BlockLists lay_out_block_lists(const Problem& p, const Tiling& tiling, Arena& arena) {
+  const auto extent = [&](int axis, int full) {
+    return sorted_array(p).strides[axis] == 0 ? 1 : full;
+  };
+  BlockLists lists{.blocks = ceil_div(p.max_keys, tiling.block_keys.value()),
+                   .bit_groups = ceil_div(p.max_keys, kBitGroupKeys),
+                   .sequences = extent(0, p.batch),
+                   .kv_heads = extent(1, p.kv_heads),
+                   .heads = extent(1, p.heads),
+                   .row_tiles = extent(2, tiling.row_tiles(p.max_queries)),
+                   .queries = extent(2, p.max_queries)};
+  lists.ranks = arena.take<int32_t>(size_t{1} * lists.lists() * (lists.blocks + 1));
+  lists.entries = arena.take<BlockEntry>(size_t{1} * lists.lists() * lists.blocks);
+  if (p.mask)
+    lists.bits = arena.take<uint32_t>(size_t{4} * lists.sequences * lists.heads * lists.queries *
+                                      lists.bit_groups);
+  return lists;
+}
+
+EvenShares even_shares(const Problem& p, const TileShape& shape) {
+  constexpr int kLeastUnitKeys = 16;
+  // Of a paged cache a block loads only the pages that it needs.
+  const int unit = p.page_table ? round_up(kLeastUnitKeys, shape.key_alignment) : shape.block_keys;
+  return {
+      .is_used = true,
+      .groups = Divisor(shape.workers / p.kv_heads),
+      .unit_keys = Divisor(unit),
+      .tile_units = static_cast<int>(std::lround(shape.even_tile_keys / static_cast<double>(unit))),
+      .least_units = ceil_div(shape.block_keys, unit)};
+}
+
 Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Arena& arena) {
   Schedule schedule{.tiling = tiling_of(p, shape),
                     .workers = shape.workers,
@@ -30,7 +62,13 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Arena& ar
   Partials& partials = schedule.partials;
   const bool is_static = splits != 0 && can_split_statically(p, shape);
 
-  if (has_use_for_metadata(p, shape) && !is_static) {
+  if (splits == 0 && can_split_evenly(p, shape)) {
+    schedule.even_shares = even_shares(p, shape);
+    const int groups = schedule.even_shares.groups.value();
+    schedule.workers = groups * p.kv_heads;
+    schedule.metadata.allotments = arena.take<Allotment>(p.batch);
+    partials.capacity = int64_t{groups + p.batch} * planned_queries(p) * p.heads;
+  } else if (has_use_for_metadata(p, shape) && !is_static) {
     lay_out_plan(p, schedule, arena);
     const int most_blocks = ceil_div(p.max_keys, shape.block_keys);
     if (splits > 1) partials.capacity = rows * splits;
@@ -46,13 +84,16 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Arena& ar
     schedule.row_tiles = schedule.tiling.row_tiles(planned_queries(p));
     if (is_static) schedule.workers = static_split_workers(p, shape, splits);
     schedule.workers = std::min(schedule.workers, schedule.jobs);
-    const bool is_even = tile_stats.is_even() && !p.key_ranges;
+    const bool is_even = tile_stats.is_even() && !p.key_ranges && !shape.skips_blocks;
     if (is_even) schedule.tiling.section_heads = Divisor(1);
     if (!is_even && schedule.jobs > schedule.workers) lay_out_plan(p, schedule, arena);
   }
 
+  if (shape.skips_blocks) schedule.block_lists = lay_out_block_lists(p, schedule.tiling, arena);
+
+  schedule.sums_in_chunks = p.batch_invariant || p.max_keys > schedule.tiling.chunk_keys.value();
   const int64_t partial_rows =
-      partials.capacity + (p.batch_invariant ? resident_rows * shape.channel_parts : 0);
+      partials.capacity + (schedule.sums_in_chunks ? resident_rows * shape.channel_parts : 0);
   partials.stride = round_up(p.dv, 8);
   partials.stats = arena.take<float>(partial_rows * 2);
   partials.outputs = arena.take<float>(partial_rows * partials.stride);
@@ -93,7 +134,7 @@ void balance_once(const Problem& p, Schedule& schedule, Step::State& step, const
   Schedule sized = schedule;
   Arena measure;
   lay_out_plan(p, sized, measure);
-  std::byte* memory = step.take(measure.used());
+  std::byte* memory = step.take(measure.used(), capture_id(context) >= 0);
   if (memory == nullptr) return balance(p, schedule, context);
   Arena arena(memory);
   lay_out_plan(p, schedule, arena);
@@ -132,7 +173,8 @@ Schedule begin_schedule(const Problem& p, const TileShape& shape, int splits, st
   Schedule schedule = lay_out(p, shape, splits, arena);
   schedule.loads_hidden_keys = loads_hidden_keys(p);
   schedule.fault_flag = fault_flag(p.device);
-  if (schedule.counter == nullptr) return schedule;
+  if (shape.skips_blocks) write_block_lists(p, schedule, context);
+  if (schedule.counter == nullptr || (shape.skips_blocks && schedule.jobs > 0)) return schedule;
   if (context.step == nullptr) {
     balance(p, schedule, context);
   } else {

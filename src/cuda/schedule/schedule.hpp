@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/backend.hpp"
+#include "cuda/schedule/block_lists.hpp"
 
 namespace foveal::cuda {
 
@@ -50,6 +51,11 @@ struct TileShape {
   /// A ragged batch's jobs that are bound by memory are cut so that a worker gets about this many.
   /// More make the last round shorter, and each costs `tile_seconds`.
   int streaming_jobs = 4;
+  /// The kernel follows `BlockLists`. Its blocks are then a power of two from 16 to 128 keys.
+  bool skips_blocks = false;
+  /// The kernel can find its work through `EvenSplit`, which counts a tile as this many more keys.
+  bool can_split_evenly = false;
+  int even_tile_keys = 64;
 };
 
 struct Tiling {
@@ -61,7 +67,7 @@ struct Tiling {
   Divisor slabs_per_group;
   Divisor block_keys;
   Divisor key_alignment;
-  /// With `batch_invariant`, keys are summed in chunks of this many, counted from key 0.
+  /// For `Schedule::sums_in_chunks`: a chunk has this many keys, counted from key 0.
   Divisor chunk_keys;
   /// Key heads whose tiles run together, so that their keys stay in L2.
   Divisor section_heads;
@@ -118,7 +124,7 @@ struct Partials {
   float* outputs = nullptr;
   float* stats = nullptr;  ///< Two a row.
   int stride = 0;
-  /// Rows for split keys. After them come a tile's rows for each worker, under `batch_invariant`.
+  /// Rows for split keys. After them come a tile's rows for each worker, to carry chunks.
   int64_t capacity = 0;
 };
 
@@ -151,6 +157,17 @@ struct Metadata {
   bool is_reused = false;
 };
 
+/// What `EvenSplit` needs.
+struct EvenShares {
+  bool is_used = false;
+  Divisor groups;
+  /// Shares are counted in units of this many keys.
+  Divisor unit_keys;
+  /// A tile's own cost, and the smallest share that is worth a partial result.
+  int tile_units = 0;
+  int least_units = 1;
+};
+
 /// A job is one row tile with one split of its keys.
 struct Schedule {
   Tiling tiling;
@@ -167,8 +184,13 @@ struct Schedule {
   /// Deals jobs of unequal cost. It is back at zero when all are dealt. Null deals them in turn.
   uint32_t* counter = nullptr;
   Partials partials{};
+  BlockLists block_lists{};
+  /// With these, the attention kernel itself writes `metadata.allotments`, for the join.
+  EvenShares even_shares{};
   /// Whether a block can hold keys that some of the tile's rows must not see.
   bool loads_hidden_keys = false;
+  /// Whether a job sums each chunk of its keys by itself, and joins them in order.
+  bool sums_in_chunks = false;
   FaultCode* fault_flag = nullptr;
 };
 
@@ -204,6 +226,9 @@ Schedule begin_schedule(const Problem& p, const TileShape& shape, int splits, st
 
 /// Queues what has to run after the attention kernel: joining split keys, zeroing padding rows.
 void finish_schedule(const Problem& p, const Schedule& schedule, const Context& context);
+
+/// Queues the pass over the mask or bias. It also zeroes the counter.
+void write_block_lists(const Problem& p, const Schedule& schedule, const Context& context);
 
 /// Queues the kernel that zeroes the counter and, for a ragged batch, writes the metadata.
 void balance(const Problem& p, const Schedule& schedule, const Context& context);

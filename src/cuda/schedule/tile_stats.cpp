@@ -7,15 +7,25 @@
 namespace foveal::cuda {
 namespace {
 
-/// Longer chunks cost a prompt less, but leave a long decode too few splits.
-constexpr int kLeastChunkKeys = 2048;
+/// Under `batch_invariant` longer chunks cost a prompt less, but leave a long decode too few
+/// splits.
+constexpr int kInvariantChunkKeys = 2048;
+/// Tensor cores round their sums toward zero. Over more keys than this, values of one sign would
+/// lose more to that than f16's own rounding.
+constexpr int kLongestSumKeys = 32768;
+/// GQA packing may cost one further slab in so many. Packed queries may all be single tokens,
+/// whatever their capacity, and then packing is worth more.
+constexpr int kSlabsPerWasted = 50;
+constexpr int kPackedSlabsPerWasted = 8;
 
-/// No more than there are: TMA is slow to fill in rows that are out of bounds.
+/// A slab takes no more queries than a sequence has, since TMA is slow to fill rows that are out of
+/// bounds with zeros.
 int queries_per_slab(const Problem& p, const TileShape& shape, int heads) {
   return std::min({shape.slab_rows / heads, shape.most_queries, planned_queries(p)});
 }
 
-/// The heads of a group that share a slab: as many as possible without leaving rows idle.
+/// GQA packing. The heads of a group that share a slab: as many as possible without leaving rows
+/// idle.
 int heads_per_slab(const Problem& p, const TileShape& shape) {
   const auto slabs_with = [&](int heads) {
     return int64_t{p.group() / heads} *
@@ -23,8 +33,7 @@ int heads_per_slab(const Problem& p, const TileShape& shape) {
   };
   int best = 1;
   for (int heads = 2; heads <= std::min(p.group(), shape.slab_rows); ++heads) {
-    // Packed queries may all be single tokens, whatever their capacity.
-    const int tolerance = p.q_offsets ? 8 : 50;
+    const int tolerance = p.q_offsets ? kPackedSlabsPerWasted : kSlabsPerWasted;
     if (p.group() % heads == 0 && slabs_with(heads) <= slabs_with(1) + slabs_with(1) / tolerance &&
         slabs_with(heads) <= slabs_with(best) + slabs_with(best) / tolerance) {
       best = heads;
@@ -59,8 +68,10 @@ Tiling tiling_of(const Problem& p, const TileShape& shape) {
           .slab_queries = queries_per_slab(p, shape, heads),
           .slabs_per_group = Divisor(p.group() / heads),
           .block_keys = Divisor(shape.block_keys),
-          .key_alignment = Divisor(p.batch_invariant ? shape.block_keys : shape.key_alignment),
-          .chunk_keys = Divisor(round_up(kLeastChunkKeys, shape.block_keys)),
+          .key_alignment = Divisor(p.batch_invariant || shape.skips_blocks ? shape.block_keys
+                                                                           : shape.key_alignment),
+          .chunk_keys = Divisor(round_up(p.batch_invariant ? kInvariantChunkKeys : kLongestSumKeys,
+                                         shape.block_keys)),
           .section_heads =
               Divisor(static_cast<int>(clamp<int64_t>(resident_bytes / head_bytes, 1, 1024))),
           .kv_heads = Divisor(p.kv_heads)};
@@ -73,6 +84,14 @@ bool has_use_for_metadata(const Problem& p, const TileShape& shape) {
 bool can_split_statically(const Problem& p, const TileShape& shape) {
   return has_use_for_metadata(p, shape) && !p.batch_invariant &&
          tiling_of(p, shape).row_tiles(planned_queries(p)) == 1;
+}
+
+bool can_split_evenly(const Problem& p, const TileShape& shape) {
+  // Every worker reads all the lengths, and adds them up in 31 bits.
+  constexpr int kMostSequences = 1024;
+  return shape.can_split_evenly && !p.key_ranges && 4 * p.kv_heads <= shape.workers &&
+         p.batch > 0 && p.batch <= kMostSequences && int64_t{p.batch} * p.max_keys <= kMaxCount &&
+         can_split_statically(p, shape);
 }
 
 int static_split_workers(const Problem& p, const TileShape& shape, int splits) {

@@ -18,6 +18,9 @@ bool has_use_for_metadata(const Problem& p, const TileShape& shape);
 /// Whether it can do without that by splitting each sequence alike, whatever its length.
 bool can_split_statically(const Problem& p, const TileShape& shape);
 
+/// Whether `Variant::splits` of zero is an `EvenSplit`, and not metadata from `balance`.
+bool can_split_evenly(const Problem& p, const TileShape& shape);
+
 /// The workers of a static split: a multiple of a sequence's jobs, so that each round shares out
 /// whole sequences.
 int static_split_workers(const Problem& p, const TileShape& shape, int splits);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/ptx/ptx.cuh"
+#include "cuda/schedule/even_split.cuh"
 #include "cuda/schedule/schedule.hpp"
 
 namespace foveal::cuda {
@@ -26,49 +27,20 @@ struct alignas(16) Tile {
   /// The key that block 0 starts at. A tile with no keys still has one block, wholly hidden.
   int first_key;
   int blocks;
+  /// Where its blocks start in `BlockLists::entries`, or -1 if they are adjacent.
+  int first_entry;
   /// Where the tile's sequence starts among this split's partial rows, or -1 if it is not split.
   int64_t first_partial;
-  /// A batch-invariant job that is not split runs its chunks as consecutive tiles. Each but the
+  /// A job that is summed in chunks runs them as consecutive tiles. Each but the
   /// last pauses, leaving its result in the worker's own partial rows, and each but the first
   /// continues.
   bool continues;
   bool pauses;
   /// No other tile reads its keys.
   bool is_only_reader;
+  bool starts_partial;
 
   FOVEAL_DEVICE bool is_partial() const { return pauses | (first_partial >= 0); }
-};
-
-/// The cursor over a tile's blocks of `Keys` keys, for every loop that loads or multiplies them:
-///
-///     for (KeyBlocks<Keys> block(tile); block; block.advance()) use(block.first_key());
-template <int Keys>
-class KeyBlocks {
- public:
-  KeyBlocks() = default;
-  /// All lanes of a warp call this together.
-  FOVEAL_DEVICE explicit KeyBlocks(const Tile& tile)
-      : first_key_(uniform(tile.first_key)), left_(uniform(tile.blocks)) {}
-
-  /// For loads that run ahead of the cursor: where the tile's `index`th block starts.
-  FOVEAL_DEVICE static int first_key_of(const Tile& tile, int index) {
-    return tile.first_key + index * Keys;
-  }
-
-  FOVEAL_DEVICE explicit operator bool() const { return left_ > 0; }
-  FOVEAL_DEVICE int first_key() const { return first_key_; }
-  /// The blocks from this one to the tile's end.
-  FOVEAL_DEVICE int left() const { return left_; }
-  FOVEAL_DEVICE bool is_last() const { return left_ == 1; }
-
-  FOVEAL_DEVICE void advance() {
-    first_key_ += Keys;
-    --left_;
-  }
-
- private:
-  int first_key_ = 0;
-  int left_ = 0;
 };
 
 /// The rows of a block that hold real values. The others may hold NaN that nobody wrote, as past
@@ -120,14 +92,14 @@ FOVEAL_DEVICE Allotment allotment_of(const Problem& p, const Schedule& schedule,
           split_before * schedule.splits * planned_queries(p) * p.heads};
 }
 
-/// Into how many parts a sequence's keys are cut. One that has outgrown its allotment has no room
-/// for partial results, and is not split.
+/// Into how many parts a sequence's keys are cut. Zero if it has outgrown its allotment: it then
+/// has no room for partial results, and is not split.
 FOVEAL_DEVICE int splits_of(const Problem& p, const Tiling& tiling, const Sequence& s,
                             const Allotment& allotment) {
-  if (s.queries > allotment.queries) return 1;
-  const bool lacks_chunks =
-      p.batch_invariant && tiling.chunks(Tiling::window(p, s)).size() > allotment.splits;
-  return lacks_chunks ? 1 : allotment.splits;
+  if (s.queries > allotment.queries) return 0;
+  if (!p.batch_invariant || allotment.splits == 1) [[likely]]
+    return allotment.splits;
+  return tiling.chunks(Tiling::window(p, s)).size() > allotment.splits ? 0 : allotment.splits;
 }
 
 struct Digit {
@@ -152,7 +124,11 @@ FOVEAL_DEVICE KeyRange share_of(const Problem& p, const Tiling& tiling, KeyRange
   return {max(keys.lo, boundary(split)), min(keys.hi, boundary(split + 1))};
 }
 
+/// What a kernel's walk is compiled for, beside dealing out jobs. It matches its `TileShape`.
+enum class Walk { plain, skips_blocks, splits_evenly };
+
 /// Walks the tiles of one thread block. All lanes of one warp call it together.
+template <Walk Kind = Walk::plain>
 class TileWalk {
  public:
   /// A worker is a block, a part of one or a cluster. With `in_turn` it never draws from the
@@ -165,31 +141,91 @@ class TileWalk {
         in_turn_(in_turn || schedule.counter == nullptr),
         totals_{schedule.jobs, 0} {
     // Equal sequences let the first tile be found while the previous kernel still runs.
-    if (schedule.metadata.totals != nullptr || p.key_ranges || p.is_ragged())
+    if (schedule.metadata.totals != nullptr || p.key_ranges || p.is_ragged() || has_lists())
       await_previous_kernel();
     if (schedule.metadata.totals != nullptr) totals_ = *schedule.metadata.totals;
+    if (splits_evenly()) even_.start(p, schedule, schedule.tiling.kv_heads.quotient(worker));
   }
 
   /// Moves `tile` on to the block's next one, if there is one. Keep `tile` between calls.
   FOVEAL_DEVICE bool next(Tile& tile) {
     const bool continues = ticket_ >= 0 && tile.pauses;
-    for (bool is_open = continues; !is_open; is_open = open_job(tile)) {
-      if (lap_ == 0) ticket_ = next_ticket();
-      if (ticket_ >= totals_.jobs) return false;
-    }
+    if (!continues && !(splits_evenly() ? open_piece(tile) : open_next_job(tile))) return false;
     const Tiling& tiling = schedule_.tiling;
     tile.keys = remaining_;
-    if (p_.batch_invariant)
+    if (schedule_.sums_in_chunks)
       tile.keys.hi = min(remaining_.hi, tiling.chunk_start(tiling.chunks(remaining_).lo + 1));
     remaining_.lo = tile.keys.hi;
     tile.continues = continues;
     tile.pauses = !remaining_.empty();
     tile.first_key = tiling.first_block_key(tile.keys);
     tile.blocks = tiling.blocks(tile.keys);
+    if constexpr (Kind == Walk::skips_blocks) {
+      tile.first_entry = -1;
+      tile.starts_partial = false;
+      if (has_lists() && !tile.keys.empty()) drop_hidden_blocks(tile);
+    }
     return true;
   }
 
  private:
+  FOVEAL_DEVICE bool has_lists() const {
+    return Kind == Walk::skips_blocks && schedule_.block_lists;
+  }
+  FOVEAL_DEVICE bool splits_evenly() const {
+    return Kind == Walk::splits_evenly && schedule_.even_shares.is_used;
+  }
+
+  FOVEAL_DEVICE bool open_next_job(Tile& tile) {
+    do {
+      if (lap_ == 0) ticket_ = next_ticket();
+      if (ticket_ >= totals_.jobs) return false;
+    } while (!open_job(tile));
+    return true;
+  }
+
+  /// A sequence that has outgrown its allotment goes whole to its first group, a row tile a lap.
+  FOVEAL_DEVICE bool open_piece(Tile& tile) {
+    ticket_ = 0;
+    EvenSplit::Piece piece{};
+    while (lap_ == 0) {
+      if (!even_.next(p_, schedule_, tile.sequence, piece)) return false;
+      if (piece.part == 0 && lane_index() == 0)
+        schedule_.metadata.allotments[tile.sequence.index] = piece.allotment;
+      if (piece.part == 0 || tile.sequence.queries <= piece.allotment.queries) break;
+    }
+    const int row_tile = lap_;
+    open_rows(tile, schedule_.tiling.kv_heads.remainder(worker_), row_tile);
+    if (tile.sequence.queries > piece.allotment.queries) [[unlikely]] {
+      lap_ = has_rows(tile, row_tile + 1) ? lap_ + 1 : 0;
+      piece.keys = keys_of(tile.sequence, row_tile);
+    } else if (piece.allotment.splits > 1) {
+      tile.first_partial = first_partial_of(tile, piece.allotment, piece.part);
+    }
+    remaining_ = piece.keys.empty() ? KeyRange{} : piece.keys;
+    return true;
+  }
+
+  FOVEAL_DEVICE void drop_hidden_blocks(Tile& tile) const {
+    const BlockLists& lists = schedule_.block_lists;
+    const Tiling& tiling = schedule_.tiling;
+    const int list =
+        lists.list_of(tile.sequence.index, tile.kv_head, tile.first_slab / tiling.slabs);
+    const int32_t* ranks =
+        lists.ranks + list * (lists.blocks + 1) + tiling.block_keys.quotient(tile.first_key);
+    const int listed = ranks[tile.blocks] - ranks[0];
+    tile.blocks = max(listed, 1);
+    if (listed == 0) {
+      tile.keys = {};
+      tile.first_key = 0;
+      return;
+    }
+    tile.first_entry = list * lists.blocks + ranks[0];
+    const BlockEntry first = lists.entries[tile.first_entry];
+    tile.first_key = first & ~kPartialBlock;
+    tile.starts_partial = (first & kPartialBlock) != 0;
+  }
+
   FOVEAL_DEVICE int next_ticket() {
     if (ticket_ < 0) return worker_;
     if (in_turn_) {
@@ -270,24 +306,43 @@ class TileWalk {
       allotment = allotment_of(p_, schedule_, sequence);
     }
     tile.sequence = sequence_of(p_, sequence);
-    const auto has_rows = [&](int index) {
-      return tiling.first_query(index * tiling.slabs) < tile.sequence.queries;
-    };
     const int splits = splits_of(p_, tiling, tile.sequence, allotment);
-    if (splits != allotment.splits || tile.sequence.queries > allotment.queries) [[unlikely]] {
+    if (splits == 0) [[unlikely]] {
       // The head's jobs share out its row tiles, in as many laps as that takes.
       row_tile = job_of_head + lap_ * jobs_per_head;
-      lap_ = has_rows(row_tile + jobs_per_head) ? lap_ + 1 : 0;
+      lap_ = has_rows(tile, row_tile + jobs_per_head) ? lap_ + 1 : 0;
     }
-    if (!has_rows(row_tile)) return false;
+    if (!has_rows(tile, row_tile)) return false;
+    open_rows(tile, tiling.kv_heads.remainder(head), row_tile);
+    remaining_ = keys_of(tile.sequence, row_tile);
+    if (splits > 1) {
+      tile.first_partial = first_partial_of(tile, allotment, part);
+      remaining_ = share_of(p_, tiling, remaining_, part, splits);
+    }
+    if (remaining_.empty()) remaining_ = {};
+    return true;
+  }
+
+  FOVEAL_DEVICE bool has_rows(const Tile& tile, int row_tile) const {
+    return schedule_.tiling.first_query(row_tile * schedule_.tiling.slabs) < tile.sequence.queries;
+  }
+
+  FOVEAL_DEVICE int64_t first_partial_of(const Tile& tile, const Allotment& allotment,
+                                         int part) const {
+    return allotment.first_partial + int64_t{part} * tile.sequence.queries * p_.heads;
+  }
+
+  /// Fills in all but the keys, for a tile whose sequence is set.
+  FOVEAL_DEVICE void open_rows(Tile& tile, int kv_head, int row_tile) const {
+    const Tiling& tiling = schedule_.tiling;
     tile.worker = worker_;
-    tile.is_only_reader = row_tiles == 1 && !p_.indices;
+    tile.is_only_reader = row_tile == 0 && !has_rows(tile, 1) && !p_.indices;
     const auto saturated = [&](int64_t offset) {
       return static_cast<int>(
           clamp<int64_t>(tile.sequence.q_start + offset, -kMaxCount, kMaxCount));
     };
     tile.window = {saturated(-p_.before), saturated(p_.after + 1)};
-    tile.kv_head = tiling.kv_heads.remainder(head);
+    tile.kv_head = kv_head;
     tile.first_slab = row_tile * tiling.slabs;
     tile.slabs = 1;
     while (tile.slabs < tiling.slabs &&
@@ -295,14 +350,6 @@ class TileWalk {
       ++tile.slabs;
     }
     tile.first_partial = -1;
-    remaining_ = keys_of(tile.sequence, row_tile);
-    if (splits > 1) {
-      tile.first_partial =
-          allotment.first_partial + int64_t{part} * tile.sequence.queries * p_.heads;
-      remaining_ = share_of(p_, tiling, remaining_, part, splits);
-    }
-    if (remaining_.empty()) remaining_ = {};
-    return true;
   }
 
   /// The smallest range that holds all that a row tile sees.
@@ -330,6 +377,7 @@ class TileWalk {
   int lap_ = 0;
   /// The job's keys that no tile has covered yet.
   KeyRange remaining_;
+  EvenSplit even_;
 };
 
 }  // namespace foveal::cuda

@@ -22,7 +22,7 @@ struct Arguments : TmaArguments {
   /// The values are the keys' first channels. Both streams are then the same one.
   bool shares_values;
   bool general_scores;
-  bool gathers;
+
   /// The call itself. With listed keys, `problem` has the places in each query's list for keys.
   Problem source;
 };

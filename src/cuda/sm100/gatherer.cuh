@@ -23,7 +23,7 @@ class Gatherer {
 
   FOVEAL_DEVICE void run() {
     bool has_turn = !args_.shares_values || warp_ < kWarpgroupWarps;
-    for_each_block(shared_, warp_ == 0, [&](const Tile& tile, int first_key) {
+    for_each_block(args_, shared_, warp_ == 0, [&](const Tile& tile, int first_key) {
       if (first_key == tile.first_key)
         listing_ = listing_of(args_.source, args_.schedule.tiling, tile);
       if (has_turn) {

@@ -6,7 +6,7 @@
 namespace foveal::cuda::sm100 {
 
 /// A step is one slab against one block. Each step's keys are multiplied before the values of the
-/// step before it, also across tiles, so the tensor cores have work while the scorers weigh.
+/// step before it, also across tiles, so the tensor cores have work during the softmax.
 template <class C>
 class Issuer {
  public:
@@ -27,8 +27,9 @@ class Issuer {
         for (int slab = 0; slab < slabs; ++slab) {
           const Step step{slab, before.buffer.next(), block == 0, block == blocks - 1,
                           slab == slabs - 1};
-          multiply_keys(step);
-          if (has_begun) multiply_values(before);
+          multiply_keys(step);  // S = Q K^T
+
+          if (has_begun) multiply_values(before);  // O += P V
           before = step;
           has_begun = true;
         }
@@ -47,7 +48,8 @@ class Issuer {
     bool is_last_slab = false;
   };
 
-  /// The buffer is free: the product that reads its weights is started, and products keep order.
+  /// The buffer is free: the product that reads its probabilities is started, and products keep
+  /// order.
   FOVEAL_DEVICE void multiply_keys(const Step& step) {
     constexpr uint32_t kInstruction =
         instruction_descriptor(C::kIsBFloat, C::kRows, C::kKeys, Summed::channels);
@@ -77,12 +79,12 @@ class Issuer {
     if (step.is_last_block) commit(shared_.queries_empty[step.slab]);
   }
 
-  /// Once the weights are there the output is rescaled too, or the last tile's is taken away.
+  /// Once the probabilities are there the output is rescaled too, or the last tile's is taken away.
   FOVEAL_DEVICE void multiply_values(const Step& step) {
     const Stream& stream = args_.values;
     const uint32_t instruction = instruction_descriptor(
         C::kIsBFloat, C::kRows, stream.slot_panels * kPanelChannels, Summed::tokens);
-    await(shared_.weighed[step.buffer.stage], step.buffer.parity);
+    await(shared_.probs_ready[step.buffer.stage], step.buffer.parity);
     fence_after_sync();
 
     Place at = value_at_;

@@ -1,4 +1,8 @@
-// The Blackwell kernel: a warp for each job.
+// The Blackwell kernel, with a warp for each job. S, P and O live in tensor memory, and S has two
+// buffers, so the tensor cores work on one step while the scorers take the softmax of the last:
+//
+//     issuer    | QK(j) | PV(j-1) | QK(j+1) | PV(j) | QK(j+2) |
+//     scorers           |   softmax(j)      |  softmax(j+1)   |
 #pragma once
 
 #include "cuda/sm100/gatherer.cuh"
@@ -31,6 +35,7 @@ __global__ void __launch_bounds__(C::kMostThreads, 1)
 
   if (warp == kDrawingWarp) {
     draw_tiles(args, shared);
+    report_layout_faults(args.source, blockIdx.x, gridDim.x, args.schedule.fault_flag);
   } else if (warp == kIssuingWarp) {
     Issuer<C>(args, shared, tensor_memory.address()).run();
   } else if (warp == kKeyWarp || warp == kValueWarp) {
@@ -42,8 +47,6 @@ __global__ void __launch_bounds__(C::kMostThreads, 1)
                           gridDim.x * kWarpSize);
       __syncwarp();
     }
-    report_layout_faults(args.source, blockIdx.x * C::kScorers + warp - kFirstScorer,
-                         gridDim.x * C::kScorers, args.schedule.fault_flag);
     Scorer<C>(args, shared, tensor_memory.address(), warp - kFirstScorer).run();
   } else if constexpr (C::kCanGather) {
     Gatherer<C>(args, shared, warp - C::kFirstGatherer).run();

@@ -1,6 +1,7 @@
 // The warps that draw tiles, and bring queries, keys and values in through TMA.
 #pragma once
 
+#include "cuda/schedule/key_blocks.cuh"
 #include "cuda/sm100/storage.cuh"
 #include "cuda/tma/coordinates.cuh"
 #include "cuda/tma/gathered_rows.cuh"
@@ -46,10 +47,10 @@ FOVEAL_DEVICE void draw_tiles(const Arguments& args, Storage<C>& shared) {
 
 /// Calls `load(tile, first_key)` on every block. One loading warp `asks` for each next tile.
 template <class C, class Load>
-FOVEAL_DEVICE void for_each_block(Storage<C>& shared, bool asks, Load load) {
+FOVEAL_DEVICE void for_each_block(const Arguments& args, Storage<C>& shared, bool asks, Load load) {
   constexpr int kBlocksOfNotice = 4;
   shared.for_each_tile([&](const Tile& tile, int blocks) {
-    for (KeyBlocks<C::kKeys> block(tile); block; block.advance()) {
+    for (KeyBlocks<C::kKeys> block(args.schedule, tile); block; block.advance()) {
       if (asks && block.left() == min(blocks, kBlocksOfNotice)) arrive(shared.tile_wanted);
       load(tile, block.first_key());
     }
@@ -73,7 +74,7 @@ class Loader {
     // Past the end of a dense array TMA writes the zeros itself.
     const bool cleans =
         (!of_keys_ || args_.shares_values) && (p.kv_lengths || p.kv_offsets || p.key_ranges);
-    for_each_block(shared_, of_keys_, [&](const Tile& tile, int first_key) {
+    for_each_block(args_, shared_, of_keys_, [&](const Tile& tile, int first_key) {
       find_boxes(tile, first_key);
       const KeyRange written = written_rows(p, tile, first_key);
       if (cleans && !uniform(is_whole_block<C::kKeys>(written))) return load_tail(tile, written);

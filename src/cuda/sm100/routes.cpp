@@ -61,8 +61,8 @@ Arguments describe(const Problem& source, const Problem& p, const Schedule& sche
   const TmaArguments described =
       by_rows ? wide::describe_for_gathering(p, schedule)
               : cuda::describe(p, schedule, box_keys(p, kShapes.at(shape).rows));
-  Arguments args{described, {},    {}, wide::shares_all_values(p), !has_plain_scores(p),
-                 by_rows,   source};
+  Arguments args{described, {}, {}, wide::shares_all_values(p), !has_plain_scores(p), source};
+  args.gathers = by_rows;
   lay_out_streams(args, kShapes.at(shape));
   return args;
 }

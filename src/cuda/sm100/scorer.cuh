@@ -1,6 +1,7 @@
-// A warp that turns 16 rows of each step's scores into weights, and looks after their output.
+// A warp that turns 16 rows of each step's scores into probabilities, and looks after their output.
 #pragma once
 
+#include "cuda/schedule/key_blocks.cuh"
 #include "cuda/sm100/output.cuh"
 #include "cuda/softmax/online_softmax.cuh"
 #include "cuda/softmax/scores.cuh"
@@ -23,7 +24,7 @@ class Scorer {
       const bool has_second = C::kSlabs > 1 && uniform(tile.slabs) > 1;
       Slab first = open(tile, 0);
       Slab second = open(tile, 1);
-      for (KeyBlocks<C::kKeys> block(tile); block; block.advance()) {
+      for (KeyBlocks<C::kKeys> block(args_.schedule, tile); block; block.advance()) {
         const bool is_first = block.left() == blocks;
         step(tile, first, block.first_key(), is_first);
         if (has_second) step(tile, second, block.first_key(), is_first);
@@ -75,12 +76,13 @@ class Scorer {
       read_scores(scores);
       if (args_.general_scores) {
         const Row rows[2] = {row_of(tile, slab.index, 0), row_of(tile, slab.index, 1)};
-        apply_score_options<T>(scores, p_, tile.sequence, rows, first_key);
+        apply_score_options<T>(scores, p_, tile.sequence, rows, first_key, DenseReads(p_));
       }
       hide_outside(scores, slab.visible, first_key);
       if constexpr (C::kCanGather) hide_unlisted(scores, listed);
       Operand<T, C::kKeys> probs;
-      slab.softmax.update(scores, probs, corrections);
+      slab.softmax.update(scores, probs, corrections);  // P = exp(S - m)
+
       write_probs(probs);
     }
 
@@ -91,7 +93,7 @@ class Scorer {
     }
     await_stores();
     fence_before_sync();
-    arrive(shared_.weighed[buffer_.stage]);
+    arrive(shared_.probs_ready[buffer_.stage]);
     buffer_.advance();
   }
 
@@ -121,7 +123,7 @@ class Scorer {
     await_loads(scores);
   }
 
-  /// Each set of lanes that holds channels needs the weights too.
+  /// Each set of lanes that holds channels needs the probabilities too.
   FOVEAL_DEVICE void write_probs(const Operand<T, C::kKeys>& probs) const {
     constexpr Shape kShape = C::shape();
     FOVEAL_UNROLL
@@ -134,7 +136,7 @@ class Scorer {
     }
   }
 
-  /// Waits until the output holds the last block that was weighed.
+  /// Waits until the output holds the product with the last P.
   FOVEAL_DEVICE void await_output(const Slab& slab) {
     await(shared_.summed[slab.index], summed_.next(slab.index));
     fence_after_sync();

@@ -8,8 +8,8 @@
 namespace foveal::cuda::sm100 {
 
 inline constexpr int kTensorColumns = 512;
-inline constexpr int kMostSlabs = 2;
-/// One block's scores are weighed while the next one's are computed.
+
+/// One block's softmax runs while the next one's scores are computed.
 inline constexpr int kScoreBuffers = 2;
 /// The shared memory that holds queries, keys and values.
 inline constexpr int kPoolBytes = 224 * 1024;
@@ -48,7 +48,8 @@ struct Shape {
   [[nodiscard]] FOVEAL_SHARED constexpr uint32_t scores(int buffer) const {
     return tensor_address(0, buffer * rows);
   }
-  /// Weights overwrite their scores, two to a column, in the lanes of the channels that they weigh.
+  /// Probabilities overwrite their scores, two to a column, in the lanes of the channels that they
+  /// weigh.
   [[nodiscard]] FOVEAL_SHARED constexpr uint32_t probs(int buffer, int key, int channel) const {
     return scores(buffer) + tensor_address(lane_of_channel(channel), key / 2);
   }

@@ -91,9 +91,9 @@ struct Storage {
   /// A block of values that runs past its sequence has landed, and can be cleaned.
   Barrier tail_landed;
 
-  /// A buffer holds scores, or all scorers have turned them into weights.
+  /// A buffer holds scores, or all scorers have turned them into probabilities.
   Barrier scored[kScoreBuffers];
-  Barrier weighed[kScoreBuffers];
+  Barrier probs_ready[kScoreBuffers];
   /// A slab's output holds one more block.
   Barrier summed[C::kSlabs];
 
@@ -116,7 +116,7 @@ struct Storage {
     for (Barrier& barrier : full) barrier.init(args.gathers ? kWarpgroupWarps * kWarpSize : 1);
     for (Barrier& barrier : empty) barrier.init(1);
     for (Barrier& barrier : scored) barrier.init(1);
-    for (Barrier& barrier : weighed) barrier.init(C::kScorers);
+    for (Barrier& barrier : probs_ready) barrier.init(C::kScorers);
     if (C::kCanGather) list_ring.init(C::kScorers, kWarpgroupWarps);
     fence_async_proxy();
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/epilogue/epilogue.cuh"
+#include "cuda/schedule/key_blocks.cuh"
 #include "cuda/sm80/narrow.cuh"
 #include "cuda/sm80/pipeline.cuh"
 #include "cuda/sm80/split.cuh"
@@ -25,6 +26,8 @@ struct Config {
   static constexpr int kUnit = fixed_unit(kShapes[Index]);
   static constexpr int kRowBytes = fixed_row_bytes(kShapes[Index]);
   static constexpr bool kTakesScoreOptions = kShapes[Index].takes_score_options();
+
+  using Blocks = KeyBlocks<kKeys, kShapes[Index].can_skip_blocks()>;
 
   static constexpr bool kKeepsSplitQueries = kShapes[Index].keeps_split_queries;
   static constexpr bool kIsFixed = kShapes[Index].is_fixed();
@@ -51,7 +54,7 @@ class Attention {
     if (has_dot_scales()) find_dot_scales();
     if constexpr (C::kKeepsSplitQueries) Products::split_queries(pipeline_.await_queries());
     int index = 0;
-    for (KeyBlocks<C::kKeys> block(tile_); block; block.advance(), ++index) {
+    for (typename C::Blocks block(args_.schedule, tile_); block; block.advance(), ++index) {
       // S = Q K^T
       typename Products::Scores scores[C::kFragments] = {};
       const Matrix keys = pipeline_.await_keys(index);
@@ -59,7 +62,7 @@ class Attention {
 
       // P = exp(S - m)
       const std::byte* values = pipeline_.await_values(index);
-      adjust(scores, block.first_key());
+      adjust(scores, block);
       typename Products::Probs probs[C::kFragments];
       FOVEAL_UNROLL
       for (int f = 0; f < C::kFragments; ++f) {
@@ -78,7 +81,7 @@ class Attention {
 
   /// A fragment's rows.
   struct RowState {
-    OnlineSoftmax softmax{1, ProbRange::f32};
+    OnlineSoftmax softmax{1, ProbRange::moderate};
     Row places[2];
     /// What the dot products with a quantized cache lack.
     float dot_scales[2] = {1, 1};
@@ -139,7 +142,9 @@ class Attention {
   }
 
   /// From dot products to scores.
-  FOVEAL_DEVICE void adjust(typename Products::Scores (&scores)[C::kFragments], int first_key) {
+  FOVEAL_DEVICE void adjust(typename Products::Scores (&scores)[C::kFragments],
+                            const typename C::Blocks& block) {
+    const int first_key = block.first_key();
     if (has_dot_scales()) {
       FOVEAL_UNROLL
       for (int f = 0; f < C::kFragments; ++f) {
@@ -148,8 +153,15 @@ class Attention {
       }
     }
     if (has_general_scores()) {
+      const BlockLists& lists = args_.schedule.block_lists;
       if (p_.qkv_bias.key_dots) add_key_dots(scores[0], p_, tile_.sequence, rows_[0].places);
-      apply_score_options<typename C::T>(scores[0], p_, tile_.sequence, rows_[0].places, first_key);
+      apply_score_options<typename C::T>(scores[0], p_, tile_.sequence, rows_[0].places, first_key,
+                                         DenseReads(p_, lists, block.is_partial()));
+      if (block.is_partial() && p_.mask) {
+        MaskBits bits(lists, tile_.sequence, rows_[0].places);
+        bits.fetch(lists, first_key);
+        bits.hide(scores[0], first_key);
+      }
     }
     if (first_key >= seen_by_all_.lo && first_key + C::kKeys <= seen_by_all_.hi) return;
     FOVEAL_UNROLL

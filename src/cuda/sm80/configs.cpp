@@ -13,7 +13,22 @@ constexpr int kShortWorkersPerBlock = 4;
 /// What every multiprocessor from Ampere on has, in each of its four partitions.
 constexpr int kRegistersPerLane = 512;
 constexpr int kReservedSharedBytes = 1024;
+/// With fewer keys a pass over the mask costs more than it saves.
+constexpr int kLeastListedKeys = 256;
+
+// The cost model. It was fitted on an H100, and only has to rank this kernel's shapes.
 constexpr double kMemoryLatency = 0.7e-6;
+/// How much longer a block takes with score options.
+constexpr double kScoringFactor = 1.4;
+/// The same in a flexible shape for converting ggml's blocks, for converting any other cache, and
+/// for a warp that copies all by itself.
+constexpr double kBlockedCacheFactor = 1.9;
+constexpr double kConvertingFactor = 1.15;
+constexpr double kLoneWarpFactor = 1.4;
+/// One multiprocessor's FLOP/s with `mma.sync` on 16-bit operands. Only an H100 has run this code.
+constexpr double kA100FlopRate = 2.9e12;
+constexpr double kHopperFlopRate = 4.9e12;
+constexpr double kConsumerFlopRate = 1.5e12;
 
 bool fits(const Problem& p, const WorkerConfig& config) {
   return worker_bytes(p, config) <= kMostSharedBytes;
@@ -38,19 +53,19 @@ std::vector<int> closest_shapes(const Problem& p, Suits suits) {
   return found;
 }
 
-/// What score options cost, and what a flexible shape loses to converting its cache and to a warp
-/// that copies all by itself.
 double slowdown(const Problem& p, const WorkerConfig& config) {
-  const double scoring = p.has_general_scores() ? 1.4 : 1;
+  const double scoring = p.has_general_scores() ? kScoringFactor : 1;
   if (kShapes[config.shape].is_fixed()) return scoring;
-  const double converting = p.v.dtype == p.q.dtype ? 1 : is_blocked(p.v.dtype) ? 1.9 : 1.15;
-  return scoring * converting * (config.warps == 1 ? 1.4 : 1);
+  const double converting = p.v.dtype == p.q.dtype  ? 1
+                            : is_blocked(p.v.dtype) ? kBlockedCacheFactor
+                                                    : kConvertingFactor;
+  return scoring * converting * (config.warps == 1 ? kLoneWarpFactor : 1);
 }
 
-/// One multiprocessor's rate with `mma.sync` on 16-bit operands.
 double flop_rate(const Gpu& device) {
-  if (device.architecture == 80) return 2.9e12;
-  return device.architecture >= 90 && device.architecture < 110 ? 4.9e12 : 1.5e12;
+  if (device.architecture == 80) return kA100FlopRate;
+  return device.architecture >= 90 && device.architecture < 110 ? kHopperFlopRate
+                                                                : kConsumerFlopRate;
 }
 
 }  // namespace
@@ -133,7 +148,9 @@ TileShape tile_shape(const Problem& p, const WorkerConfig& config, Family family
       .key_alignment = p.bias ? 8 : 1,
       .workers = resident_workers * device.multiprocessors,
       .block_seconds = launches * std::max(flops / (share * rate), kMemoryLatency / shape.stages),
-      .tile_seconds = launches * 4 * kMemoryLatency};
+      .tile_seconds = launches * 4 * kMemoryLatency,
+      .skips_blocks = family == Family::prefill && shape.can_skip_blocks() &&
+                      p.max_keys >= kLeastListedKeys && has_use_for_block_lists(p)};
 }
 
 }  // namespace foveal::cuda::sm80

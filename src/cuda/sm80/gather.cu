@@ -73,7 +73,7 @@ class GatheredRow {
                    output[c] * normalizer.factor);
     });
     if (p_.lse && lane_index() == 0)
-      store(p_.lse.at(slot.outer, slot.token, head_), normalizer.lse);
+      store(p_.lse.at(slot.outer, slot.token, head_), normalizer.lse());
   }
 
  private:

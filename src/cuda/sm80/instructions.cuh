@@ -28,14 +28,6 @@ FOVEAL_DEVICE void copy_async(uint32_t to, const std::byte* from, bool is_blank 
 #undef FOVEAL_COPY
 }
 
-FOVEAL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-/// Waits for all but this thread's latest `Pending` commits.
-template <int Pending>
-FOVEAL_DEVICE void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
-}
-
 /// Four e4m3 numbers as two pairs of f16.
 FOVEAL_DEVICE void fp8_to_f16(uint32_t word, uint32_t* pairs) {
 #if __CUDA_ARCH__ >= 890

@@ -17,7 +17,8 @@ __global__ void __maxnreg__(C::kRegisters)
   await_previous_kernel();
   if (worker >= args.schedule.workers) return;
 
-  TileWalk walk(args.problem, args.schedule, worker);
+  TileWalk<C::Blocks::kCanSkip ? Walk::skips_blocks : Walk::plain> walk(args.problem, args.schedule,
+                                                                        worker);
   while (true) {
     pipeline.sync();
     if (warp == 0) {
@@ -30,7 +31,7 @@ __global__ void __maxnreg__(C::kRegisters)
     if (uniform(pipeline.tile().blocks) == 0) break;
     Attention<C>(args, pipeline).run();
   }
-  // Last, when the index arrays are in the caches and most workers are only waiting for the rest.
+
   if (warp == 0)
     report_layout_faults(args.problem, worker, args.schedule.workers, args.schedule.fault_flag);
 }

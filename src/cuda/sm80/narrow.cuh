@@ -1,6 +1,6 @@
 // The two products of attention in f16 or bf16. Quantized keys and values are converted on their
 // way from shared memory to the tensor cores. Their codes are cheapest as f16, so it is the queries
-// and weights, which are few, that change their type.
+// and probabilities, which are few, that change their type.
 #pragma once
 
 #include "cuda/sm80/loader.cuh"

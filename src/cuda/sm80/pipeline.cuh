@@ -1,7 +1,11 @@
 // A worker's shared memory, and the copies that keep it filled. Keys and values take turns: while
-// one is multiplied, the place that the other has just left is refilled.
+// one is multiplied, the place that the other has just left is refilled:
+//
+//     tensor cores   | QK(j)      | softmax, PV(j) | QK(j+1)      |
+//     cp.async       | load V(j)  | load K(j+1)    | load V(j+1)  |
 #pragma once
 
+#include "cuda/schedule/key_blocks.cuh"
 #include "cuda/schedule/tiles.cuh"
 #include "cuda/sm80/loader.cuh"
 #include "cuda/sm80/operands.cuh"
@@ -122,16 +126,25 @@ class Pipeline {
     }
   }
 
+  /// How many blocks lie between the tile's first and its `block`th, hidden ones included.
+  FOVEAL_DEVICE int position_of(int block) const {
+    if (!C::Blocks::kCanSkip || !args_.schedule.block_lists) return block;
+    if (block >= uniform(tile().blocks)) return -1;
+    return uniform(C::Blocks::first_key_of(args_.schedule, tile(), block) - tile().first_key) /
+           C::kKeys;
+  }
+
   /// Commits also when there is no such block, so that `await` can count.
   FOVEAL_DEVICE void fetch(bool is_values, int block, int stage) const {
     const Rows& rows = is_values ? p_.v : p_.k;
     const Source& source = is_values ? args_.v : args_.k;
-    if (C::kWarps > 1 && whole_blocks_.contains(block)) [[likely]] {
+    const int position = position_of(block);
+    if (C::kWarps > 1 && whole_blocks_.contains(position)) [[likely]] {
       const std::byte* first = is_values ? first_value_ : first_key_;
-      if constexpr (C::kWarps > 1) fetch_whole_block(first, rows, source, block, stage);
+      if constexpr (C::kWarps > 1) fetch_whole_block(first, rows, source, position, stage);
     } else if (block < uniform(tile().blocks)) {
       const int key =
-          KeyBlocks<C::kKeys>::first_key_of(tile(), block) + warp_ * keys_per_warp() + lane_index();
+          tile().first_key + position * C::kKeys + warp_ * keys_per_warp() + lane_index();
       const bool exists = tile().keys.contains(key) && lane_index() < keys_per_warp();
       const Place own{exists ? slot_of(key) : Slot{}, tile().kv_head, exists};
       const Run run = own_keys(source, stage);

@@ -62,6 +62,10 @@ struct Shape {
   [[nodiscard]] constexpr int element_bytes() const { return math == Math::split ? 4 : 2; }
   /// They cost more registers than two fragments leave, and more code than decoding gains.
   [[nodiscard]] constexpr bool takes_score_options() const { return fragments == 1 && warps != 1; }
+  /// Following a list takes registers that the shapes for the smallest heads do not have.
+  [[nodiscard]] constexpr bool can_skip_blocks() const {
+    return takes_score_options() && block_keys >= 16 && registers > 128;
+  }
 };
 
 // clang-format off

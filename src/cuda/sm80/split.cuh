@@ -104,7 +104,7 @@ struct SplitProducts {
     return pack<BFloat>(__uint_as_float(first), __uint_as_float(second));
   }
 
-  /// A lane multiplies the two keys whose weights it holds. The two small products share one
+  /// A lane multiplies the two keys whose probabilities it holds. The two small products share one
   /// instruction in bf16, which loses 6e-7 of the output. Scores cannot afford that, because the
   /// exponential multiplies their error by their size.
   FOVEAL_DEVICE static void add_output(GroupOutput (&sums)[C::kFragments],

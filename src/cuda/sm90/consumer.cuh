@@ -1,7 +1,17 @@
-// A consumer warpgroup: the attention of one slab of each tile.
+// A consumer warpgroup of the warp-specialized kernel: the attention of one slab of each tile.
+//
+// A step issues S = Q K^T for block j together with O += P V for block j - 1. The warpgroups take
+// turns at that (ping-pong), so each one's softmax runs under the products of the others:
+//
+//     warpgroup 0   | QK(j) PV(j-1) |  softmax(j)   | QK(j+1) PV(j) | softmax(j+1)  |
+//     warpgroup 1   | softmax(j-1)  | QK(j) PV(j-1) |  softmax(j)   | QK(j+1) PV(j) |
+//
+// Q stays in shared memory and every exponential goes to the special-function unit: Q in registers
+// and a polynomial for a share of them are both slower on an H100.
 #pragma once
 
 #include "cuda/epilogue/epilogue.cuh"
+#include "cuda/schedule/key_blocks.cuh"
 #include "cuda/sm90/kernels.hpp"
 #include "cuda/sm90/storage.cuh"
 #include "cuda/softmax/online_softmax.cuh"
@@ -23,22 +33,22 @@ class Consumer {
     if (slab_ == C::kSlabs - 1) pass_pingpong_turn();
   }
 
-  /// Each step multiplies one block's keys and the block before's values. A warpgroup's softmax
-  /// runs under the steps of the others.
   FOVEAL_DEVICE void run() {
     while (find_tile()) {
       open_tile(tile_at_);
-      first_step();
+      first_step();  // S = Q K^T
       for (bool has_next = true; has_next;) {
         OnlineSoftmax softmax = kHasFp8 ? OnlineSoftmax(dot_scales_.units, kRange)
                                         : OnlineSoftmax(plain_scale(), kRange);
         output_.clear();
         while (true) {
-          finish_scores();
-          softmax.update(scores_, probs_, output_);
+          finish_scores();                           // S = options(S), and -inf where hidden
+          softmax.update(scores_, probs_, output_);  // P = exp(S - m)
+
           if (block_.is_last()) break;
           block_.advance();
-          step();
+          fetch_mask();
+          step();  // O += P V, and the next S = Q K^T
         }
 
         // The next tile's first keys can share a step with this tile's last values.
@@ -49,7 +59,7 @@ class Consumer {
         } else {
           last_step();
         }
-        close_tile({softmax.stats(0), softmax.stats(1)});
+        close_tile({softmax.stats(0), softmax.stats(1)});  // O /= row sum
       }
     }
   }
@@ -57,7 +67,9 @@ class Consumer {
  protected:
   using T = typename C::T;
   static constexpr bool kHasFp8 = C::kFp8 != Fp8::none;
-  static constexpr ProbRange kRange = kProbRange<typename C::Factor>;
+  static constexpr ProbRange kRange =
+      std::is_same_v<typename C::Factor, Half> ? ProbRange::f16 : ProbRange::wide;
+  static constexpr bool kIsListed = C::BlockCursor::kCanSkip;
   /// With three or more warpgroups, each is ready before its turn, and can wait for V meanwhile.
   static constexpr bool kHasSlack = C::kSlabs > 2;
   static constexpr int kFirstPingPongBarrier = 1;
@@ -92,7 +104,7 @@ class Consumer {
 
   FOVEAL_DEVICE Work await_tile(Cursor<kTileStages> at) {
     if (shared_.await_tile(at) == 0) return Work::ended;
-    block_ = KeyBlocks<C::kKeys>(shared_.tiles[at.stage]);
+    block_ = typename C::BlockCursor(schedule_, shared_.tiles[at.stage]);
     return slab_ < uniform(shared_.tiles[at.stage].slabs) ? Work::some : Work::none;
   }
 
@@ -121,9 +133,19 @@ class Consumer {
       rows_[row] = row_of(schedule_.tiling, *tile_, first_row_ + row_in_warp(row));
       visible_[row] = visible_keys(p_, *tile_, rows_[row]);
     }
+    if constexpr (kIsListed) mask_ = MaskBits(schedule_.block_lists, tile_->sequence, rows_);
+    fetch_mask();
     query_at_.advance();
     shared_.query_rings[slab_].await_full(query_at_);
     if constexpr (kHasFp8) find_dot_scales();
+  }
+
+  FOVEAL_DEVICE bool has_mask_bits() const {
+    const bool has_mask = C::kScores == Scores::plain || (C::kScores == Scores::general && p_.mask);
+    return has_mask && block_.is_partial();
+  }
+  FOVEAL_DEVICE void fetch_mask() {
+    if (has_mask_bits()) mask_.fetch(schedule_.block_lists, block_.first_key());
   }
 
   /// The call's scale, unless `finish_scores` applies it.
@@ -146,6 +168,7 @@ class Consumer {
 
   FOVEAL_DEVICE void close_tile(const RowStats (&totals)[2]) {
     const Tile& tile = shared_.tiles[tile_at_.stage];
+    const Share share{.first_row = first_row_, .has_wide_range = kRange == ProbRange::wide};
     if constexpr (kHasFp8) {
       const float of_values = cache_scale(p_, p_.v, tile);
       // An empty row stays 0, whatever the scale of a sequence with no keys holds.
@@ -154,14 +177,14 @@ class Consumer {
     }
     if constexpr (C::kStagesOutput) {
       auto& buffer = shared_.queries[output_at_.stage][slab_];
-      end_tile(output_, totals, p_, schedule_, tile, {first_row_},
+      end_tile(output_, totals, p_, schedule_, tile, share,
                [&](const Row(&)[2], const float(&factors)[2]) {
                  write_rows<T>(buffer, first_row_ % kSlabRows, output_, factors);
                });
       __syncwarp();
       shared_.query_rings[slab_].release(output_at_);
     } else {
-      finish_rows<T>(output_, totals, p_, schedule_, tile, {first_row_});
+      finish_rows<T>(output_, totals, p_, schedule_, tile, share);
     }
     shared_.release_tile(tile_at_);
   }
@@ -169,13 +192,24 @@ class Consumer {
   FOVEAL_DEVICE void finish_scores() {
     if constexpr (kHasFp8) dot_scales_.apply_rest(scores_);
     if constexpr (C::kScores == Scores::general) {
-      apply_score_options<T>(scores_, p_, tile_->sequence, rows_, block_.first_key());
+      const DenseReads reads =
+          kIsListed ? DenseReads(p_, schedule_.block_lists, block_.is_partial()) : DenseReads(p_);
+      apply_score_options<T>(scores_, p_, tile_->sequence, rows_, block_.first_key(), reads);
     } else if constexpr (C::kScores == Scores::biased) {
+      add_staged_bias();
+    }
+    if (has_mask_bits()) mask_.hide(scores_, block_.first_key());
+    hide_outside(scores_, visible_, block_.first_key());
+  }
+
+  FOVEAL_DEVICE void add_staged_bias() {
+    if (kIsListed && !block_.is_partial()) {
+      scores_.for_each([&](int, int, float& x) { x = __fmul_rn(x, p_.scale); });
+    } else {
       shared_.value_ring.await_full(value_at_);
       scale_and_add<T>(scores_, p_.scale, shared_.values[value_at_.stage].bias[slab_],
                        first_row_ % kSlabRows);
     }
-    hide_outside(scores_, visible_, block_.first_key());
   }
 
   FOVEAL_DEVICE void multiply_keys() {
@@ -199,8 +233,7 @@ class Consumer {
     shared_.value_ring.release(value_at_);
   }
 
-  /// The warpgroups start their products in turn, so that they do not all want the same unit at
-  /// once.
+  /// Ping-pong: named barriers hand the tensor cores from one warpgroup to the next.
   FOVEAL_DEVICE void await_pingpong_turn() const {
     if constexpr (C::kPingPongs) sync_named<2 * kWarpgroupThreads>(kFirstPingPongBarrier + slab_);
   }
@@ -224,7 +257,8 @@ class Consumer {
 
   // The tile that `scores_` belongs to.
   const Tile* tile_ = nullptr;
-  KeyBlocks<C::kKeys> block_;
+  typename C::BlockCursor block_;
+  MaskBits mask_;
   Row rows_[2];
   KeyRange visible_[2];
   DotScales dot_scales_;

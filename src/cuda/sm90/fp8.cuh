@@ -49,8 +49,9 @@ FOVEAL_DEVICE void widen_block(SharedTile<Keys, kFp8Channels>& block) {
   __syncwarp();
 }
 
-/// Weights in e4m3, as the left operand of a product. Of every 16 keys a lane holds two pairs,
-/// which the instruction takes for four adjacent keys. `transpose_values` orders its keys to match.
+/// Probabilities in e4m3, as the left operand of a product. Of every 16 keys a lane holds two
+/// pairs, which the instruction takes for four adjacent keys. `transpose_values` orders its keys to
+/// match.
 template <int Keys>
 struct Fp8Probs {
   uint32_t codes[Keys / 8];

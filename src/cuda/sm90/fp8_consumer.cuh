@@ -1,6 +1,14 @@
 // A consumer whose two products both run on the fp8 tensor cores. Those sum in about 14 bits, and
-// e4m3 has a short range. So each block is weighed against its own maximum and summed by itself,
-// and the blocks are added up in f32: a long context is as accurate as a short one.
+// e4m3 has a short range. So each block has its own row max and is summed by itself, and the blocks
+// are added up in f32: a long context is as accurate as a short one. A lazy row max would be up to
+// 10% faster on flat scores, with two to five times the error on peaked ones.
+//
+// A block's P V takes the registers of its S, so a warpgroup does one thing at a time. Three of
+// them fill each other's gaps, and do that better without ping-pong:
+//
+//     warpgroup 0   | QK |   softmax   | PV | add | QK |   softmax   |
+//     warpgroup 1    add | QK |   softmax   | PV | add | QK |   softmax
+//     warpgroup 2   | PV | add | QK |   softmax   | PV | add | QK |
 #pragma once
 
 #include <cfloat>
@@ -19,7 +27,7 @@ class BlockSoftmax {
   FOVEAL_DEVICE explicit BlockSoftmax(const float (&units)[2])
       : to_log2_{units[0] * kLog2E, units[1] * kLog2E} {}
 
-  /// Turns a block's scores into weights whose largest is 256.
+  /// Turns a block's scores into probabilities whose largest is 256.
   template <int Keys>
   FOVEAL_DEVICE void update(Fragment<Keys>& scores, Fp8Probs<Keys>& probs) {
     // In this order the compiler runs one row's exponentials under the other's maximum.
@@ -39,7 +47,7 @@ class BlockSoftmax {
     probs.assign(scores);
   }
 
-  /// Adds the product of the last weights. Its further columns are the weights' sums.
+  /// Adds the product of the last probabilities. Its further columns are the probabilities' sums.
   template <int Channels>
   FOVEAL_DEVICE void add(const Fragment<Channels + 8>& block, Fragment<Channels>& output) {
     output.for_each(
@@ -70,7 +78,7 @@ class BlockSoftmax {
     return top == -kInfinity ? levels_[row] : fmaxf(wanted, lowest_level(row));
   }
 
-  /// Where the sum would reach the ceiling. Smaller weights no longer count.
+  /// Where the sum would reach the ceiling. Smaller probabilities no longer count.
   FOVEAL_DEVICE float lowest_level(int row) const {
     // The sum's exponent field, as the last bits of 2^23.
     const float field = __uint_as_float(0x4B000000 + (__float_as_uint(sums_[row]) >> 23));
@@ -90,8 +98,6 @@ class Fp8Consumer : Consumer<C> {
  public:
   using Consumer<C>::Consumer;
 
-  /// A block's product takes the registers of its scores, so a warpgroup does one thing at a time
-  /// and the others fill the gaps.
   FOVEAL_DEVICE void run() {
     auto& ring = this->shared_.value_ring;
     while (this->find_tile()) {
@@ -102,11 +108,12 @@ class Fp8Consumer : Consumer<C> {
       this->output_.clear();
       do {
         ring.await_full(this->value_at_);
-        multiply_keys();
+        multiply_keys();  // S = Q K^T
         if (!bare.contains(block.first_key())) this->finish_scores();
         Fp8Probs<C::kKeys> probs;
-        softmax.update(this->scores_, probs);
-        softmax.add(product_with_values(probs), this->output_);
+        softmax.update(this->scores_, probs);  // P = exp(S - m)
+
+        softmax.add(product_with_values(probs), this->output_);  // O = O exp(m_before - m) + P V
         ring.release(this->value_at_);
         block.advance();
       } while (block);

@@ -23,6 +23,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     if (C::kStagesOutput) prefetch_map(args.out);
   }
   __syncthreads();
+  if (warp > 0) prefetch_arguments(args, warp - 1, C::kThreads / kWarpSize - 1);
   if (C::kSlabs == 1 && warp == kWarpgroupWarps + 1) prefetch_first_keys(args, C::kKeys, true);
   if (warp != 0) await_previous_kernel();
 
@@ -30,18 +31,19 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     if constexpr (C::kSlabs > 1) shrink_registers<C::kProducerRegisters>();
     if constexpr (C::kFp8 == Fp8::none) {
       if (warp == 0) draw_tiles(args, shared);
-      if (warp == 1) load_keys(args, shared);
-      if (warp == 2) load_values(args, shared);
+      if (warp == 1 && !args.gathers) load_keys(args, shared);
+      if (warp == 2 && !args.gathers) load_values(args, shared);
+      if (warp == 1 && args.gathers) gather_blocks<C, true>(args, shared);
+      if (warp == 2 && args.gathers) gather_blocks<C, false>(args, shared);
     } else {
       if (warp == 0) draw_and_load(args, shared);
-      if (warp == 1 || warp == 2) prepare_blocks(args.problem, shared, warp - 1);
+      if (warp == 1 || warp == 2) prepare_blocks(args, shared, warp - 1);
     }
     if (warp == 3) move_slabs(args, shared);
+    if (warp == 0)
+      report_layout_faults(args.problem, blockIdx.x, gridDim.x, args.schedule.fault_flag);
   } else {
     if constexpr (C::kSlabs > 1) grow_registers<C::kConsumerRegisters>();
-    constexpr int kConsumerWarps = C::kSlabs * kWarpgroupWarps;
-    report_layout_faults(args.problem, blockIdx.x * kConsumerWarps + warp - kWarpgroupWarps,
-                         gridDim.x * kConsumerWarps, args.schedule.fault_flag);
     std::conditional_t<C::kFp8 == Fp8::all, Fp8Consumer<C>, Consumer<C>>(args, shared,
                                                                          warp - kWarpgroupWarps)
         .run();
@@ -50,16 +52,16 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 
 namespace {
 
-template <class T, int Index, Scores Kind>
+template <class T, int Index, Scores Kind, Blocks Taken>
 Kernel kernel_if_built() {
   constexpr Shape kShape = kShapes[Index];
   constexpr bool kIsBFloat = std::is_same_v<T, BFloat>;
-  constexpr bool kIsSample =
-      (Index == 0 || kShape.fp8 != Fp8::none) && kIsBFloat && Kind == Scores::plain;
+  constexpr bool kIsSample = (Index == 0 || (kShape.fp8 != Fp8::none && kShape.slabs == 3)) &&
+                             kIsBFloat && Kind == Scores::plain;
   // Fp8 queries give bf16.
-  if constexpr (kShape.serves(Kind) && (kIsBFloat || kShape.fp8 != Fp8::all) &&
+  if constexpr (kShape.serves(Kind, Taken) && (kIsBFloat || kShape.fp8 != Fp8::all) &&
                 (kIsSample || !FOVEAL_SAMPLE_KERNELS)) {
-    using C = Config<T, Index, Kind>;
+    using C = Config<T, Index, Kind, Taken>;
     static_assert(sizeof(Storage<C>) <= kSharedLimit);
     return {reinterpret_cast<const void*>(attention_kernel<C>), C::kThreads, sizeof(Storage<C>)};
   } else {
@@ -67,25 +69,32 @@ Kernel kernel_if_built() {
   }
 }
 
-template <class T, int Index>
+template <class T, int Index, Blocks Taken>
 Kernel search(int shape, Scores kind) {
   if constexpr (Index >= kShapes.size()) {
     return {};
   } else {
-    if (shape != Index) return search<T, Index + FOVEAL_SM90_PARTS>(shape, kind);
-    if (kind == Scores::biased) return kernel_if_built<T, Index, Scores::biased>();
-    return kind == Scores::general ? kernel_if_built<T, Index, Scores::general>()
-                                   : kernel_if_built<T, Index, Scores::plain>();
+    if (shape != Index) return search<T, Index + FOVEAL_SM90_PARTS, Taken>(shape, kind);
+    if (kind == Scores::biased) return kernel_if_built<T, Index, Scores::biased, Taken>();
+    return kind == Scores::general ? kernel_if_built<T, Index, Scores::general, Taken>()
+                                   : kernel_if_built<T, Index, Scores::plain, Taken>();
   }
+}
+
+template <class T, int Part>
+Kernel search(int shape, Scores kind, Blocks blocks) {
+  return blocks == Blocks::listed ? search<T, Part, Blocks::listed>(shape, kind)
+                                  : search<T, Part, Blocks::all>(shape, kind);
 }
 
 }  // namespace
 
 template <int Part>
-Kernel find_kernel(int shape, DType dtype, Scores kind) {
-  return dtype == DType::f16 ? search<Half, Part>(shape, kind) : search<BFloat, Part>(shape, kind);
+Kernel find_kernel(int shape, DType dtype, Scores kind, Blocks blocks) {
+  return dtype == DType::f16 ? search<Half, Part>(shape, kind, blocks)
+                             : search<BFloat, Part>(shape, kind, blocks);
 }
 
-template Kernel find_kernel<FOVEAL_PART>(int, DType, Scores);
+template Kernel find_kernel<FOVEAL_PART>(int, DType, Scores, Blocks);
 
 }  // namespace foveal::cuda::sm90

@@ -14,6 +14,6 @@ struct Kernel {
 
 /// Part `Part` of the build holds the shapes whose index leaves that remainder.
 template <int Part>
-Kernel find_kernel(int shape, DType dtype, Scores kind);
+Kernel find_kernel(int shape, DType dtype, Scores kind, Blocks blocks);
 
 }  // namespace foveal::cuda::sm90

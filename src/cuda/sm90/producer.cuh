@@ -1,6 +1,8 @@
-// The producer warps that draw tiles, load keys and load values.
+// The producer warps of the warp-specialized kernel that draw tiles, load keys and load values.
 #pragma once
 
+#include "cuda/schedule/key_blocks.cuh"
+#include "cuda/sm90/gather.cuh"
 #include "cuda/sm90/storage.cuh"
 #include "cuda/tma/coordinates.cuh"
 
@@ -18,7 +20,7 @@ FOVEAL_DEVICE void prefetch_tile(const TmaArguments& args, const Tile& tile) {
 
 template <class C>
 FOVEAL_DEVICE void draw_tiles(const TmaArguments& args, Storage<C>& shared) {
-  TileWalk walk(args.problem, args.schedule);
+  TileWalk<C::kWalk> walk(args.problem, args.schedule);
   Tile tile;
   Cursor<1> wanted_at;
   bool is_first = true;
@@ -41,36 +43,35 @@ FOVEAL_DEVICE Slot first_box_slot(const TmaArguments& args, const Tile& tile, in
 }
 
 /// Waits for a free slot and copies a block of keys or values into it, a box a lane.
-template <int Keys, int Channels, int Stages>
+template <int First = 0, int Step = 1, int Keys, int Channels, int Stages>
 FOVEAL_DEVICE void load_block(SharedTile<Keys, Channels>& to, Ring<Stages>& ring, Cursor<Stages> at,
                               Barrier& landed, const CUtensorMap& map, const TmaArguments& args,
                               const Tile& tile, int first_key, Slot slot) {
   int row = lane_index() * args.box_keys;
   ring.await_empty(at);
-  if (lane_index() == 0) landed.arrive_expecting(sizeof(to));
+  if (lane_index() == 0) landed.arrive_expecting(sizeof(to) / Step);
   while (row < Keys) {
-    copy_rows(to, row, map, BoxCoord{slot.outer, slot.token, tile.kv_head}, landed,
-              tile.is_only_reader);
+    copy_rows<First, Step>(to, row, map, BoxCoord{slot.outer, slot.token, tile.kv_head}, landed,
+                           tile.is_only_reader);
     row += kWarpSize * args.box_keys;
     if (row < Keys) slot = box_slot(args, tile, first_key + row);
   }
   __syncwarp();
 }
 
-/// Calls `load(tile, first_key, slot)` on every block. The key loader's walk asks for the next
-/// tile.
+/// Calls `load(tile, block, slot)` on every block. The key loader's walk asks for the next tile.
 template <class C, bool AsksForTiles, class Load>
-FOVEAL_DEVICE void for_each_block(Storage<C>& shared, Load load) {
+FOVEAL_DEVICE void for_each_block(const TmaArguments& args, Storage<C>& shared, Load load) {
   constexpr int kBlocksOfNotice = (C::kSlabs > 1 ? 512 : 256) / C::kKeys;
   Cursor<kTileStages> tile_at;
   Cursor<C::kKeyStages> at;
   while (const int blocks = shared.await_tile(tile_at)) {
     const Tile& tile = shared.tiles[tile_at.stage];
-    for (KeyBlocks<C::kKeys> block(tile); block; block.advance(), at.advance()) {
+    for (typename C::BlockCursor block(args.schedule, tile); block; block.advance(), at.advance()) {
       if (AsksForTiles && block.left() == min(blocks, kBlocksOfNotice) && elected()) {
         shared.tile_wanted.arrive();
       }
-      load(tile, block.first_key(), at);
+      load(tile, block, at);
     }
     shared.release_tile(tile_at);
   }
@@ -78,10 +79,12 @@ FOVEAL_DEVICE void for_each_block(Storage<C>& shared, Load load) {
 
 template <class C>
 FOVEAL_DEVICE void load_keys(const TmaArguments& args, Storage<C>& shared) {
-  for_each_block<C, true>(shared, [&](const Tile& tile, int first_key, Cursor<C::kKeyStages> at) {
-    load_block(shared.keys[at.stage], shared.key_ring, at, shared.key_ring.full[at.stage], args.k,
-               args, tile, first_key, first_box_slot<C::kKeys>(args, tile, first_key));
-  });
+  for_each_block<C, true>(
+      args, shared, [&](const Tile& tile, const auto& block, Cursor<C::kKeyStages> at) {
+        const int first_key = block.first_key();
+        load_block(shared.keys[at.stage], shared.key_ring, at, shared.key_ring.full[at.stage],
+                   args.k, args, tile, first_key, first_box_slot<C::kKeys>(args, tile, first_key));
+      });
 }
 
 /// A block's bias shares its values' slot, which is the one in use during the softmax.
@@ -107,22 +110,64 @@ template <class C>
 FOVEAL_DEVICE void load_values(const TmaArguments& args, Storage<C>& shared) {
   const Problem& p = args.problem;
   uint32_t tails = 0;
-  for_each_block<C, false>(shared, [&](const Tile& tile, int first_key, Cursor<C::kKeyStages> at) {
-    const KeyRange written = written_rows(p, tile, first_key);
-    // Past the end of a dense array TMA writes the zeros itself.
-    const bool has_tail =
-        (p.kv_lengths || p.kv_offsets || p.key_ranges) && !is_whole_block<C::kKeys>(written);
-    Barrier& full = shared.value_ring.full[at.stage];
-    if constexpr (C::kScores == Scores::biased) load_bias(args, shared, tile, first_key, at);
-    load_block(shared.values[at.stage].rows, shared.value_ring, at,
-               has_tail ? shared.tail_landed : full, args.v, args, tile, first_key,
-               first_box_slot<C::kKeys>(args, tile, first_key));
-    if (has_tail) {
-      shared.tail_landed.wait(tails++ % 2);
-      for (auto& panel : shared.values[at.stage].rows.panels) zero_rows_outside(panel, written);
-      if (elected()) full.arrive();
-    }
-  });
+  for_each_block<C, false>(
+      args, shared, [&](const Tile& tile, const auto& block, Cursor<C::kKeyStages> at) {
+        const int first_key = block.first_key();
+        const KeyRange written = written_rows(p, tile, first_key);
+        // Past the end of a dense array TMA writes the zeros itself.
+        const bool has_tail =
+            (p.kv_lengths || p.kv_offsets || p.key_ranges) && !is_whole_block<C::kKeys>(written);
+        Barrier& full = shared.value_ring.full[at.stage];
+        if constexpr (C::kScores == Scores::biased) {
+          if (!block.kCanSkip || block.is_partial()) load_bias(args, shared, tile, first_key, at);
+        }
+        load_block(shared.values[at.stage].rows, shared.value_ring, at,
+                   has_tail ? shared.tail_landed : full, args.v, args, tile, first_key,
+                   first_box_slot<C::kKeys>(args, tile, first_key));
+        if (has_tail) {
+          shared.tail_landed.wait(tails++ % 2);
+          for (auto& panel : shared.values[at.stage].rows.panels) zero_rows_outside(panel, written);
+          if (elected()) full.arrive();
+        }
+      });
+}
+
+/// Takes the place of `load_keys` or `load_values` for small pages. wgmma may read what cp.async
+/// wrote only after a fence, so the warp waits for its own copies. With slots to spare it first
+/// starts the next block's.
+template <class C, bool OfKeys>
+FOVEAL_DEVICE void gather_blocks(const TmaArguments& args, Storage<C>& shared) {
+  const Problem& p = args.problem;
+  auto& ring = OfKeys ? shared.key_ring : shared.value_ring;
+  int stage_in_flight = -1;
+  int page = kNowhere;
+  const auto announce = [&](int stage) {
+    fence_async_proxy();
+    __syncwarp();
+    if (elected()) ring.full[stage].arrive();
+  };
+  for_each_block<C, OfKeys>(args, shared,
+                            [&](const Tile& tile, const auto& block, Cursor<C::kKeyStages> at) {
+                              const int first_key = block.first_key();
+                              if (first_key == tile.first_key)
+                                page = page_of_lane(args, tile, first_key);
+                              ring.await_empty(at);
+                              if constexpr (OfKeys) {
+                                gather_rows(shared.keys[at.stage], p.k, 2 * p.d, args, tile,
+                                            first_key, block.next_key(), page);
+                              } else {
+                                gather_rows(shared.values[at.stage].rows, p.v, 2 * p.dv, args, tile,
+                                            first_key, block.next_key(), page);
+                              }
+                              commit_copies();
+                              await_copies<1>();
+                              if (stage_in_flight >= 0) announce(stage_in_flight);
+                              stage_in_flight = at.stage;
+                              if (C::kKeyStages > 2 && !block.is_last()) return;
+                              await_copies<0>();
+                              announce(at.stage);
+                              stage_in_flight = -1;
+                            });
 }
 
 }  // namespace foveal::cuda::sm90

@@ -13,11 +13,25 @@ namespace {
 enum class Family { prefill, decode, fp8 };
 
 constexpr int kMaxHeadSize = 256;
-constexpr int kMaxFp8HeadSize = 128;
+constexpr int kMaxFp8QueryHeadSize = 128;
 constexpr int kMaxDecodeRows = 2 * kSlabRows;
 /// Keys that start a block must be a multiple of this for TMA to load their bias.
 constexpr int kBiasAlignment = 8;
 constexpr int kMaxBiasedHeadSize = 128;
+
+/// TMA is too slow for shorter runs of keys, which are gathered with cp.async instead.
+constexpr int kLeastBoxKeys = 8;
+
+// What a tile costs beside its blocks, fitted on an H100 to short prompts.
+constexpr double kTileSeconds = 0.8e-6;
+/// For a shape whose next queries cannot be loaded until the tile ends.
+constexpr double kUnoverlappedTileSeconds = 3.3e-6;
+/// For each slab and channel of the output, and for each slab and key of the last block.
+constexpr double kSecondsPerColumn = 2e-9;
+
+/// Block-sparse masks come in squares of 64 or 128, which tiles of 192 rows straddle. This share of
+/// their rate is counted, between the 1 of smooth masks and the 0.5 of scattered squares.
+constexpr double kStraddlingShare = 0.85;
 
 bool has_only_a_bias_for_tma(const Problem& p) {
   return p.bias && p.bias.dtype == p.q.dtype && p.softcap == 0 && !p.alibi && !p.mask &&
@@ -25,12 +39,24 @@ bool has_only_a_bias_for_tma(const Problem& p) {
          (!p.page_table || p.k.token_count % kBiasAlignment == 0);
 }
 
+Fp8 fp8_of(const Problem& p) {
+  if (p.k.dtype != DType::fp8) return Fp8::none;
+  return p.q.dtype == DType::fp8 ? Fp8::all : Fp8::cache;
+}
+
+/// A decode step would spend more on sorting its mask than it could save.
+Blocks blocks_of(const Problem& p, const Shape& shape) {
+  const bool can_skip = shape.slabs > 1 && shape.fp8 == Fp8::none;
+  return can_skip && has_use_for_block_lists(p) ? Blocks::listed : Blocks::all;
+}
+
 Scores scores_of(const Problem& p, const Shape& shape) {
   if (shape.slabs > 1 && shape.fp8 == Fp8::none && std::max(p.d, p.dv) <= kMaxBiasedHeadSize &&
       has_only_a_bias_for_tma(p)) {
     return Scores::biased;
   }
-  return has_plain_scores(p) ? Scores::plain : Scores::general;
+  const bool applies_mask = blocks_of(p, shape) == Blocks::listed;
+  return has_plain_scores(p, applies_mask) ? Scores::plain : Scores::general;
 }
 
 template <int... Part>
@@ -40,12 +66,31 @@ constexpr auto finders(std::integer_sequence<int, Part...> /*parts*/) {
 
 Kernel kernel_for(const Problem& p, int shape) {
   static constexpr auto kFinders = finders(std::make_integer_sequence<int, FOVEAL_SM90_PARTS>());
-  return kFinders[shape % FOVEAL_SM90_PARTS](shape, p.out.dtype, scores_of(p, kShapes[shape]));
+  return kFinders[shape % FOVEAL_SM90_PARTS](shape, p.out.dtype, scores_of(p, kShapes[shape]),
+                                             blocks_of(p, kShapes[shape]));
 }
 
-Fp8 fp8_of(const Problem& p) {
-  if (p.k.dtype != DType::fp8) return Fp8::none;
-  return p.q.dtype == DType::fp8 ? Fp8::all : Fp8::cache;
+bool gathers(const Problem& p, const Shape& shape) {
+  // The loaders keep a row's offset in 32 bits, counted in pieces of 16 bytes.
+  const auto is_in_reach = [](const Rows& rows) {
+    return 1.0 * rows.outer_count * rows.outer_stride + 1.0 * rows.token_count * rows.token_stride <
+           0x1p36;
+  };
+  const bool has_whole_pieces =
+      row_bytes(p.k.dtype, p.d) % 16 == 0 && row_bytes(p.v.dtype, p.dv) % 16 == 0;
+  return box_keys(p, shape.block_keys) < kLeastBoxKeys && has_whole_pieces && is_in_reach(p.k) &&
+         is_in_reach(p.v);
+}
+
+int key_alignment(const Problem& p, const Shape& shape) {
+  if (!p.page_table) return p.bias ? kBiasAlignment : 1;
+  return gathers(p, shape) ? 1 : box_keys(p, shape.block_keys);
+}
+
+/// Shapes of one slab are for decoding. Over an fp8 cache they belong to the route of the others.
+bool is_in_family(const Problem& p, const Shape& shape, Family family) {
+  if (family != Family::fp8) return (shape.slabs == 1) == (family == Family::decode);
+  return shape.slabs > 1 || (!p.batch_invariant && !too_long_for_decoding(p, kMaxDecodeRows));
 }
 
 /// Whether scales can be applied outside the products: one for a query, one for a head's keys.
@@ -65,7 +110,7 @@ template <Family F>
 struct Kernels : ScheduledKernels {
   static Refusal declines(const Problem& p) {
     if (Refusal reason = misfit(p, F == Family::fp8)) return reason;
-    if (const int most = F == Family::fp8 ? kMaxFp8HeadSize : kMaxHeadSize;
+    if (const int most = p.q.dtype == DType::fp8 ? kMaxFp8QueryHeadSize : kMaxHeadSize;
         std::max(p.d, p.dv) > most) {
       return fmt::format("it needs head sizes up to {}, not {} and {}", most, p.d, p.dv);
     }
@@ -85,9 +130,8 @@ struct Kernels : ScheduledKernels {
     const auto width = [](int index) { return kShapes[index].d + kShapes[index].dv; };
     for (int index = 0; index < std::ssize(kShapes); ++index) {
       const Shape& shape = kShapes[index];
-      const bool fits = (shape.slabs == 1) == (F == Family::decode) && shape.fp8 == fp8_of(p) &&
-                        shape.d >= p.d && shape.dv >= p.dv &&
-                        kernel_for(p, index).function != nullptr;
+      const bool fits = is_in_family(p, shape, F) && shape.fp8 == fp8_of(p) && shape.d >= p.d &&
+                        shape.dv >= p.dv && kernel_for(p, index).function != nullptr;
       if (!fits || (!found.empty() && width(index) > width(found.front()))) continue;
       if (!found.empty() && width(index) < width(found.front())) found.clear();
       found.push_back(index);
@@ -100,22 +144,29 @@ struct Kernels : ScheduledKernels {
   static TileShape tile_shape(const Problem& p, int index) {
     const Shape& shape = kShapes[index];
     const double flops = 2.0 * shape.slabs * kSlabRows * shape.block_keys * (shape.d + shape.dv);
+    const bool skips_blocks = blocks_of(p, shape) == Blocks::listed;
+    const double efficiency =
+        shape.efficiency * (skips_blocks && shape.slabs == 3 ? kStraddlingShare : 1);
     const double bytes = 1.0 * stride_bytes(p.k.dtype) * shape.block_keys * (p.d + p.dv);
-    return {.slab_rows = kSlabRows,
-            .slabs = shape.slabs,
-            .block_keys = shape.block_keys,
-            .key_alignment =
-                p.page_table ? box_keys(p, shape.block_keys) : (p.bias ? kBiasAlignment : 1),
-            .workers = gpu(p.device).multiprocessors,
-            .block_seconds = std::max(flops / (shape.efficiency * kFlopRate), bytes / kLoadRate),
-            .tile_seconds = (shape.has_spare_queries() || shape.slabs == 1 ? 0.8e-6 : 3.3e-6) +
-                            shape.slabs * (shape.dv + shape.block_keys) * 2e-9,
-            .memory_share = 1};
+    return {
+        .slab_rows = kSlabRows,
+        .slabs = shape.slabs,
+        .block_keys = shape.block_keys,
+        .key_alignment = key_alignment(p, shape),
+        .workers = gpu(p.device).multiprocessors,
+        .block_seconds = std::max(flops / (efficiency * kFlopRate), bytes / kLoadRate),
+        .tile_seconds = (shape.has_spare_queries() || shape.slabs == 1 ? kTileSeconds
+                                                                       : kUnoverlappedTileSeconds) +
+                        shape.slabs * (shape.dv + shape.block_keys) * kSecondsPerColumn,
+        .memory_share = 1,
+        .skips_blocks = skips_blocks,
+        .can_split_evenly = shape.splits_evenly()};
   }
 
   static void launch(const Problem& p, int tile, const Schedule& schedule, const Context& context) {
     const Shape& shape = kShapes[tile];
     TmaArguments arguments = describe(p, schedule, box_keys(p, shape.block_keys));
+    arguments.gathers = gathers(p, shape);
     if (shape.has_spare_queries()) describe_output(arguments);
     if (scores_of(p, shape) == Scores::biased) describe_bias(arguments);
     const Kernel kernel = kernel_for(p, tile);
@@ -151,7 +202,7 @@ Route prefill_route() {
 
 Route fp8_route() {
   return route<Family::fp8>("cuda.sm90.fp8",
-                            "the prefill kernel over an fp8 cache, with 16-bit or fp8 queries",
+                            "the same kernel over an fp8 cache, with 16-bit or fp8 queries",
                             kBatchInvariance | kFp8);
 }
 

@@ -1,6 +1,7 @@
 // A thread block's shared memory: queues from the producer warps to the consumer warpgroups.
 #pragma once
 
+#include "cuda/schedule/key_blocks.cuh"
 #include "cuda/sm90/fp8.cuh"
 #include "cuda/sm90/shapes.hpp"
 #include "cuda/sm90/wgmma.cuh"
@@ -8,10 +9,12 @@
 
 namespace foveal::cuda::sm90 {
 
-/// One compiled kernel: an element type, a row of `kShapes` and a kind of scores.
-template <class Element, int Index, Scores Kind>
+/// One compiled kernel: an element type, a row of `kShapes`, a kind of scores and the blocks that
+/// it takes.
+template <class Element, int Index, Scores Kind, Blocks Taken>
 struct Config {
   using T = Element;
+  using BlockCursor = KeyBlocks<kShapes[Index].block_keys, Taken == Blocks::listed>;
   static constexpr Scores kScores = Kind;
   static constexpr int kD = kShapes[Index].d;
   static constexpr Fp8 kFp8 = kShapes[Index].fp8;
@@ -25,6 +28,9 @@ struct Config {
   static constexpr int kKeys = kShapes[Index].block_keys;
   static constexpr int kKeyStages = kShapes[Index].key_stages;
   static constexpr int kQueryStages = kShapes[Index].query_stages;
+  static constexpr Walk kWalk = Taken == Blocks::listed          ? Walk::skips_blocks
+                                : kShapes[Index].splits_evenly() ? Walk::splits_evenly
+                                                                 : Walk::plain;
   static constexpr bool kPingPongs = kSlabs > 1 && kFp8 != Fp8::all;
   /// Whether a block's keys share their values' slot of `value_ring`.
   static constexpr bool kHasOneRing = kFp8 == Fp8::all;
@@ -55,7 +61,7 @@ struct ValueSlot<C, Scores::biased> {
 template <class C, Scores Kind>
 requires(C::kFp8 == Fp8::all) struct ValueSlot<C, Kind> {
   SharedTile<C::kKeys, C::kValueWidth> rows;
-  /// As further channels, they make the product sum the weights too.
+  /// As further channels, they make the product sum the probabilities too.
   SharedTile<8, kPanelChannels> ones;
 };
 

@@ -49,8 +49,8 @@ FOVEAL_DEVICE void start_scores(Fragment<Keys>& scores,
   end_product();
 }
 
-/// Starts `output += weights * values`, in instructions of `Width` channels. One instruction's
-/// registers have to fit in those that the kernel is launched with.
+/// Starts `output += probabilities * values`, in instructions of `Width` channels. One
+/// instruction's registers have to fit in those that the kernel is launched with.
 template <int Width, class T, int Keys, int Channels>
 FOVEAL_DEVICE void start_output(Fragment<Channels>& output, const Operand<T, Keys>& probs,
                                 const SharedTile<Keys, Channels>& values) {

@@ -13,7 +13,7 @@ struct alignas(8) RowStats {
   float sum = 0;
 };
 
-/// Two weights as one, and what each side's unnormalized output is multiplied by.
+/// Two probabilities as one, and what each side's unnormalized output is multiplied by.
 struct Join {
   RowStats stats;
   float first;
@@ -36,18 +36,22 @@ struct Join {
 
 /// What turns a row's unnormalized output into the result.
 struct Normalizer {
+  RowStats stats;
   float factor;
-  float lse;
 
-  FOVEAL_DEVICE Normalizer(const Problem& p, int head, RowStats stats) {
-    float share = 1;
-    if (p.sinks) {
-      const Join with_sink(stats, {p.sinks.number(head), 1});
-      stats = with_sink.stats;
-      share = with_sink.first;
-    }
-    factor = stats.sum == 0 ? 0 : __fmul_rn(share, fast_reciprocal(stats.sum));
-    lse = __fmaf_rn(fast_log2(stats.sum), kLn2, stats.max);
+  FOVEAL_DEVICE explicit Normalizer(RowStats row) : Normalizer(1, row) {}
+  FOVEAL_DEVICE Normalizer(RowStats row, float sink) : Normalizer(Join(row, {sink, 1})) {}
+  FOVEAL_DEVICE Normalizer(const Problem& p, int head, RowStats row)
+      : Normalizer(p.sinks ? Normalizer(row, p.sinks.number(head)) : Normalizer(row)) {}
+
+  FOVEAL_DEVICE float lse() const { return __fmaf_rn(fast_log2(stats.sum), kLn2, stats.max); }
+
+ private:
+  FOVEAL_DEVICE explicit Normalizer(const Join& with_sink)
+      : Normalizer(with_sink.first, with_sink.stats) {}
+  /// The keys have `share` of the denominator's scale.
+  FOVEAL_DEVICE Normalizer(float share, RowStats all) : stats(all) {
+    factor = all.sum == 0 ? 0 : __fmul_rn(share, fast_reciprocal(all.sum));
   }
 };
 

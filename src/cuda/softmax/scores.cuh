@@ -1,6 +1,8 @@
 // From a block of dot products to the scores that the softmax sees.
 #pragma once
 
+#include <cfloat>
+
 #include "cuda/ptx/fragment.cuh"
 #include "cuda/schedule/tiles.cuh"
 
@@ -34,6 +36,43 @@ FOVEAL_DEVICE void hide_outside(Fragment<Keys>& scores, const KeyRange (&visible
     }
   }
 }
+
+/// A lane's part of `BlockLists::bits` for its two rows.
+class MaskBits {
+ public:
+  MaskBits() = default;
+  FOVEAL_DEVICE MaskBits(const BlockLists& lists, const Sequence& s, const Row (&rows)[2]) {
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      first_words_[row] =
+          lists.first_word(s.index, rows[row].head, rows[row].query) + lane_index() % 4;
+    }
+  }
+
+  /// Starts the loads for a partial block. Best done before its product, which hides their latency.
+  FOVEAL_DEVICE void fetch(const BlockLists& lists, int first_key) {
+    const uint32_t* group = lists.bits + static_cast<uint32_t>(first_key) / kBitGroupKeys * 4;
+    words_[0] = group[first_words_[0]];
+    words_[1] = group[first_words_[1]];
+  }
+
+  template <int Keys>
+  FOVEAL_DEVICE void hide(Fragment<Keys>& scores, int first_key) const {
+    const uint32_t skipped = static_cast<uint32_t>(first_key) % kBitGroupKeys / 4;
+    const uint32_t shown[2] = {words_[0] >> skipped, words_[1] >> skipped};
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      FOVEAL_UNROLL
+      for (int n = 0; n < min(Fragment<Keys>::kPerRow, 32); ++n) {
+        if ((shown[row] & 1U << n) == 0) scores(row, n) = -kInfinity;
+      }
+    }
+  }
+
+ private:
+  int first_words_[2];
+  uint32_t words_[2];
+};
 
 /// Calls `apply(score, address)` with each score's element of a bias or mask.
 template <int Keys, class Apply>
@@ -97,19 +136,32 @@ FOVEAL_DEVICE void add_key_dots(Fragment<Keys>& dots, const Problem& p, const Se
   dots.for_each([&](int row, int, float& x) { x = __fadd_rn(x, terms[row]); });
 }
 
+/// Which of the dense arrays a block has to read. With `BlockLists` the mask comes as bits, and a
+/// bias that was sorted is all zeros outside the partial blocks.
+struct DenseReads {
+  bool bias;
+  bool mask;
+
+  FOVEAL_DEVICE explicit DenseReads(const Problem& p) : bias(p.bias), mask(p.mask) {}
+  FOVEAL_DEVICE DenseReads(const Problem& p, const BlockLists& lists, bool is_partial)
+      : bias(p.bias && (!lists || p.mask || is_partial)), mask(p.mask && !lists) {}
+};
+
 /// Applies scale, softcap, alibi, bias and mask. `T` is q's type, which a bias may have.
 template <class T, int Keys>
 FOVEAL_DEVICE void apply_score_options(Fragment<Keys>& scores, const Problem& p, const Sequence& s,
-                                       const Row (&rows)[2], int first_key) {
-  // The quick tanh is off by 2e-7 of the cap, which 16-bit weights do not notice up to here.
+                                       const Row (&rows)[2], int first_key, DenseReads reads) {
+  // The quick tanh is off by 2e-7 of the cap, which 16-bit probabilities do not notice up to here.
   constexpr float kLargestQuickCap = sizeof(T) == 2 ? 128 : 0;
+  // An infinite slope would turn a dot product of zero into NaN.
+  const auto finite = [](float slope) { return fmaxf(fminf(slope, FLT_MAX), -FLT_MAX); };
   if (p.softcap > 0 && p.softcap <= kLargestQuickCap) {
-    const float slope = __fdividef(2 * kLog2E * p.scale, p.softcap);
+    const float slope = finite(2 * kLog2E * __fdividef(p.scale, p.softcap));
     scores.for_each([&](int, int, float& x) {
       x = fmaf(-2 * p.softcap, fast_reciprocal(fast_exp2(x * slope) + 1), p.softcap);
     });
   } else if (p.softcap != 0) {
-    const float slope = __fdividef(p.scale, p.softcap);
+    const float slope = finite(__fdividef(p.scale, p.softcap));
     scores.for_each([&](int, int, float& x) { x = __fmul_rn(p.softcap, tanhf(x * slope)); });
   } else {
     scores.for_each([&](int, int, float& x) { x = __fmul_rn(x, p.scale); });
@@ -123,7 +175,7 @@ FOVEAL_DEVICE void apply_score_options(Fragment<Keys>& scores, const Problem& p,
       x = fmaf(-slopes[row], fabsf(leads[row] - static_cast<float>(column_step(n))), x);
     });
   }
-  if (p.bias) {
+  if (reads.bias) {
     if (p.bias.dtype == DType::f32) {
       add_bias<float>(scores, p.bias, s, rows, first_key);
     } else if constexpr (std::is_same_v<T, float>) {
@@ -137,7 +189,7 @@ FOVEAL_DEVICE void apply_score_options(Fragment<Keys>& scores, const Problem& p,
       add_bias<T>(scores, p.bias, s, rows, first_key);
     }
   }
-  if (p.mask) {
+  if (reads.mask) {
     for_each_entry(scores, p.mask, s, rows, first_key, [](float& x, const std::byte* entry) {
       x = load<uint8_t>(entry) != 0 ? x : -kInfinity;
     });

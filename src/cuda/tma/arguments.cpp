@@ -77,8 +77,9 @@ Refusal misfit(const Problem& p, bool has_fp8_cache) {
   return std::nullopt;
 }
 
-bool has_plain_scores(const Problem& p) {
-  return !p.has_general_scores() && p.scale >= 0x1p-30F && p.scale <= 0x1p30F;
+bool has_plain_scores(const Problem& p, bool has_mask_bits) {
+  const bool has_options = p.softcap != 0 || p.alibi || p.bias || (p.mask && !has_mask_bits);
+  return !has_options && p.scale >= 0x1p-30F && p.scale <= 0x1p30F;
 }
 
 int box_keys(const Problem& p, int block_keys) {

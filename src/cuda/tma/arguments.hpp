@@ -22,6 +22,8 @@ struct TmaArguments {
   /// The keys that one TMA copy moves: a whole block, or a run that stays within a page.
   int box_keys;
   Divisor page_size;
+  /// Whether keys and values are fetched a row at a time with cp.async instead.
+  bool gathers;
 
   template <int Channels>
   [[nodiscard]] FOVEAL_SHARED int slab_bytes() const {
@@ -36,8 +38,9 @@ Refusal misfit(const char* name, const Rows& rows);
 /// Why no Hopper kernel takes these types, head sizes or layouts, if none does.
 Refusal misfit(const Problem& p, bool has_fp8_cache = false);
 
-/// Whether the scale can be folded into the exponential, which needs a moderate, positive one.
-bool has_plain_scores(const Problem& p);
+/// Whether the scale can be folded into the exponential, which needs a moderate, positive one, and
+/// nothing else is done to a score. A mask that comes as bits counts as nothing.
+bool has_plain_scores(const Problem& p, bool has_mask_bits = false);
 
 /// The longest run of keys in a block that stays within a page.
 int box_keys(const Problem& p, int block_keys);

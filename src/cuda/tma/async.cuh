@@ -39,6 +39,10 @@ class Barrier {
   FOVEAL_DEVICE void arrive_after_pieces() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
+  /// Keeps the phase open until this thread's `copy_piece`s have landed. It counts as no arrival.
+  FOVEAL_DEVICE void expect_pieces() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
   FOVEAL_DEVICE void expect(int bytes) {
     asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
@@ -66,7 +70,8 @@ FOVEAL_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/// A corner of a box in a [outer, token, head, channel] tensor. Out of bounds reads as zero.
+/// The TMA coordinates of a box in a [outer, token, head, channel] tensor. Out of bounds reads as
+/// zero.
 struct BoxCoord {
   int outer;
   int token;
@@ -145,9 +150,11 @@ FOVEAL_DEVICE void prefetch_map(const CUtensorMap& map) {
 
 /// Starts a copy of 16 bytes, or writes zeros if they do not exist.
 FOVEAL_DEVICE void copy_piece(uint32_t to, uint64_t from, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(exists ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred blank; setp.eq.b32 blank, %2, 0;"
+      " cp.async.cg.shared.global [%0], [%1], 16, blank; }" ::"r"(to),
+      "l"(from), "r"(static_cast<int>(exists))
+      : "memory");
 }
 
 FOVEAL_DEVICE int rank_in_cluster() { return static_cast<int>(__clusterRelativeBlockRank()); }

@@ -28,11 +28,11 @@ struct alignas(1024) SharedTile {
     return shared_address(panels[channel / kPanelChannels][row]) + ((channel / 8 ^ row) % 8) * 16;
   }
   /// Where a lane points for `load_matrices` on 16 rows by 16 channels.
-  FOVEAL_DEVICE uint32_t matrix_address(int first_row, int first_channel) const {
-    const int row = first_row + lane_index() % 16;
-    const int piece = first_channel % kPanelChannels / 8 + lane_index() / 16;
-    return shared_address(panels[first_channel / kPanelChannels][row]) +
-           (piece ^ lane_index() % 8) * 16;
+  FOVEAL_DEVICE uint32_t matrix_address(int first_row, int first_channel,
+                                        uint32_t lane = lane_index()) const {
+    const uint32_t row = first_row + lane % 16;
+    const uint32_t piece = first_channel % kPanelChannels / 8 + lane / 16;
+    return shared_address(panels[first_channel / kPanelChannels][row]) + (piece ^ lane % 8) * 16;
   }
 
   /// wgmma's descriptor of the 16 channels from `channel` on, for a product over channels.
@@ -53,13 +53,14 @@ struct alignas(1024) SharedTile {
   }
 };
 
-/// Copies a box of rows, all panels of it, to `first_row` of a tile.
-template <int Tokens, int Channels>
+/// Copies a box of rows to `first_row` of a tile, into the panels `First`, `First + Step` and so
+/// on.
+template <int First = 0, int Step = 1, int Tokens, int Channels>
 FOVEAL_DEVICE void copy_rows(SharedTile<Tokens, Channels>& to, int first_row,
                              const CUtensorMap& map, BoxCoord at, Barrier& landed,
                              bool is_read_once = false) {
   FOVEAL_UNROLL
-  for (int panel = 0; panel < to.kPanels; ++panel, at.channel += kPanelChannels) {
+  for (int panel = First; panel < to.kPanels; panel += Step, at.channel += kPanelChannels) {
     copy_box(to.panels[panel][first_row], map, at, landed, is_read_once);
   }
 }
@@ -84,7 +85,8 @@ FOVEAL_DEVICE void zero_rows_outside(std::byte (&panel)[Tokens][kPanelRowBytes],
   auto* pieces = reinterpret_cast<uint4*>(panel);
 #pragma unroll 1
   for (int i = lane_index(); i < kept.lo * 8; i += kWarpSize) pieces[i] = {};
-  for (int i = kept.hi * 8 + lane_index(); i < Tokens * 8; i += kWarpSize) pieces[i] = {};
+  for (int i = min(kept.hi, Tokens) * 8 + lane_index(); i < Tokens * 8; i += kWarpSize)
+    pieces[i] = {};
   fence_async_proxy();
   __syncwarp();
 }
@@ -106,6 +108,7 @@ FOVEAL_DEVICE void zero_idle_rows(SharedTile<kSlabRows, Channels>& slab, int fir
 template <class T, class Target, int Channels>
 FOVEAL_DEVICE void write_rows(Target& to, int first_row, const Fragment<Channels>& from,
                               const float (&factors)[2]) {
+  const uint32_t lane = lane_register();
   FOVEAL_UNROLL
   for (int channel = 0; channel < Channels; channel += 16) {
     uint32_t pairs[4];
@@ -114,7 +117,7 @@ FOVEAL_DEVICE void write_rows(Target& to, int first_row, const Fragment<Channels
       const float* pair = &from.values[channel / 2 + i * 2];
       pairs[i] = pack<T>(pair[0] * factors[i % 2], pair[1] * factors[i % 2]);
     }
-    store_matrices(to.matrix_address(first_row, channel), pairs);
+    store_matrices(to.matrix_address(first_row, channel, lane), pairs);
   }
   fence_async_proxy();
 }

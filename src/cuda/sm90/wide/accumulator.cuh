@@ -1,6 +1,7 @@
 // A warpgroup that sums one half of the values' channels.
 #pragma once
 
+#include "cuda/schedule/key_blocks.cuh"
 #include "cuda/sm90/wide/mixed_rows.cuh"
 #include "cuda/sm90/wide/output.cuh"
 
@@ -26,7 +27,7 @@ class Accumulator {
       const int end_written = uniform(keys.hi);
       output_.clear();
       if constexpr (kWidens) widen_block(shared_, value_at_, half_, warp_);
-      for (KeyBlocks<kKeys> block(tile); block; block.advance()) {
+      for (KeyBlocks<kKeys> block(args_.schedule, tile); block; block.advance()) {
         const bool is_last = block.is_last();
         const KeyRange written{first_written - block.first_key(), end_written - block.first_key()};
         if constexpr (!kWidens) shared_.halves[half_].await_full(value_at_);
@@ -36,7 +37,7 @@ class Accumulator {
         await_pingpong_turn();
         if (!is_last) release_handoff();
         if (Kind == Loads::boxes && !is_whole_block<kKeys>(written)) zero_values_outside(written);
-        multiply_values();
+        multiply_values();  // O += P V
         pass_pingpong_turn();
         if (kWidens && !is_last) widen_block(shared_, value_at_.next(), half_, warp_);
         await_output();
@@ -89,7 +90,7 @@ class Accumulator {
   }
 
   FOVEAL_DEVICE void zero_values_outside(KeyRange written) {
-    // Once all warps have their weights, nothing reads these rows as keys any more.
+    // Once all warps have their probabilities, nothing reads these rows as keys any more.
     sync_named<kWarpgroupThreads>(kFirstHalfBarrier + half_);
     zero_rows_outside(shared_.buffers[value_at_.stage].panels[half_ * kHalfPanels + warp_],
                       written);

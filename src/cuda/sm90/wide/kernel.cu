@@ -1,4 +1,10 @@
-// Hopper's kernel for head sizes above 256: one warpgroup scores, and two share out the output.
+// Hopper's kernel for head sizes above 256, such as MLA's. One warpgroup computes S and the
+// softmax, and hands P through shared memory to two that hold half of O's channels each:
+//
+//     producer        | load j+1        | load j+2        |
+//     scorer          | QK(j) softmax   | QK(j+1) softmax |
+//     accumulator 0   | PV(j-1), 0..255 | PV(j), 0..255   |
+//     accumulator 1   | PV(j-1), 256..  | PV(j), 256..    |
 #include "cuda/sm90/wide/accumulator.cuh"
 #include "cuda/sm90/wide/scorer.cuh"
 
@@ -32,6 +38,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     prefetch_first_keys(args, kKeys, !args.shares_values);
   // Warp 0 finds the first tile meanwhile.
   if (warp != 0) {
+    prefetch_arguments(args, warp - 1, kThreads / kWarpSize - 1);
     await_cluster();
     await_previous_kernel();
   }
@@ -40,6 +47,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     shrink_registers<kProducerRegisters>();
     if (warp == 0) {
       draw_tiles<Kind != Loads::boxes>(args, shared);
+      report_layout_faults(args.source, blockIdx.x, gridDim.x, args.schedule.fault_flag);
     } else {
       for_each_load(args, shared, [&](const Load& load) {
         if constexpr (Kind == Loads::mixed_rows) {
@@ -60,9 +68,6 @@ __global__ void __launch_bounds__(kThreads, 1)
       clear_scale_padding(args.problem.out, blockIdx.x * kWarpSize + lane_index(),
                           gridDim.x * kWarpSize);
     }
-    constexpr int kAccumulatorWarps = kHalves * kWarpgroupWarps;
-    report_layout_faults(args.source, blockIdx.x * kAccumulatorWarps + warp - 2 * kWarpgroupWarps,
-                         gridDim.x * kAccumulatorWarps, args.schedule.fault_flag);
     Accumulator<T, Kind, Transforms>(args, shared, warp - 2 * kWarpgroupWarps).run();
   }
 }

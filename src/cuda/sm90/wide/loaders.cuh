@@ -2,6 +2,7 @@
 // buffers.
 #pragma once
 
+#include "cuda/schedule/key_blocks.cuh"
 #include "cuda/sm90/wide/storage.cuh"
 #include "cuda/tma/coordinates.cuh"
 
@@ -9,8 +10,8 @@ namespace foveal::cuda::sm90::wide {
 
 template <bool Gathers>
 FOVEAL_DEVICE void draw_tiles(const WideArguments& args, Storage& shared) {
-  TileWalk walk(args.problem, args.schedule, static_cast<int>(blockIdx.x) / args.cluster_size,
-                true);
+  TileWalk<Walk::splits_evenly> walk(args.problem, args.schedule,
+                                     static_cast<int>(blockIdx.x) / args.cluster_size, true);
   const Tiling& tiling = args.schedule.tiling;
   const int panels = ceil_div(args.problem.d, kPanelChannels);
   Tile tile;
@@ -150,7 +151,7 @@ FOVEAL_DEVICE void for_each_load(const WideArguments& args, Storage& shared, Fil
   bool is_early = true;
   while (shared.await_tile(tile_at) > 0) {
     const Tile& tile = shared.tiles[tile_at.stage];
-    for (KeyBlocks<kKeys> block(tile); block; block.advance()) {
+    for (KeyBlocks<kKeys> block(args.schedule, tile); block; block.advance()) {
       for (int n = 0; n < loads_per_block; ++n, at.advance()) {
         is_early &= at.parity == 0;
         fill(Load{tile, shared.listings[tile_at.stage], block.first_key(), n == 1, at, is_early});

@@ -34,7 +34,8 @@ struct Kernels : ScheduledKernels {
   static TileShape tile_shape(const Problem& p, int cluster_size) {
     const double flops = 2.0 * kSlabRows * kKeys * (std::max(p.d, kMaxDv) + kMaxDv);
     const double bytes = 2.0 * kKeys * (p.d + (shares_values(p) ? 0 : p.dv)) / cluster_size;
-    const int alignment = p.page_table && !gathers(p) ? box_keys(p, kKeys) : 1;
+    const int alignment =
+        p.page_table && !gathers(p) ? box_keys(p, cluster_size == 1 ? kStreamedBoxKeys : kKeys) : 1;
     return {.slab_rows = kSlabRows,
             .slabs = cluster_size,
             .block_keys = kKeys,
@@ -47,7 +48,8 @@ struct Kernels : ScheduledKernels {
             .most_queries = p.lists_keys() ? 1 : kMaxCount,
             .channel_parts = kHalves,
             .has_equal_tiles = p.lists_keys(),
-            .streaming_jobs = 2};
+            .streaming_jobs = 2,
+            .can_split_evenly = true};
   }
 
   static void launch(const Problem& source, int cluster_size, const Schedule& schedule,

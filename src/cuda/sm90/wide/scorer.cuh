@@ -1,6 +1,7 @@
-// The warpgroup that turns queries and keys into weights.
+// The warpgroup that computes S = Q K^T and turns it into P.
 #pragma once
 
+#include "cuda/schedule/key_blocks.cuh"
 #include "cuda/sm90/wide/output.cuh"
 #include "cuda/sm90/wide/storage.cuh"
 #include "cuda/softmax/online_softmax.cuh"
@@ -48,18 +49,21 @@ class Scorer {
     OnlineSoftmax softmax(args_.general_scores ? 1 : p_.scale, kProbRange<T>);
     shared_.query_ring.await_full(query_at_);
 
-    for (KeyBlocks<kKeys> block(tile); block; block.advance()) {
+    for (KeyBlocks<kKeys> block(args_.schedule, tile); block; block.advance()) {
       const int first_key = block.first_key();
       if (Transforms && block.is_last()) prefetch_transform(p_, tile, rows[0]);
-      const uint2 listed = multiply_keys();
+      const uint2 listed = multiply_keys();  // S = Q K^T
+
       if (block.is_last()) shared_.query_ring.release(query_at_);
-      if (args_.general_scores) apply_score_options<T>(scores_, p_, tile.sequence, rows, first_key);
+      if (args_.general_scores)
+        apply_score_options<T>(scores_, p_, tile.sequence, rows, first_key, DenseReads(p_));
       hide_outside(scores_, visible, first_key);
       if constexpr (kGathers) hide_unlisted(scores_, listed);
 
       Operand<T, kKeys> probs;
       Corrections corrections;
-      softmax.update(scores_, probs, corrections);
+      softmax.update(scores_, probs, corrections);  // P = exp(S - m)
+
       hand_over(probs, corrections, softmax, block.is_last());
     }
   }
