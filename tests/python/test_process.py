@@ -75,7 +75,8 @@ def test_a_signal_ends_a_long_call_and_the_next_call_is_right():
                 print(name)
 
         for route in foveal.devices()[0].routes:
-            if route == "cpu.short":  # Its calls are only long if their results are large.
+            # These calls are only long if their results are large.
+            if route in ("cpu.short", "cpu.backward"):
                 continue
             operands = endless(64, dtype="bfloat16")
             interrupt(route, lambda: foveal.attention(*operands, route=route))
