@@ -12,26 +12,6 @@ using enum DType;
 
 constexpr float kLargestF16 = 65504;
 
-/// Under scales of 1.
-MagnitudeRange range_of(DType format) {
-  switch (format) {
-    case fp8:
-      return {0x1p-4F, kLargestFp8 + 16};
-    case nvfp4:
-      return {0x1p-7F * kLargestFp4, kLargestFp8 * (kLargestFp4 + 1)};
-    case q8_0:
-      return {0x1p-20F * 127, kLargestF16 * 127};
-    case q4_0:
-      return {0x1p-22F * 8, kLargestF16 * 8};
-    case fp8_bf16:
-      return {0x1p-17F, kInfinity};
-    case f16:
-      return {0x1p-14F, kLargestF16 + 15};
-    default:
-      return {};
-  }
-}
-
 std::string_view remedy_for(DType format) {
   if (format == fp8) {
     return "give it a scale for each token (per=\"token\"), or calibrated scales that may saturate "
@@ -53,6 +33,24 @@ float largest_adjacent(const std::byte* numbers, int count, DType dtype) {
     largest = std::max(largest, static_cast<Bits>(bits & std::numeric_limits<Bits>::max()));
   }
   return load_number(reinterpret_cast<const std::byte*>(&largest), dtype);
+}
+
+float largest_adjacent(const Rows& rows, Slot slot, int head, int count) {
+  const std::byte* row = rows.row(slot, head);
+  return rows.dtype == f32 ? largest_adjacent<int32_t>(row, count, f32)
+                           : largest_adjacent<int16_t>(row, count, rows.dtype);
+}
+
+float largest_finite(const Rows& rows, Slot slot, int head, int channels) {
+  if (rows.has_adjacent_channels()) {
+    const float largest = largest_adjacent(rows, slot, head, channels);
+    if (largest <= kLargestFloat) return largest;
+  }
+  float largest = 0;
+  for (int c = 0; c < channels; ++c) {
+    largest = std::max(largest, finite_magnitude(rows.number(slot, head, c)));
+  }
+  return largest;
 }
 
 class RangeCheck {
@@ -90,9 +88,7 @@ class RangeCheck {
                                  int angles, MagnitudeRange range) const {
     const Rows& from = rows_.from;
     if (from.has_adjacent_channels() && width_ == rows_.channels) {
-      const std::byte* row = from.row(slot, head);
-      const float largest = from.dtype == f32 ? largest_adjacent<int32_t>(row, width_, f32)
-                                              : largest_adjacent<int16_t>(row, width_, from.dtype);
+      const float largest = largest_adjacent(from, slot, head, width_);
       // Rotation changes the largest value by less than this factor, so it matters only near the
       // limit.
       const float margin = rotation.pairs > 0 ? 4 : 1;
@@ -141,6 +137,25 @@ void check_new_tokens(const AppendProblem& p, const Transfer& rows, const Rotati
 
 }  // namespace
 
+MagnitudeRange range_of(DType format) {
+  switch (format) {
+    case fp8:
+      return {0x1p-4F, kLargestFp8 + 16};
+    case nvfp4:
+      return {0x1p-7F * kLargestFp4, kLargestFp8 * (kLargestFp4 + 1)};
+    case q8_0:
+      return {0x1p-20F * 127, kLargestF16 * 127};
+    case q4_0:
+      return {0x1p-22F * 8, kLargestF16 * 8};
+    case fp8_bf16:
+      return {0x1p-17F, kInfinity};
+    case f16:
+      return {0x1p-14F, kLargestF16 + 15};
+    default:
+      return {};
+  }
+}
+
 void limit_range(Transfer& rows, Device device, std::string_view target, bool may_underflow) {
   const DType format = rows.to.dtype;
   if (device.kind != DeviceKind::cpu && format == nvfp4 && rows.to.global_scale == nullptr) {
@@ -163,6 +178,22 @@ void expect_in_range(const ConvertProblem& p) {
   if (!p.rows.checks_range || p.heads == 0) return;
   const RangeCheck check(p.rows, p.heads, "x", "the result");
   for_each_slot(p.rows.from, [&](Slot slot) { check.check_token(slot, slot); });
+}
+
+void expect_not_faint(const ConvertProblem& p) {
+  const Rows& x = p.rows.from;
+  const DType format = p.rows.to.dtype;
+  const float least = range_of(format).least;
+  float largest = 0;
+  for_each_slot(x, [&](Slot slot) {
+    for (int head = 0; head < p.heads && largest < least; ++head) {
+      largest = std::max(largest, largest_finite(x, slot, head, p.rows.channels));
+    }
+  });
+  if (largest == 0 || largest >= least) return;
+  throw RangeError(
+      fmt::format("x has a largest magnitude of {:.3g}, expected at least {:.3g} for {}: {}",
+                  largest, least, name(format), remedy_for(format)));
 }
 
 }  // namespace foveal

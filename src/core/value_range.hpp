@@ -42,8 +42,13 @@ FOVEAL_SHARED bool judges_each_head(DType format) {
 /// Has `rows` checked if its format has limits. `target` is the name of `rows.to`.
 void limit_range(Transfer& rows, Device device, std::string_view target, bool may_underflow);
 
+/// The limits of a format under scales of 1.
+MagnitudeRange range_of(DType format);
+
 /// For values in host memory.
 void expect_in_range(const AppendProblem& p);
 void expect_in_range(const ConvertProblem& p);
+/// One number of the whole tensor has to reach the format's lower limit, unless all are zeros.
+void expect_not_faint(const ConvertProblem& p);
 
 }  // namespace foveal

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "core/argument.hpp"
+#include "core/buffer.hpp"
 #include "core/fail.hpp"
 #include "core/validate.hpp"
 #include "core/value_range.hpp"
@@ -21,20 +22,42 @@ ConvertProblem read_rows(const Argument& x, const Argument& out) {
           .rows = {.from = x.rows(), .to = out.rows(), .channels = x.head_size()}};
 }
 
+void measure_into(const Argument& scales, ConvertProblem& p) {
+  for (int axis = 0; axis < 4; ++axis) p.scale_counts[axis] = scales.size(axis - 4);
+  p.measured.scales = scales.view<4>();
+  p.measured.channels_per_scale = p.rows.channels / scales.size(-1);
+}
+
 /// Has `quantize` fit the scales of fp8 or the global scale of nvfp4.
 void plan_fitting(const Argument& x, const Cache& out, ConvertProblem& p) {
   const std::optional<Tensor>& fitted = out.data.dtype == fp8 ? out.scales : out.global_scale;
   if (!fitted) return;
   const Argument scales("scales", *fitted, p.device, "x");
   scales.expect_distinct_elements().expect_apart_from("x", x.tensor());
-  for (int axis = 0; axis < 4; ++axis) p.scale_counts[axis] = scales.size(axis - 4);
-  p.measured.scales = scales.view<4>();
-  p.measured.channels_per_scale = p.rows.channels / scales.size(-1);
+  measure_into(scales, p);
   p.rows.fits_scales =
       out.data.dtype == fp8 && std::ranges::all_of(std::array{-4, -3, -2}, [&](int axis) {
         return scales.size(axis) == x.size(axis);
       });
   p.fits_shared_scales = !p.rows.fits_scales;
+}
+
+/// Converts on a device, which reports what `expect_not_faint` would refuse. It fits one fp8 scale
+/// to the whole tensor on the side, and then checks that scale's range as it would a token's.
+void convert_and_report_faint(const Backend& backend, ConvertProblem p, const Context& context) {
+  const Buffer scale_memory = allocate(backend, sizeof(float), p.device, context);
+  const Buffer code_memory = allocate(backend, sizeof(float), p.device, context);
+  const Tensor scale = Tensor::contiguous(scale_memory.get(), f32, {1}, p.device);
+  const Tensor code = Tensor::contiguous(code_memory.get(), fp8, {1}, p.device);
+  const Argument measured("scale", scale, p.device);
+  measure_into(measured, p);
+  p.fits_shared_scales = true;
+  backend.convert(p, context);
+
+  ConvertProblem check = read_rows(measured, {"code", code, p.device});
+  check.rows.checks_range = true;
+  check.rows.range.least = fp8_scale(range_of(p.rows.to.dtype).least);
+  backend.convert(check, context);
 }
 
 }  // namespace
@@ -66,14 +89,21 @@ void quantize(const Tensor& x, const Cache& out, Scaling scaling, const Context&
   }
   if (scaling == Scaling::fit) plan_fitting(source, out, p);
   const DType format = out.data.dtype;
-  if (scaling == Scaling::fit && !out.may_saturate && !p.fits_shared_scales && format != fp8_bf16) {
-    // ggml's formats are encoded as ggml does it, however faint a block is.
-    limit_range(p.rows, p.device, "the result", /*may_underflow=*/is_blocked(format));
+  const bool has_limits = scaling == Scaling::fit && !out.may_saturate && !p.fits_shared_scales;
+  // Faint tokens lose nothing that counts beside strong ones, and may be unwritten padding.
+  const bool judges_whole = has_limits && !judges_each_head(format);
+  if (has_limits && format != fp8_bf16) {
+    limit_range(p.rows, p.device, "the result", /*may_underflow=*/judges_whole);
   }
-  if (p.device.kind == DeviceKind::cpu) expect_in_range(p);
+  const bool is_on_host = p.device.kind == DeviceKind::cpu;
+  if (is_on_host) expect_in_range(p);
+  if (is_on_host && judges_whole) expect_not_faint(p);
   const Backend& backend = backend_for(p.device.kind);
   raise_reported_fault(backend, p.device);
-  if (x.elements() > 0) return backend.convert(p, context);
+  if (x.elements() > 0) {
+    if (judges_whole && !is_on_host) return convert_and_report_faint(backend, p, context);
+    return backend.convert(p, context);
+  }
   if (!p.fits_shared_scales) return;
   // Scales that cover nothing are 1.
   const float one = 1;

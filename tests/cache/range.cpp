@@ -8,7 +8,8 @@ using enum DType;
 
 constexpr int kD = 128;
 
-/// A format, its shared scale or 0 for none, and the limits of docs/guide/caches.md under that scale.
+/// A format, its shared scale or 0 for none, and the limits of docs/guide/caches.md under that
+/// scale.
 struct Limits {
   DType format;
   float scale;
@@ -100,6 +101,29 @@ TEST_P(Caches, QuantizeComplainsOfWhatItsFormatWouldOverflow) {
     EXPECT_EQ(complaint(limits.most * 0.98F), "");
     EXPECT_EQ(complaint(limits.most * 2, /*may_saturate=*/true), "");
     EXPECT_EQ(complaint(limits.least / 2).empty(), is_blocked(limits.format));
+  }
+}
+
+TEST_P(Caches, QuantizeComplainsOfAWhollyFaintTensor) {
+  for (const Limits& limits : {kLimits[3], kLimits[4], kLimits[6]}) {
+    SCOPED_TRACE(name(limits.format));
+    // The first token is zeros, and one number of a later one stands out.
+    const auto complaint = [&](float most, float one, bool may_saturate = false) {
+      const Tensor x = memory_.input(f32, {2, 3, 2, kD});
+      fill(x, [&](const Index& at) { return at[0] == 0 && at[1] == 0 ? 0 : most; });
+      store(address_of(x, {1, 1, 1, 45}), one);
+      foveal::Cache out = cache_with(memory_, limits, {2, 3, 2, kD});
+      out.may_saturate = may_saturate;
+      return complaint_of([&] { quantize_there(x, out); });
+    };
+    const auto names_the_remedy = HasSubstr("use bf16");
+    EXPECT_THAT(complaint(1e-8F, 1e-8F), names_the_remedy);
+    EXPECT_THAT(complaint(0, -limits.least * 0.9F), names_the_remedy);
+    EXPECT_THAT(complaint(1e-8F, kInfinity), names_the_remedy);
+    EXPECT_EQ(complaint(1e-8F, -limits.least * 1.1F), "");
+    EXPECT_EQ(complaint(1, 1e-8F), "");
+    EXPECT_EQ(complaint(0, 0), "");
+    EXPECT_EQ(complaint(1e-8F, 1e-8F, /*may_saturate=*/true), "");
   }
 }
 

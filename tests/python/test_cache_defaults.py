@@ -45,6 +45,16 @@ def test_tokens_of_any_size_are_kept_or_refused(format):
     assert format != "fp8" or len(kept) == 21
 
 
+@pytest.mark.parametrize("format", ["q8_0", "q4_0", "fp8_bf16"])
+def test_quantize_refuses_a_tiny_tensor_and_takes_tiny_padding(format):
+    x = NEW * np.float32(1e-8)
+    with pytest.raises(ValueError, match=r"x has a largest magnitude of .* use bf16"):
+        foveal.quantize(x, format)
+    x[:, 4:] = NEW[:, 4:]
+    kept = foveal.dequantize(foveal.quantize(x, format))
+    assert np.linalg.norm(kept - x) < ERRORS[format] * np.linalg.norm(x)
+
+
 @pytest.mark.parametrize("per", [None, "head", "tensor"])
 @pytest.mark.parametrize(
     "duplicate", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
