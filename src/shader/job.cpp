@@ -50,6 +50,13 @@ DType query_type(Precision precision) {
   return precision == Precision::bf16 ? bf16 : f32;
 }
 
+/// An f32 sum drops small terms after a dominant key. Over this many keys the loss stays within the
+/// tolerance. They are whole blocks.
+int longest_sum(Precision precision) {
+  if (precision == Precision::f32) return 1 << 12;
+  return precision == Precision::bf16 ? 1 << 18 : 1 << 15;
+}
+
 int width_of(const Problem& p, Precision precision, const Family& family) {
   const int widest = precision == Precision::f32 ? family.widest_f32 : family.widest;
   for (int width = 64; width <= widest; width *= 2) {
@@ -92,8 +99,8 @@ int64_t Job::span() const {
   return (p.indices ? p.index_count : window) + p.extra.index_count;
 }
 
-int64_t Job::tile_work() const {
-  return tile_rows_ * span() * (p_->d + std::min(p_->dv, layout_.value_channels));
+int64_t Job::work_over(int64_t keys) const {
+  return tile_rows_ * keys * (p_->d + std::min(p_->dv, layout_.value_channels));
 }
 
 bool Job::is_countable() const {
@@ -101,15 +108,26 @@ bool Job::is_countable() const {
          groups() * variant_.splits <= kMaxCount;
 }
 
+int64_t Job::pass_keys() const { return int64_t{longest_sum(precision_)} * variant_.splits; }
+
+/// Passes start at fixed keys, and one that has none of a row's keys leaves its bits as they are.
+/// So their number, which depends on the batch, does not show in the result.
+int Job::passes() const {
+  const Problem& p = *p_;
+  if (!p.indices && p.before < pass_keys() - p.after) return 1;
+  const int64_t entries = p.indices ? p.index_count : p.max_keys;
+  return static_cast<int>(std::max<int64_t>(ceil_div(entries, pass_keys()), 1));
+}
+
 bool Job::writes_partials() const {
   const Problem& p = *p_;
   const auto own = static_cast<Format>(query_type(precision_));
-  return variant_.splits > 1 || reading_of(p.out, p.heads, p.dv) != own ||
+  return parts() > 1 || reading_of(p.out, p.heads, p.dv) != own ||
          (p.qkv_bias.v && reading_of(as_rows(p.qkv_bias.v), p.kv_heads, p.dv) != own);
 }
 
 size_t Job::workspace_bytes() const {
-  return writes_partials() ? partials_bytes(rows(), variant_.splits, p_->dv) : 0;
+  return writes_partials() ? partials_bytes(rows(), parts(), p_->dv) : 0;
 }
 
 void Job::launch(Launcher& launcher, std::byte* workspace) const {
@@ -121,18 +139,24 @@ void Job::launch(Launcher& launcher, std::byte* workspace) const {
   a.rows_per_query = rows_per_query_;
   if (writes_partials()) {
     a.features.options |= bit_of(kernels::Option::partials);
-    a.partials = launcher.partials(workspace, rows(), variant_.splits, p.dv);
+    a.partials = launcher.partials(workspace, rows(), parts(), p.dv);
   }
 
   constexpr std::array kPrecisions{"f16", "bf16", "f32", "mixed"};
   const std::string kernel =
       fmt::format("attend_{}_{}", kPrecisions[static_cast<size_t>(precision_)],
                   width_ == kernels::kAnyWidth ? "any" : std::to_string(width_));
-  const int64_t most_groups = kDispatchWork / (tile_work() / variant_.splits + 1);
-  launcher.launch(kernel, a,
-                  {static_cast<int>(groups() * variant_.splits), variant_.tile, layout_.bytes},
-                  static_cast<int>(clamp<int64_t>(most_groups, busy_groups_, kMostGroups)));
-  if (writes_partials()) launcher.launch("finish_rows", a, grid_for_rows(rows(), p.dv));
+  const int64_t pass_work = work_over(std::min(span(), pass_keys() + p.extra.index_count));
+  const int64_t most_groups = kDispatchWork / (pass_work / variant_.splits + 1);
+  for (int pass = 0; pass < passes(); ++pass) {
+    a.writes_carry = pass + 1 < passes();
+    a.pass_start = static_cast<int>(pass * pass_keys());
+    a.pass_end = static_cast<int>(a.writes_carry != 0 ? a.pass_start + pass_keys() : INT32_MAX);
+    launcher.launch(kernel, a,
+                    {static_cast<int>(groups() * variant_.splits), variant_.tile, layout_.bytes},
+                    static_cast<int>(clamp<int64_t>(most_groups, busy_groups_, kMostGroups)));
+    if (writes_partials()) launcher.launch("finish_rows", a, grid_for_rows(rows(), p.dv));
+  }
 }
 
 }  // namespace foveal::shader

@@ -23,7 +23,7 @@ class Job {
   /// The most keys that a tile walks through.
   [[nodiscard]] int64_t span() const;
   /// The most multiply-adds of a tile.
-  [[nodiscard]] int64_t tile_work() const;
+  [[nodiscard]] int64_t tile_work() const { return work_over(span()); }
   /// Whether its counts fit the kernel's 32 bits.
   [[nodiscard]] bool is_countable() const;
   [[nodiscard]] size_t workspace_bytes() const;
@@ -32,6 +32,12 @@ class Job {
 
  private:
   [[nodiscard]] int64_t rows() const { return p_->query_tokens() * p_->heads; }
+  [[nodiscard]] int64_t work_over(int64_t keys) const;
+  /// The keys, or entries of `indices`, that one pass takes over all of its splits.
+  [[nodiscard]] int64_t pass_keys() const;
+  [[nodiscard]] int passes() const;
+  /// A row's partial results: one for each split, and one that is carried between passes.
+  [[nodiscard]] int parts() const { return variant_.splits + (passes() > 1 ? 1 : 0); }
   [[nodiscard]] bool writes_partials() const;
 
   const Problem* p_;

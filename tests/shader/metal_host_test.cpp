@@ -95,7 +95,7 @@ TEST_F(MetalHost, BuildsAPipelineForNewOptionsAlone) {
 }
 
 TEST_F(MetalHost, CutsALongCallIntoDispatches) {
-  const Sample prompt({.queries = 4096, .keys = 1});
+  const Sample prompt({.queries = 2048, .keys = 1, .d = 512, .dtype = DType::bf16});
   call = prompt.call;
   for (Tensor* t : {&call.q, &call.k, &call.v, &*call.out, &*call.lse}) lend(prompt, *t);
   const auto dispatches_over = [&](int keys) {
@@ -106,9 +106,11 @@ TEST_F(MetalHost, CutsALongCallIntoDispatches) {
   };
   EXPECT_EQ(dispatches_over(1 << 10), 1);
   // That is just under 2^37 multiply-adds.
-  EXPECT_EQ(dispatches_over((1 << 18) - 1), 2);
-  // Its 64 tiles, four for each processor at a time.
-  EXPECT_EQ(dispatches_over(1 << 28), 4);
+  EXPECT_EQ(dispatches_over(43'000), 2);
+  // Its 64 threadgroups, four for each processor at a time.
+  EXPECT_EQ(dispatches_over(1 << 18), 4);
+  // Two such passes, and a dispatch that finishes each.
+  EXPECT_EQ(dispatches_over(1 << 19), 10);
 }
 
 TEST_F(MetalHost, CopiesAHostArrayWhoseAddressABufferHasToo) {

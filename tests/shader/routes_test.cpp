@@ -73,6 +73,64 @@ TEST(Dispatches, ReachEveryAttentionKernel) {
   }
 }
 
+void expect_right_on(std::string_view kind, const Sample& sample) {
+  const Route& route = *find_route(route_named(kind)).second;
+  const Outcome outcome = try_route(route, modelled(), sample, Judge::kDefaultEffort);
+  EXPECT_EQ(outcome.refusal, std::nullopt) << describe(sample.spec);
+  EXPECT_EQ(outcome.failure, "");
+}
+
+/// The first key is so far above the rest that each block of them is lost in an f32 sum with it.
+TEST(Dispatches, KeepTheSmallTermsOfALongRow) {
+  for (const auto& [dtype, keys] : {std::pair{DType::f32, 100'000}, {DType::f16, 400'000}}) {
+    const Sample sample(
+        {.keys = keys, .d = 8, .dtype = dtype, .scale = 1, .batch_invariant = true});
+    fill(sample.call.q, [](const Index& at) { return at[3] == 0 ? 1 : 0; });
+    fill(sample.call.k, [](const Index& at) { return at[1] == 0 ? 18.75 : 0; });
+    fill(sample.call.v, [](const Index& at) { return at[1] == 0 ? -1 : 1; });
+    expect_right_on("decode", sample);
+  }
+}
+
+TEST(Dispatches, CarryRowsFromPassToPass) {
+  const Case long_rows{.keys = 8300, .d = 8, .dtype = DType::f32, .batch_invariant = true};
+  const auto check = [&](std::string_view kind, void (*change)(Case&)) {
+    Case c = long_rows;
+    change(c);
+    expect_right_on(kind, Sample(c));
+  };
+  check("decode", [](Case& c) { c.rising = c.sinks = true, c.qkv_bias = "v"; });
+  check("decode", [](Case& c) { c.window = Window{4100, 0}; });
+  check("decode", [](Case& c) { c.keys = 4200, c.dv = 264; });
+  check("decode", [](Case& c) { c.batch = 3, c.cache = Cache::paged, c.k_lengths = {4097, 0, 9}; });
+  check("gather", [](Case& c) { c.indices = 4200, c.extra = 40; });
+  check("gather", [](Case& c) { c.window = Window{4100, 0}, c.extra = 40; });
+  check("prefill", [](Case& c) { c.queries = 35, c.keys = 4110, c.heads = 2, c.causal = true; });
+  check("decode", [](Case& c) { c.batch = 16, c.batch_invariant = false; });
+}
+
+/// A cache with room to spare takes more passes than its keys alone.
+TEST(Dispatches, LeaveBitsAloneInAnEmptyPass) {
+  for (const int length : {3000, 4200}) {
+    const Sample sample({.keys = 12'500,
+                         .d = 8,
+                         .dtype = DType::f32,
+                         .cache = Cache::partial,
+                         .k_lengths = {length},
+                         .sinks = true,
+                         .batch_invariant = true});
+    const auto results_with = [&](int capacity) {
+      const Placement placed(sample.memory, modelled());
+      Call call = placed(sample.call);
+      call.k = slice(call.k, 1, 0, capacity);
+      call.v = slice(call.v, 1, 0, capacity);
+      attention(call);
+      return placed.collect(sample.call);
+    };
+    EXPECT_TRUE(results_with(length) == results_with(12'500)) << length;
+  }
+}
+
 TEST(Dispatches, CoverALongGridInPieces) {
   const Sample sample({.batch = 7, .heads = 3, .lse = false});
   const Placement placed(sample.memory, modelled());

@@ -137,6 +137,11 @@ struct Attention {
   int32_t slices;
   /// `gqa_heads`, or whole tiles where each query lists its own keys.
   int32_t rows_per_query;
+  /// A long row takes several passes, each over these keys or entries of `indices`. Every pass but
+  /// the last leaves its result to the next, as one more split of `partials`.
+  int32_t pass_start;
+  int32_t pass_end;
+  int32_t writes_carry;
 
   Rows q;
   Segment segments[2];  ///< The call's own keys, and `extra`.

@@ -39,7 +39,7 @@ struct Block {
 };
 
 /// Blocks start at multiples of `Keys`, so a row meets the same ones in whatever tile it is. Those
-/// of the extra segment come last.
+/// of the extra segment come last in the first pass.
 template <int Keys>
 struct Blocks {
   KeyRange range;
@@ -51,10 +51,10 @@ struct Blocks {
   FOVEAL_INLINE Blocks(const constant Attention& a, Features f, Tile tile, int lane) {
     range = keys_of(a, f, tile, lane);
     const bool is_listed = has(f, Option::indices);
-    const int start = is_listed || range.lo >= range.hi ? 0 : range.lo / Keys;
-    const int entries = is_listed ? a.segments[0].index_count : range.hi;
-    first_extra = range.lo < range.hi ? ceil_div(entries, Keys) : 0;
-    const bool has_extra = has(f, Option::extra) && tile.s.index < a.batch;
+    const int start = max(is_listed || range.lo >= range.hi ? 0 : range.lo, a.pass_start) / Keys;
+    const int entries = min(is_listed ? a.segments[0].index_count : range.hi, a.pass_end);
+    first_extra = max(range.lo < range.hi ? ceil_div(entries, Keys) : 0, start);
+    const bool has_extra = has(f, Option::extra) && tile.s.index < a.batch && a.pass_start == 0;
     const int stop = first_extra + (has_extra ? ceil_div(a.segments[1].index_count, Keys) : 0);
     const int share = ceil_div(stop - start, a.splits);
     first = start + tile.split * share;

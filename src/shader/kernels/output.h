@@ -75,20 +75,26 @@ FOVEAL_INLINE void write_result(const constant Attention& a, Features f, Tile ti
 /// m = max(m_split), l and O are the sums of the splits' times exp(m_split - m).
 FOVEAL_INLINE void finish(const constant Attention& a, Features f, Thread t) {
   const RowIndex row = row_index(a.q, a.heads, t.group);
+  const int parts = a.splits + (a.pass_start > 0 ? 1 : 0);
   float max = -INFINITY;
-  for (int split = 0; split < a.splits; ++split) {
+  for (int split = 0; split < parts; ++split) {
     max = fmax(max, read_stats(stats_at(a.partials, split, t.group)).max);
   }
   const bool is_padding = has(f, Option::q_offsets) && row.slot.token >= first_query_of(a, a.batch);
   const float sink = sink_of(a, f, row.head, is_padding);
+  float sum = 0;
   for (int channel = t.index; channel < f.dv; channel += t.count) {
-    float sum = 0;
+    sum = 0;
     float output = 0;
-    for (int split = 0; split < a.splits; ++split) {
+    for (int split = 0; split < parts; ++split) {
       const RowStats stats = read_stats(stats_at(a.partials, split, t.group));
       const float rescale = relative_exp(stats.max, max);
       sum = fma(stats.sum, rescale, sum);
       output = fma(load<float>(output_at(a.partials, split, t.group, channel)), rescale, output);
+    }
+    if (a.writes_carry != 0) {
+      store(output_at(a.partials, a.splits, t.group, channel), output);
+      continue;
     }
     const Normalizer normalizer({max, sum}, sink);
     float x = output * normalizer.factor;
@@ -98,6 +104,9 @@ FOVEAL_INLINE void finish(const constant Attention& a, Features f, Thread t) {
     store_number(at(a.out.values, row.slot, row.head, channel), a.out.values.format, x);
     if (has(f, Option::lse) && channel == 0) store(at(a.lse, row.slot, row.head), normalizer.lse);
   }
+  if (a.writes_carry == 0) return;
+  threadgroup_barrier(mem_flags::mem_device);  // The carried statistics have been read.
+  if (t.index == 0) write_stats(stats_at(a.partials, a.splits, t.group), {max, sum});
 }
 
 /// An infinite log-sum-exp of either sign marks a result without keys, and is given as -inf.
