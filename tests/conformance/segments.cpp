@@ -202,8 +202,10 @@ TEST_P(Routes, QuantizedOutput) {
       c.extra = c.indices = c.rotary = std::nullopt;
       if (c.dv == 256) c.rotary = 32;
     }
+        const bool is_swizzled = seed % 3 == 1;
+    if (is_swizzled) c.out_layout = Layout::contiguous;
     Sample sample(c);
-    const bool is_swizzled = seed % 3 == 1;
+
     ask_for_quantized_output(sample, seed % 3 == 0 ? fp8 : nvfp4,
                              is_swizzled ? ScaleOrder::swizzled : ScaleOrder::plain);
     if (!accepts(sample)) continue;

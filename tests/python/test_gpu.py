@@ -93,7 +93,7 @@ class TestPyTorch:
             graph.replay()
             assert_close(out.cpu(), foveal.reference(*host, kv_lengths=replayed), "float16")
 
-    def test_layers_share_a_step_until_it_is_reset(self, torch):
+    def test_a_step_follows_the_lengths_with_or_without_reset(self, torch):
         host = [torch.tensor(x).bfloat16() for x in operands(b=2, sq=300, sk=4096, d=128)]
         tensors = [x.cuda() for x in host]
         lengths = torch.tensor(int32([4096, 77]), device="cuda")
@@ -101,12 +101,12 @@ class TestPyTorch:
         first = foveal.attention(*tensors, kv_lengths=lengths)
         assert torch.equal(foveal.attention(*tensors, kv_lengths=lengths, step=step), first)
         lengths.copy_(torch.tensor([1, 2048]))
-        assert torch.equal(foveal.attention(*tensors, kv_lengths=lengths, step=step), first)
+        stale = foveal.attention(*tensors, kv_lengths=lengths, step=step)
+        expected = foveal.reference(*host, kv_lengths=int32([1, 2048]))
+        assert_close(stale.float().cpu(), expected, "bfloat16")
         step.reset()
-        out = foveal.attention(*tensors, kv_lengths=lengths, step=step)
-        assert_close(
-            out.float().cpu(), foveal.reference(*host, kv_lengths=int32([1, 2048])), "bfloat16"
-        )
+        fresh = foveal.attention(*tensors, kv_lengths=lengths, step=step)
+        assert torch.equal(fresh, foveal.attention(*tensors, kv_lengths=lengths))
 
     @pytest.mark.parametrize(
         ("format", "swizzle"), [("nvfp4", False), ("nvfp4", True), ("fp8_bf16", False)]
@@ -120,7 +120,7 @@ class TestPyTorch:
         assert np.array_equal(foveal.dequantize(cache).cpu(), foveal.dequantize(expected))
 
     @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-    def test_extra_skips_indices_that_name_no_key(self, torch, dtype):
+    def test_extra_reports_indices_that_name_no_key(self, torch, dtype):
         q, k, _ = (torch.tensor(x, dtype=getattr(torch, dtype)).cuda() for x in operands(d=512))
         wild, tame = (
             torch.tensor(int32(keys)).cuda().expand(2, 5, 5)
@@ -128,6 +128,8 @@ class TestPyTorch:
         )
         expected = foveal.attention(q, k, k, extra=(k, k, tame))
         assert torch.equal(foveal.attention(q, k, k, extra=(k, k, wild)), expected)
+        with pytest.raises(ValueError, match="extra listed a key that is neither -1 nor"):
+            foveal.check()
 
     def test_workspace_comes_from_the_caching_allocator(self, torch):
         host = operands(b=1, sq=1, sk=16384, d=128, dtype="float16")
@@ -142,8 +144,9 @@ class TestPyTorch:
     @pytest.mark.parametrize("format", ["fp8", "q8_0", "q4_0"])
     def test_quantized_cache_has_the_host_s_bytes(self, torch, tensors, format):
         q, k, v = tensors
-        caches = [foveal.quantize(x, format) for x in (k, v)]
-        on_host = [foveal.quantize(x, format) for x in HOST[1:]]
+        options = {"per": "token"} if format == "fp8" else {}
+        caches = [foveal.quantize(x, format, **options) for x in (k, v)]
+        on_host = [foveal.quantize(x, format, **options) for x in HOST[1:]]
         for cache in caches:
             cache.data[:, 150:] = 0
         lengths = torch.full((2,), 150, dtype=torch.int32, device="cuda")
