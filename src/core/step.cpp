@@ -8,7 +8,7 @@ namespace foveal {
 size_t Step::bytes(int64_t batch) {
   constexpr size_t kBytesPerSequence = 64;
   if (batch < 0 || batch > kMaxCount) bad_value("batch is {}, expected 0 to {}", batch, kMaxCount);
-  return 2 * (8 * kWorkspaceAlignment + batch * kBytesPerSequence);
+  return 2 * (10 * kWorkspaceAlignment + batch * kBytesPerSequence);
 }
 
 Step::Step(std::span<std::byte> memory) : state_(std::make_unique<State>(State{memory})) {}

@@ -66,7 +66,9 @@ target_sources(foveal_objects PRIVATE
 foveal_add_kernels(foveal_cuda SOURCES
   src/cuda/schedule/balance.cu
   src/cuda/ops/append.cu
-  src/cuda/schedule/block_lists.cu
+    src/cuda/schedule/block_lists.cu
+  src/cuda/schedule/shared_prefixes.cu
+
   src/cuda/ops/cache.cu
   src/cuda/epilogue/combine.cu
   src/cuda/ops/merge.cu

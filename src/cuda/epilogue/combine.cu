@@ -24,7 +24,10 @@ struct Piece {
 };
 
 struct Arguments : ScheduledProblem {
-  int blocks_per_sequence;
+  /// The grid takes this many sequences at a time.
+  int sequences;
+  Divisor blocks_per_sequence;
+
   /// Adjacent lanes that share out a piece's splits: a power of two. One joins them in key order.
   int lanes;
   Divisor pieces_per_row;
@@ -112,33 +115,71 @@ struct Partial {
   }
 };
 
-FOVEAL_DEVICE void combine(const Arguments& args, const Sequence& s, const Allotment& allotment,
-                           Piece piece) {
+/// A lane's share of the parts of one piece.
+class Parts {
+ public:
+  /// `parts` parts of `rows` rows each, with the piece's row at `first` in the first of them.
+  FOVEAL_DEVICE Parts(const Arguments& args, int64_t first, int rows, int parts, int channel) {
+    const Partials& partials = args.schedule.partials;
+    const int lane = lane_index() & (args.lanes - 1);
+    first += int64_t{lane} * rows;
+    count_ = (parts - lane + args.lanes - 1) >> (__ffs(args.lanes) - 1);
+    step_ = args.lanes * rows;
+    stride_ = partials.stride;
+
+    stats_ = &partial_stats(partials, first);
+    channels_ = partials.outputs + first * partials.stride + channel;
+  }
+
+  FOVEAL_DEVICE void join_into(Partial& whole) {
+    for (int left = count_; left > 0; left -= kBurst) {
+      Partial parts[kBurst];
+      FOVEAL_UNROLL
+      for (int n = 0; n < kBurst; ++n, stats_ += step_, channels_ += int64_t{step_} * stride_) {
+        if (n < left) parts[n] = {*stats_, *reinterpret_cast<const float4*>(channels_)};
+      }
+      FOVEAL_UNROLL
+      for (int n = 0; n < kBurst && n < left; ++n) whole.join(parts[n]);
+    }
+  }
+
+ private:
+  int count_;
+  int step_;
+  int stride_;
+  const RowStats* stats_;
+  const float* channels_;
+};
+
+/// A member's parts over its prefix: its group's, or its own last one if it has left the group.
+FOVEAL_DEVICE Parts prefix_parts(const Arguments& args, const Sequence& s, const Allotment& own,
+                                 Piece piece) {
   const Problem& p = args.problem;
-  const Partials& partials = args.schedule.partials;
+  const SharedPrefixes& prefixes = args.schedule.prefixes;
+  const Membership membership = prefixes.memberships[s.index];
+  const Allotment group = allotment_of(p, args.schedule, p.batch + membership.group);
+  await_previous_kernel();
+  if (prefixes.has_left[s.index]) {
+    return {args, own.first_partial + own.splits * p.heads + piece.head, p.heads, 1, piece.channel};
+  }
+  return {args, group.first_partial + membership.place * p.heads + piece.head,
+          group.queries * p.heads, group.splits, piece.channel};
+}
+
+FOVEAL_DEVICE void combine(const Arguments& args, const Sequence& s, const Allotment& allotment,
+                           bool is_member, Piece piece) {
+  const Problem& p = args.problem;
   const int lane = lane_index() & (args.lanes - 1);
-  const int own_parts = (allotment.splits - lane + args.lanes - 1) >> (__ffs(args.lanes) - 1);
-  const int rows = s.queries * p.heads;
-  const int64_t first =
-      allotment.first_partial + int64_t{lane} * rows + (piece.query * p.heads + piece.head);
-  const int64_t step = int64_t{args.lanes} * rows;
-  const RowStats* stats = &partial_stats(partials, first);
-  const float* channels = partials.outputs + first * partials.stride + piece.channel;
+  Parts own(args, allotment.first_partial + (piece.query * p.heads + piece.head),
+            s.queries * p.heads, allotment.splits, piece.channel);
   const Slot slot = query_slot(p, s, piece.query);
   std::byte* packed = packed_place(p, slot, piece);
 
+  Partial whole;
+  if (is_member) prefix_parts(args, s, allotment, piece).join_into(whole);
   // Nothing overlaps what follows, so its time is its count of instructions.
   await_previous_kernel();
-  Partial whole;
-  for (int left = own_parts; left > 0; left -= kBurst) {
-    Partial parts[kBurst];
-    FOVEAL_UNROLL
-    for (int n = 0; n < kBurst; ++n, stats += step, channels += step * partials.stride) {
-      if (n < left) parts[n] = {*stats, *reinterpret_cast<const float4*>(channels)};
-    }
-    FOVEAL_UNROLL
-    for (int n = 0; n < kBurst && n < left; ++n) whole.join(parts[n]);
-  }
+  own.join_into(whole);
   const uint32_t peers = ((1U << args.lanes) - 1) << (lane_index() - lane);
   for (int distance = 1; distance < args.lanes; distance *= 2)
     whole.join(whole.of_lane(peers, distance));
@@ -156,10 +197,11 @@ FOVEAL_DEVICE void combine(const Arguments& args, const Sequence& s, const Allot
   write(p, slot, piece, output, normalizer.lse(), packed);
 }
 
+template <bool SharesPrefixes>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     combine_kernel(const __grid_constant__ Arguments args) {
   const Problem& p = args.problem;
-  const int blocks_each = args.blocks_per_sequence;
+  const Divisor& blocks_each = args.blocks_per_sequence;
   const int block = static_cast<int>(blockIdx.x);
   const int blocks = static_cast<int>(gridDim.x);
   // The attention kernel admits this one only after its own wait, so the index arrays and the
@@ -167,13 +209,14 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   admit_next_kernel();
   if (args.schedule.even_shares.is_used) await_previous_kernel();
   const int first_split = args.schedule.whole_sequences;
-  for (int index = first_split + block / blocks_each; index < p.batch;
-       index += blocks / blocks_each) {
+  for (int index = first_split + blocks_each.quotient(block); index < p.batch;
+       index += args.sequences) {
     const Sequence s = sequence_of(p, index);
     const Allotment allotment = allotment_of(p, args.schedule, index);
-    if (splits_of(p, args.schedule.tiling, s, allotment) <= 1) continue;
-    for_each_piece(args, s.queries, block % blocks_each, blocks_each,
-                   [&](Piece piece) { combine(args, s, allotment, piece); });
+    const bool is_member = SharesPrefixes && args.schedule.prefixes.memberships[index].keys > 0;
+    if (splits_of(p, args.schedule.tiling, s, allotment) <= (is_member ? 0 : 1)) continue;
+    for_each_piece(args, s.queries, blocks_each.remainder(block), blocks_each.value(),
+                   [&](Piece piece) { combine(args, s, allotment, is_member, piece); });
   }
   if (p.q_offsets) {
     const int padding = first_padding_token(p);
@@ -203,8 +246,13 @@ void finish_schedule(const Problem& p, const Schedule& schedule, const Context& 
   }
   const auto blocks_each = static_cast<int>(
       clamp<int64_t>(ceil_div<int64_t>(pieces * lanes, kThreads), 1, most_blocks / sequences));
-  launch(combine_kernel,
-         {{p, schedule}, blocks_each, lanes, Divisor(pieces_per_row), Divisor(p.heads)},
+  launch(schedule.prefixes ? combine_kernel<true> : combine_kernel<false>,
+         {{p, schedule},
+          sequences,
+          Divisor(blocks_each),
+          lanes,
+          Divisor(pieces_per_row),
+          Divisor(p.heads)},
          {sequences * blocks_each, kThreads}, p.device, context);
 }
 

@@ -24,11 +24,13 @@ struct Share {
 /// memory, so that one piece of code serves every head size and format.
 class Recomputation {
  public:
-  FOVEAL_DEVICE Recomputation(const Problem& p, const Tile& tile, const Row (&rows)[2],
-                              int first_channel, int channels, float* output)
+  FOVEAL_DEVICE Recomputation(const Problem& p, const Schedule& schedule, const Tile& tile,
+                              const Row (&rows)[2], int first_channel, int channels, float* output)
       : p_(p),
         tile_(tile),
         rows_{rows[0], rows[1]},
+        queries_{query_slot(p, schedule, tile, rows[0].query),
+                 query_slot(p, schedule, tile, rows[1].query)},
         first_channel_(first_channel),
         channels_(uniform(channels)),
         output_(output) {}
@@ -106,7 +108,7 @@ class Recomputation {
   /// S = Q K^T, with all options applied and -inf at every hidden key.
   FOVEAL_DEVICE Fragment<kKeys> scores_of(int first_key) const {
     const Sequence& s = tile_.sequence;
-    const Slot queries[2] = {query_slot(p_, s, rows_[0].query), query_slot(p_, s, rows_[1].query)};
+
     const Slot keys[2] = {slot_of(first_key + row_in_warp(0)), slot_of(first_key + row_in_warp(1))};
     Fragment<kKeys> scores{};
 #pragma unroll 1
@@ -117,7 +119,7 @@ class Recomputation {
         const int channel = first + first_column() + i / 2;
         const bool exists = channel < p_.d;
         q.set<true>(i, __float_as_uint(
-                           exists ? read(p_.q, queries[i % 2], rows_[i % 2].head, channel) : 0));
+                           exists ? read(p_.q, queries_[i % 2], rows_[i % 2].head, channel) : 0));
         k[i % 2][i / 2] = exists ? read(p_.k, keys[i % 2], tile_.kv_head, channel) : 0;
       }
       Fragment<kKeys> part{};
@@ -187,6 +189,8 @@ class Recomputation {
   const Problem& p_;
   const Tile& tile_;
   const Row rows_[2];
+  const Slot queries_[2];
+
   const int first_channel_;
   const int channels_;
   float* const output_;
@@ -194,13 +198,13 @@ class Recomputation {
 };
 
 /// Out of line, so that the main loops keep their registers and their instruction cache.
-__device__ __noinline__ inline void recompute(const Problem& p, const Tiling& tiling,
+__device__ __noinline__ inline void recompute(const Problem& p, const Schedule& schedule,
                                               const Tile& tile, int first_row, int first_channel,
                                               int channels, float* output, RowStats (&stats)[2],
                                               bool keeps_stats) {
-  const Row rows[2] = {row_of(tiling, tile, first_row + row_in_warp(0)),
-                       row_of(tiling, tile, first_row + row_in_warp(1))};
-  Recomputation(p, tile, rows, first_channel, channels, output).run(stats, keeps_stats);
+  const Row rows[2] = {row_of(schedule.tiling, tile, first_row + row_in_warp(0)),
+                       row_of(schedule.tiling, tile, first_row + row_in_warp(1))};
+  Recomputation(p, schedule, tile, rows, first_channel, channels, output).run(stats, keeps_stats);
 }
 
 /// Not finite if a number in the lane's row is not, or is huge. One multiplication tests two.
@@ -239,7 +243,7 @@ FOVEAL_DEVICE void recompute_if_spoiled(Fragment<Channels>& output, RowStats (&s
   const int first_channel = share.part * Channels;
   Fragment<Channels> in_memory = output;
   RowStats stats_in_memory[2] = {stats[0], stats[1]};
-  recompute(p, schedule.tiling, tile, share.first_row, share.first_value + first_channel,
+  recompute(p, schedule, tile, share.first_row, share.first_value + first_channel,
             min(p.dv - first_channel, Channels), in_memory.values, stats_in_memory,
             share.parts > 1);
   output = in_memory;

@@ -24,24 +24,40 @@ struct Demand {
   int chunks = 0;
   Count blocks = 0;
   bool streams = true;
+  bool is_group = false;
+  bool is_member = false;
 
   Demand() = default;
-  FOVEAL_DEVICE Demand(const Problem& p, const Schedule& schedule, const Sequence& s)
-      : queries(s.queries) {
+  /// The first `shared_keys` are its group's work.
+  FOVEAL_DEVICE Demand(const Problem& p, const Schedule& schedule, const Sequence& s,
+                       int shared_keys = 0)
+      : queries(s.queries), is_member(shared_keys > 0) {
     if (queries == 0) {
       tiles = schedule.metadata.is_reused ? p.kv_heads * schedule.tiling.row_tiles(1) : 0;
       return;
     }
     const Tiling& tiling = schedule.tiling;
     const int row_tiles = tiling.row_tiles(queries);
-    const KeyRange first = tiling.window(p, s, 0);
-    const KeyRange last = tiling.window(p, s, row_tiles - 1);
+    const KeyRange first = from(shared_keys, tiling.window(p, s, 0));
+    const KeyRange last = from(shared_keys, tiling.window(p, s, row_tiles - 1));
     tiles = row_tiles * p.kv_heads;
     rows = queries * p.heads;
     most_blocks = max(tiling.blocks(first), tiling.blocks(last));
     chunks = tiling.chunks({first.lo, last.hi}).size();
     blocks = Count{1} * tiles * (tiling.blocks(first) + tiling.blocks(last)) / 2;
     streams = rows <= kStreamingRows * p.kv_heads;
+  }
+
+  /// However many rows it has, a group's jobs go by their length among its members' own.
+  FOVEAL_DEVICE Demand(const Problem& p, const Schedule& schedule, const PrefixGroup& group)
+      : Demand(p, schedule, sequence_of(schedule.prefixes, group)) {
+    streams = true;
+    is_group = true;
+  }
+
+  FOVEAL_DEVICE Count partial_rows(int splits) const {
+    const int parts = is_member ? splits + 1 : splits > 1 || is_group ? splits : 0;
+    return Count{1} * rows * parts;
   }
 
   /// `share` is the blocks that each worker would get in a perfect balance.
@@ -57,20 +73,21 @@ struct Demand {
 
 class Balancer {
  public:
-  FOVEAL_DEVICE Balancer(const Problem& p, const Schedule& schedule) : p_(p), schedule_(schedule) {
-    if (threadIdx.x < p.batch) own_ = demand_of(static_cast<int>(threadIdx.x));
+  FOVEAL_DEVICE Balancer(const Problem& p, const Schedule& schedule)
+      : p_(p), schedule_(schedule), entries_(entry_count(p, schedule)) {
+    if (threadIdx.x < entries_) own_ = demand_of(static_cast<int>(threadIdx.x));
   }
 
   /// From now on every sequence counts as empty.
   FOVEAL_DEVICE void ignore_lengths() {
     ignores_lengths_ = true;
-    own_ = demand_of(0);
+    own_ = demand_of(static_cast<int>(threadIdx.x));
   }
 
-  /// Calls `visit(index, demand)` on this thread's sequences.
+  /// Calls `visit(index, demand)` on this thread's sequences and groups.
   template <class Visit>
   FOVEAL_DEVICE void for_each(Visit visit) const {
-    for (int index = static_cast<int>(threadIdx.x); index < p_.batch; index += kThreads) {
+    for (int index = static_cast<int>(threadIdx.x); index < entries_; index += kThreads) {
       visit(index, index < kThreads ? own_ : demand_of(index));
     }
   }
@@ -93,11 +110,15 @@ class Balancer {
 
  private:
   FOVEAL_DEVICE Demand demand_of(int index) const {
-    return {p_, schedule_, ignores_lengths_ ? Sequence{} : sequence_of(p_, index)};
+    if (ignores_lengths_) return index < p_.batch ? Demand(p_, schedule_, Sequence{}) : Demand();
+    const SharedPrefixes& prefixes = schedule_.prefixes;
+    if (index >= p_.batch) return {p_, schedule_, prefixes.groups[index - p_.batch]};
+    return {p_, schedule_, sequence_of(p_, index), prefixes ? prefixes.memberships[index].keys : 0};
   }
 
   const Problem& p_;
   const Schedule& schedule_;
+  const int entries_;
   bool ignores_lengths_ = false;
   Demand own_;
 };
@@ -143,15 +164,14 @@ __global__ void __launch_bounds__(kThreads)
 
   Balancer balancer(p, schedule);
   // Offsets that overlap can claim more rows than the batch has room for. That is reported later.
-  if (balancer.sum([](const Demand& demand) { return demand.rows; }) > p.query_tokens() * p.heads) {
-    balancer.ignore_lengths();
-  }
+  const Count rows =
+      balancer.sum([](const Demand& demand) { return demand.is_group ? 0 : demand.rows; });
+  if (rows > p.query_tokens() * p.heads) balancer.ignore_lengths();
   const Count blocks = balancer.sum([](const Demand& demand) { return demand.blocks; });
   constexpr int kMaxShare = kMaxCount / 2;
   int share = static_cast<int>(fminf(static_cast<float>(blocks) / schedule.workers + 1, kMaxShare));
   const auto partials_of = [&](const Demand& demand) {
-    const int splits = demand.splits(p, schedule, share);
-    return splits > 1 ? Count{1} * demand.rows * splits : 0;
+    return demand.partial_rows(demand.splits(p, schedule, share));
   };
   const auto entry_of = [&](const Demand& demand, int splits) {
     return atomicAdd(&ranks[rank_of(demand, splits)], Count{1} << 32 | demand.tiles * splits);
@@ -161,7 +181,8 @@ __global__ void __launch_bounds__(kThreads)
 
   balancer.for_each([&](int index, const Demand& demand) {
     const int splits = demand.splits(p, schedule, share);
-    const Count first_partial = splits > 1 ? atomicAdd(&partial_rows, partials_of(demand)) : 0;
+    const Count own_rows = demand.partial_rows(splits);
+    const Count first_partial = own_rows > 0 ? atomicAdd(&partial_rows, own_rows) : 0;
     schedule.metadata.allotments[index] = {demand.queries, splits,
                                            static_cast<int64_t>(first_partial)};
     entry_of(demand, splits);
@@ -178,6 +199,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void balance(const Problem& p, const Schedule& schedule, const Context& context) {
+  if (schedule.prefixes) find_prefixes(p, schedule, context);
   launch(balance_kernel, {p, schedule}, {.threads = kThreads}, p.device, context);
 }
 

@@ -14,11 +14,18 @@ namespace foveal::cuda {
 namespace {
 
 /// The part of a schedule that `balance` writes.
-void lay_out_plan(const Problem& p, Schedule& schedule, Arena& arena) {
+void lay_out_plan(const Problem& p, Schedule& schedule, Arena& arena, bool shares_prefixes) {
   schedule.counter = arena.take<uint32_t>(1);
   if (schedule.jobs > 0) return;
-  schedule.metadata = {arena.take<Metadata::Totals>(1), arena.take<Metadata::Entry>(p.batch),
-                       arena.take<Allotment>(p.batch)};
+  const int groups = shares_prefixes ? SharedPrefixes::most_groups(p) : 0;
+  schedule.metadata = {arena.take<Metadata::Totals>(1),
+                       arena.take<Metadata::Entry>(p.batch + groups),
+                       arena.take<Allotment>(p.batch + groups)};
+  if (!shares_prefixes) return;
+  schedule.prefixes.group_count = arena.take<int>(1);
+  schedule.prefixes.groups = arena.take<PrefixGroup>(groups);
+  schedule.prefixes.members = arena.take<int>(p.batch);
+  schedule.prefixes.memberships = arena.take<Membership>(p.batch);
 }
 
 BlockLists lay_out_block_lists(const Problem& p, const Tiling& tiling, Arena& arena) {
@@ -52,7 +59,9 @@ EvenShares even_shares(const Problem& p, const TileShape& shape) {
       .least_units = ceil_div(shape.block_keys, unit)};
 }
 
-Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Arena& arena) {
+/// Prefixes are only worth finding once for many layers, so they need a step.
+Schedule lay_out(const Problem& p, const TileShape& shape, int splits, bool has_step,
+                 Arena& arena) {
   Schedule schedule{.tiling = tiling_of(p, shape),
                     .workers = shape.workers,
                     .streaming_jobs = shape.streaming_jobs,
@@ -69,10 +78,17 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Arena& ar
     schedule.metadata.allotments = arena.take<Allotment>(p.batch);
     partials.capacity = int64_t{groups + p.batch} * planned_queries(p) * p.heads;
   } else if (has_use_for_metadata(p, shape) && !is_static) {
-    lay_out_plan(p, schedule, arena);
+    const bool shares_prefixes = has_step && splits == 0 && can_share_prefixes(p, shape);
+    lay_out_plan(p, schedule, arena, shares_prefixes);
     const int most_blocks = ceil_div(p.max_keys, shape.block_keys);
     if (splits > 1) partials.capacity = rows * splits;
     if (splits == 0) partials.capacity = std::min(rows * most_blocks, 2 * resident_rows);
+    if (shares_prefixes) {
+      schedule.tiling.slab_queries = shape.slab_rows / p.group();
+      schedule.prefixes.has_left = arena.take<bool>(p.batch);
+      // Even unsplit, a member has a part in its group, one of its own, and one in case it leaves.
+      partials.capacity += 3 * rows;
+    }
   } else {
     const TileStats tile_stats(p, shape);
     schedule.jobs = static_cast<int>(tile_stats.jobs(splits));
@@ -86,7 +102,7 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, Arena& ar
     schedule.workers = std::min(schedule.workers, schedule.jobs);
     const bool is_even = tile_stats.is_even() && !p.key_ranges && !shape.skips_blocks;
     if (is_even) schedule.tiling.section_heads = Divisor(1);
-    if (!is_even && schedule.jobs > schedule.workers) lay_out_plan(p, schedule, arena);
+    if (!is_even && schedule.jobs > schedule.workers) lay_out_plan(p, schedule, arena, false);
   }
 
   if (shape.skips_blocks) schedule.block_lists = lay_out_block_lists(p, schedule.tiling, arena);
@@ -117,7 +133,7 @@ Step::State::Kind kind_of(const Problem& p, const Schedule& schedule, const Cont
   kind.insert(kind.end(), {tiling.slabs, tiling.slab_queries, tiling.slab_heads.value(),
                            tiling.block_keys.value(), tiling.key_alignment.value()});
   kind.insert(kind.end(), {schedule.workers, schedule.streaming_jobs, schedule.splits,
-                           schedule.partials.capacity});
+                           schedule.partials.capacity, bool{schedule.prefixes}});
   for (const View<1>& array : {p.q_offsets, p.kv_offsets, p.kv_lengths, p.q_starts}) {
     kind.insert(kind.end(), {address(array.data), array.strides[0]});
   }
@@ -127,17 +143,18 @@ Step::State::Kind kind_of(const Problem& p, const Schedule& schedule, const Cont
 /// Moves the plan into the step's memory, and makes it unless an earlier call has.
 void balance_once(const Problem& p, Schedule& schedule, Step::State& step, const Context& context) {
   const Step::State::Kind kind = kind_of(p, schedule, context);
+  const bool shares_prefixes{schedule.prefixes};
   if (const auto known = step.schedules.find(kind); known != step.schedules.end()) {
     Arena arena(known->second);
-    return lay_out_plan(p, schedule, arena);
+    return lay_out_plan(p, schedule, arena, shares_prefixes);
   }
   Schedule sized = schedule;
   Arena measure;
-  lay_out_plan(p, sized, measure);
+  lay_out_plan(p, sized, measure, shares_prefixes);
   std::byte* memory = step.take(measure.used(), capture_id(context) >= 0);
   if (memory == nullptr) return balance(p, schedule, context);
   Arena arena(memory);
-  lay_out_plan(p, schedule, arena);
+  lay_out_plan(p, schedule, arena, shares_prefixes);
   schedule.metadata.is_reused = true;
   balance(p, schedule, context);
   step.schedules.emplace(kind, memory);
@@ -163,14 +180,14 @@ Refusal too_many_rows(const Problem& p) {
 
 size_t schedule_bytes(const Problem& p, const TileShape& shape, int splits) {
   Arena arena;
-  lay_out(p, shape, splits, arena);
+  lay_out(p, shape, splits, true, arena);
   return arena.used();
 }
 
 Schedule begin_schedule(const Problem& p, const TileShape& shape, int splits, std::byte* workspace,
                         const Context& context) {
   Arena arena(workspace);
-  Schedule schedule = lay_out(p, shape, splits, arena);
+  Schedule schedule = lay_out(p, shape, splits, context.step != nullptr, arena);
   schedule.loads_hidden_keys = loads_hidden_keys(p);
   schedule.fault_flag = fault_flag(p.device);
   if (shape.skips_blocks) write_block_lists(p, schedule, context);

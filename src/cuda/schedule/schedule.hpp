@@ -4,6 +4,7 @@
 
 #include "core/backend.hpp"
 #include "cuda/schedule/block_lists.hpp"
+#include "cuda/schedule/shared_prefixes.hpp"
 
 namespace foveal::cuda {
 
@@ -56,6 +57,8 @@ struct TileShape {
   /// The kernel can find its work through `EvenSplit`, which counts a tile as this many more keys.
   bool can_split_evenly = false;
   int even_tile_keys = 64;
+  /// The kernel has a form that follows `SharedPrefixes`.
+  bool can_share_prefixes = false;
 };
 
 struct Tiling {
@@ -152,7 +155,7 @@ struct Metadata {
 
   Totals* totals = nullptr;
   Entry* entries = nullptr;         ///< From the costliest jobs to the cheapest.
-  Allotment* allotments = nullptr;  ///< By sequence.
+  Allotment* allotments = nullptr;  ///< By sequence, and after those by group of `SharedPrefixes`.
   /// Whether later calls reuse it. Even an empty sequence then gets jobs, in case it has grown.
   bool is_reused = false;
 };
@@ -187,6 +190,8 @@ struct Schedule {
   BlockLists block_lists{};
   /// With these, the attention kernel itself writes `metadata.allotments`, for the join.
   EvenShares even_shares{};
+  SharedPrefixes prefixes{};
+
   /// Whether a block can hold keys that some of the tile's rows must not see.
   bool loads_hidden_keys = false;
   /// Whether a job sums each chunk of its keys by itself, and joins them in order.
@@ -229,6 +234,9 @@ void finish_schedule(const Problem& p, const Schedule& schedule, const Context& 
 
 /// Queues the pass over the mask or bias. It also zeroes the counter.
 void write_block_lists(const Problem& p, const Schedule& schedule, const Context& context);
+
+/// Queues the kernel that writes `schedule.prefixes`.
+void find_prefixes(const Problem& p, const Schedule& schedule, const Context& context);
 
 /// Queues the kernel that zeroes the counter and, for a ragged batch, writes the metadata.
 void balance(const Problem& p, const Schedule& schedule, const Context& context);

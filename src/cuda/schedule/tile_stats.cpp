@@ -94,6 +94,14 @@ bool can_split_evenly(const Problem& p, const TileShape& shape) {
          can_split_statically(p, shape);
 }
 
+bool can_share_prefixes(const Problem& p, const TileShape& shape) {
+  const bool sees_whole_prefix = p.before == kUnbounded && !p.key_ranges;
+  // A worker checks a warp's worth of sequences at most.
+  return shape.can_share_prefixes && p.page_table && sees_whole_prefix && !p.batch_invariant &&
+         planned_queries(p) == 1 && 2 * p.group() <= shape.slab_rows && p.batch > 1 &&
+         p.batch <= std::min(kMostSharingSequences, 32 * shape.workers);
+}
+
 int static_split_workers(const Problem& p, const TileShape& shape, int splits) {
   const int64_t jobs = int64_t{p.kv_heads} * splits;
   return jobs > shape.workers ? shape.workers : static_cast<int>(shape.workers / jobs * jobs);

@@ -21,6 +21,9 @@ bool can_split_statically(const Problem& p, const TileShape& shape);
 /// Whether `Variant::splits` of zero is an `EvenSplit`, and not metadata from `balance`.
 bool can_split_evenly(const Problem& p, const TileShape& shape);
 
+/// Whether a balanced schedule in a `Step` looks for `SharedPrefixes`.
+bool can_share_prefixes(const Problem& p, const TileShape& shape);
+
 /// The workers of a static split: a multiple of a sequence's jobs, so that each round shares out
 /// whole sequences.
 int static_split_workers(const Problem& p, const TileShape& shape, int splits);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/schedule/key_blocks.cuh"
+#include "cuda/schedule/tile_walk.cuh"
 #include "cuda/sm100/storage.cuh"
 #include "cuda/tma/coordinates.cuh"
 #include "cuda/tma/gathered_rows.cuh"

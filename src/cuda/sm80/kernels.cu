@@ -1,5 +1,6 @@
 // The portable kernel, and the part of its instantiations that FOVEAL_PART names.
 #include "cuda/schedule/faults.cuh"
+#include "cuda/schedule/tile_walk.cuh"
 #include "cuda/sm80/attention.cuh"
 
 namespace foveal::cuda::sm80 {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/schedule/key_blocks.cuh"
+#include "cuda/schedule/tile_walk.cuh"
 #include "cuda/sm90/producer.cuh"
 
 namespace foveal::cuda::sm90 {

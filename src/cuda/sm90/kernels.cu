@@ -23,7 +23,9 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     if (C::kStagesOutput) prefetch_map(args.out);
   }
   __syncthreads();
-  if (warp > 0) prefetch_arguments(args, warp - 1, C::kThreads / kWarpSize - 1);
+  // Other calls read their arguments while the previous kernel still runs, or are long.
+  if (C::kSlabs == 1 && warp > 0 && args.problem.is_ragged())
+    prefetch_arguments(args, warp - 1, C::kThreads / kWarpSize - 1);
   if (C::kSlabs == 1 && warp == kWarpgroupWarps + 1) prefetch_first_keys(args, C::kKeys, true);
   if (warp != 0) await_previous_kernel();
 
@@ -83,6 +85,7 @@ Kernel search(int shape, Scores kind) {
 
 template <class T, int Part>
 Kernel search(int shape, Scores kind, Blocks blocks) {
+  if (blocks == Blocks::cascaded) return search<T, Part, Blocks::cascaded>(shape, kind);
   return blocks == Blocks::listed ? search<T, Part, Blocks::listed>(shape, kind)
                                   : search<T, Part, Blocks::all>(shape, kind);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/schedule/key_blocks.cuh"
+#include "cuda/schedule/tile_walk.cuh"
 #include "cuda/sm90/gather.cuh"
 #include "cuda/sm90/storage.cuh"
 #include "cuda/tma/coordinates.cuh"
@@ -30,6 +31,8 @@ FOVEAL_DEVICE void draw_tiles(const TmaArguments& args, Storage<C>& shared) {
     if (tile.blocks == 0) return;
     if (C::kSlabs > 1 && is_first && !args.problem.is_ragged()) prefetch_tile<C>(args, tile);
     is_first = false;
+    if constexpr (C::kWalk == Walk::shares_prefixes) walk.check_members();
+
     if (args.schedule.counter != nullptr) shared.tile_wanted.wait(wanted_at.parity);
   }
 }

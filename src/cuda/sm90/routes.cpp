@@ -64,10 +64,11 @@ constexpr auto finders(std::integer_sequence<int, Part...> /*parts*/) {
   return std::array{&find_kernel<Part>...};
 }
 
-Kernel kernel_for(const Problem& p, int shape) {
+Kernel kernel_for(const Problem& p, int shape, bool shares_prefixes = false) {
   static constexpr auto kFinders = finders(std::make_integer_sequence<int, FOVEAL_SM90_PARTS>());
+  const Blocks blocks = shares_prefixes ? Blocks::cascaded : blocks_of(p, kShapes[shape]);
   return kFinders[shape % FOVEAL_SM90_PARTS](shape, p.out.dtype, scores_of(p, kShapes[shape]),
-                                             blocks_of(p, kShapes[shape]));
+                                             blocks);
 }
 
 bool gathers(const Problem& p, const Shape& shape) {
@@ -160,7 +161,8 @@ struct Kernels : ScheduledKernels {
                         shape.slabs * (shape.dv + shape.block_keys) * kSecondsPerColumn,
         .memory_share = 1,
         .skips_blocks = skips_blocks,
-        .can_split_evenly = shape.splits_evenly()};
+        .can_split_evenly = shape.splits_evenly(),
+        .can_share_prefixes = shape.serves(scores_of(p, shape), Blocks::cascaded)};
   }
 
   static void launch(const Problem& p, int tile, const Schedule& schedule, const Context& context) {
@@ -169,7 +171,7 @@ struct Kernels : ScheduledKernels {
     arguments.gathers = gathers(p, shape);
     if (shape.has_spare_queries()) describe_output(arguments);
     if (scores_of(p, shape) == Scores::biased) describe_bias(arguments);
-    const Kernel kernel = kernel_for(p, tile);
+    const Kernel kernel = kernel_for(p, tile, bool{schedule.prefixes});
     cuda::launch(kernel.function, &arguments,
                  {schedule.workers, kernel.threads, kernel.shared_bytes}, p.device, context);
     finish_schedule(p, schedule, context);

@@ -14,8 +14,9 @@ enum class Scores { plain = 1, biased = 2, general = 4, both = plain | general }
 /// Which arrays are fp8: none, the cache, or the queries too.
 enum class Fp8 { none, cache, all };
 
-/// Whether a kernel takes all blocks of keys or those that `BlockLists` names, as bits.
-enum class Blocks { all = 1, listed = 2, either = all | listed };
+/// Which blocks of keys a tile takes, as bits: all, those that `BlockLists` names, or those on its
+/// side of a shared prefix's end.
+enum class Blocks { all = 1, listed = 2, cascaded = 4, either = all | listed };
 
 struct Shape {
   /// The largest head sizes. TMA fills what a smaller head leaves with zeros.
@@ -37,6 +38,8 @@ struct Shape {
   /// Elsewhere jobs from a counter are 3 to 8% faster.
   [[nodiscard]] constexpr bool splits_evenly() const { return slabs == 1 && fp8 != Fp8::none; }
   [[nodiscard]] constexpr bool serves(Scores kind, Blocks taken) const {
+    if (taken == Blocks::cascaded) return slabs == 1 && fp8 == Fp8::none && kind == Scores::plain;
+
     return (static_cast<int>(scores) & static_cast<int>(kind)) != 0 &&
            (static_cast<int>(blocks) & static_cast<int>(taken)) != 0;
   }

@@ -1,6 +1,7 @@
 // The producer warp that brings a tile's queries in and takes its output away.
 #pragma once
 
+#include "cuda/schedule/tile_walk.cuh"
 #include "cuda/sm90/storage.cuh"
 #include "cuda/tma/coordinates.cuh"
 
@@ -27,6 +28,25 @@ FOVEAL_DEVICE void load_queries(const TmaArguments& args, Storage<C>& shared, co
   }
 }
 
+/// The queries of a group that shares a prefix lie anywhere, so each lane loads one by itself.
+template <class C>
+FOVEAL_DEVICE void gather_queries(const TmaArguments& args, Storage<C>& shared, const Tile& tile,
+                                  Cursor<C::kQueryStages> at) {
+  const Tiling& tiling = args.schedule.tiling;
+  const int heads = tiling.slab_heads.value();
+  const int first = tiling.first_query(tile.first_slab);
+  const int queries = min(tile.sequence.queries - first, tiling.slab_queries);
+  auto& slab = shared.queries[at.stage][0];
+  Barrier& landed = shared.query_rings[0].full[at.stage];
+  shared.query_rings[0].await_empty(at);
+  if (lane_index() == 0) landed.arrive_expecting(queries * heads * slab.kPanels * kPanelRowBytes);
+  for (int query = lane_index(); query < queries; query += kWarpSize) {
+    const Slot slot = query_slot(args.problem, args.schedule, tile, first + query);
+    copy_rows(slab, query * heads, args.q, {slot.outer, slot.token, tile.kv_head * heads}, landed);
+  }
+  __syncwarp();
+}
+
 /// Stores the output that the consumers leave in place of a tile's queries.
 template <class C>
 FOVEAL_DEVICE void store_output(const TmaArguments& args, Storage<C>& shared, const Tile& tile,
@@ -37,7 +57,7 @@ FOVEAL_DEVICE void store_output(const TmaArguments& args, Storage<C>& shared, co
     BoxCoord coord = slab_coord(args, tile, slab);
     const int queries = tile.sequence.queries - tiling.first_query(tile.first_slab + slab);
     shared.query_rings[slab].await_released(at);
-    if (queries >= tiling.slab_queries || !args.problem.q_offsets) {
+    if (queries >= tiling.slab_queries || !args.stores_by_query()) {
       if (elected()) store_rows<C::kDv>(output, 0, args.out, coord);
       continue;
     }
@@ -59,9 +79,17 @@ FOVEAL_DEVICE void move_slabs(const TmaArguments& args, Storage<C>& shared) {
   Cursor<kTileStages> oldest_tile;
   Cursor<C::kQueryStages> next_buffer;
   Cursor<C::kQueryStages> oldest_buffer;
+  constexpr bool kGathers = C::kWalk == Walk::shares_prefixes;
+  for (int first_row = 0; kGathers && first_row < kSlabRows; first_row += 16) {
+    for (auto& slabs : shared.queries) zero_idle_rows(slabs[0], first_row, 0);
+  }
   for (int open = 0;; --open, oldest_buffer.advance()) {
     for (; open < kMostOpen && shared.await_tile(next_tile) > 0; ++open) {
-      load_queries(args, shared, shared.tiles[next_tile.stage], next_buffer);
+      if constexpr (kGathers) {
+        gather_queries(args, shared, shared.tiles[next_tile.stage], next_buffer);
+      } else {
+        load_queries(args, shared, shared.tiles[next_tile.stage], next_buffer);
+      }
       next_tile.advance();
       next_buffer.advance();
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/schedule/key_blocks.cuh"
+#include "cuda/schedule/tile_walk.cuh"
 #include "cuda/sm90/fp8.cuh"
 #include "cuda/sm90/shapes.hpp"
 #include "cuda/sm90/wgmma.cuh"
@@ -29,6 +30,7 @@ struct Config {
   static constexpr int kKeyStages = kShapes[Index].key_stages;
   static constexpr int kQueryStages = kShapes[Index].query_stages;
   static constexpr Walk kWalk = Taken == Blocks::listed          ? Walk::skips_blocks
+                                : Taken == Blocks::cascaded      ? Walk::shares_prefixes
                                 : kShapes[Index].splits_evenly() ? Walk::splits_evenly
                                                                  : Walk::plain;
   static constexpr bool kPingPongs = kSlabs > 1 && kFp8 != Fp8::all;

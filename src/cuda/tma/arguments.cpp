@@ -110,7 +110,7 @@ TmaArguments describe(const Problem& p, const Schedule& schedule, int box_keys) 
   args.schedule = schedule;
   args.box_keys = box_keys;
   args.page_size = Divisor(std::max(p.k.token_count, 1));
-  args.q = slab_map(args, p.q, p.d, schedule.tiling.slab_queries);
+  args.q = slab_map(args, p.q, p.d, schedule.prefixes ? 1 : schedule.tiling.slab_queries);
   args.k = key_map(p.k, p.d);
   args.v = key_map(p.v, p.dv);
   return args;
@@ -119,7 +119,7 @@ TmaArguments describe(const Problem& p, const Schedule& schedule, int box_keys) 
 void describe_output(TmaArguments& args) {
   const Problem& p = args.problem;
   args.out = slab_map(args, p.out, p.dv, args.schedule.tiling.slab_queries);
-  if (p.q_offsets) args.out_by_query = slab_map(args, p.out, p.dv, 1);
+  if (args.stores_by_query()) args.out_by_query = slab_map(args, p.out, p.dv, 1);
 }
 
 void describe_bias(TmaArguments& args) {

@@ -13,7 +13,7 @@ struct TmaArguments {
   CUtensorMap q;
   CUtensorMap k;
   CUtensorMap v;
-  /// The output a slab at a time, and for packed queries also a query at a time.
+  /// The output a slab at a time, and with `stores_by_query` also a query at a time.
   CUtensorMap out;
   CUtensorMap out_by_query;
   CUtensorMap bias;
@@ -25,7 +25,13 @@ struct TmaArguments {
   /// Whether keys and values are fetched a row at a time with cp.async instead.
   bool gathers;
 
+  /// Whether a slab can have room for many more queries than its sequence has.
+  [[nodiscard]] FOVEAL_SHARED bool stores_by_query() const {
+    return problem.q_offsets || schedule.prefixes;
+  }
+
   template <int Channels>
+
   [[nodiscard]] FOVEAL_SHARED int slab_bytes() const {
     const int rows = schedule.tiling.used_slab_rows();
     return rows * ceil_div(Channels, kPanelChannels) * kPanelRowBytes;

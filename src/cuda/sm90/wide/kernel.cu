@@ -38,7 +38,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     prefetch_first_keys(args, kKeys, !args.shares_values);
   // Warp 0 finds the first tile meanwhile.
   if (warp != 0) {
-    prefetch_arguments(args, warp - 1, kThreads / kWarpSize - 1);
     await_cluster();
     await_previous_kernel();
   }

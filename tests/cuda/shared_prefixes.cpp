@@ -1,0 +1,172 @@
+// Sequences whose page tables begin alike: the groups that are found, and the results over them.
+#include <gmock/gmock.h>
+
+#include "conformance/suite.hpp"
+#include "core/operands.hpp"
+#include "core/validate.hpp"
+#include "cuda/schedule/schedule.hpp"
+#include "dispatch/planner.hpp"
+#include "verify/random.hpp"
+
+namespace foveal::verify {
+namespace {
+
+/// Gives `follower` the pages that hold the first `keys` keys of `leader`, as far as both fill
+/// them.
+void share(const Sample& sample, int leader, int follower, int keys) {
+  const Case& c = sample.spec;
+  for (int page = 0; page < std::min({keys, c.keys_of(leader), c.keys_of(follower)}) / c.page;
+       ++page) {
+    std::memcpy(address_of(*sample.call.page_table, {follower, page}),
+                address_of(*sample.call.page_table, {leader, page}), sizeof(int32_t));
+  }
+}
+
+/// A step with its memory.
+struct OwnStep {
+  OwnStep(const Backend& backend, Device device, int batch)
+      : memory(allocate(backend, Step::bytes(batch), device, context)),
+        step({memory.get(), Step::bytes(batch)}) {
+    context.step = &step;
+  }
+
+  Context context;
+  Buffer memory;
+  Step step;
+};
+
+class CudaPrefixes : public Routes {
+ protected:
+  /// The route's first tile with a balanced schedule, which the cost model keeps for large batches.
+  static Results run_balanced(const Sample& sample, const Placement& placed,
+                              const Context& context) {
+    const Problem p = validate(placed(sample.call));
+    const Variant variant{route().variants(p, context).front().tile, 0};
+    const Buffer workspace =
+        allocate(backend(), route().workspace_bytes(p, variant, context), device(), context);
+    route().launch(p, variant, workspace.get(), context);
+    return placed.collect(sample.call);
+  }
+
+  /// Runs the sample with a new step. Then it changes the table, and runs it with the stale one.
+  void check_sharing(const Case& c) {
+    const Sample sample(c);
+    if (!accepts(sample)) return;
+    announce(describe(c));
+    const Placement placed(sample.memory, device());
+    const OwnStep own(backend(), device(), c.batch);
+    Random random(c.seed);
+    for (int round = 0; round < 3; ++round) {
+      // At first all but a few share with one of three leaders. Later some take other pages.
+      for (int follower = round == 0 ? 3 : 0; follower < c.batch; ++follower) {
+        if (random.between(0, 9) >= (round == 0 ? 9 : 3)) continue;
+        const int leader = random.between(0, round == 0 ? 2 : c.batch - 1);
+        if (leader != follower) share(sample, leader, follower, random.between(c.keys / 2, c.keys));
+      }
+      placed.refresh(*sample.call.page_table);
+      expect_right(sample, run_balanced(sample, placed, own.context));
+    }
+  }
+};
+
+TEST_P(CudaPrefixes, GroupsAreFoundInAnyOrderAndAtTheirBestDepth) {
+  const Sample sample({.batch = 9,
+                       .keys = 2100,
+                       .heads = 4,
+                       .cache = Cache::paged,
+                       .k_lengths = {2100, 2100, 2100, 2100, 2100, 2100, 700, 2100, 100}});
+  ASSERT_TRUE(accepts(sample));
+  // All but sequence 5 have a short system prompt, and two conversations go on from it.
+  for (const int follower : {1, 2, 3, 4, 6, 7, 8}) share(sample, 0, follower, 512);
+  share(sample, 0, 2, 1900);
+  share(sample, 0, 7, 1300);
+  share(sample, 1, 3, 1100);
+  share(sample, 1, 4, 1100);
+  const Placement placed(sample.memory, device());
+  const Problem p = validate(placed(sample.call));
+  const cuda::TileShape shape{
+      .slab_rows = 64, .slabs = 1, .block_keys = 128, .workers = 8, .can_share_prefixes = true};
+  const OwnStep own(backend(), device(), p.batch);
+  const Buffer workspace = allocate(backend(), schedule_bytes(p, shape, 0), device(), own.context);
+  const cuda::Schedule schedule = begin_schedule(p, shape, 0, workspace.get(), own.context);
+  ASSERT_TRUE(schedule.prefixes);
+
+  std::vector<cuda::Membership> found(p.batch);
+  backend().copy(found.data(), schedule.prefixes.memberships, std::span(found).size_bytes(),
+                 device(), own.context);
+  using testing::FieldsAre;
+  const auto alone = FieldsAre(0, 0, 0);
+  EXPECT_THAT(found, testing::ElementsAre(FieldsAre(1280, 0, 0), FieldsAre(1024, 1, 0),
+                                          FieldsAre(1280, 0, 1), FieldsAre(1024, 1, 1),
+                                          FieldsAre(1024, 1, 2), alone, alone,
+                                          FieldsAre(1280, 0, 2), alone));
+}
+
+TEST_P(CudaPrefixes, GiveEachSequencesOwnResultEvenUnderAStaleStep) {
+  for (int seed = 0; seed < scaled(16); ++seed) {
+    Random random(seed);
+    constexpr std::array kGroups{1, 4, 5, 8, 32};
+    constexpr std::array kPages{1, 4, 16, 48, 256};
+    constexpr std::array kSizes{64, 128, 72, 256};
+    Case c{.seed = static_cast<uint64_t>(seed),
+           .batch = random.between(4, seed % 8 == 0 ? 200 : 40),
+           .keys = random.between(1100, 2000),
+           .heads = kGroups[seed % kGroups.size()] * (1 + seed % 2),
+           .kv_heads = 1 + seed % 2,
+           .d = kSizes[seed % kSizes.size()],
+           .dtype = seed % 3 == 0 ? DType::f16 : DType::bf16,
+           .packed_q = seed % 4 != 1,
+           .cache = Cache::paged,
+           .page = kPages[random.between(0, kPages.size() - 1)],
+           .causal = seed % 2 == 0,
+           .sinks = seed % 5 == 0};
+    for (int sequence = 0; sequence < c.batch; ++sequence) {
+      c.k_lengths.push_back(random.between(sequence % 7 == 6 ? 0 : c.keys / 2, c.keys));
+      if (c.packed_q) c.q_lengths.push_back(sequence % 11 == 10 ? 0 : 1);
+    }
+    c.max_q = c.packed_q;
+    check_sharing(c);
+  }
+}
+
+TEST_P(CudaPrefixes, MayBeLongerThanOneSum) {
+  check_sharing({.batch = 6, .keys = 70000, .heads = 2, .cache = Cache::paged, .page = 64});
+}
+
+TEST_P(CudaPrefixes, MembersMayShrinkGrowOrLoseTheirToken) {
+  const Sample sample({.batch = 6,
+                       .queries = 3,
+                       .keys = 1500,
+                       .heads = 8,
+                       .kv_heads = 2,
+                       .packed_q = true,
+                       .q_lengths = {1, 1, 1, 1, 1, 1},
+                       .low_max_q = 1,
+                       .cache = Cache::paged,
+                       .causal = true});
+  ASSERT_TRUE(accepts(sample));
+  for (int follower = 1; follower < 6; ++follower) share(sample, 0, follower, 1024);
+  const Placement placed(sample.memory, device());
+  const OwnStep own(backend(), device(), 6);
+  expect_right(sample, run_balanced(sample, placed, own.context));
+
+  constexpr std::array kLengths{300, 1500, 1000, 0, 1100, 1500};
+  constexpr std::array kOffsets{0, 1, 4, 5, 5, 6, 6};
+  fill(*sample.call.kv_lengths, [&](const Index& at) { return kLengths[at[0]]; });
+  fill(*sample.call.q_offsets, [&](const Index& at) { return kOffsets[at[0]]; });
+  for_each_input(sample.call, [&](std::string_view, const Tensor& t) { placed.refresh(t); });
+  expect_right(sample, run_balanced(sample, placed, own.context));
+}
+
+std::vector<Target> sharing_routes() {
+  std::vector<Target> targets = every_route();
+  std::erase_if(targets, [](const Target& t) { return t.route->name != "cuda.sm90.decode"; });
+  return targets;
+}
+
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(CudaPrefixes);
+INSTANTIATE_TEST_SUITE_P(Conformance, CudaPrefixes, testing::ValuesIn(sharing_routes()),
+                         target_name);
+
+}  // namespace
+}  // namespace foveal::verify
