@@ -30,7 +30,7 @@ function(add_sources folder)
   list(TRANSFORM ARGN REPLACE .+ ${root}/src/${folder}/\\0.cpp)
   set(sources ${sources} ${ARGN} PARENT_SCOPE)
 endfunction()
-add_sources(dispatch append attention backends convert devices planner staging step_plans)
+add_sources(dispatch append attention backends convert devices move planner staging step_plans)
 add_sources(verify case draw judge memory placement sample values)
 
 add_executable(foveal_core ${sources} webgpu_pieces.cpp)
