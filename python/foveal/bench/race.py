@@ -1,5 +1,6 @@
 """Checks contenders against float64, and then times the right ones in turns."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,7 +14,7 @@ from foveal.bench.peers import peer_named
 from foveal.bench.results import Measurement
 from foveal.bench.rig import Rig
 from foveal.bench.rigs import open_rig
-from foveal.bench.timing import Call, Timer, take_turns
+from foveal.bench.timing import ENGINE_LAYERS, Call, Timer, take_turns
 from foveal.bench.worker import Progress, first_line
 from foveal.bench.workload import Workload
 
@@ -83,7 +84,8 @@ def race(
         progress(name)
         try:
             entry = contender(case.workload, case.sets)
-            timer = (entry.timer or make_timer)(entry.calls)
+            layers = math.ceil(ENGINE_LAYERS / len(entry.calls)) if case.workload.engine else 1
+            timer = (entry.timer or make_timer)([*entry.calls] * layers)
         except (DeclinedError, UnsupportedError) as refusal:
             results[name] = Measurement("declined", first_line(refusal))
             continue

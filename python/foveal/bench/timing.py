@@ -12,6 +12,9 @@ REST_SECONDS = 0.050
 #: Calls rotate over copies of their inputs that together exceed this, to defeat the caches.
 WORKING_SET_BYTES = 200_000_000
 MAX_INPUT_SETS = 1024
+#: A graph makes its own schedule, so an engine's has a model's layers to share it.
+ENGINE_LAYERS = 32
+
 
 Call = Callable[[], Any]
 
