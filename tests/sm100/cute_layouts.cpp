@@ -94,16 +94,16 @@ void expect_matrix(const Slice& slice, uint64_t encoded) {
   // With one panel nothing steps to a next one, and CuTe leaves that stride at zero.
   UMMA::SmemDescriptor given;
   given.desc_ = encoded;
-  if (Kind == Summed::tokens && size<0>(slice) == kernel::kPanelChannels)
+  if (Kind == Summed::tokens && size<0>(slice) == foveal::cuda::kPanelChannels)
     given.leading_byte_offset_ = 0;
   EXPECT_EQ(given.desc_, wanted.desc_);
 }
 
 template <int Rows, int Panels>
 void expect_matrices() {
-  using Channels = Int<Panels * kernel::kPanelChannels>;
+  using Channels = Int<Panels * foveal::cuda::kPanelChannels>;
   using Depth = Int<kernel::kProductDepth>;
-  constexpr int kPanelBytes = Rows * kernel::kPanelRowBytes;
+  constexpr int kPanelBytes = Rows * foveal::cuda::kPanelRowBytes;
   const auto keys =
       in_shared(tile_to_shape(UMMA::Layout_K_SW128_Atom<half_t>{}, Shape<Int<Rows>, Channels>{}));
   const auto values = in_shared(tile_to_shape(UMMA::Layout_MN_SW128_Atom<half_t>{},
@@ -112,7 +112,7 @@ void expect_matrices() {
   // Both are the panels that TMA writes, and that the gatherers write by hand.
   for (int row = 0; row < Rows; ++row) {
     for (int c = 0; c < Channels{}; ++c) {
-      const uint32_t in_panel = row * kernel::kPanelRowBytes + (c / 8 ^ row) % 8 * 16 + c % 8 * 2;
+      const uint32_t in_panel = row * foveal::cuda::kPanelRowBytes + (c / 8 ^ row) % 8 * 16 + c % 8 * 2;
       ASSERT_EQ(address_of(keys(row, c)), kAddress + c / 64 * kPanelBytes + in_panel);
       ASSERT_EQ(&values(c, row), &keys(row, c));
     }
