@@ -92,7 +92,7 @@ FOVEAL_DEVICE float largest_of_own_block(const Run& run, int row, int first) {
   for (int n = 0; n < 16; ++n)
     largest[n / 4] = Nvfp4Block::larger(largest[n / 4], run(row, first * 4 + n));
   const auto trade = [](float low, float high, int distance) {
-    const bool upper = (lane_index() & distance) != 0;
+    const bool upper = (lane_register() & distance) != 0;
     return Nvfp4Block::larger(upper ? high : low,
                               __shfl_xor_sync(kWholeWarp, upper ? low : high, distance));
   };
@@ -126,7 +126,7 @@ FOVEAL_DEVICE void store_nvfp4(const Run& run, int row, const Rows& out, Target 
   quad_transpose(words);
   if (!to.exists) return;
   store(out.row(to.slot, to.head) + channel / 2 + first_column() * 8, interleave_bytes(words));
-  std::byte* at = out.scale_at(to.slot, to.head, channel / kNvfp4Channels + lane_index() % 4);
+  std::byte* at = out.scale_at(to.slot, to.head, channel / kNvfp4Channels + lane_register() % 4);
   store(at, scales[0]);
   store(at + (out.swizzled_columns == 0 ? 4 * out.scales.strides[3] : kSwizzledTileBytes),
         scales[1]);

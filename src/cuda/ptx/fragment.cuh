@@ -44,11 +44,12 @@ struct Fragment {
 };
 
 /// The column of a lane's element `n` is `first_column() + column_step(n)`.
-FOVEAL_DEVICE int first_column() { return lane_index() % 4 * 2; }
+
+FOVEAL_DEVICE int first_column() { return lane_register() % 4 * 2; }
 FOVEAL_DEVICE constexpr int column_step(int n) { return n / 2 * 8 + n % 2; }
 
 /// Which of the warp's 16 rows the lane's row 0 or 1 is.
-FOVEAL_DEVICE int row_in_warp(int row) { return lane_index() / 4 + row * 8; }
+FOVEAL_DEVICE int row_in_warp(int row) { return lane_register() / 4 + row * 8; }
 
 /// The same matrix in 16 bits, as the left operand of a product: four registers per 16 columns.
 template <class T, int Columns>
@@ -82,7 +83,7 @@ FOVEAL_DEVICE float quad_sum(float x) {
 /// apart, into 8 adjacent columns, and back.
 FOVEAL_DEVICE void quad_transpose(uint32_t (&words)[4]) {
   const auto trade = [](uint32_t& low, uint32_t& high, int distance) {
-    const bool upper = (lane_index() & distance) != 0;
+    const bool upper = (lane_register() & distance) != 0;
     const uint32_t received = __shfl_xor_sync(kWholeWarp, upper ? low : high, distance);
     low = upper ? received : low;
     high = upper ? high : received;

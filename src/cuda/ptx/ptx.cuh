@@ -26,11 +26,19 @@ FOVEAL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x) % kWarpSiz
 FOVEAL_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
 /// `lane_index`, read where it stands. What follows from it is then not worked out before a loop,
-/// only to be spilled around it.
-FOVEAL_DEVICE uint32_t lane_register() {
-  uint32_t lane;
+/// only to be spilled around it. That pays in Hopper's warp-specialized kernels, which have no
+/// register to spare. The portable ones are up to 3% faster with the hoisting.
+
+FOVEAL_DEVICE int lane_register() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  int lane;
+
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < kWarpSize);
   return lane;
+#else
+  return lane_index();
+#endif
 }
 
 FOVEAL_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x) / kWarpSize); }

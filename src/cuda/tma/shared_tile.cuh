@@ -108,7 +108,7 @@ FOVEAL_DEVICE void zero_idle_rows(SharedTile<kSlabRows, Channels>& slab, int fir
 template <class T, class Target, int Channels>
 FOVEAL_DEVICE void write_rows(Target& to, int first_row, const Fragment<Channels>& from,
                               const float (&factors)[2]) {
-  const uint32_t lane = lane_register();
+  const auto lane = static_cast<uint32_t>(lane_register());
   FOVEAL_UNROLL
   for (int channel = 0; channel < Channels; channel += 16) {
     uint32_t pairs[4];

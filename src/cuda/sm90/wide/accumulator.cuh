@@ -59,15 +59,15 @@ class Accumulator {
   }
 
   FOVEAL_DEVICE void finish(const Tile& tile, const RowStats (&totals)[2]) {
+    // The shuffles keep the addresses from being worked out early and spilled around the loop.
+    const Share own{uniform(share().first_row), uniform(half_), kHalves};
     if constexpr (Transforms) {
-      // The shuffles keep the addresses from being worked out early and spilled around the loop.
-      const Share own{uniform(share().first_row), uniform(half_), kHalves};
       end_tile(output_, totals, p_, args_.schedule, tile, own,
                [&](const Row(&rows)[2], const float(&factors)[2]) {
                  store_transformed<T>(output_, p_, tile, rows, factors, own.part * kHalfChannels);
                });
     } else {
-      finish_rows<T>(output_, totals, p_, args_.schedule, tile, share());
+      finish_rows<T>(output_, totals, p_, args_.schedule, tile, own);
     }
   }
 
