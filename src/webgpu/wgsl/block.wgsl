@@ -55,6 +55,8 @@ fn begin_tile(t: Tile, thread: u32) {
   group = (thread & 1u) | (thread / (2u * LANES) * 2u);
   lane = (thread >> 1u) % LANES;
   for (var r = thread; r < ROWS; r += THREADS) { rows[r] = row_of(t, r); }
+  // wgpu-native does not zero workgroup memory, and a leftover vote would redo every tile.
+  if (thread == 0u) { atomicStore(&vote.cast_by_any, 0u); }
   reset_maxes();
 }
 
