@@ -202,7 +202,7 @@ TEST_P(Routes, QuantizedOutput) {
       c.extra = c.indices = c.rotary = std::nullopt;
       if (c.dv == 256) c.rotary = 32;
     }
-        const bool is_swizzled = seed % 3 == 1;
+    const bool is_swizzled = seed % 3 == 1;
     if (is_swizzled) c.out_layout = Layout::contiguous;
     Sample sample(c);
 

@@ -20,8 +20,8 @@ FOVEAL_DEVICE int count(int sequences, Predicate holds) {
 
 /// A node in the tree of prefixes: the page that holds the key before `depth`.
 struct Node {
-  int depth = 0;
-  int page = 0;
+    int depth;
+  int page;
 
   FOVEAL_DEVICE bool is(Node other) const { return depth == other.depth && page == other.page; }
 };
@@ -31,10 +31,10 @@ struct Node {
 /// again. All threads call this together.
 FOVEAL_DEVICE Node best_node(const Problem& p, const Tiling& tiling, int keys, Node* nodes) {
   const int own = static_cast<int>(threadIdx.x);
-  Node best;
+  Node best{};
   int most_saved = 0;
   for (int64_t depth = kLeastPrefixKeys; depth <= p.max_keys; depth *= 2) {
-    Node node;
+        Node node{};
     if (depth <= keys) {
       node.depth = static_cast<int>(depth);
       node.page = p.page_table.integer(own, (node.depth - 1) / p.k.token_count);
