@@ -112,7 +112,8 @@ void expect_matrices() {
   // Both are the panels that TMA writes, and that the gatherers write by hand.
   for (int row = 0; row < Rows; ++row) {
     for (int c = 0; c < Channels{}; ++c) {
-      const uint32_t in_panel = row * foveal::cuda::kPanelRowBytes + (c / 8 ^ row) % 8 * 16 + c % 8 * 2;
+      const uint32_t in_panel =
+          row * foveal::cuda::kPanelRowBytes + (c / 8 ^ row) % 8 * 16 + c % 8 * 2;
       ASSERT_EQ(address_of(keys(row, c)), kAddress + c / 64 * kPanelBytes + in_panel);
       ASSERT_EQ(&values(c, row), &keys(row, c));
     }

@@ -40,7 +40,7 @@ def enter_foveal(w: Workload, sets: Sequence[Operands], route: str | None = None
         settings["out_format"] = w.out_format
     chosen = chosen_route(sets[0], **settings)
     if w.engine:
-        settings["step"] = foveal.Step()  
+        settings["step"] = foveal.Step()
     calls = [partial(foveal.attention, s.q, s.k, s.v, **s.options, **settings) for s in sets]
     return Entry(calls, route=chosen)
 

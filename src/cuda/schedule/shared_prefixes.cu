@@ -20,7 +20,7 @@ FOVEAL_DEVICE int count(int sequences, Predicate holds) {
 
 /// A node in the tree of prefixes: the page that holds the key before `depth`.
 struct Node {
-    int depth;
+  int depth;
   int page;
 
   FOVEAL_DEVICE bool is(Node other) const { return depth == other.depth && page == other.page; }
@@ -34,7 +34,7 @@ FOVEAL_DEVICE Node best_node(const Problem& p, const Tiling& tiling, int keys, N
   Node best{};
   int most_saved = 0;
   for (int64_t depth = kLeastPrefixKeys; depth <= p.max_keys; depth *= 2) {
-        Node node{};
+    Node node{};
     if (depth <= keys) {
       node.depth = static_cast<int>(depth);
       node.page = p.page_table.integer(own, (node.depth - 1) / p.k.token_count);
