@@ -44,7 +44,6 @@ struct Fragment {
 };
 
 /// The column of a lane's element `n` is `first_column() + column_step(n)`.
-
 FOVEAL_DEVICE int first_column() { return lane_register() % 4 * 2; }
 FOVEAL_DEVICE constexpr int column_step(int n) { return n / 2 * 8 + n % 2; }
 

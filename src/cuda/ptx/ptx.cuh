@@ -28,7 +28,6 @@ FOVEAL_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0);
 /// `lane_index`, read where it stands. What follows from it is then not worked out before a loop,
 /// only to be spilled around it. That pays in Hopper's warp-specialized kernels, which have no
 /// register to spare. The portable ones are up to 3% faster with the hoisting.
-
 FOVEAL_DEVICE int lane_register() {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   int lane;
