@@ -6,6 +6,7 @@ target_sources(foveal_objects PRIVATE
   features.cpp
   footprint.cpp
   output_pass.cpp
+  overlap_search.cpp
   settings.cpp
   step.cpp
   timer.cpp

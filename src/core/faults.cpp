@@ -109,11 +109,12 @@ std::string_view cause_of(FaultKind kind) {
     case append_rotary:
       return "rotary had no row for the position of a new key or query";
     case append_repeated_page:
-      return "page_table named a page twice that new keys went into";
+      return "page_table put new keys where other keys of the call are (copy a shared page before "
+             "it is written)";
     case append_slot:
       return "slots had a value that is neither -1 nor a slot of the cache";
     case append_repeated_slot:
-      return "slots repeated an earlier token's slot";
+      return "slots repeated another token's slot";
     case append_position:
       return "positions named a row that rotary does not have";
     case append_q_position:
@@ -129,7 +130,7 @@ std::string_view cause_of(FaultKind kind) {
     case move_destination:
       return "destinations had a value that is neither -1 nor in the cache";
     case move_repeated_destination:
-      return "destinations repeated an earlier value";
+      return "destinations repeated another entry's value";
     case none:
       break;
   }

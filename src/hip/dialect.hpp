@@ -71,5 +71,9 @@ enum memory_order { memory_order_relaxed };
 FOVEAL_INLINE void atomic_fetch_max_explicit(atomic_uint* at, uint x, memory_order) {
   __hip_atomic_fetch_max(at, x, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
+/// Only for threadgroup memory.
+FOVEAL_INLINE uint atomic_exchange_explicit(atomic_uint* at, uint x, memory_order) {
+  return __hip_atomic_exchange(at, x, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
 
 }  // namespace kernels

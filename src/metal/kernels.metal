@@ -17,6 +17,7 @@
 
 // All that the shared kernels take from the standard library. hip/dialect.hpp has the same list.
 namespace kernels {
+using metal::atomic_exchange_explicit;
 using metal::atomic_fetch_max_explicit;
 using metal::atomic_uint;
 using metal::exp2;

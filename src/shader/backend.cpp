@@ -2,6 +2,7 @@
 
 #include "core/buffer.hpp"
 #include "core/fail.hpp"
+#include "core/overlap_search.hpp"
 #include "core/sum_problem.hpp"
 #include "shader/launch.hpp"
 
@@ -94,6 +95,7 @@ void Backend::append(const AppendProblem& p, const Context& context) const {
   const int64_t cache_rows = 2 * row_count(p.k.from, p.heads);
   const Grid grid = grid_for_rows(std::max<int64_t>(cache_rows + row_count(p.q.from, p.q_heads), 1),
                                   std::max(p.k.channels, p.v.channels));
+  const OverlapGrid search = overlap_grid(p);
   const kernels::Append a{
       0,
       p.batch,
@@ -103,6 +105,8 @@ void Backend::append(const AppendProblem& p, const Context& context) const {
       p.listed_tokens(),
       static_cast<int>(cache_rows),
       grid.groups,
+      search.chunk_size,
+      search.slices,
       {transfer(launcher, p.k), transfer(launcher, p.v), transfer(launcher, p.q)},
       launcher.array(p.kv_lengths),
       launcher.array(p.q_offsets),
@@ -113,7 +117,9 @@ void Backend::append(const AppendProblem& p, const Context& context) const {
       launcher.array(p.new_lengths, Access::write),
       {launcher.array(r.cos), launcher.array(r.sin), r.pairs, r.positions, r.interleaved},
       launcher.fault_word()};
-  launcher.launch("append_rows", a, grid);
+  launcher.launch("append_rows", a,
+                  {grid.groups + search.blocks, grid.threads,
+                   std::max(grid.shared_bytes, round_up(search.table_bytes(), 16))});
 }
 
 void Backend::sum(const SumProblem& p, const Context& context) const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/overlap_search.hpp"
 #include "webgpu/gpu.hpp"
 #include "webgpu/pass.hpp"
 
@@ -14,7 +15,10 @@ constexpr int kMostSlices = 64;
 Kernel search_kernel(bool appends) {
   using enum FaultKind;
   Kernel kernel{"faults",
-                {{"THREADS", kThreads}, {"APPENDS", appends}, {"KIND_BITS", kFaultKindBits}}};
+                {{"THREADS", kThreads},
+                 {"APPENDS", appends},
+                 {"CHUNK", OverlapGrid::kLargestChunk},
+                 {"KIND_BITS", kFaultKindBits}}};
   for (const auto& [name, kind] : {std::pair{"Q_OFFSETS", q_offsets},
                                    {"KV_OFFSETS", kv_offsets},
                                    {"QUERIES_PAST_MASK", queries_past_mask},
@@ -78,25 +82,25 @@ FaultSearch::FaultSearch(const Problem& p) : device_(p.device) {
 }
 
 FaultSearch::FaultSearch(const AppendProblem& p) : device_(p.device) {
-  Box whole;
-  whole.sequences = {0, p.batch};
-  launches_ = cut_to_bindings(p.device, whole, {&Box::sequences}, [&](const Box& box) {
-    const Range sequences = box.sequences;
-    const Range entries{0, ceil_div(p.capacity, p.k.to.token_count)};
-    Launch launch(search_kernel(true), sequences.size());
-    launch.set("slices", 1U);
-    launch.set("first_sequence", sequences.lo);
-    launch.set("batch", p.batch);
-    launch.set("capacity", p.capacity);
-    launch.set("positions", p.rotation.cos ? p.rotation.positions : p.capacity);
-    launch.set("query_tokens", p.k.from.token_count);
-    launch.set("key_tokens", p.k.to.token_count);
-    launch.set("page_count", p.k.to.outer_count);
-    launch.set("q_offsets", {p.q_offsets, {Range{sequences.lo, sequences.hi + 1}}});
-    launch.set("kv_lengths", {p.kv_lengths, {sequences}});
-    launch.set("page_table", {p.page_table, {sequences, entries}});
-    return launch;
-  });
+  // Any two sequences may share a page, so the index arrays are bound whole, as for the writes.
+  const OverlapGrid search = overlap_grid(p);
+  const Range sequences{0, p.batch};
+  const Range entries{0, ceil_div(p.capacity, p.k.to.token_count)};
+  Launch& launch = launches_.emplace_back(search_kernel(true), p.batch + search.blocks);
+  launch.set("slices", 1U);
+  launch.set("first_sequence", 0);
+  launch.set("search_slices", search.slices);
+  launch.set("batch", p.batch);
+  launch.set("capacity", p.capacity);
+  launch.set("positions", p.rotation.cos ? p.rotation.positions : p.capacity);
+  launch.set("new_tokens", p.k.from.outer_count * p.k.from.token_count);
+  launch.set("query_tokens", p.k.from.token_count);
+  launch.set("key_tokens", p.k.to.token_count);
+  launch.set("page_count", p.k.to.outer_count);
+  launch.set("q_offsets", {p.q_offsets, {Range{0, p.batch + 1}}});
+  launch.set("kv_lengths", {p.kv_lengths, {sequences}});
+  launch.set("page_table", {p.page_table, {sequences, entries}});
+  launch.reports_fault = true;
 }
 
 void FaultSearch::submit_after(std::vector<Launch> work) {

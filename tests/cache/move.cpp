@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "cache/support.hpp"
 #include "core/argument.hpp"
 
@@ -128,6 +130,26 @@ TEST_P(Moves, BadEntriesAreComplainedOfAndLeftOut) {
     EXPECT_THAT(complaint({0, 1}, {2, limit}), HasSubstr("destinations"));
     EXPECT_THAT(complaint({0, 1}, {INT32_MIN, 2}), HasSubstr("destinations"));
     EXPECT_THAT(complaint({0, 1}, {2, 2}), HasSubstr("destinations"));
+  }
+}
+
+TEST_P(Moves, RepeatedDestinationIsFoundAtAnyDistance) {
+  constexpr int kEntries = 1100;
+  for (const Function function : {copy_pages, move_tokens}) {
+    const auto complaint = [&](int first, int second) {
+      std::vector<int> to(kEntries);
+      std::iota(to.begin(), to.end(), 0);
+      to[second] = to[first];
+      Memory memory;
+      const Move call{{memory.output(f16, {kEntries, 2, 1, 8})},
+                      {},
+                      memory.integers(std::vector<int>(kEntries)),
+                      memory.integers(to)};
+      return complaint_of([&] { move_there(Placement(memory, device()), function, call); });
+    };
+    EXPECT_EQ(complaint(0, 0), "");
+    EXPECT_THAT(complaint(0, kEntries - 1), HasSubstr("destinations"));
+    EXPECT_THAT(complaint(255, 256), HasSubstr("destinations"));
   }
 }
 

@@ -184,15 +184,6 @@ TEST_P(Backends, FaultInAppendIsRaisedOnce) {
   expect_fault("rotary", 7, [](const AppendSample& /*s*/) {});
 }
 
-TEST_P(Backends, FaultNamesAPageThatASequenceHasTwice) {
-  const AppendSample sample;
-  set(sample.table, {1, 0}, 2);
-  const Placement placed(sample.memory, device());
-  expect_raised_once(
-      device(), "twice", [&] { append(sample.on(placed)); },
-      [&] { std::ignore = placed.collect(sample.cache); });
-}
-
 TEST_P(Backends, FaultIsNotRaisedForAnAppendThatJustFits) {
   const AppendSample sample;
   const Placement placed(sample.memory, device());

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "core/numbers.hpp"
 #include "shader/amd_layouts.hpp"
@@ -16,6 +17,7 @@
   FOVEAL_MODULE_EXPORT void name(const Arguments& arguments)
 #define foveal_shared_memory foveal::model::current.shared
 #define __hip_atomic_fetch_max(at, x, order, scope) (*(at) = std::max(*(at), x))
+#define __hip_atomic_exchange(at, x, order, scope) std::exchange(*(at), x)
 
 namespace foveal::model {
 

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <type_traits>
+#include <utility>
 
 #include "core/numbers.hpp"
 #include "shader/module.hpp"
@@ -63,6 +64,9 @@ using atomic_uint = uint;
 enum memory_order { memory_order_relaxed };
 inline void atomic_fetch_max_explicit(atomic_uint* at, uint x, memory_order) {
   *at = std::max(*at, x);
+}
+inline uint atomic_exchange_explicit(atomic_uint* at, uint x, memory_order) {
+  return std::exchange(*at, x);
 }
 
 /// The lane that holds each pair of columns of each row, as MLX's kernels and metal-flash-attention

@@ -2,6 +2,7 @@
 // keep their dtype, and is what a decoding step waits for: a thread loads its channels and its
 // position, then its angles and its page, and stores.
 #include "cuda/ops/operations.hpp"
+#include "cuda/ops/overlap_search.cuh"
 #include "cuda/ops/staged_row.cuh"
 #include "cuda/runtime/faults.hpp"
 #include "cuda/schedule/faults.cuh"
@@ -13,8 +14,10 @@ enum class Operand { key, value, query };
 
 struct AppendArguments : AppendProblem {
   FaultCode* fault_flag;
-  /// For `direct_append_kernel`, the first block of each job. Those before `keys` check and count.
+  OverlapGrid search;
+  /// For `direct_append_kernel`, the first block of each job. Those before them check and count.
   struct {
+    int search;
     int keys;
     int values;
     int queries;
@@ -27,13 +30,17 @@ FOVEAL_DEVICE void check_and_count(const AppendArguments& p, int warp, int warps
     if (p.new_lengths && searcher.index == 0) write_new_length(p, index);
     return find_append_fault(p, index, searcher);
   });
-  if (!p.slots && !p.positions && !p.q_positions) return;
-  search_sequences(p.listed_tokens(), warp, warps, p.fault_flag, [&](int index, Searcher searcher) {
-    const Fault fault = find_token_fault(p, index);
-    if (fault || !p.slots) return fault;
-    return find_repeated_target(FaultKind::append_repeated_slot, index, searcher,
-                                [&](int n) { return given_slot(p, n); });
-  });
+  for (int index = warp * kWarpSize + lane_index(); index < p.listed_tokens();
+       index += warps * kWarpSize) {
+    report(find_token_fault(p, index), p.fault_flag);
+  }
+}
+
+FOVEAL_DEVICE void search_for_overlaps(const AppendArguments& p, int block, std::byte* memory) {
+  const OverlapSearch search{p.search, block, memory, p.fault_flag};
+  if (!p.slots) return search.find_shared_slot(p);
+  search.find_repeated_target(FaultKind::append_repeated_slot, p.listed_tokens(),
+                              [&](int token) { return given_slot(p, token); });
 }
 
 FOVEAL_DEVICE void append_row(const AppendArguments& p, Operand operand, Slot source, int head) {
@@ -63,13 +70,22 @@ FOVEAL_SHARED const Rows& all_tokens(const AppendProblem& p) {
 __global__ void __launch_bounds__(kRowThreads)
     append_kernel(const __grid_constant__ AppendArguments p) {
   await_previous_kernel();
+  // The last blocks search, and the warps just before them check: in a small call they have no row.
+  const int first_searcher = static_cast<int>(gridDim.x) - p.search.blocks;
+  if (const int block = static_cast<int>(blockIdx.x) - first_searcher; block >= 0) {
+    static_assert(OverlapGrid::kLargestChunk * OverlapGrid::kBytesPerWrite <=
+                  kRowWarps * kMaxHeadSize * sizeof(float));
+    search_for_overlaps(p, block, reinterpret_cast<std::byte*>(staged_rows()));
+    __syncthreads();
+  } else {
+    const int warps = first_searcher * kRowWarps;
+    check_and_count(p, warps - 1 - row_warp(), warps);
+  }
   for_each_row(all_tokens(p), 2 * p.heads + p.q_heads, [&](Slot source, int index) {
     const int operand = index < p.heads ? 0 : index < 2 * p.heads ? 1 : 2;
     if (source.token >= (operand == 2 ? p.q.from.token_count : p.k.from.token_count)) return;
     append_row(p, static_cast<Operand>(operand), source, index - operand * p.heads);
   });
-  // From the other end, where a small call has warps without a row.
-  check_and_count(p, row_warps() - 1 - row_warp(), row_warps());
 }
 
 /// A thread has two runs of channels, and so one run of pairs.
@@ -190,9 +206,12 @@ __global__ void __launch_bounds__(kRowThreads)
     append_runs<T, Table, Operand::value>(p, p.v, p.heads, block - p.first_block.values);
   } else if (block >= p.first_block.keys) {
     append_runs<T, Table, Operand::key>(p, p.k, p.heads, block - p.first_block.keys);
+  } else if (block >= p.first_block.search) {
+    await_previous_kernel();
+    search_for_overlaps(p, block - p.first_block.search, table_memory());
   } else {
     await_previous_kernel();
-    check_and_count(p, row_warp(), p.first_block.keys * kRowWarps);
+    check_and_count(p, row_warp(), p.first_block.search * kRowWarps);
   }
 }
 
@@ -234,25 +253,29 @@ auto direct_kernel_for(DType table) {
 
 void append(const AppendProblem& p, const Context& context) {
   const DeviceScope scope(p.device);
-  AppendArguments arguments{p, fault_flag(p.device), {}};
-  const int checked = std::max(p.batch, p.listed_tokens());
+  AppendArguments arguments{p, fault_flag(p.device), overlap_grid(p), {}};
+  const int checked = std::max(p.batch, ceil_div(p.listed_tokens(), kWarpSize));
   if (!suits_direct_kernel(p)) {
     const int64_t rows = row_count(all_tokens(p), 2 * p.heads + p.q_heads);
-    return launch(append_kernel, arguments, grid_for_rows(rows + checked, p.device), p.device,
-                  context);
+    Grid grid = grid_for_rows(rows + checked, p.device);
+    grid.blocks += arguments.search.blocks;
+    return launch(append_kernel, arguments, grid, p.device, context);
   }
   const auto blocks_for = [](const Transfer& rows, int heads) {
     return static_cast<int>(ceil_div<int64_t>(direct_threads(rows, heads), kRowThreads));
   };
   auto& first = arguments.first_block;
   // A long sequence's pages are searched by many warps.
-  first.keys = grid_for_rows(checked + slot_count(p.k.from) / 256, p.device).blocks;
+  first.search = grid_for_rows(checked + slot_count(p.k.from) / 256, p.device).blocks;
+  first.keys = first.search + arguments.search.blocks;
   first.values = first.keys + blocks_for(p.k, p.heads);
   first.queries = first.values + blocks_for(p.v, p.heads);
+  const Grid grid{first.queries + blocks_for(p.q, p.q_heads), kRowThreads,
+                  arguments.search.table_bytes()};
   const DType table = p.rotation.cos.dtype;
   launch(p.k.from.dtype == DType::f16 ? direct_kernel_for<DType::f16>(table)
                                       : direct_kernel_for<DType::bf16>(table),
-         arguments, {first.queries + blocks_for(p.q, p.q_heads), kRowThreads}, p.device, context);
+         arguments, grid, p.device, context);
 }
 
 }  // namespace foveal::cuda

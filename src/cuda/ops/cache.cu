@@ -1,6 +1,7 @@
 // Quantizing and dequantizing, and copies within a cache.
 #include "core/move_problem.hpp"
 #include "cuda/ops/operations.hpp"
+#include "cuda/ops/overlap_search.cuh"
 #include "cuda/ops/staged_row.cuh"
 #include "cuda/runtime/faults.hpp"
 #include "cuda/schedule/faults.cuh"
@@ -57,6 +58,8 @@ __global__ void __launch_bounds__(kRowThreads)
 
 struct MoveArguments : MoveProblem {
   MovePass pass;
+  /// It runs in the last blocks of the first pass.
+  OverlapGrid search;
   FaultCode* fault_flag;
 };
 
@@ -67,12 +70,15 @@ __global__ void __launch_bounds__(kRowThreads)
     move_row(p, p.pass, row, {lane_index(), kWarpSize});
   }
   if (p.pass != MovePass::save) return;
-  search_sequences(p.entries, row_warp(), row_warps(), p.fault_flag,
-                   [&](int entry, Searcher searcher) {
-                     if (const Fault fault = find_move_fault(p, entry)) return fault;
-                     return find_repeated_target(FaultKind::move_repeated_destination, entry,
-                                                 searcher, [&](int n) { return p.target(n); });
-                   });
+  for (int entry = row_warp() * kWarpSize + lane_index(); entry < p.entries;
+       entry += row_warps() * kWarpSize) {
+    report(find_move_fault(p, entry), p.fault_flag);
+  }
+  const auto block = static_cast<int>(gridDim.x - 1 - blockIdx.x);
+  if (block >= p.search.blocks) return;
+  const OverlapSearch search{p.search, block, table_memory(), p.fault_flag};
+  search.find_repeated_target(FaultKind::move_repeated_destination, p.entries,
+                              [&](int entry) { return p.target(entry); });
 }
 
 }  // namespace
@@ -93,8 +99,11 @@ void convert(const ConvertProblem& p, const Context& context) {
 void move(const MoveProblem& p, const Context& context) {
   const DeviceScope scope(p.device);
   for (const MovePass pass : {MovePass::save, MovePass::place}) {
-    launch(move_kernel, {p, pass, fault_flag(p.device)}, grid_for_rows(p.row_count(), p.device),
-           p.device, context);
+    const OverlapGrid search =
+        pass == MovePass::save ? overlap_grid(p.entries, 1, p.entries) : OverlapGrid{};
+    const Grid grid{grid_for_rows(p.row_count(), p.device).blocks + search.blocks, kRowThreads,
+                    search.table_bytes()};
+    launch(move_kernel, {p, pass, search, fault_flag(p.device)}, grid, p.device, context);
   }
 }
 

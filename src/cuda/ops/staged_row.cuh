@@ -7,11 +7,16 @@
 
 namespace foveal::cuda {
 
+/// Shared memory with a row for each warp of the block.
+FOVEAL_DEVICE float* staged_rows() {
+  __shared__ __align__(16) float rows[kRowWarps * kMaxHeadSize];
+  return rows;
+}
+
 /// Fills the warp's row in shared memory with `read(channel)`.
 template <class Read>
 FOVEAL_DEVICE float* stage_row(int channels, Read read) {
-  __shared__ float rows[kRowWarps][kMaxHeadSize];
-  float* row = rows[warp_index()];
+  float* row = staged_rows() + warp_index() * kMaxHeadSize;
   __syncwarp();
   for_each_channel(channels, [&](int channel) { row[channel] = read(channel); });
   __syncwarp();

@@ -220,6 +220,9 @@ struct Append {
   /// The grid has the rows of the keys and values, and then those of the queries.
   int32_t cache_groups;
   int32_t groups;
+  /// The threadgroups after those are an `OverlapGrid`.
+  int32_t search_chunk;
+  int32_t search_slices;
   Transfer operands[3];  ///< Keys, values and queries.
   Array kv_lengths;
   Array q_offsets;

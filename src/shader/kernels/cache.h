@@ -3,6 +3,7 @@
 
 #include "shader/kernels/encode.h"
 #include "shader/kernels/faults.h"
+#include "shader/kernels/overlap_search.h"
 
 namespace kernels {
 
@@ -132,41 +133,6 @@ FOVEAL_INLINE void fit_scales(const constant Convert& p, Thread t) {
   store(scale, is_global ? nvfp4_global_scale(largest) : fp8_scale(largest));
 }
 
-/// Where a new token stands by `kv_lengths`. Padding stands at -1.
-struct TokenPlace {
-  int sequence;
-  int64_t position;
-};
-
-FOVEAL_INLINE TokenPlace place_of(const constant Append& p, Slot source) {
-  if (p.slots.data != nullptr || is_padding_token(p, source)) return {0, -1};
-  int sequence = source.outer;
-  int64_t index = source.token;
-  if (p.q_offsets.data != nullptr) {
-    for (int step = 1 << 29; step > 0; step /= 2) {
-      const int next = sequence + step;
-      if (next < p.batch && integer(p.q_offsets, next) <= source.token) sequence = next;
-    }
-    index -= integer(p.q_offsets, sequence);
-  }
-  const int held = integer(p.kv_lengths, sequence);
-  // With a bad offset or length the token could land on one that is in use.
-  if (index < 0 || held < 0) return {0, -1};
-  return {sequence, index + held};
-}
-
-/// Its `outer` is -1 for padding, and for a bad slot or page: clamping that would overwrite another
-/// sequence's keys.
-FOVEAL_INLINE Slot destination_of(const constant Append& p, Slot source, TokenPlace place) {
-  const constant Rows& cache = p.operands[0].to;
-  const int64_t wanted = p.slots.data != nullptr ? token_integer(p.slots, source) : place.position;
-  if (wanted < 0 || wanted >= p.capacity) return {-1, 0};
-  if (p.slots.data != nullptr) return slot_numbered(cache, int(wanted));
-  if (p.page_table.data == nullptr) return {place.sequence, int(wanted)};
-  const int page = integer(p.page_table, place.sequence, int(wanted) / cache.token_count);
-  return {is_outside(page, 0, cache.outer_count - 1) ? -1 : page, int(wanted) % cache.token_count};
-}
-
 /// `given` is `p.positions` or `p.q_positions`.
 FOVEAL_INLINE void turn_row(const constant Append& p, const constant Array& given, Slot source,
                             TokenPlace place, StagedRow x, Thread t) {
@@ -185,19 +151,16 @@ FOVEAL_INLINE void check_and_count(const constant Append& p, Thread t) {
   for (int sequence = t.group; sequence < p.batch; sequence += p.groups) {
     report(p.fault_word, find_fault(p, sequence, t), sequence);
     if (p.new_lengths.data == nullptr || t.index != 0) continue;
-    uint added = p.operands[0].from.token_count;
-    if (p.q_offsets.data != nullptr) {
-      added = uint(integer(p.q_offsets, sequence + 1)) - uint(integer(p.q_offsets, sequence));
-    }
-    store(at(p.new_lengths, sequence), uint(integer(p.kv_lengths, sequence)) + added);
+    store(at(p.new_lengths, sequence), new_length(p, sequence));
   }
-  for (int token = t.group; token < p.listed_tokens; token += p.groups) {
-    report(p.fault_word, find_token_fault(p, token, t), token);
+  for (int token = t.group; t.index == 0 && token < p.listed_tokens; token += p.groups) {
+    report(p.fault_word, find_token_fault(p, token), token);
   }
 }
 
-/// Each token has a row for each head of its key, and then of its value. The queries come last.
+/// Each token has a row for each head of its key, and then of its value. The queries follow.
 FOVEAL_INLINE void append(const constant Append& p, Thread t) {
+  if (t.group >= p.groups) return search_for_overlaps(p, t.group - p.groups, t);
   check_and_count(p, t);
   const bool is_query = t.group >= p.cache_groups;
   const constant Rows& queries = p.operands[2].from;

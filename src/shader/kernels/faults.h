@@ -1,13 +1,9 @@
 // The search of core/faults.hpp for values in index arrays that the contract forbids.
 #pragma once
 
-#include "shader/kernels/tile.h"
+#include "shader/kernels/places.h"
 
 namespace kernels {
-
-FOVEAL_CONSTANT int kMostComparedEntries = 256;
-
-FOVEAL_INLINE bool is_outside(int x, int least, int most) { return x < least || x > most; }
 
 /// `word` is in memory that the host reads. Racing reports replace each other whole.
 FOVEAL_INLINE void report(Address word, Fault fault, int sequence) {
@@ -36,22 +32,6 @@ FOVEAL_INLINE bool has_bad_page(const constant Array& table, const constant Rows
     is_bad |= is_outside(integer(table, sequence, n), 0, pool.outer_count - 1);
   }
   return is_bad;
-}
-
-/// Whether the first or the last page that `keys` go to is listed again among the latest entries.
-FOVEAL_INLINE bool has_repeated_page(const constant Array& table, const constant Rows& pool,
-                                     int sequence, KeyRange keys, Thread t) {
-  if (table.data == nullptr || keys.lo >= keys.hi) return false;
-  const int first = keys.lo / pool.token_count;
-  const int last = (keys.hi - 1) / pool.token_count;
-  const int first_page = integer(table, sequence, first);
-  const int last_page = integer(table, sequence, last);
-  bool repeats = false;
-  for (int n = max(last + 1 - kMostComparedEntries, 0) + t.index; n <= last; n += t.count) {
-    const int page = integer(table, sequence, n);
-    repeats |= (page == first_page && n != first) || (page == last_page && n != last);
-  }
-  return repeats;
 }
 
 FOVEAL_INLINE bool has_bad_index(const constant Segment& segment, Slot query, int keys, Thread t) {
@@ -120,25 +100,9 @@ FOVEAL_INLINE Fault find_fault(const constant Append& p, int sequence, Thread t)
   if (turned > 0 && p.rotation.pairs > 0 && turned > p.rotation.positions - held) {
     return Fault::append_rotary;
   }
-  const constant Rows& pool = p.operands[0].to;
-  const KeyRange keys = {held, held + added};
-  if (has_bad_page(p.page_table, pool, sequence, keys, t)) return Fault::append_page;
-  return has_repeated_page(p.page_table, pool, sequence, keys, t) ? Fault::append_repeated_page
-                                                                  : Fault::none;
-}
-
-FOVEAL_INLINE Slot slot_numbered(const constant Rows& rows, int number) {
-  return {number / rows.token_count, number % rows.token_count};
-}
-
-FOVEAL_INLINE int token_integer(const constant Array& a, Slot token) {
-  return integer(a, token.outer, token.token);
-}
-
-FOVEAL_INLINE bool is_padding_token(const constant Append& p, Slot source) {
-  if (p.slots.data != nullptr) return token_integer(p.slots, source) == -1;
-  return p.q_offsets.data != nullptr &&
-         (p.batch == 0 || source.token >= integer(p.q_offsets, p.batch));
+  const bool is_bad =
+      has_bad_page(p.page_table, p.operands[0].to, sequence, {held, held + added}, t);
+  return is_bad ? Fault::append_page : Fault::none;
 }
 
 FOVEAL_INLINE bool has_bad_position(const constant Append& p, const constant Rows& rows,
@@ -150,16 +114,11 @@ FOVEAL_INLINE bool has_bad_position(const constant Append& p, const constant Row
 }
 
 /// In the slot and positions of one of `p.listed_tokens`.
-FOVEAL_INLINE Fault find_token_fault(const constant Append& p, int index, Thread t) {
+FOVEAL_INLINE Fault find_token_fault(const constant Append& p, int index) {
   const constant Rows& keys = p.operands[0].from;
   if (p.slots.data != nullptr) {
     const int slot = token_integer(p.slots, slot_numbered(keys, index));
     if (is_outside(slot, -1, p.capacity - 1)) return Fault::append_slot;
-    for (int n = max(index - kMostComparedEntries, 0) + t.index; n < index; n += t.count) {
-      if (slot != -1 && token_integer(p.slots, slot_numbered(keys, n)) == slot) {
-        return Fault::append_repeated_slot;
-      }
-    }
   }
   if (has_bad_position(p, keys, p.positions, index)) return Fault::append_position;
   return has_bad_position(p, p.operands[2].from, p.q_positions, index) ? Fault::append_q_position

@@ -1,6 +1,6 @@
 // Rows from one format into another, with the bytes that core/encode.hpp gives. A thread has one
 // piece of a row: the channels that share a scale which depends on them.
-#include arrays
+#include places
 
 const LARGEST_FP8 = 448.0;
 const LARGEST_FLOAT = 0x1.fffffep127f;
@@ -41,24 +41,13 @@ struct Piece { source: Slot, to: Slot, head: i32, position: i32, first: u32, end
 fn appended(row: Piece) -> Piece {
   var piece = row;
   piece.to = NOWHERE;
-  var sequence = row.source.x;
-  var index = row.source.y;
-  if (p.q_offsets.bank != 0u) {
-    if (index >= integer(p.q_offsets, entry(p.batch))) { return piece; }
-    for (var end = p.batch; end - sequence > 1;) {
-      let middle = sequence + (end - sequence) / 2;
-      if (integer(p.q_offsets, entry(middle)) <= index) { sequence = middle; } else { end = middle; }
-    }
-    index -= clamp(integer(p.q_offsets, entry(sequence)), -(1 << 30), 1 << 30);
-  }
-  let held = integer(p.kv_lengths, entry(sequence));
-  piece.position = held + index;
-  if (held < 0 || index < 0) { return piece; }
-  if (held >= p.capacity || piece.position < 0 || piece.position >= p.capacity) { return piece; }
-  var slot = Slot(sequence, piece.position);
+  let place = place_of(row.source);
+  if (place.position < 0) { return piece; }
+  piece.position = place.position;
+  var slot = Slot(place.sequence, place.position);
   if (p.page_table.bank != 0u) {
     let size = p.to.token_count;
-    slot = Slot(integer(p.page_table, vec4(sequence, slot.y / size, 0, 0)), slot.y % size);
+    slot = Slot(integer(p.page_table, vec4(place.sequence, slot.y / size, 0, 0)), slot.y % size);
   }
   let is_bound = all(slot >= Slot(p.bound_pages.x, p.bound_keys.x)) &&
                  all(slot < Slot(p.bound_pages.y, p.bound_keys.y));

@@ -1,7 +1,7 @@
 // Looks for the faults of core/faults.hpp in the index arrays of attention or of `append`. A
 // workgroup takes one sequence, and its threads share the entries of its page table and lists.
 #if APPENDS
-#include arrays
+#include overlap_search
 #else
 #include tiles
 #end
@@ -31,21 +31,6 @@ fn has_bad_page(sequence: i32, keys: vec2i, thread: i32) -> bool {
 }
 
 #if APPENDS
-// Whether the first or the last page that `keys` go to is listed again among the latest entries.
-fn has_repeated_page(sequence: i32, keys: vec2i, thread: i32) -> bool {
-  const MOST_ENTRIES = 256;
-  if (p.page_table.bank == 0u || keys.x >= keys.y) { return false; }
-  let ends = vec2(keys.x, keys.y - 1) / p.key_tokens;
-  let pages = vec2(integer(p.page_table, vec4(sequence, ends.x, 0, 0)),
-                   integer(p.page_table, vec4(sequence, ends.y, 0, 0)));
-  var repeats = false;
-  for (var n = max(ends.y + 1 - MOST_ENTRIES, 0) + thread; n <= ends.y; n += THREADS) {
-    let page = integer(p.page_table, vec4(sequence, n, 0, 0));
-    repeats |= any((pages == vec2(page)) & (ends != vec2(n)));
-  }
-  return repeats;
-}
-
 fn find_fault(sequence: i32, slice: i32, thread: i32) -> u32 {
   var added = p.query_tokens;
   if (p.q_offsets.bank != 0u) {
@@ -55,9 +40,7 @@ fn find_fault(sequence: i32, slice: i32, thread: i32) -> u32 {
   let held = integer(p.kv_lengths, entry(sequence));
   if (is_outside(held, 0, p.capacity - added)) { return APPEND_CAPACITY; }
   if (added > 0 && held + added > p.positions) { return APPEND_ROTARY; }
-  let keys = vec2(held, held + added);
-  if (has_bad_page(sequence, keys, thread)) { return APPEND_PAGE; }
-  if (has_repeated_page(sequence, keys, thread)) { return APPEND_REPEATED_PAGE; }
+  if (has_bad_page(sequence, vec2(held, held + added), thread)) { return APPEND_PAGE; }
   return NO_FAULT;
 }
 #else
@@ -110,12 +93,22 @@ fn find_fault(sequence: i32, slice: i32, thread: i32) -> u32 {
 }
 #end
 
+// The greatest complement of a code is that of the first sequence, which the host would name.
+fn report(kind: u32, sequence: i32) {
+  if (kind != NO_FAULT) { atomicMax(&out_data[0], ~((u32(sequence) << KIND_BITS) | kind)); }
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
   let n = workgroup_number(id);
   if (n >= p.workgroups) { return; }
+#if APPENDS
+  if (i32(n) >= p.batch) {
+    let writer = find_overwriter(i32(n) - p.batch, i32(thread));
+    if (writer >= 0) { report(APPEND_REPEATED_PAGE, writer); }
+    return;
+  }
+#end
   let sequence = p.first_sequence + i32(n / p.slices);
-  let kind = find_fault(sequence, i32(n % p.slices), i32(thread));
-  // The greatest complement of a code is that of the first sequence, which the host would name.
-  if (kind != NO_FAULT) { atomicMax(&out_data[0], ~((u32(sequence) << KIND_BITS) | kind)); }
+  report(find_fault(sequence, i32(n % p.slices), i32(thread)), sequence);
 }
