@@ -28,6 +28,8 @@ nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/options.cpp
   binding/origins.cpp
   binding/step.cpp
+  binding/torch.cpp
+  binding/trace.cpp
   binding/tuning.cpp)
 target_include_directories(foveal_python SYSTEM PRIVATE ${dlpack_headers})
 target_link_libraries(foveal_python PRIVATE foveal::foveal)

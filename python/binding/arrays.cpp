@@ -49,7 +49,7 @@ struct Framework {
   nb::handle mark_written;
   /// Only for NumPy, whose arrays are read as buffers.
   nb::handle dtype_name;
-  /// Only for foveal.webgpu, whose arrays have no memory that a protocol could point to.
+  /// Only for arrays that have no memory that a protocol could point to.
   nb::handle describe;
   const DLPackExchangeAPI* exchange = nullptr;
   bool is_mutable;
@@ -174,7 +174,7 @@ Memory Arrays::open_admitted(std::string_view name, const Framework& framework, 
     first_ = array;
     framework_ = &framework;
   }
-  if (framework.describe) return from_webgpu(name, framework.describe(array));
+  if (framework.describe) return from_description(name, framework.describe(array));
   if (framework.dtype_name) {
     const nb::object dtype = framework.dtype_name(array);
     return from_buffer(name, array, nb::cast<std::string_view>(dtype));
@@ -277,6 +277,12 @@ Result Arrays::allocate(DType dtype, std::span<const std::int64_t> shape) {
   const Memory memory = open_admitted("the result", framework_of(array.type()), array);
   return {std::move(array),
           is_bytes(dtype) ? formatted("the result", memory, dtype) : typed({"the result"}, memory)};
+}
+
+Result Arrays::allocate_like_first() {
+  nb::object array = framework_->empty_like(first_);
+  const Tensor tensor = typed({"the result"}, open_admitted("the result", *framework_, array));
+  return {std::move(array), tensor};
 }
 
 Context Arrays::context() {

@@ -53,6 +53,8 @@ class Arrays {
   void return_numpy();
   /// An uninitialized result. Block formats are arrays of bytes.
   Result allocate(DType dtype, std::span<const std::int64_t> shape);
+  /// One with the first array's dtype, shape and order of axes. Only PyTorch has it.
+  Result allocate_like_first();
   /// Runs `work(context)` without the GIL.
   template <class Work>
   void run(const Work& work) {

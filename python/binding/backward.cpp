@@ -1,5 +1,10 @@
 #include "backward.hpp"
 
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include <bit>
+
 #include "errors.hpp"
 #include "options.hpp"
 
@@ -49,6 +54,48 @@ nb::tuple differentiate(nb::handle q, nb::handle k, nb::handle v, const nb::dict
   return nb::tuple(all);
 }
 
+/// Row-major outputs at aligned addresses that no array has.
+class UnusedMemory {
+ public:
+  explicit UnusedMemory(Device device) : device_(device) {}
+
+  Tensor take(DType dtype, std::span<const std::int64_t> shape) {
+    address_ += std::uintptr_t{1} << 48;
+    return Tensor::contiguous(std::bit_cast<void*>(address_), dtype, shape, device_);
+  }
+
+ private:
+  Device device_;
+  std::uintptr_t address_ = std::uintptr_t{1} << 60;
+};
+
+void plan_backward(Call call, bool bias_gradient) {
+  UnusedMemory memory(call.q.device);
+  const auto like = [&](const Tensor& x) { return memory.take(x.dtype, x.sizes()); };
+  const Tensor out = result_layout(call);
+  call.out = like(out);
+  call.lse = memory.take(DType::f32, out.sizes().first(out.rank - 1));
+  Gradients gradients{.out = like(out), .q = like(call.q), .k = like(call.k), .v = like(call.v)};
+  if (bias_gradient && call.bias) gradients.bias = memory.take(DType::f32, call.bias->sizes());
+  backward_workspace_bytes(call, gradients);
+}
+
+/// Why the call would be refused, or with `trains` its backward pass. Nothing is computed.
+std::optional<std::string> refusal(nb::handle q, nb::handle k, nb::handle v,
+                                   const nb::dict& options, bool trains, bool bias_gradient) {
+  try {
+    const Request request(q, k, v, options);
+    workspace_bytes(request.call);
+    if (trains) plan_backward(request.call, bias_gradient);
+  } catch (const Error& error) {
+    return error.what();
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError) && !error.matches(PyExc_ValueError)) throw;
+    return nb::str(error.value()).c_str();
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 void define_backward(nb::module_& module) {
@@ -58,6 +105,7 @@ void define_backward(nb::module_& module) {
   };
   define("attention_backward", differentiate<false>);
   define("reference_backward", differentiate<true>);
+  module.def("refusal", refusal);
 }
 
 }  // namespace foveal::python

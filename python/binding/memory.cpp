@@ -107,16 +107,20 @@ Memory from_exchange(std::string_view name, nb::handle array, const DLPackExchan
   return from_dlpack(name, source);
 }
 
-Memory from_webgpu(std::string_view name, nb::handle description) {
+Memory from_description(std::string_view name, nb::handle description) {
+  using enum DeviceKind;
   Tensor tensor{.data = PyLong_AsVoidPtr(description[0].ptr()),
-                .device = {DeviceKind::webgpu, nb::cast<int>(description[1])},
-                .rank = static_cast<int>(nb::len(nb::object(description[3])))};
+                .device = {.index = nb::cast<int>(description[2])},
+                .rank = static_cast<int>(nb::len(nb::object(description[4])))};
+  for (const DeviceKind kind : {cuda, hip, webgpu}) {
+    if (foveal::name(kind) == nb::cast<std::string_view>(description[1])) tensor.device.kind = kind;
+  }
   check_rank(name, tensor.rank);
   for (int axis = 0; axis < tensor.rank; ++axis) {
-    tensor.shape[axis] = nb::cast<std::int64_t>(description[3][axis]);
-    tensor.strides[axis] = nb::cast<std::int64_t>(description[4][axis]);
+    tensor.shape[axis] = nb::cast<std::int64_t>(description[4][axis]);
+    tensor.strides[axis] = nb::cast<std::int64_t>(description[5][axis]);
   }
-  return {tensor, nb::str(nb::object(description[2])).c_str()};
+  return {tensor, nb::str(nb::object(description[3])).c_str()};
 }
 
 }  // namespace foveal::python

@@ -24,7 +24,7 @@ Memory from_buffer(std::string_view name, nanobind::handle array, std::string_vi
 /// The capsule stays unconsumed, so it owns the memory.
 Memory from_capsule(std::string_view name, nanobind::handle capsule);
 Memory from_exchange(std::string_view name, nanobind::handle array, const DLPackExchangeAPI& api);
-/// From (address, device, dtype, shape, strides in elements).
-Memory from_webgpu(std::string_view name, nanobind::handle description);
+/// From (address, back end, device index, dtype, shape, strides in elements).
+Memory from_description(std::string_view name, nanobind::handle description);
 
 }  // namespace foveal::python

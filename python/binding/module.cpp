@@ -16,6 +16,8 @@
 #include "options.hpp"
 #include "origins.hpp"
 #include "step.hpp"
+#include "torch.hpp"
+#include "trace.hpp"
 #include "tuning.hpp"
 #include "webgpu.hpp"
 
@@ -184,6 +186,8 @@ void define(nb::module_& module) {
   define_doctor(module);
   define_step(module);
   define_openmp_pool(module);
+  define_torch(module);
+  define_trace(module);
   define_tuning(module);
   define_cache_functions(module);
   define_onnx(module);

@@ -19,6 +19,7 @@ from foveal._routes import (
     set_num_threads,
 )
 from foveal._settings import Settings, configure, settings
+from foveal._trace import Trace, TracedCall, trace
 from foveal._tuning import Candidate, Tuning, clear_tuning, tune
 
 __version__: str = _core.version
@@ -34,6 +35,8 @@ __all__ = [
     "RouteInfo",
     "Settings",
     "Step",
+    "Trace",
+    "TracedCall",
     "Tuning",
     "UnsupportedError",
     "Verdict",
@@ -60,6 +63,7 @@ __all__ = [
     "routes",
     "set_num_threads",
     "settings",
+    "trace",
     "tune",
     "webgpu",
     "workspace_bytes",

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal import _schema
+from foveal import _schema, _second_derivative
 from foveal._torch_library import register, with_threads
 
 _DIFFERENTIABLE = foveal.Gradients._fields
@@ -62,17 +62,22 @@ def _gradient_shapes(*all_arguments: Any) -> tuple[Tensor, ...]:
     return *(x.new_empty(x.shape) for x in arguments[:3]), *of_options
 
 
-def save_call(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def save_call(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.set_materialize_grads(False)
     ctx.constants = [None if isinstance(x, Tensor) else x for x in inputs]
     ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in inputs))
 
 
+def _saved(ctx: Any, outputs: int) -> list[Any]:
+    """That many outputs, and then the inputs, that `save_call` was given."""
+    constants = [None] * outputs + ctx.constants
+    return [c if x is None else x for x, c in zip(ctx.saved_tensors, constants, strict=True)]
+
+
 def differentiate_call(
     ctx: Any, d_out: Tensor | None, d_lse: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    out, lse, *tensors = ctx.saved_tensors
-    inputs = [c if x is None else x for x, c in zip(tensors, ctx.constants, strict=True)]
+    out, lse, *inputs = _saved(ctx, 2)
     given = dict(zip(_schema.NAMES, inputs, strict=True))
     needs = dict(zip(_schema.NAMES, ctx.needs_input_grad, strict=False))
     if not given["return_lse"]:
@@ -92,6 +97,11 @@ def differentiate_call(
         return gradient
 
     return tuple(gradient_of(name) if is_needed else None for name, is_needed in needs.items())
+
+
+def _differentiate_backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+    gradients = _second_derivative.differentiate(_saved(ctx, 0), incoming)
+    return gradients[: len(ctx.needs_input_grad)]
 
 
 def refuse_backward(operator: str, what: str) -> None:
@@ -139,7 +149,11 @@ register(
     _attention_backward,
     _gradient_shapes,
 )
-refuse_backward("foveal::attention_backward", "through a gradient: Foveal has no second derivative")
+torch.library.register_autograd(
+    "foveal::attention_backward",
+    _differentiate_backward,
+    setup_context=lambda ctx, inputs, output: save_call(ctx, inputs, ()),
+)
 register(
     "foveal::merge",
     "(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)",

@@ -5,7 +5,7 @@ No framework is imported here before the caller has imported it.
 
 import functools
 import sys
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names of bf16 and fp8)
 import numpy as np
@@ -177,20 +177,42 @@ class Jax(Adapter):
         return self.jax.dlpack.from_dlpack(result).block_until_ready()
 
 
-class WebGpu(Adapter):
+class Description(NamedTuple):
+    """Where an array is. On its own it serves to ask the planner, which reads no values but
+    those of index arrays on the host."""
+
+    address: int
+    backend: str
+    device: int
+    dtype: str
+    shape: Shape
+    strides: Shape
+    """In elements."""
+
+
+class Described(Adapter):
     def admit(self, name: str, array: Array) -> Array:
         return array
 
-    def describe(self, array: Array) -> tuple[int, int, str, Shape, list[int]]:
-        steps = [step // array.dtype.itemsize for step in array.strides]
+    def describe(self, array: Array) -> Description:
+        return cast(Description, array)
+
+
+class WebGpu(Described):
+    def describe(self, array: Array) -> Description:
+        steps = tuple(step // array.dtype.itemsize for step in array.strides)
         address = array._buffer.address + array._offset
-        return address, array.device, _name_of(array.dtype), array.shape, steps
+        return Description(
+            address, "webgpu", array.device, _name_of(array.dtype), array.shape, steps
+        )
 
     def empty(self, like: Array, shape: Shape, dtype: str) -> Array:
         return webgpu.empty(shape, dtype, like.device)
 
 
 def adapter_for(kind: type) -> Adapter:
+    if kind is Description:
+        return Described()
     if issubclass(kind, webgpu.Array):
         return WebGpu()
     if issubclass(kind, np.ndarray):

@@ -10,6 +10,11 @@ from torch import Tensor
 from foveal import _core
 from foveal._schema import Options
 
+_GOMP_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
+_PARALLEL = ctypes.cast(_GOMP_PARALLEL, ctypes.c_void_p).value or 0
+#: The usual eager calls in C++. Each returns None for a call that it leaves to Python.
+EAGER = _core.EagerTorch(torch, _PARALLEL)
+
 
 def register(name: str, schema: str, compute: Any, shapes: Any) -> None:
     """Piece by piece, since the checks that `custom_op` adds cost more than a small call."""
@@ -27,6 +32,4 @@ def with_threads(options: Options, like: Tensor) -> Options:
 @functools.cache
 def _pytorch_threads(count: int) -> _core.OpenMpPool | None:
     """None, which is Foveal's own pool, for a PyTorch without OpenMP."""
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    address = ctypes.cast(parallel, ctypes.c_void_p).value if parallel else None
-    return _core.OpenMpPool(address, count) if address else None
+    return _core.OpenMpPool(_PARALLEL, count) if _PARALLEL else None

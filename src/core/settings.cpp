@@ -63,13 +63,6 @@ std::string_view trimmed(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kSpace) + 1);
 }
 
-std::optional<bool> switch_from(std::string_view text) {
-  const std::string word = in_capitals(text);
-  if (word == "ON" || word == "1" || word == "TRUE" || word == "YES") return true;
-  if (word == "OFF" || word == "0" || word == "FALSE" || word == "NO") return false;
-  return std::nullopt;
-}
-
 void parse(std::string_view name, std::string_view text, bool& value) {
   const std::optional<bool> given = switch_from(text);
   if (!given) bad_value("{} is '{}', expected on or off", name, text);
@@ -129,6 +122,13 @@ Settings settings_of(const Version* version) {
 }
 
 }  // namespace
+
+std::optional<bool> switch_from(std::string_view text) {
+  const std::string word = in_capitals(text);
+  if (word == "ON" || word == "1" || word == "TRUE" || word == "YES") return true;
+  if (word == "OFF" || word == "0" || word == "FALSE" || word == "NO") return false;
+  return std::nullopt;
+}
 
 std::string bytes_text(std::int64_t bytes) {
   const auto [unit, size] =

@@ -10,6 +10,9 @@ const Settings& settings_in_force();
 /// The defaults, changed by the variables that are set and not empty.
 Settings settings_from_environment();
 
+/// What "on", "off" and their like mean, in any case. Nothing for another word.
+std::optional<bool> switch_from(std::string_view text);
+
 std::string setting_text(std::string_view name);
 
 /// The most exact of "2GiB", "3MiB", "5KiB" and "1000".

@@ -6,6 +6,7 @@
 #include "dispatch/planner.hpp"
 #include "dispatch/staging.hpp"
 #include "dispatch/step_plans.hpp"
+#include "trace/trace.hpp"
 
 namespace foveal {
 namespace {
@@ -59,6 +60,7 @@ void attend(const Call& call, Problem& problem, const Context& context) {
   const Plan chosen = context.step != nullptr ? plan_in_step(call, problem, context)
                                               : plan(problem, call.route, context);
   raise_reported_fault(*chosen.backend, problem.device);
+  trace_call(problem, chosen);
   run(chosen, problem, context);
 }
 

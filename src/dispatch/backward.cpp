@@ -4,6 +4,7 @@
 
 #include "core/fail.hpp"
 #include "dispatch/planner.hpp"
+#include "trace/trace.hpp"
 
 namespace foveal {
 namespace {
@@ -33,6 +34,7 @@ void attention_backward(const Call& call, const Gradients& gradients, const Cont
   const BackwardProblem problem = problem_of(call, gradients);
   const Plan chosen = plan(problem, call.route, context);
   raise_reported_fault(*chosen.backend, problem.device);
+  trace_call(problem, chosen);
   run(chosen, problem, context);
 }
 

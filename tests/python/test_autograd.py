@@ -179,10 +179,24 @@ def test_flash_attn_with_a_window_and_a_softcap():
     )
 
 
-def test_a_second_derivative_is_an_error():
+@pytest.mark.parametrize("options", [{}, {"causal": True}], ids=str)
+def test_second_derivatives(options):
+    def penalty_gradients(function, dtype):
+        inputs = [x.to(dtype).requires_grad_() for x in (*qkv(), randn(5, 9))]
+        out = function(*inputs[:3], bias=inputs[3], **options)
+        first = torch.autograd.grad(out.square().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(x.square().sum() for x in first), inputs)
+
+    exact = penalty_gradients(lambda *x, **more: plain(*x, **more)[0], torch.float64)
+    for ours, theirs in zip(penalty_gradients(attention, torch.float32), exact, strict=True):
+        assert (ours - theirs).norm() < 1e-5 * theirs.norm()
+
+
+def test_a_second_derivative_with_other_options_is_an_error():
     q, k, v = qkv()
-    (first,) = torch.autograd.grad(attention(q.requires_grad_(), k, v).sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
+    out = attention(q.requires_grad_(), k, v, softcap=2.0)
+    (first,) = torch.autograd.grad(out.sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative with softcap"):
         first.sum().backward()
 
 

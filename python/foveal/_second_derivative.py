@@ -1,0 +1,60 @@
+"""The derivative of attention's backward pass, for gradient penalties and the like.
+
+Foveal has no kernel for it. It is PyTorch's own arithmetic, with the scores in memory.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal import _schema
+
+#: The arguments of `attention_backward` that come before the call's.
+_LEADING = ("result", "lse", "d_out", "d_lse", "bias_gradient", "sinks_gradient")
+_NAMES = (*_LEADING, *_schema.NAMES)
+#: What `scaled_dot_product_attention` uses, and what only says how the first pass runs.
+_SERVED = {
+    *("q", "k", "v", "scale", "causal", "q_start", "mask", "bias"),
+    *("heads_first", "return_lse", "batch_invariant", "backend", "route", "max_q"),
+    *("result", "lse", "d_out", "bias_gradient"),
+}
+
+
+def _attention(given: dict[str, Any]) -> Tensor:
+    q, k, v = (given[name].float().transpose(1, 2) for name in "qkv")
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * given.get("scale", q.shape[-1] ** -0.5) + given.get("bias", 0)
+    if "mask" in given:
+        scores = scores.masked_fill(~given["mask"], -torch.inf)
+    if "causal" in given:
+        sq, sk = scores.shape[-2:]
+        visible = scores.new_ones((sq, sk), dtype=torch.bool).tril(given.get("q_start", sk - sq))
+        scores = scores.masked_fill(~visible, -torch.inf)
+    is_empty = scores.isneginf().all(-1, keepdim=True)
+    weights = scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
+    return (weights @ v).transpose(1, 2).to(given["q"].dtype)
+
+
+def differentiate(inputs: list[Any], incoming: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
+    """`inputs` are those of `attention_backward`, and `incoming` the gradients of its results."""
+    given = {n: x for n, x in zip(_NAMES, inputs, strict=True) if x is not None and x is not False}
+    if others := sorted(given.keys() - _SERVED):
+        raise NotImplementedError(f"there is no second derivative with {' or '.join(others)}")
+    names = [name for name in ("q", "k", "v", "bias") if name in given]
+
+    def first_derivative(d_out: Tensor, *operands: Tensor) -> Any:
+        def forward(*varied: Tensor) -> Tensor:
+            return _attention(given | dict(zip(names, varied, strict=True)))
+
+        return torch.func.vjp(forward, *operands)[1](d_out)
+
+    operands = [given[name] for name in names]
+    # A gradient that was not asked for is empty.
+    cotangents = tuple(
+        torch.zeros_like(x) if of_x is None or of_x.shape != x.shape else of_x.to(x.dtype)
+        for x, of_x in zip(operands, incoming, strict=False)
+    )
+    gradients = torch.func.vjp(first_derivative, given["d_out"], *operands)[1](cotangents)
+    by_name = dict(zip(("d_out", *names), gradients, strict=True))
+    return tuple(by_name.get(name) for name in _NAMES)

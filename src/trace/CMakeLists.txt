@@ -1,0 +1,5 @@
+target_sources(foveal_objects PRIVATE
+  describe.cpp
+  hints.cpp
+  tally.cpp
+  trace.cpp)
