@@ -19,6 +19,7 @@ nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/accuracy.cpp
   binding/arrays.cpp
   binding/backward.cpp
+  binding/block_mask.cpp
   binding/cache.cpp
   binding/doctor.cpp
   binding/gil.cpp

@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "foveal/block_mask.hpp"
 #include "foveal/cache.hpp"
 #include "foveal/context.hpp"
 #include "foveal/devices.hpp"
@@ -94,6 +95,8 @@ struct Call {
   std::string backend{};
   /// Empty is the planner's choice.
   std::string route{};
+
+  std::optional<BlockMask> block_mask{};
 };
 
 struct Option {
@@ -138,6 +141,7 @@ void for_each_option(Visit&& visit, Calls&... calls) {
   visit(Option{"batch_invariant"}, calls.batch_invariant...);
   visit(Option{"backend"}, calls.backend...);
   visit(Option{"route"}, calls.route...);
+  visit(Option{"block_mask"}, calls.block_mask...);
 }
 
 /// Computes `call.out` and, if given, `call.lse`. On a GPU the work is queued, not awaited.

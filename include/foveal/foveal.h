@@ -124,6 +124,18 @@ typedef struct foveal_segment {
   const foveal_tensor* v_global_scale;
 } foveal_segment;
 
+/* A boolean mask of `queries` by `keys`, stored by blocks. docs/guide/masks.md describes it. */
+typedef struct foveal_block_mask {
+  size_t struct_size;
+  int64_t queries;
+  int64_t keys;
+  int64_t block_queries;
+  int64_t block_keys;
+  const foveal_tensor* blocks;
+  /* Null if no block is partial. */
+  const foveal_tensor* bits;
+} foveal_block_mask;
+
 /* Whatever a field points to is read during the call only. */
 typedef struct foveal_call {
   size_t struct_size;
@@ -174,6 +186,8 @@ typedef struct foveal_call {
   const foveal_tensor* q_bias;
   const foveal_tensor* k_bias;
   const foveal_tensor* v_bias;
+
+  const foveal_block_mask* block_mask;
 } foveal_call;
 
 /* Computes `out` and, if given, `lse`. On a GPU the work is queued, not awaited. */
@@ -289,6 +303,19 @@ typedef struct foveal_move_call {
 FOVEAL_API foveal_status foveal_copy_pages(const foveal_move_call* call,
                                            const foveal_context* context);
 FOVEAL_API foveal_status foveal_move_tokens(const foveal_move_call* call,
+                                            const foveal_context* context);
+
+/* Writes `to`'s blocks from int32 lists of key blocks, [b, h, query blocks, n]. -1 is skipped.
+ * `counts`, which may be null, says how many entries of each list are read. */
+FOVEAL_API foveal_status foveal_list_blocks(const foveal_tensor* lists, const foveal_tensor* counts,
+                                            const foveal_block_mask* to,
+                                            const foveal_context* context);
+
+/* From a dense boolean mask: writes `to`'s blocks and counts the partial ones, which waits for the
+ * device. With room for those in `to`'s bits, foveal_pack_blocks then writes them. */
+FOVEAL_API foveal_status foveal_sort_blocks(const foveal_tensor* mask, const foveal_block_mask* to,
+                                            const foveal_context* context, int64_t* partial_blocks);
+FOVEAL_API foveal_status foveal_pack_blocks(const foveal_tensor* mask, const foveal_block_mask* to,
                                             const foveal_context* context);
 
 /* What foveal_tune found. Set `struct_size`, and it fills the rest. */

@@ -2,6 +2,7 @@
 
 #include "foveal/attention.hpp"
 #include "foveal/backward.hpp"
+#include "foveal/block_mask.hpp"
 #include "foveal/cache.hpp"
 #include "foveal/context.hpp"
 #include "foveal/devices.hpp"

@@ -7,6 +7,7 @@
 
 #include "accuracy.hpp"
 #include "backward.hpp"
+#include "block_mask.hpp"
 #include "cache.hpp"
 #include "doctor.hpp"
 #include "errors.hpp"
@@ -183,6 +184,7 @@ void define(nb::module_& module) {
   module.def("merge", call_merge);
   define_accuracy(module);
   define_backward(module);
+  define_block_mask(module);
   define_doctor(module);
   define_step(module);
   define_openmp_pool(module);

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "block_mask.hpp"
 #include "errors.hpp"
 #include "openmp.hpp"
 #include "step.hpp"
@@ -64,6 +65,8 @@ struct Reader {
               arrays.view({"out_rotary's sin", option.dtypes}, value[1])};
   }
 
+  void read(BlockMask& mask) const { mask = to_block_mask(arrays, value); }
+
   void read(QkvBias& bias) const {
     expect_items("qkv_bias", value, 3, "a tuple (bq, bk, bv)");
     bias = {arrays.view_given({"qkv_bias's q", option.dtypes}, value[0]),
@@ -95,6 +98,7 @@ constexpr const char* kind_of(const decltype(Call::q_start)&) { return "position
 constexpr const char* kind_of(const std::optional<Window>&) { return "window"; }
 constexpr const char* kind_of(const std::optional<Segment>&) { return "segment"; }
 constexpr const char* kind_of(const std::optional<OutRotary>&) { return "rotary"; }
+constexpr const char* kind_of(const std::optional<BlockMask>&) { return "blocks"; }
 constexpr const char* kind_of(const QkvBias&) { return "biases"; }
 constexpr const char* kind_of(const std::optional<DType>&) { return "format"; }
 // clang-format on

@@ -3,6 +3,7 @@
 from foveal import _core, webgpu
 from foveal._attention import attention, merge, reference, workspace_bytes
 from foveal._backward import Gradients, attention_backward, reference_backward
+from foveal._block_mask import BlockMask
 from foveal._cache import Quantized, Rotary, append, copy_pages, dequantize, move_tokens, quantize
 from foveal._core import Step, UnsupportedError
 from foveal._doctor import Checkup, cache_dir, check_route, has_passed, record_check
@@ -25,6 +26,7 @@ from foveal._tuning import Candidate, Tuning, clear_tuning, tune
 __version__: str = _core.version
 
 __all__ = [
+    "BlockMask",
     "Candidate",
     "Checkup",
     "DeviceInfo",

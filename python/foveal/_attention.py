@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar, cast
 
 from foveal import _core
+from foveal._block_mask import BlockMask
 from foveal._cache import Quantized
 from foveal._core import Step
 from foveal._frameworks import Array
@@ -36,6 +37,7 @@ def attention(
     window: int | tuple[int, int] | None = None,
     key_ranges: Array | None = None,
     mask: Array | None = None,
+    block_mask: BlockMask | None = None,
     bias: Array | None = None,
     alibi: Array | None = None,
     softcap: float | None = None,
@@ -73,6 +75,7 @@ def attention(
         window: w keeps |p - j| < w, and (before, after) keeps p - before <= j <= p + after.
         key_ranges: [b, sq, 2]. A query sees lo <= j < hi.
         mask: Boolean, broadcasts to [b, h, sq, sk]. True is visible.
+        block_mask: A mask that is stored by blocks, in place of `mask`.
         bias: Broadcasts to [b, h, sq, sk]. Added to the scores.
         alibi: [h]. Subtracts slope * |p - j| from the scores.
         softcap: c turns a scaled dot product s into c * tanh(s / c).

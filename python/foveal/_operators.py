@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 import foveal
-from foveal import Quantized, _autograd, _schema
+from foveal import Quantized, _autograd, _core, _schema
 from foveal._schema import Options as Options
 from foveal._torch_library import register, with_threads
 
@@ -165,6 +165,12 @@ def _quantized_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     return lse.new_empty(data, dtype=torch.uint8), scales, lse.new_empty(()), lse
 
 
+def _listed_shape(lists: Tensor, counts: Tensor | None, sizes: Sequence[int]) -> Tensor:
+    _, keys, _, block_keys = sizes
+    columns = (keys + block_keys - 1) // block_keys
+    return lists.new_empty((*lists.shape[:3], columns), dtype=torch.bool)
+
+
 def _autocast_attention(*arguments: Any) -> Any:
     """The result takes the autocast type. f32 biases, slopes and sinks keep their precision."""
     given = dict(zip(_schema.NAMES, arguments, strict=False))
@@ -204,6 +210,12 @@ register(
     f"{_schema.ARGUMENTS}) -> Tensor",
     _attention_into,
     lambda *arguments: _attention_shapes(*arguments[4:])[1],
+)
+register(
+    "foveal::list_blocks",
+    "(Tensor lists, Tensor? counts, SymInt[] sizes) -> Tensor",
+    lambda *arguments: _core.list_blocks(*arguments),
+    _listed_shape,
 )
 torch.library.impl("foveal::attention", ("AutocastCPU", "AutocastCUDA"), _autocast_attention)
 torch.library.register_autograd(

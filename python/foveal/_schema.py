@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from foveal import Quantized
+from foveal import BlockMask, Quantized
 from foveal._options import KINDS, PARTS, join_parts
 
 Options = dict[str, Any]
@@ -22,6 +22,7 @@ _TYPES = {
     "text": "str? {}=None",
     "format": "str? {}=None",
     "array": "Tensor? {}=None",
+    "blocks": "Tensor? {0}=None, Tensor? {0}_bits=None, SymInt[]? {0}_sizes=None",
 }
 #: The arrays that may be a `Quantized`, whose other fields take an argument each.
 _QUANTIZABLE = ("q", "k", "v", "extra_k", "extra_v")
@@ -63,6 +64,10 @@ def flatten(options: Options) -> Options:
                 raise TypeError(f"{name} has the wrong type, expected ({', '.join(parts)})")
             for index, part in enumerate(parts):
                 _put(flat, part, value[index])
+        elif kind == "blocks":
+            if not isinstance(value, BlockMask):
+                raise TypeError(f"{name} has the wrong type, expected a foveal.BlockMask")
+            flat |= {name: value.blocks, f"{name}_bits": value.bits, f"{name}_sizes": value.sizes}
         elif kind == "position" and isinstance(value, Tensor):
             flat[f"{name}s"] = value
         elif kind == "window" and not isinstance(value, (tuple, list)):
@@ -92,5 +97,8 @@ def unflatten(arguments: tuple[Any, ...]) -> Options:
             given[name] = Quantized(given[name], format, *scales)
     if "q_starts" in given:
         given["q_start"] = given.pop("q_starts")
+    if "block_mask" in given:
+        sizes, bits = given.pop("block_mask_sizes"), given.pop("block_mask_bits", None)
+        given["block_mask"] = BlockMask(given["block_mask"], sizes[:2], sizes[2:], bits)
     join_parts(given)
     return given

@@ -195,6 +195,29 @@ foveal_status foveal_move_tokens(const foveal_move_call* call, const foveal_cont
   return guarded([&] { move_tokens(move_from(call), CallersContext(context)); });
 }
 
+foveal_status foveal_list_blocks(const foveal_tensor* lists, const foveal_tensor* counts,
+                                 const foveal_block_mask* to, const foveal_context* context) {
+  return guarded([&] {
+    list_blocks(tensor_from("lists", lists), optional_tensor_from(counts), block_mask_from(to),
+                CallersContext(context));
+  });
+}
+
+foveal_status foveal_sort_blocks(const foveal_tensor* mask, const foveal_block_mask* to,
+                                 const foveal_context* context, int64_t* partial_blocks) {
+  return guarded([&] {
+    int64_t& count = required("partial_blocks", partial_blocks);
+    count = sort_blocks(tensor_from("mask", mask), block_mask_from(to), CallersContext(context));
+  });
+}
+
+foveal_status foveal_pack_blocks(const foveal_tensor* mask, const foveal_block_mask* to,
+                                 const foveal_context* context) {
+  return guarded([&] {
+    pack_blocks(tensor_from("mask", mask), block_mask_from(to), CallersContext(context));
+  });
+}
+
 foveal_status foveal_tune(const foveal_call* call, const foveal_context* context, double time_limit,
                           foveal_tuning* tuning) {
   return guarded([&] {

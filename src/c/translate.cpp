@@ -61,6 +61,9 @@ void read(const int64_t* given, decltype(Call::q_start)& q_start) {
 void read(const foveal_window* given, std::optional<Window>& window) {
   if (given != nullptr) window = Window{given->before, given->after};
 }
+void read(const foveal_block_mask* given, std::optional<BlockMask>& mask) {
+  if (given != nullptr) mask = block_mask_from(given);
+}
 void read(const foveal_segment* given, std::optional<Segment>& segment) {
   if (given == nullptr) return;
   const foveal_segment extra = upgraded("foveal_segment", given);
@@ -124,6 +127,16 @@ Call call_from(const foveal_call* call) {
   }
   if (given.q_start_array != nullptr) result.q_start = tensor_from("", given.q_start_array);
   return result;
+}
+
+BlockMask block_mask_from(const foveal_block_mask* mask) {
+  const foveal_block_mask given = upgraded("foveal_block_mask", mask);
+  return {.queries = given.queries,
+          .keys = given.keys,
+          .block_queries = given.block_queries,
+          .block_keys = given.block_keys,
+          .blocks = tensor_from("block_mask's blocks", given.blocks),
+          .bits = optional_tensor_from(given.bits)};
 }
 
 Gradients gradients_from(const foveal_gradients* gradients) {

@@ -27,6 +27,7 @@ Cache cache_from(std::string_view name, const foveal_tensor* data, const foveal_
 foveal_tensor to_c(const Tensor& tensor);
 
 Call call_from(const foveal_call* call);
+BlockMask block_mask_from(const foveal_block_mask* mask);
 Gradients gradients_from(const foveal_gradients* gradients);
 Append append_from(const foveal_append_call* call);
 Move move_from(const foveal_move_call* call);

@@ -13,6 +13,7 @@ target_sources(foveal_objects PRIVATE
   tensor.cpp
   validate.cpp
   validate_backward.cpp
+  validate_block_mask.cpp
   validate_outputs.cpp
   value_range.cpp)
 target_compile_definitions(foveal_objects PRIVATE FOVEAL_VERSION="${PROJECT_VERSION}")

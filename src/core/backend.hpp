@@ -32,6 +32,7 @@ using Timer = std::function<double(const std::function<void()>& work)>;
 /// Where timed work finds its operands: in the device's cache, or in memory as a model's layers do.
 enum class Operands { cached, evicted };
 
+struct BlockMaskProblem;
 struct MoveProblem;
 struct Route;
 struct SumProblem;
@@ -52,11 +53,12 @@ class Backend {
   virtual void copy(void* to, const void* from, size_t bytes, Device, const Context&) const = 0;
 
   virtual void merge(const MergeProblem&, const Context&) const = 0;
-  /// A back end that lacks these four refuses them as unsupported.
+  /// A back end that lacks these five refuses them as unsupported.
   virtual void convert(const ConvertProblem&, const Context&) const;
   virtual void append(const AppendProblem&, const Context&) const;
   virtual void move(const MoveProblem&, const Context&) const;
   virtual void sum(const SumProblem&, const Context&) const;
+  virtual void make_block_mask(const BlockMaskProblem&, const Context&) const;
 
   /// A fault that the device's kernels have reported since this was last asked, or zero. It does
   /// not wait. A back end whose arrays the host can read has none.

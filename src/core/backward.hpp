@@ -8,8 +8,9 @@
 namespace foveal {
 
 /// The features that gradients are defined for.
-inline constexpr Features kDifferentiable =
-    kMasksAndScores | (kRaggedBatches - Features{Feature::page_table}) | kBatchInvariance;
+inline constexpr Features kDifferentiable = kMasksAndScores | kBlockMask |
+                                            (kRaggedBatches - Features{Feature::page_table}) |
+                                            kBatchInvariance;
 
 /// Its `out` and `lse` are read. A route writes every element of the gradients, also those that no
 /// query reaches, and so is launched even without queries.

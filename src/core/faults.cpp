@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "core/block_mask_problem.hpp"
 #include "core/fail.hpp"
 #include "core/move_problem.hpp"
 #include "core/validate.hpp"
@@ -44,6 +45,11 @@ std::string describe(const Fault& f) {
       return fmt::format("{} lists key {} for query {} of sequence {}, expected -1 to {}",
                          f.kind == indices ? "indices" : "extra", f.value, f.entry, f.sequence,
                          f.most);
+    case listed_block:
+    case block_count:
+      return fmt::format("{} has {} for query block {} of sequence {}, expected {} to {}",
+                         f.kind == listed_block ? "lists" : "counts", f.value, f.entry, f.sequence,
+                         f.least, f.most);
     case append_capacity:
       return fmt::format(
           "kv_lengths[{}] is {} with {} new keys, expected all within the capacity of {}",
@@ -104,6 +110,10 @@ std::string_view cause_of(FaultKind kind) {
       return "indices listed a key that is neither -1 nor within the length";
     case extra_indices:
       return "extra listed a key that is neither -1 nor in its segment";
+    case listed_block:
+      return "a block mask's lists had a value that is neither -1 nor a block of keys";
+    case block_count:
+      return "a block mask's counts had a value that is negative or beyond its lists";
     case append_capacity:
       return "kv_lengths was negative or left no room for the new keys";
     case append_rotary:
@@ -202,6 +212,12 @@ void check_index_values(const AppendProblem& p) {
   if (!p.slots) return;
   raise_if_repeated(append_repeated_slot, p.listed_tokens(),
                     [&](int index) { return given_slot(p, index); });
+}
+
+void check_index_values(const BlockMaskProblem& p) {
+  for (int64_t row = 0; row < p.items(); ++row) {
+    raise_if(p.for_each_listed(p.place_of(row), {}, [](BlockMaskProblem::Place) {}));
+  }
 }
 
 void check_index_values(const MoveProblem& p) {

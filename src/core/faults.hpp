@@ -18,6 +18,8 @@ enum class FaultKind : uint32_t {
   page_table,
   indices,
   extra_indices,
+  listed_block,
+  block_count,
   append_offsets,
   append_capacity,
   append_page,

@@ -50,5 +50,6 @@ inline constexpr Features kListedKeys{Feature::indices, Feature::extra};
 inline constexpr Features kQkvBias{Feature::qkv_bias, Feature::capped_key_bias};
 inline constexpr Features kOutputTransforms{Feature::out_rotary, Feature::out_format};
 inline constexpr Features kBatchInvariance{Feature::batch_invariant};
+inline constexpr Features kBlockMask{Feature::block_mask};
 
 }  // namespace foveal

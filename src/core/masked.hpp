@@ -5,9 +5,10 @@
 
 namespace foveal {
 
-/// Whether the mask, or a bias of -inf, hides a key that is within the query's `visible_keys`.
+/// Whether a mask, or a bias of -inf, hides a key that is within the query's `visible_keys`.
 FOVEAL_SHARED bool is_masked(const Problem& p, int sequence, int head, int query, int key) {
   return (p.mask && !p.mask.flag(sequence, head, query, key)) ||
+         (p.block_mask && !p.block_mask.shows(sequence, head, query, key)) ||
          (p.bias && p.bias.number(sequence, head, query, key) == -kInfinity);
 }
 

@@ -28,6 +28,10 @@ void for_each_input(AnyCall& call, Visit visit) {
       if (!field) return;
       visit("out_rotary's cos", field->cos);
       visit("out_rotary's sin", field->sin);
+    } else if constexpr (std::is_same_v<Field, std::optional<BlockMask>>) {
+      if (!field) return;
+      visit("block_mask's blocks", field->blocks);
+      visit_given("block_mask's bits", field->bits);
     } else if constexpr (std::is_same_v<Field, std::optional<Segment>>) {
       if (!field) return;
       visit("extra's k", field->k.data);

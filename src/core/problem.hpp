@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "core/mask_blocks.hpp"
 #include "core/rows.hpp"
 
 namespace foveal {
@@ -103,6 +104,8 @@ struct Problem {
   Extra extra;
   OutRotation out_rotation;
   ProjectionBias qkv_bias;
+  /// In place of `mask`.
+  MaskBlocks block_mask;
 
   /// The query heads that share one key head.
   [[nodiscard]] FOVEAL_SHARED int group() const { return heads / kv_heads; }
@@ -126,7 +129,7 @@ struct Problem {
   }
   /// Whether a score is anything but `scale * dot` inside a key range.
   [[nodiscard]] FOVEAL_SHARED bool has_general_scores() const {
-    return softcap != 0 || alibi || bias || mask;
+    return softcap != 0 || alibi || bias || mask || block_mask;
   }
 };
 
@@ -134,7 +137,7 @@ struct Problem {
 // clang-format off
 enum class Feature {
   q_offsets, kv_offsets, kv_lengths, page_table,
-  window, q_start, key_ranges, mask, indices, extra,
+  window, q_start, key_ranges, mask, block_mask, indices, extra,
   bias, softcap, alibi, sinks, qkv_bias, capped_key_bias,
   fp8_queries, fp8_cache, q8_0, q4_0, nvfp4, fp8_bf16,
   out_rotary, out_format, batch_invariant,
@@ -177,6 +180,7 @@ void for_each_feature(const Problem& p, Visit visit) {
   unkeyed(Feature::q_start, "q_start", p.has_q_start || p.q_starts);
   keyed(Feature::key_ranges, "key_ranges", p.key_ranges.present);
   keyed(Feature::mask, "mask", p.mask.axes());
+  keyed(Feature::block_mask, "block_mask", p.block_mask.blocks.axes());
   keyed(Feature::bias, "bias", p.bias.axes());
   keyed(Feature::softcap, "softcap", p.softcap != 0);
   keyed(Feature::alibi, "alibi", p.alibi.present);

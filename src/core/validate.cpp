@@ -5,6 +5,7 @@
 
 #include "core/argument.hpp"
 #include "core/fail.hpp"
+#include "core/validate_block_mask.hpp"
 
 namespace foveal {
 namespace {
@@ -160,18 +161,54 @@ void read_visibility(const Call& call, Problem& p) {
   }
 }
 
-/// A bias or mask. Packed arrays have no capacity of their own, so its axes can give them one.
+struct ScoreAxes {
+  int64_t queries;
+  int64_t keys;
+};
+
+/// What a bias or mask with `rows` rows has to have. Packed arrays have no capacity of their own.
+ScoreAxes score_axes(int64_t rows, const Call& call, const Problem& p) {
+  ScoreAxes axes{p.q_offsets ? call.max_q.value_or(kAny) : p.max_queries,
+                 p.kv_offsets ? kAny : p.max_keys};
+  if (call.max_q == rows) axes.queries = rows;
+  if (call.page_table) axes.keys = call.page_table->shape[1] * p.k.token_count;
+  return axes;
+}
+
+void limit_lengths(int queries, int keys, Problem& p) {
+  p.max_queries = std::min(p.max_queries, queries);
+  p.expected_queries = std::min(p.expected_queries, queries);
+  p.max_keys = std::min(p.max_keys, keys);
+}
+
 View<4> per_score(const Argument& argument, const Call& call, Problem& p) {
-  int64_t queries = p.q_offsets ? call.max_q.value_or(kAny) : p.max_queries;
-  if (call.max_q == argument.size(-2)) queries = *call.max_q;
-  int64_t keys = p.kv_offsets ? kAny : p.max_keys;
-  if (call.page_table) keys = call.page_table->shape[1] * p.k.token_count;
+  const auto [queries, keys] = score_axes(argument.size(-2), call, p);
   argument.expect_broadcast(std::array<int64_t, 4>{p.batch, p.heads, queries, keys},
                             "[b, h, sq, sk]");
-  if (argument.size(-2) != 1) p.max_queries = std::min(p.max_queries, argument.size(-2));
-  p.expected_queries = std::min(p.expected_queries, p.max_queries);
-  if (argument.size(-1) != 1) p.max_keys = std::min(p.max_keys, argument.size(-1));
+  const auto limit = [&](int axis) {
+    return argument.size(axis) == 1 ? kMaxCount : argument.size(axis);
+  };
+  limit_lengths(limit(-2), limit(-1), p);
   return argument.view<4>();
+}
+
+void read_blocks(const BlockMask& mask, const Call& call, Problem& p) {
+  if (call.mask) bad_value("mask and block_mask are both given, expected only one");
+  p.block_mask = read_block_mask(mask, p.device, "q");
+  const auto [queries, keys] = score_axes(mask.queries, call, p);
+  const auto expect = [](std::string_view what, int64_t given, int64_t wanted) {
+    if (wanted == kAny || given == wanted) return;
+    bad_value("block_mask was made for {} {}, expected the call's {}", given, what, wanted);
+  };
+  expect("queries", mask.queries, queries);
+  expect("keys", mask.keys, keys);
+  if (mask.blocks.shape[0] != 1) expect("sequences", mask.blocks.shape[0], p.batch);
+  const auto heads = static_cast<int>(mask.blocks.shape[1]);
+  if (heads == 0 || p.heads % heads != 0) {
+    bad_value("block_mask was made for {} heads, expected a divisor of q's {}", heads, p.heads);
+  }
+  p.block_mask.block_heads = Divisor(p.heads / heads);
+  limit_lengths(static_cast<int>(mask.queries), p.block_mask.keys, p);
 }
 
 /// Kernels divide the scores or the scale by the cap, and the quotient has to stay a normal f32.
@@ -206,6 +243,7 @@ void read_scores(const Call& call, Problem& p) {
   if (call.mask) {
     p.mask = per_score(Argument("mask", *call.mask, p.device).expect_dtype({boolean}), call, p);
   }
+  if (call.block_mask) read_blocks(*call.block_mask, call, p);
 }
 
 void read_qkv_bias(const QkvBias& bias, Problem& p) {

@@ -29,6 +29,7 @@ Rows plain_output(const Problem& p, DType dtype);
 void check_index_values(const Problem& p);
 void check_index_values(const AppendProblem& p);
 void check_index_values(const MoveProblem& p);
+void check_index_values(const BlockMaskProblem& p);
 /// Throws if a kernel on the device has reported a fault that no call has raised yet.
 void raise_reported_fault(const Backend& backend, Device device);
 

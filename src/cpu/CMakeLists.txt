@@ -4,6 +4,7 @@ set(kernels isa/avx512.cpp isa/avx2.cpp isa/baseline.cpp
 target_sources(foveal_objects PRIVATE
   ${kernels}
   backend.cpp
+  block_mask.cpp
   backward/job.cpp
   backward/outputs.cpp
   backward/route.cpp

@@ -6,6 +6,7 @@
 
 #include "core/fail.hpp"
 #include "core/move_problem.hpp"
+#include "cpu/block_mask.hpp"
 #include "cpu/isa.hpp"
 #include "cpu/routes.hpp"
 #include "cpu/sum.hpp"
@@ -104,6 +105,9 @@ class CpuBackend final : public Backend {
   }
 
   void sum(const SumProblem& p, const Context& context) const override { cpu::sum(p, context); }
+  void make_block_mask(const BlockMaskProblem& p, const Context& context) const override {
+    cpu::make_block_mask(p, context);
+  }
 
   void append(const AppendProblem& p, const Context& context) const override {
     const auto kernel = current_isa().kernels->append;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cmath>
 
 #include "cpu/isa.hpp"
@@ -23,6 +24,8 @@ void raise(std::atomic<float>& most, float x) {
   while (x > old && !most.compare_exchange_weak(old, x, std::memory_order_relaxed)) {
   }
 }
+
+bool can_skip_cells(const Problem& p) { return !p.indices && p.max_keys > kTileKeys; }
 
 KeyRange window_of_all(const Problem& p, const Sequence& s) {
   return {window_of(p, s, 0).lo, window_of(p, s, s.queries - 1).hi};
@@ -163,7 +166,7 @@ double score_bound(const Problem& p, ThreadPool& pool, int threads) {
 /// Whether a key whose bias is at most `top_faint` changes no bit of a row that sees a strong key.
 /// The row does see it, so a large enough score would count, and so would a NaN in its value.
 bool can_skip_faint(const Problem& p, float top_faint, ThreadPool& pool, int threads) {
-  if (top_faint == -kInfinity || p.mask || p.alibi || p.qkv_bias) return false;
+  if (top_faint == -kInfinity || p.mask || p.block_mask || p.alibi || p.qkv_bias) return false;
   if (int64_t{p.max_queries} * p.group() < kRowsWorthACheck) return false;
   // exp(-gap) is 0 from about 104 on. Two scores differ by twice the bound, before any rounding.
   const double gap = double{kFaintBias} - top_faint - 256;
@@ -174,7 +177,7 @@ bool can_skip_faint(const Problem& p, float top_faint, ThreadPool& pool, int thr
 
 MaskMap::MaskMap(const Problem& p, const View<4>& term, Arena& arena) {
   if (!term || term.strides[3] != stride_bytes(term.dtype)) return;
-  if (p.indices || p.max_keys <= kTileKeys) return;
+  if (!can_skip_cells(p)) return;
   const int chunks = ceil_div(p.max_keys, kChunkKeys);
   const int sizes[] = {p.batch, p.heads, p.max_queries};
   int64_t count = chunks;
@@ -187,6 +190,39 @@ MaskMap::MaskMap(const Problem& p, const View<4>& term, Arena& arena) {
   if (rows == 0 || p.batch == 0 || (extents_[2] > 1 && count > kMostChunksPerRow * rows)) return;
   chunks_ = chunks;
   cells_ = arena.take<Cells>(count);
+}
+
+MaskMaps::MaskMaps(const Problem& p, Arena& arena)
+    : mask(p, p.mask, arena),
+      bias(p, p.bias, arena),
+      has_blocks(p.block_mask && can_skip_cells(p)) {}
+
+Cells BlockCells::of_row(int head, int query) {
+  static_assert(kCellKeys == kWordKeys);
+  if (const std::byte* row = mask_.row_of(sequence_, head, query); row != row_) {
+    row_ = row;
+    read_blocks();
+  }
+  Cells cells{.shown = full_, .full = full_ & ~hidden_ & ~partial_};
+  for (uint64_t left = partial_; left != 0; left &= left - 1) {
+    const int first_key = (keys_.lo & -kChunkKeys) + std::countr_zero(left) * kCellKeys;
+    const uint32_t shown = mask_.shown_from(sequence_, head, query, first_key);
+    if (shown != 0) cells.shown |= left & -left;
+    if (shown == ~0U) cells.full |= left & -left;
+  }
+  return cells;
+}
+
+void BlockCells::read_blocks() {
+  full_ = hidden_ = partial_ = 0;
+  const Divisor& width = mask_.block_keys;
+  for (int block = width.quotient(keys_.lo); block <= width.quotient(keys_.hi - 1); ++block) {
+    const int first = block * width.value();
+    const uint64_t cells =
+        cells_of({std::max(first, keys_.lo), std::min(first + width.value(), keys_.hi)});
+    const Cover cover = mask_.cover_of(mask_.entry(row_, block));
+    (cover == Cover::full ? full_ : cover == Cover::hidden ? hidden_ : partial_) |= cells;
+  }
 }
 
 void fill_maps(const Problem& p, MaskMaps& maps, ThreadPool& pool, int threads) {

@@ -19,6 +19,13 @@ inline constexpr uint64_t kAllCells = ~uint64_t{0};
 /// -inf it hides nothing, but beside a key that is not faint its weight is usually exactly 0.
 inline constexpr float kFaintBias = -4096;
 
+/// The cells that hold some keys of one chunk.
+inline uint64_t cells_of(KeyRange keys) {
+  if (keys.empty()) return 0;
+  const auto cell = [](unsigned key) { return key % kChunkKeys / kCellKeys; };
+  return (kAllCells << cell(keys.lo)) & (kAllCells >> (63 - cell(keys.hi - 1)));
+}
+
 /// One chunk of one row. The defaults suit any entries.
 struct Cells {
   /// Those with an entry that is true, or is not -inf.
@@ -55,8 +62,35 @@ struct MaskMaps {
   MaskMap bias;
   /// Whether a faint key has a weight of exactly 0 in each row that sees a strong one.
   bool skips_faint = false;
+  /// Whether tasks follow the problem's block mask, which needs no pass.
+  bool has_blocks = false;
 
-  explicit operator bool() const { return mask || bias; }
+  MaskMaps() = default;
+  MaskMaps(const Problem& p, Arena& arena);
+
+  explicit operator bool() const { return mask || bias || has_blocks; }
+};
+
+/// Finds the cells of a block mask in one chunk, for one row after another.
+class BlockCells {
+ public:
+  /// `keys` are in one chunk, and not empty.
+  BlockCells(const MaskBlocks& mask, int sequence, KeyRange keys)
+      : mask_(mask), sequence_(sequence), keys_(keys) {}
+
+  Cells of_row(int head, int query);
+
+ private:
+  void read_blocks();
+
+  const MaskBlocks& mask_;
+  int sequence_;
+  KeyRange keys_;
+  /// The last row of blocks, and the cells that touch its full, hidden and partial ones.
+  const std::byte* row_ = nullptr;
+  uint64_t full_ = 0;
+  uint64_t hidden_ = 0;
+  uint64_t partial_ = 0;
 };
 
 /// Fills the maps on up to `threads` threads, and drops one that would spare no work.

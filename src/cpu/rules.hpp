@@ -57,8 +57,8 @@ struct EveryCpu {
   /// Whether keys are so cheap to lay out that the last tasks may be cut into pieces.
   static constexpr bool kCutsTail = false;
   /// Batch invariance needs one order of additions, so only the prefill route serves it.
-  static constexpr Features kServes =
-      kMasksAndScores | kRaggedBatches | kFp8 | kGgmlCaches | kQkvBias | Features{Feature::indices};
+  static constexpr Features kServes = kMasksAndScores | kBlockMask | kRaggedBatches | kFp8 |
+                                      kGgmlCaches | kQkvBias | Features{Feature::indices};
 
   static Refusal declines(const Problem& /*p*/) { return {}; }
 };

@@ -49,7 +49,7 @@ Workspace::Workspace(const Problem& p, const Schedule& schedule, int workers, st
     job.splits = take_partials(shared, row_blocks * schedule.splits * schedule.rows(), p.dv);
     job.splits_done = shared.take<std::atomic<int>>(row_blocks);
   }
-  job.maps = {MaskMap(p, p.mask, shared), MaskMap(p, p.bias, shared)};
+  job.maps = MaskMaps(p, shared);
   Arena measure(nullptr, kCacheLine);
   carve_scratch(p, schedule, measure);
   shared_bytes_ = shared.used();

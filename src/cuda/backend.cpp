@@ -71,6 +71,9 @@ class CudaBackend final : public Backend {
   }
   void move(const MoveProblem& p, const Context& context) const override { cuda::move(p, context); }
   void sum(const SumProblem& p, const Context& context) const override { cuda::sum(p, context); }
+  void make_block_mask(const BlockMaskProblem& p, const Context& context) const override {
+    cuda::make_block_mask(p, context);
+  }
 
   [[nodiscard]] FaultCode take_fault(Device device) const override {
     return cuda::take_fault(device);

@@ -69,6 +69,7 @@ foveal_add_kernels(foveal_cuda SOURCES
     src/cuda/schedule/block_lists.cu
   src/cuda/schedule/shared_prefixes.cu
 
+  src/cuda/ops/block_mask.cu
   src/cuda/ops/cache.cu
   src/cuda/epilogue/combine.cu
   src/cuda/ops/merge.cu

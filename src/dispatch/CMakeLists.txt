@@ -3,6 +3,7 @@ target_sources(foveal_objects PRIVATE
   attention.cpp
   backends.cpp
   backward.cpp
+  block_mask.cpp
   convert.cpp
   devices.cpp
   doctor_records.cpp

@@ -58,6 +58,9 @@ class KindOfCall {
   void add_option(const Segment& extra) {
     add(!extra.k.scales, !extra.k.global_scale, !extra.v.scales, !extra.v.global_scale);
   }
+  void add_option(const BlockMask& mask) {
+    add(mask.queries, mask.keys, mask.block_queries, mask.block_keys, !mask.bits);
+  }
   void add_option(bool flag) { add(flag); }
   void add_option(int64_t number) { add(number); }
   void add_option(double number) { add(std::bit_cast<int64_t>(number)); }

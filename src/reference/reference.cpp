@@ -119,8 +119,8 @@ void reference(const Call& call, const Context& context) {
     bad_value("q is on {}, expected cpu for the reference", name(call.q.device));
   }
   const Problem p = validate(call, Precision::f64);
-  constexpr Features kDefined = kMasksAndScores | kRaggedBatches | kEveryFormat | kListedKeys |
-                                kQkvBias | kOutputTransforms | kBatchInvariance;
+  constexpr Features kDefined = kMasksAndScores | kBlockMask | kRaggedBatches | kEveryFormat |
+                                kListedKeys | kQkvBias | kOutputTransforms | kBatchInvariance;
   if (const Features undefined = Features::used_by(p) - kDefined; !undefined.empty()) {
     fail(ErrorKind::unsupported, "the reference does not serve {}", undefined.names().front());
   }

@@ -46,6 +46,10 @@ std::string describe_batch(const Case& c) {
 std::string describe_scores(const Case& c) {
   std::string line = flag("causal", c.causal);
   if (c.window) line += fmt::format(" window=({},{})", c.window->before, c.window->after);
+  if (const std::optional<MaskedBlocks>& blocks = c.block_mask) {
+    line += fmt::format(" block_mask={}x{}/{}", blocks->queries, blocks->keys, blocks->heads) +
+            flag("by_sequence", blocks->differs_by_sequence) + flag("partial", blocks->has_partial);
+  }
   return line + field("q_start", c.q_start) + flag("q_starts", c.q_starts) +
          field("ranges", word_for(c.ranges, {"", "random", "documents"})) +
          field("indices", c.indices) + field("extra", c.extra) + field("rotary", c.rotary) +

@@ -39,6 +39,17 @@ enum class Scales { none, tensor, head, token, block };
 
 enum class Ranges { none, random, documents };
 
+/// A block mask with random blocks.
+struct MaskedBlocks {
+  int queries = 128;
+  int keys = 128;
+  /// A divisor of the case's heads.
+  int heads = 1;
+  bool differs_by_sequence = false;
+  /// Without partial blocks its array is boolean.
+  bool has_partial = true;
+};
+
 struct Case {
   uint64_t seed = 0;
 
@@ -79,6 +90,7 @@ struct Case {
   /// The axes of a mask or bias, with 1 where it is broadcast: "bhqk", "b11k", "qk". Empty is none.
   std::string_view mask{};
   std::string_view bias{};
+  std::optional<MaskedBlocks> block_mask{};
   /// The parts of `qkv_bias` that are given: "qkv", "kv", "q". Empty is none.
   std::string_view qkv_bias{};
   /// Whether the biases, alibi and sinks have the output's dtype and not f32.

@@ -174,12 +174,35 @@ class Builder {
     return option(dtype, shape);
   }
 
+  /// Numbers that name no partial block hide their block, so some are garbage.
+  void add_block_mask(const MaskedBlocks& spec) {
+    constexpr int kPartialBlocks = 3;
+    const Tensor blocks =
+        option(spec.has_partial ? i32 : boolean,
+               {spec.differs_by_sequence ? c_.batch : 1, spec.heads,
+                ceil_div(c_.queries, spec.queries), ceil_div(key_capacity_, spec.keys)});
+    const float shown = random_.pick({0.1F, 0.4F, 0.4F, 0.9F});
+    fill(blocks, [&](const Index& /*at*/) {
+      if (!spec.has_partial) return random_.chance(shown) ? 1 : 0;
+      if (!random_.chance(shown)) return random_.chance(0.8F) ? 0 : garbage_integer(random_);
+      return random_.chance(0.6F) ? 1 : random_.between(2, kPartialBlocks + 2);
+    });
+    call_.block_mask = BlockMask{c_.queries, key_capacity_, spec.queries, spec.keys, blocks};
+    if (!spec.has_partial) return;
+    const Tensor bits = option(i32, {kPartialBlocks, spec.queries, ceil_div(spec.keys, kWordKeys)});
+    fill(bits, [&](const Index& at) {
+      return at[0] == 0 ? random_.pick({0, -1}) : static_cast<int>(random_.bits());
+    });
+    call_.block_mask->bits = bits;
+  }
+
   void add_scores() {
     const DType dtype = c_.narrow_options ? float_dtype(c_.dtype) : f32;
     call_.scale = c_.scale;
     call_.softcap = c_.softcap;
     call_.batch_invariant = c_.batch_invariant;
     if (!c_.mask.empty()) call_.mask = per_score(boolean, c_.mask);
+    if (c_.block_mask) add_block_mask(*c_.block_mask);
     if (!c_.bias.empty()) call_.bias = per_score(dtype, c_.bias);
     if (c_.alibi) {
       call_.alibi = option(dtype, {c_.heads});

@@ -52,6 +52,9 @@ TEST_P(BackwardRoutes, EachOptionOverSeveralTiles) {
   next().softcap = 2;
   next().rising = true;
   next().batch_invariant = true;
+  next().block_mask = MaskedBlocks{};
+  next().block_mask = MaskedBlocks{.queries = 64, .heads = 2, .differs_by_sequence = true};
+  next().block_mask = MaskedBlocks{.queries = 1, .keys = 100, .heads = 4, .has_partial = false};
   for (const char* axes : {"bhqk", "1hqk", "b1qk", "qk", "b11k", "k", "bhq1"}) next().bias = axes;
   check(cases);
 }

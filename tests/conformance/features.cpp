@@ -32,6 +32,7 @@ std::vector<Case> with_each_feature(const Case& plain) {
   next().q_start = 3;
   next().ranges = Ranges::random;
   next().mask = "qk";
+  next().block_mask = MaskedBlocks{};
   next().bias = "qk";
   next().alibi = true;
   next().sinks = true;

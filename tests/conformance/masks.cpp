@@ -85,17 +85,19 @@ TEST_P(Routes, MaskOfPatches) {
   check(sweep.cases, draw_patches);
 }
 
+void make_ragged(Sweep& sweep, Case& c) {
+  c.batch = 3;
+  c.packed_q = c.max_q = true;
+  c.cache = sweep.random.pick({Cache::partial, Cache::packed, Cache::paged, Cache::paged});
+  c.page = sweep.random.pick(kPageSizes);
+  c.q_lengths = sweep.lengths(3, 0, c.queries);
+  c.k_lengths = sweep.lengths(3, 0, c.keys);
+}
+
 TEST_P(Routes, MaskOfPatchesInRaggedBatches) {
   Sweep sweep(122);
-  Random& random = sweep.random;
   for (int n = 0; n < (is_fast() ? 30 : 6); ++n) {
-    Case& c = add_masked(sweep, random.pick({31, 150}), 640);
-    c.batch = 3;
-    c.packed_q = c.max_q = true;
-    c.cache = random.pick({Cache::partial, Cache::packed, Cache::paged, Cache::paged});
-    c.page = random.pick(kPageSizes);
-    c.q_lengths = sweep.lengths(3, 0, c.queries);
-    c.k_lengths = sweep.lengths(3, 0, c.keys);
+    make_ragged(sweep, add_masked(sweep, sweep.random.pick({31, 150}), 640));
   }
   check(sweep.cases, draw_patches);
 }
@@ -110,6 +112,44 @@ TEST_P(Routes, MaskOfPatchesAsABias) {
     c.narrow_options = random.chance(0.6F);
   }
   check(sweep.cases, draw_patches);
+}
+
+Case& add_block_masked(Sweep& sweep, int queries, int keys) {
+  Random& random = sweep.random;
+  Case& c = add_masked(sweep, queries, keys);
+  c.mask = {};
+  c.block_mask = {.queries = random.pick({1, 16, 50, 64, 128, 128, 256}),
+                  .keys = random.pick({5, 16, 32, 64, 100, 128, 128, 256}),
+                  .heads = random.pick({1, c.kv_heads, c.heads}),
+                  .differs_by_sequence = random.chance(0.5F),
+                  .has_partial = random.chance(0.6F)};
+  return c;
+}
+
+TEST_P(Routes, BlockMask) {
+  Sweep sweep(125);
+  Random& random = sweep.random;
+  for (int n = 0; n < (is_fast() ? 80 : 16); ++n) {
+    const int keys = random.pick({30, 272, 384, 700, 2200}) + random.pick({0, 0, 1, -1});
+    Case& c = add_block_masked(sweep, random.chance(0.8F) ? sweep.near(kRowTiles) : 1, keys);
+    c.option_layout = random.pick({Layout::contiguous, Layout::contiguous, Layout::spread});
+    c.batch_invariant = random.chance(0.15F);
+    if (random.chance(0.15F)) c.softcap = 20;
+    if (random.chance(0.15F)) c.bias = "hqk";
+    if (random.chance(0.15F)) c.window = Window{200, 30};
+    if (random.chance(0.15F)) c.ranges = Ranges::documents;
+    if (random.chance(0.1F)) c.k_dtype = c.v_dtype = fp8;
+    if (random.chance(0.05F)) c.indices = 40;
+  }
+  check(sweep.cases);
+}
+
+TEST_P(Routes, BlockMaskInRaggedBatches) {
+  Sweep sweep(126);
+  for (int n = 0; n < (is_fast() ? 30 : 6); ++n) {
+    make_ragged(sweep, add_block_masked(sweep, sweep.random.pick({1, 31, 150}), 640));
+  }
+  check(sweep.cases);
 }
 
 /// More keys than a pass over the mask takes at a time, and enough to split them.

@@ -30,6 +30,10 @@ class Pointers {
       segment_ = {sizeof(segment_), to(k.data),   to(v.data),         to(indices),
                   to(k.scales),     to(v.scales), to(k.global_scale), to(v.global_scale)};
     }
+    if (call.block_mask) {
+      const auto& [queries, keys, height, width, blocks, bits] = *call.block_mask;
+      block_mask_ = {sizeof(block_mask_), queries, keys, height, width, to(blocks), to(bits)};
+    }
     // By position, as a compiled caller does: no field of this list may ever move.
     return {sizeof(foveal_call),
             to(call.q),
@@ -70,13 +74,15 @@ class Pointers {
             to(call.out_global_scale),
             to(call.qkv_bias.q),
             to(call.qkv_bias.k),
-            to(call.qkv_bias.v)};
+            to(call.qkv_bias.v),
+            call.block_mask ? &block_mask_ : nullptr};
   }
 
  private:
   std::deque<foveal_tensor> tensors_;
   foveal_window window_{};
   foveal_segment segment_{};
+  foveal_block_mask block_mask_{};
   foveal_dtype out_format_ = 0;
 };
 

@@ -27,7 +27,8 @@ def test_the_command_line_has_every_option():
     parser = argparse.ArgumentParser()
     run_arguments.add_arguments(parser)
     flags = vars(parser.parse_args([])).keys()
-    assert {part for name in KINDS for part in PARTS.get(name, [name])} <= flags
+    # A block mask is an object, and the command takes the dense one.
+    assert {part for name in KINDS for part in PARTS.get(name, [name])} - flags == {"block_mask"}
 
 
 def test_an_option_that_a_route_could_ignore_is_a_feature():

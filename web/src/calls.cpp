@@ -171,6 +171,9 @@ class Request {
   void read(Name name, const val& value, QkvBias& bias) {
     read_items(name, value, "[bq, bk, bv]", bias.q, bias.k, bias.v);
   }
+  void read(Name /*name*/, const val& /*value*/, BlockMask& /*mask*/) {
+    fail(ErrorKind::unsupported, "the webgpu back end takes no block_mask: pass a dense mask");
+  }
   void read(Name name, const val& value, OutRotary& rotary) {
     read_items(name, value, "[cos, sin]", rotary.cos, rotary.sin);
   }

@@ -106,7 +106,7 @@ def _for_option(name: str, kind: str) -> Callable[[str, NDArray[Any]], Any]:
 OPTIONS = {
     part: _for_option(name, kind)
     for name, kind in _options.KINDS.items()
-    if kind not in ("text", "format")
+    if kind not in ("text", "format", "blocks")
     for part in _options.PARTS.get(name, [name])
 } | {"key_ranges": positions, "extra_indices": integers}
 

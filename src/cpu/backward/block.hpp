@@ -1,6 +1,8 @@
 // A block of rows, laid out for the products, and the terms that its softmax needs.
 #pragma once
 
+#include <utility>
+
 #include "cpu/backward/job.hpp"
 #include "cpu/kernels/matmul.hpp"
 #include "cpu/kernels/rows.hpp"
@@ -30,13 +32,30 @@ class RowBlock {
     return job_.terms_of(task_.sequence, scratch_.rows[r].query, scratch_.rows[r].head);
   }
 
+  /// Whether a block mask hides a tile from all of some rows.
+  [[nodiscard]] bool is_hidden_by_blocks(const KeyTile& tile, Span rows) const {
+    const MaskBlocks& mask = p_.block_mask;
+    if (!mask) return false;
+    const int sequence = task_.sequence.index;
+    const std::byte* known = nullptr;
+    for (const Row& row : std::span(scratch_.rows + rows.first, rows.count)) {
+      const std::byte* blocks = mask.row_of(sequence, row.head, row.query);
+      if (std::exchange(known, blocks) == blocks) continue;
+      if (mask.cover(sequence, row.head, row.query, row.query, tile.first + tile.filled.lo,
+                     tile.first + tile.filled.hi - 1) != Cover::hidden) {
+        return false;
+      }
+    }
+    return true;
+  }
+
   /// Calls `visit(panel)` on each panel that sees some of the tile.
   template <class Visit>
   HWY_INLINE void for_each_panel(const KeyTile& tile, Visit visit) const {
     for (int first = 0; first < task_.rows(); first += backward::kPanelRows) {
       const Span rows{first, std::min(backward::kPanelRows, task_.rows() - first)};
       const Panel panel = scorer_.panel(tile, rows);
-      if (!panel.columns.empty()) visit(panel);
+      if (!panel.columns.empty() && !is_hidden_by_blocks(tile, rows)) visit(panel);
     }
   }
 

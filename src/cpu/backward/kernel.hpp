@@ -135,8 +135,9 @@ class HeadBackward {
     KeyTile* next = &tiles_[1];
     tile->locate(p_, task_, keys, keys.lo & -kTileKeys, kTileKeys);
     for (; tile->first < keys.hi; std::swap(tile, next)) {
-      lay_out(*tile);
       next->locate(p_, task_, keys, tile->first + kTileKeys, kTileKeys);
+      if (block.is_hidden_by_blocks(*tile, {0, task_.rows()})) continue;
+      lay_out(*tile);
       next_tile_.clear();
       keys_of(p_, *next, head).enqueue(next_tile_);
       values_of(p_, *next, head).enqueue(next_tile_);

@@ -18,13 +18,6 @@ HWY_INLINE KeyRange hull(KeyRange a, KeyRange b) {
   return {std::min(a.lo, b.lo), std::max(a.hi, b.hi)};
 }
 
-/// The cells that hold some keys of one chunk.
-HWY_INLINE uint64_t cells_of(KeyRange keys) {
-  if (keys.empty()) return 0;
-  const auto cell = [](unsigned key) { return key % kChunkKeys / kCellKeys; };
-  return (kAllCells << cell(keys.lo)) & (kAllCells >> (63 - cell(keys.hi - 1)));
-}
-
 /// The keys from the first to the last of some cells, in the chunk that starts at key `chunk`.
 HWY_INLINE KeyRange keys_in(uint64_t cells, int chunk) {
   return {chunk + std::countr_zero(cells) * kCellKeys,

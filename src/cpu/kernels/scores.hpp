@@ -85,6 +85,28 @@ inline void apply_mask(float* scores, KeyRange seen, const KeyTile& tile, const 
   }
 }
 
+inline void apply_block_mask(float* scores, KeyRange seen, const KeyTile& tile,
+                             const MaskBlocks& mask, int sequence, const Row& row) {
+  if (tile.is_listed) {
+    for (int j = seen.lo; j < seen.hi; ++j) {
+      if (!mask.shows(sequence, row.head, row.query, tile.keys[j])) scores[j] = -kInfinity;
+    }
+    return;
+  }
+  const KeyRange vectors = whole_vectors(seen);
+  const auto own_bit = splat_int(1) << counting_from(0);
+  for (int first = vectors.lo; first < vectors.hi; first += kWordKeys) {
+    uint32_t shown = mask.shown_from(sequence, row.head, row.query, tile.first + first);
+    if (shown == ~0U) continue;
+    for (int j = first; j < std::min(first + kWordKeys, vectors.hi);
+         j += kLanes, shown >>= kLanes) {
+      const auto is_shown = hn::TestBit(splat_int(static_cast<int>(shown)), own_bit);
+      put(scores + j,
+          hn::IfThenElse(hn::RebindMask(Floats(), is_shown), get(scores + j), splat(-kInfinity)));
+    }
+  }
+}
+
 /// Which of the bias and the mask may change some scores.
 struct NeededTerms {
   bool bias = true;
@@ -102,6 +124,9 @@ inline void adjust_scores(const Problem& p, const Sequence& s, const Row& row, c
   }
   if (p.mask && needs.mask && !tile.is_extra) {
     apply_mask(scores, seen, tile, p.mask.at(s.index, row.head, row.query, 0), p.mask.strides[3]);
+  }
+  if (p.block_mask && needs.mask && !tile.is_extra) {
+    apply_block_mask(scores, seen, tile, p.block_mask, s.index, row);
   }
 }
 
@@ -137,7 +162,7 @@ class Scorer {
         is_general_(p.has_general_scores()),
         has_plain_bias_(p.bias && p.bias.dtype == DType::f32 &&
                         p.bias.strides[3] == sizeof(float) && p.softcap == 0 && !p.alibi &&
-                        !p.mask && !p.indices),
+                        !p.mask && !p.block_mask && !p.indices),
         has_plain_mask_(p.mask && p.mask.strides[3] == 1 && p.softcap == 0 && !p.alibi && !p.bias) {
     // The exponential multiplies its argument anyway, so it applies a moderate scale for free.
     const bool can_wait = !is_general_ && p.scale > 0x1p-20F && p.scale < 0x1p20F;

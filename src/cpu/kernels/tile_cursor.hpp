@@ -10,7 +10,11 @@ namespace foveal::cpu::HWY_NAMESPACE {
 class VisibleCells {
  public:
   VisibleCells(const Job& job, const Task& task, const Scratch& scratch)
-      : maps_(job.maps), task_(task), rows_(scratch.rows), cells_(scratch.cells) {
+      : maps_(job.maps),
+        block_mask_(job.problem->block_mask),
+        task_(task),
+        rows_(scratch.rows),
+        cells_(scratch.cells) {
     const Problem& p = *job.problem;
     if (!maps_ && !(p.key_ranges && task.queries.count > 1)) cells_ = nullptr;
     for (int r = 0; maps_.skips_faint && r < task.rows(); ++r) {
@@ -26,12 +30,14 @@ class VisibleCells {
     if (cells_ == nullptr || keys.empty()) return cells_of(keys);
     const int chunk = keys.lo / kChunkKeys;
     uint64_t any = 0;
+    BlockCells blocks(block_mask_, task_.sequence.index, keys);
     for (int r = 0, count = task_.rows(); r < count; ++r) {
       const Row& row = rows_[r];
       uint64_t shown = cells_of(overlap(keys, row.visible));
       cells_[r].full_in_mask = cells_[r].full_in_bias = 0;
-      if (maps_.mask) {
-        const Cells& mask = row_in(maps_.mask, row)[chunk];
+      if (maps_.mask || maps_.has_blocks) {
+        const Cells mask =
+            maps_.mask ? row_in(maps_.mask, row)[chunk] : blocks.of_row(row.head, row.query);
         shown &= mask.shown;
         cells_[r].full_in_mask = mask.full;
       }
@@ -73,6 +79,7 @@ class VisibleCells {
   }
 
   const MaskMaps& maps_;
+  const MaskBlocks& block_mask_;
   const Task& task_;
   const Row* rows_;
   RowCells* cells_;

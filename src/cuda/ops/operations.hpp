@@ -10,5 +10,6 @@ void convert(const ConvertProblem& p, const Context& context);
 void append(const AppendProblem& p, const Context& context);
 void move(const MoveProblem& p, const Context& context);
 void sum(const SumProblem& p, const Context& context);
+void make_block_mask(const BlockMaskProblem& p, const Context& context);
 
 }  // namespace foveal::cuda

@@ -18,11 +18,6 @@ constexpr uint32_t kShowsAKey = 1;
 constexpr uint32_t kChangesAScore = 2;
 constexpr uint32_t kPartial = kShowsAKey | kChangesAScore;
 
-/// The top bit of each byte that is not zero.
-FOVEAL_DEVICE uint32_t nonzero_bytes(uint32_t word) {
-  return (((word & 0x7F7F7F7FU) + 0x7F7F7F7FU) | word) & 0x80808080U;
-}
-
 /// Reads rows in pieces of 16 bytes. In an aligned array they are whole, and one load each.
 template <bool IsAligned>
 struct MaskReader {
@@ -183,8 +178,8 @@ class Sorter {
       const uint32_t flags[4] = {x, y, z, w};
       FOVEAL_UNROLL
       for (int i = 0; i < 4; ++i) {
-        // The product gathers the four top bits. Of every 8 keys, each lane of a quad has two.
-        const uint32_t four = nonzero_bytes(flags[i]) * 0x00204081U >> 28;
+        // Of every 8 keys, each lane of a quad has two.
+        const uint32_t four = bits_of(flags[i]);
         const int place = (piece * 2 + i / 2) * 2;
         words[i % 2 * 2] |= (four & 3) << place;
         words[i % 2 * 2 + 1] |= four >> 2 << place;

@@ -1,7 +1,6 @@
 #include "cuda/schedule/schedule.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 #include "core/fail.hpp"
@@ -161,11 +160,6 @@ void balance_once(const Problem& p, Schedule& schedule, Step::State& step, const
 }
 
 }  // namespace
-
-Divisor::Divisor(int value)
-    : value_(value), shift_(31 + static_cast<int>(std::bit_width(value - 1U))) {
-  multiplier_ = static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift_, value));
-}
 
 bool shares_values(const Problem& p) {
   return p.v.data == p.k.data && p.dv <= p.d && p.v.outer_stride == p.k.outer_stride &&

@@ -8,25 +8,6 @@
 
 namespace foveal::cuda {
 
-/// Divides numbers below 2^31 by multiplying.
-class Divisor {
- public:
-  Divisor() = default;
-  explicit Divisor(int value);
-
-  [[nodiscard]] FOVEAL_SHARED int value() const { return value_; }
-  [[nodiscard]] FOVEAL_SHARED int quotient(int n) const {
-    return static_cast<int>(static_cast<uint64_t>(static_cast<uint32_t>(n)) * multiplier_ >>
-                            shift_);
-  }
-  [[nodiscard]] FOVEAL_SHARED int remainder(int n) const { return n - quotient(n) * value_; }
-
- private:
-  int value_ = 1;
-  uint32_t multiplier_ = 1;
-  int shift_ = 0;
-};
-
 /// What a kernel tells the scheduler about itself.
 struct TileShape {
   /// A slab is a rectangle of queries by heads, which one group of warps loads and computes.
