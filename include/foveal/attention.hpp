@@ -97,6 +97,11 @@ struct Call {
   std::string route{};
 
   std::optional<BlockMask> block_mask{};
+
+  /// The probability that a weight is dropped after the softmax.
+  std::optional<double> dropout{};
+  /// Decides which are: 64 bits, or int32 [2] with the low half first.
+  std::variant<std::monostate, std::int64_t, Tensor> dropout_seed{};
 };
 
 struct Option {
@@ -142,6 +147,8 @@ void for_each_option(Visit&& visit, Calls&... calls) {
   visit(Option{"backend"}, calls.backend...);
   visit(Option{"route"}, calls.route...);
   visit(Option{"block_mask"}, calls.block_mask...);
+  visit(Option{"dropout"}, calls.dropout...);
+  visit(Option{"dropout_seed", "int32"}, calls.dropout_seed...);
 }
 
 /// Computes `call.out` and, if given, `call.lse`. On a GPU the work is queued, not awaited.

@@ -188,6 +188,11 @@ typedef struct foveal_call {
   const foveal_tensor* v_bias;
 
   const foveal_block_mask* block_mask;
+
+  const double* dropout;
+  /* 64 bits, or int32 [2] with the low half first: at most one of the two. */
+  const int64_t* dropout_seed;
+  const foveal_tensor* dropout_seed_array;
 } foveal_call;
 
 /* Computes `out` and, if given, `lse`. On a GPU the work is queued, not awaited. */

@@ -42,6 +42,8 @@ def attention(
     alibi: Array | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
+    dropout: float | None = None,
+    dropout_seed: int | Array | None = None,
     kv_lengths: Array | None = None,
     q_offsets: Array | None = None,
     kv_offsets: Array | None = None,
@@ -80,6 +82,8 @@ def attention(
         alibi: [h]. Subtracts slope * |p - j| from the scores.
         softcap: c turns a scaled dot product s into c * tanh(s / c).
         sinks: [h]. One more logit in each softmax's denominator.
+        dropout: The probability that a weight becomes 0. The others grow to make up for it.
+        dropout_seed: Decides which weights are dropped: an int64, or int32 [2].
         kv_lengths: [b]. The keys in use in each sequence.
         q_offsets: [b + 1]. Where each sequence starts in a packed q.
         kv_offsets: [b + 1]. Where each sequence starts in packed k and v.

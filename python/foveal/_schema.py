@@ -26,6 +26,7 @@ _TYPES = {
 }
 #: The arrays that may be a `Quantized`, whose other fields take an argument each.
 _QUANTIZABLE = ("q", "k", "v", "extra_k", "extra_v")
+_INTEGERS_OR_ARRAYS = [name for name, kind in _KINDS.items() if kind == "position"]
 
 
 def _declare(name: str, kind: str) -> str:
@@ -95,8 +96,9 @@ def unflatten(arguments: tuple[Any, ...]) -> Options:
         if format := given.pop(f"{name}_format", None):
             scales = given.pop(f"{name}_scales", None), given.pop(f"{name}_global_scale", None)
             given[name] = Quantized(given[name], format, *scales)
-    if "q_starts" in given:
-        given["q_start"] = given.pop("q_starts")
+    for name in _INTEGERS_OR_ARRAYS:
+        if f"{name}s" in given:
+            given[name] = given.pop(f"{name}s")
     if "block_mask" in given:
         sizes, bits = given.pop("block_mask_sizes"), given.pop("block_mask_bits", None)
         given["block_mask"] = BlockMask(given["block_mask"], sizes[:2], sizes[2:], bits)

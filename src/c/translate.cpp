@@ -72,6 +72,14 @@ void read(const foveal_segment* given, std::optional<Segment>& segment) {
              tensor_from("extra's indices", extra.indices)};
 }
 
+/// For an option that is an integer or an array, after the integer has been read.
+void read_array_form(std::string_view name, const foveal_tensor* given,
+                     decltype(Call::q_start)& field) {
+  if (given == nullptr) return;
+  if (field.index() != 0) bad_value("{0} and {0}_array are both given, expected only one", name);
+  field = tensor_from(name, given);
+}
+
 }  // namespace
 
 Tensor tensor_from(std::string_view name, const foveal_tensor* tensor) {
@@ -122,10 +130,8 @@ Call call_from(const foveal_call* call) {
                         tensor_from("out_rotary_sin", given.out_rotary_sin)};
   }
   for_each_option([](const Option&, const auto& from, auto& to) { read(from, to); }, given, result);
-  if (given.q_start != nullptr && given.q_start_array != nullptr) {
-    bad_value("q_start and q_start_array are both given, expected only one");
-  }
-  if (given.q_start_array != nullptr) result.q_start = tensor_from("", given.q_start_array);
+  read_array_form("q_start", given.q_start_array, result.q_start);
+  read_array_form("dropout_seed", given.dropout_seed_array, result.dropout_seed);
   return result;
 }
 

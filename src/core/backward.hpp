@@ -7,7 +7,7 @@
 
 namespace foveal {
 
-/// The features that gradients are defined for.
+/// The features that gradients are defined for. Dropout has them too, and goes with these only.
 inline constexpr Features kDifferentiable = kMasksAndScores | kBlockMask |
                                             (kRaggedBatches - Features{Feature::page_table}) |
                                             kBatchInvariance;

@@ -51,5 +51,6 @@ inline constexpr Features kQkvBias{Feature::qkv_bias, Feature::capped_key_bias};
 inline constexpr Features kOutputTransforms{Feature::out_rotary, Feature::out_format};
 inline constexpr Features kBatchInvariance{Feature::batch_invariant};
 inline constexpr Features kBlockMask{Feature::block_mask};
+inline constexpr Features kDropout{Feature::dropout};
 
 }  // namespace foveal

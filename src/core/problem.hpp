@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "core/dropout.hpp"
 #include "core/mask_blocks.hpp"
 #include "core/rows.hpp"
 
@@ -106,6 +107,7 @@ struct Problem {
   ProjectionBias qkv_bias;
   /// In place of `mask`.
   MaskBlocks block_mask;
+  Dropout dropout;
 
   /// The query heads that share one key head.
   [[nodiscard]] FOVEAL_SHARED int group() const { return heads / kv_heads; }
@@ -140,7 +142,7 @@ enum class Feature {
   window, q_start, key_ranges, mask, block_mask, indices, extra,
   bias, softcap, alibi, sinks, qkv_bias, capped_key_bias,
   fp8_queries, fp8_cache, q8_0, q4_0, nvfp4, fp8_bf16,
-  out_rotary, out_format, batch_invariant,
+  out_rotary, out_format, batch_invariant, dropout,
 };
 // clang-format on
 
@@ -199,6 +201,7 @@ void for_each_feature(const Problem& p, Visit visit) {
   unkeyed(Feature::nvfp4, "nvfp4", caches & bit(DType::nvfp4));
   unkeyed(Feature::fp8_bf16, "fp8_bf16", caches & bit(DType::fp8_bf16));
   unkeyed(Feature::batch_invariant, "batch_invariant", p.batch_invariant);
+  keyed(Feature::dropout, "dropout", static_cast<bool>(p.dropout));
 }
 
 /// A validated `merge`: `out` and `lse` as [outer, token, head].

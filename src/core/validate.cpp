@@ -1,9 +1,12 @@
 #include "core/validate.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 
 #include "core/argument.hpp"
+#include "core/backward.hpp"
 #include "core/fail.hpp"
 #include "core/validate_block_mask.hpp"
 
@@ -260,6 +263,35 @@ void read_qkv_bias(const QkvBias& bias, Problem& p) {
   p.qkv_bias.v = read("qkv_bias's v", bias.v, p.kv_heads, p.dv, "[hkv, dv]");
 }
 
+void read_dropout_seed(const Call& call, Problem& p) {
+  if (const auto* words = std::get_if<Tensor>(&call.dropout_seed)) {
+    const Argument seed("dropout_seed", *words, p.device);
+    p.dropout.seed_words = seed.expect_dtype({i32}).expect_shape({2}, "[2]").view<1>();
+  } else if (const auto* seed = std::get_if<int64_t>(&call.dropout_seed)) {
+    p.dropout.seed = {static_cast<uint32_t>(*seed), static_cast<uint32_t>(*seed >> 32)};
+  } else {
+    bad_value("dropout is given without dropout_seed, expected both");
+  }
+}
+
+/// The probability is rounded to 16 bits, and only 1 drops everything.
+void read_dropout(const Call& call, double probability, Problem& p) {
+  if (std::isnan(probability) || probability < 0 || probability > 1) {
+    bad_value("dropout is {}, expected a probability from 0 to 1", probability);
+  }
+  if (probability == 0) return;
+  read_dropout_seed(call, p);
+  if (const Features others = Features::used_by(p) - kDifferentiable; !others.empty()) {
+    fail(ErrorKind::unsupported, "there is no dropout with {}", fmt::join(others.names(), " or "));
+  }
+  constexpr int64_t kAll = 1 << 16;
+  const int64_t dropped =
+      std::min<int64_t>(std::llround(probability * kAll), probability == 1 ? kAll : kAll - 1);
+  if (dropped == 0) return;
+  p.dropout.limit = static_cast<uint32_t>(dropped * kAll - 1);
+  p.dropout.factor = dropped == kAll ? 0 : kAll / static_cast<float>(kAll - dropped);
+}
+
 /// The host can read its own offsets, and so needs no looser bound than the longest sequence.
 void bound_packed_queries(Problem& p) {
   int longest = p.expected_queries;
@@ -293,6 +325,7 @@ Problem validate_inputs(const Call& call) {
   if (call.extra) read_extra(*call.extra, p);
   read_qkv_bias(call.qkv_bias, p);
   p.batch_invariant = call.batch_invariant;
+  if (call.dropout) read_dropout(call, *call.dropout, p);
   return p;
 }
 

@@ -13,7 +13,7 @@ using enum DType;
 Problem validate_forward(Call call, Precision precision) {
   if (precision == Precision::f64) call.out = call.lse = std::nullopt;
   Problem p = validate_inputs(call);
-  Features unserved = Features::used_by(p) - kDifferentiable;
+  Features unserved = Features::used_by(p) - kDifferentiable - kDropout;
   if (call.out_rotary) unserved = unserved | Features{Feature::out_rotary};
   if (call.out_format) unserved = unserved | Features{Feature::out_format};
   if (!unserved.empty()) {

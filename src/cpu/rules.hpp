@@ -65,7 +65,7 @@ struct EveryCpu {
 
 struct Prefill : EveryCpu {
   static constexpr Features kServes =
-      EveryCpu::kServes | kEveryFormat | kListedKeys | kBatchInvariance;
+      EveryCpu::kServes | kEveryFormat | kListedKeys | kBatchInvariance | kDropout;
   static constexpr bool kCutsTail = true;
 
   static AttentionKernel kernel(const Problem& /*p*/) { return current_isa().kernels->prefill; }

@@ -85,8 +85,11 @@ class HeadGradients {
     const std::vector<int> seen = keys_seen(p_, s_, query, head);
     const Softmax softmax = softmax_of(q, seen, query, head);
     Vector out(p_.dv);
+    Vector factors;
     for (size_t n = 0; n < seen.size(); ++n) {
-      for (int c = 0; c < p_.dv; ++c) out[c] += softmax.weights[n] * values_[seen[n]].x[c];
+      const double kept =
+          softmax.weights[n] * factors.emplace_back(dropout_factor(p_, s_, query, head, seen[n]));
+      for (int c = 0; c < p_.dv; ++c) out[c] += kept * values_[seen[n]].x[c];
     }
     const double delta = dot(d_out.x, out) - d_lse;
     // Below its normal numbers f16 has a fixed step.
@@ -100,14 +103,15 @@ class HeadGradients {
       const Operand& k = keys_[seen[n]];
       const Operand& v = values_[seen[n]];
       const double weight = std::isfinite(delta) ? softmax.weights[n] : NAN;
-      const double d_score = weight * (dot(d_out.x, v.x) - delta);
+      const double d_score = weight * (factors[n] * dot(d_out.x, v.x) - delta);
       const double capped = p_.softcap == 0 ? 0 : softmax.capped[n] / p_.softcap;
       const double d_dot = d_score * (1 - capped * capped) * p_.scale;
 
       const double weight_noise = weight * rounding_of(softmax, n, q.norm * k.norm);
-      const double noise = weight_noise * (d_out.norm * v.norm / std::sqrt(p_.dv) + delta_size);
+      const double noise =
+          weight_noise * (factors[n] * d_out.norm * v.norm / std::sqrt(p_.dv) + delta_size);
       const int64_t k_row = row_number(p_.k, key_slot(p_, s_, seen[n]), kv_head_, p_.kv_heads);
-      add(sums_.v, k_row, weight, weight_noise, d_out);
+      add(sums_.v, k_row, weight * factors[n], weight_noise * factors[n], d_out);
       add(sums_.k, k_row, d_dot, noise * p_.scale, q);
       add(sums_.q, q_row, d_dot, noise * p_.scale, k);
       if (p_.d_bias) {

@@ -65,7 +65,8 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
   double value_squares = 0;
   std::vector<double> scores;
   std::vector<std::pair<const Rows*, Slot>> values;
-  for (const int key : keys_seen(p, s, query, head)) {
+  const std::vector<int> seen = keys_seen(p, s, query, head);
+  for (const int key : seen) {
     check_at_key(scores.size() + 1);
     const Slot slot = key_slot(p, s, key);
     read_biased<double>(p.k, p.qkv_bias.k, slot, kv_head, k);
@@ -97,11 +98,12 @@ ExactRow attend_exactly(const Problem& p, const Sequence& s, int query, int head
     const auto [rows, slot] = values[n];
     read_biased<double>(*rows, p.qkv_bias.v, slot, kv_head, v);
     const double weight = std::exp(scores[n] - top) / total;
-    for (int c = 0; c < p.dv; ++c) row.out[c] += weight * v[c];
-    row.squared_weights += weight * weight;
+    const double kept = weight * (n < seen.size() ? dropout_factor(p, s, query, head, seen[n]) : 1);
+    for (int c = 0; c < p.dv; ++c) row.out[c] += kept * v[c];
+    row.squared_weights += kept * kept;
     if (weight > 0) row.score_size += weight * std::abs(scores[n]);
     keys_weight += weight;
-    if (measures) value_squares += weight * weight * mean_square(v);
+    if (measures) value_squares += kept * kept * mean_square(v);
   }
   if (measures && row.squared_weights > 0) {
     row.value_size = std::sqrt(value_squares / row.squared_weights);
@@ -120,7 +122,8 @@ void reference(const Call& call, const Context& context) {
   }
   const Problem p = validate(call, Precision::f64);
   constexpr Features kDefined = kMasksAndScores | kBlockMask | kRaggedBatches | kEveryFormat |
-                                kListedKeys | kQkvBias | kOutputTransforms | kBatchInvariance;
+                                kListedKeys | kQkvBias | kOutputTransforms | kBatchInvariance |
+                                kDropout;
   if (const Features undefined = Features::used_by(p) - kDefined; !undefined.empty()) {
     fail(ErrorKind::unsupported, "the reference does not serve {}", undefined.names().front());
   }

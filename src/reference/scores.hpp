@@ -26,6 +26,12 @@ inline double mean_square(std::span<const double> x) {
   return std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / static_cast<double>(x.size());
 }
 
+/// What dropout multiplies a weight by.
+inline double dropout_factor(const Problem& p, const Sequence& s, int query, int head, int key) {
+  if (!p.dropout) return 1;
+  return p.dropout.keeps(p.dropout.stream(s.index, head), query, key) ? p.dropout.factor : 0;
+}
+
 inline double with_biases(double score, const Problem& p, const Sequence& s, int query, int head,
                           int key) {
   if (p.alibi) {

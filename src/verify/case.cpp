@@ -56,8 +56,8 @@ std::string describe_scores(const Case& c) {
          field("mask", c.mask) + field("bias", c.bias) + field("qkv_bias", c.qkv_bias) +
          flag("narrow_options", c.narrow_options) + field("scale", c.scale) +
          field("softcap", c.softcap) + flag("alibi", c.alibi) + flag("sinks", c.sinks) +
-         flag("no_lse", !c.lse) + flag("batch_invariant", c.batch_invariant) +
-         flag("rising", c.rising);
+         field("dropout", c.dropout) + flag("no_lse", !c.lse) +
+         flag("batch_invariant", c.batch_invariant) + flag("rising", c.rising);
 }
 
 std::string describe_memory(const Case& c) {

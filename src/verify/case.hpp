@@ -102,6 +102,8 @@ struct Case {
   bool sinks = false;
   /// The pairs of channels to which `out_rotary` applies the inverse rotation.
   std::optional<int> rotary{};
+  /// An odd `seed` passes its seed in an array.
+  std::optional<double> dropout{};
   bool lse = true;
   bool batch_invariant = false;
   /// Scores grow along the keys, so that a running maximum keeps moving.

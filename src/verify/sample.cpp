@@ -196,6 +196,12 @@ class Builder {
     call_.block_mask->bits = bits;
   }
 
+  void add_dropout() {
+    call_.dropout = c_.dropout;
+    call_.dropout_seed = static_cast<int64_t>(c_.seed * 0x9E3779B97F4A7C15U);
+    if (c_.seed % 2 == 1) call_.dropout_seed = integers({-static_cast<int>(c_.seed % 1000), 7});
+  }
+
   void add_scores() {
     const DType dtype = c_.narrow_options ? float_dtype(c_.dtype) : f32;
     call_.scale = c_.scale;
@@ -208,6 +214,7 @@ class Builder {
       call_.alibi = option(dtype, {c_.heads});
       fill(*call_.alibi, [&](const Index& /*at*/) { return std::exp2(random_.uniform(-10, -4)); });
     }
+    if (c_.dropout) add_dropout();
     if (c_.rotary) {
       const Shape shape = joined(tokens_, {*c_.rotary});
       call_.out_rotary = {option(dtype, shape), option(dtype, shape)};

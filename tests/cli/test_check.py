@@ -77,8 +77,8 @@ def test_a_result_that_leaves_out_an_option_fails(name):
 
 def test_an_unknown_option_and_an_output_of_another_shape_are_refused():
     call = operands()
-    with pytest.raises(TypeError, match="'dropout' is not an option"):
-        Check(replace(call, options={"dropout": 0.1}), 20)
+    with pytest.raises(TypeError, match="'dropout_p' is not an option"):
+        Check(replace(call, options={"dropout_p": 0.1}), 20)
     with pytest.raises(ValueError, match="out has shape"):
         Check(call, 20)(exact(call)[:2])
 

@@ -4,6 +4,7 @@
 
 #include <gmock/gmock.h>
 
+#include "conformance/dropout.hpp"
 #include "conformance/suite.hpp"
 #include "core/backward.hpp"
 
@@ -58,6 +59,8 @@ TEST_P(BackwardRoutes, EachOptionOverSeveralTiles) {
   for (const char* axes : {"bhqk", "1hqk", "b1qk", "qk", "b11k", "k", "bhq1"}) next().bias = axes;
   check(cases);
 }
+
+TEST_P(BackwardRoutes, Dropout) { check(dropout_cases()); }
 
 TEST_P(BackwardRoutes, WideHeadsAndLargeGroups) {
   check({{.queries = 110, .keys = 140, .d = 512, .dtype = bf16, .causal = true},

@@ -23,6 +23,7 @@ class Pointers {
     Pointers& to = *this;
     const auto address = [](const auto& optional) { return optional ? &*optional : nullptr; };
     const auto* q_starts = std::get_if<Tensor>(&call.q_start);
+    const auto* seed_words = std::get_if<Tensor>(&call.dropout_seed);
     if (call.window) window_ = {call.window->before, call.window->after};
     if (call.out_format) out_format_ = static_cast<foveal_dtype>(*call.out_format);
     if (call.extra) {
@@ -75,7 +76,10 @@ class Pointers {
             to(call.qkv_bias.q),
             to(call.qkv_bias.k),
             to(call.qkv_bias.v),
-            call.block_mask ? &block_mask_ : nullptr};
+            call.block_mask ? &block_mask_ : nullptr,
+            address(call.dropout),
+            std::get_if<int64_t>(&call.dropout_seed),
+            seed_words ? to(*seed_words) : nullptr};
   }
 
  private:

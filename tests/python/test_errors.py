@@ -36,7 +36,12 @@ BAD_ARGUMENTS = [
     ({"route": 3}, TypeError, "route has type int"),
     ({"out": Q}, ValueError, "out overlaps q"),
     ({"out": np.broadcast_to(Q.copy(), Q.shape)}, ValueError, "out cannot be written"),
-    ({"dropout": None}, TypeError, "dropout"),
+    ({"dropout_p": None}, TypeError, "dropout_p"),
+    ({"dropout": 0.1}, ValueError, "without dropout_seed"),
+    ({"dropout": 1.5, "dropout_seed": 0}, ValueError, "dropout is 1.5"),
+    ({"dropout": -0.1, "dropout_seed": 0}, ValueError, "dropout is -0.1"),
+    ({"dropout": np.nan, "dropout_seed": 0}, ValueError, "dropout is nan"),
+    ({"dropout": 0.1, "dropout_seed": np.zeros(3, np.int32)}, ValueError, "dropout_seed has shape"),
 ]
 
 

@@ -35,6 +35,7 @@ def test_an_option_that_a_route_could_ignore_is_a_feature():
     features = {feature for route in foveal.routes() for feature in route.features}
     # Causality is a window, and the global scale belongs to out_format.
     no_routes_concern = {"scale", "causal", "max_q", "out_global_scale", "backend", "route"}
+    no_routes_concern.add("dropout_seed")
     assert KINDS.keys() - features == no_routes_concern
 
 

@@ -65,6 +65,13 @@ def q_start(name: str, array: NDArray[Any]) -> int | NDArray[Any]:
     return int(positions(name, array).item()) if array.size == 1 else positions(name, array)
 
 
+def seed(name: str, array: NDArray[Any]) -> int | NDArray[Any]:
+    if array.size != 1:
+        return integers(name, array)
+    _whole(name, array)
+    return int(array.item())
+
+
 def window(name: str, array: NDArray[Any]) -> int | tuple[int, ...]:
     sizes = positions(name, array).ravel().tolist()
     if len(sizes) not in (1, 2):
@@ -108,7 +115,7 @@ OPTIONS = {
     for name, kind in _options.KINDS.items()
     if kind not in ("text", "format", "blocks")
     for part in _options.PARTS.get(name, [name])
-} | {"key_ranges": positions, "extra_indices": integers}
+} | {"key_ranges": positions, "extra_indices": integers, "dropout_seed": seed}
 
 
 def _is_float(array: NDArray[Any]) -> bool:

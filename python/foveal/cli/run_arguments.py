@@ -22,6 +22,8 @@ _HELP = {
     "softcap": "turns a score s into X * tanh(s / X)",
     "window": "keep keys closer than W, or give BEFORE,AFTER",
     "q_start": "the position of query 0, one number or [b] (default: sk - sq)",
+    "dropout": "the probability that a weight is dropped",
+    "dropout_seed": "decides which weights are dropped",
     "max_q": "the longest packed sequence to plan for",
     "q": "[b, sq, h, d], or [total_q, h, d] with --q-offsets",
     "k": "[b, sk, hkv, d], [total_k, hkv, d] or [pages, page, hkv, d]",

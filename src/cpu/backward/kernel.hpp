@@ -10,6 +10,7 @@
 
 #include "cpu/backward/block.hpp"
 #include "cpu/cancellation.hpp"
+#include "cpu/kernels/dropout.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
@@ -172,9 +173,13 @@ class HeadBackward {
               .c = d_scores.from(0, scored.lo),
               .depth = p_.dv},
              rows.count, scored.size(), [&](int work) { next_tile_.advance(work); });
-    for (int i = 0; i < rows.count; ++i) {
-      SoftmaxGradient(block.terms(rows.first + i), block.scorer().deferred_scale())
-          .apply(scores[i], d_scores[i], scored);
+    if (p_.dropout) {
+      differentiate_with_dropout(block, tile, rows, scored);
+    } else {
+      for (int i = 0; i < rows.count; ++i) {
+        SoftmaxGradient(block.terms(rows.first + i), block.scorer().deferred_scale())
+            .apply(scores[i], d_scores[i], scored);
+      }
     }
     if (region_.owns_queries && job_.d_bias) add_to_bias(tile, panel);
     if (p_.softcap != 0) apply_cap_slopes(rows.count, scored);
@@ -190,6 +195,19 @@ class HeadBackward {
     if (region_.owns_queries) {
       add_product(d_scores.from(0, panel.columns.lo), scratch_.keys.from(panel.columns.lo),
                   scratch_.d_queries.from(rows.first), rows.count, panel.columns.size(), p_.d);
+    }
+  }
+
+  /// Dropout stands between the softmax and the product with V, so dP and then P pass through it.
+  HWY_NOINLINE void differentiate_with_dropout(const RowBlock& block, const KeyTile& tile,
+                                               Span rows, KeyRange scored) const {
+    for (int i = 0; i < rows.count; ++i) {
+      const int r = rows.first + i;
+      const RowDropout dropout(p_.dropout, task_.sequence, scratch_.rows[r], tile, scored);
+      dropout.apply(scratch_.d_scores[i]);
+      SoftmaxGradient(block.terms(r), block.scorer().deferred_scale())
+          .apply(scratch_.scores[i], scratch_.d_scores[i], scored);
+      dropout.apply(scratch_.scores[i]);
     }
   }
 

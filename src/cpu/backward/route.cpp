@@ -164,7 +164,7 @@ Route route(Evidence evidence) {
           .summary = "gradients, with the same bits on any number of threads",
           .evidence = evidence,
           .operation = Operation::backward,
-          .serves = kDifferentiable,
+          .serves = kDifferentiable | kDropout,
           .unavailable = [](Device) { return Refusal(); },
           .bid = [](const Problem& p, const Context&) { return Bid{.seconds = seconds_of(p)}; },
           .variants = variants,

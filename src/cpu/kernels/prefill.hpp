@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/attend.hpp"
+#include "cpu/kernels/dropout.hpp"
 #include "cpu/kernels/matmul.hpp"
 #include "cpu/kernels/next_task.hpp"
 
@@ -165,6 +166,11 @@ class PrefillEngine {
     // m = max(m, max(S)), P = exp(S - m), l += sum(P)
     softmax.update<typename Products::Probabilities>(panel.rows, scored, scratch_.scores,
                                                      products_.probabilities());
+    if (std::is_same_v<Products, FloatProducts> && p_.dropout) {
+      drop_weights(p_, task_.sequence,
+                   std::span(scratch_.rows + panel.rows.first, panel.rows.count), tile, scored,
+                   products_.probabilities());
+    }
     // O += P V
     products_.accumulate(panel.rows, panel.columns, products_.probabilities(),
                          [&](int work) { upcoming_.advance(work); });
