@@ -41,7 +41,7 @@ def test_work_and_traffic_give_the_rates_that_were_recorded(row, tflops, gigabyt
 def test_recorded_times_apply_only_to_their_device_and_shape():
     assert recording_for("NVIDIA H100 PCIe") is None
     recorded = recording_for("NVIDIA H100 80GB HBM3").rows
-    assert len(recorded) == 66
+    assert len(recorded) == 78
     assert replace(ROWS["gpu-prefill/vit"], b=1) not in recorded
 
 

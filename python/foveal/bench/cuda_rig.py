@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from foveal import Quantized
 from foveal.bench.dtypes import DTYPES
+from foveal.bench.operands import map_arrays
 from foveal.bench.rig import Array
 from foveal.bench.timing import REST_SECONDS, Call, Timer, repeats_in_burst
 
@@ -65,7 +66,7 @@ class GraphTimer:
         if isinstance(self.output, Quantized):
             self.output.scales.view(torch.uint8).fill_(0xFF)  # type: ignore[union-attr]
         else:
-            self.output.fill_(float("nan"))
+            map_arrays(lambda x: x.fill_(float("nan")), self.output)
         self._graph.replay()
         self._replays = repeats_in_burst(self._time(1))
 

@@ -46,7 +46,7 @@ class Case:
 
 def contenders_on(w: Workload, peers: Sequence[str]) -> list[str]:
     """Where a row quantizes or promises invariance, what that gains or costs counts too."""
-    if w.topk or w.sinks or w.out_rotary or w.out_format:
+    if w.topk or (w.sinks and not w.train) or w.out_rotary or w.out_format:
         peers = []
     if w.train:
         peers = [name for name in peers if peer_named(name).trains]

@@ -9,7 +9,7 @@ import numpy as np
 import foveal
 from foveal.bench.check import Accuracy, Check
 from foveal.bench.contender import Entry, chosen_route
-from foveal.bench.operands import Operands, map_arrays
+from foveal.bench.operands import Operands
 from foveal.bench.rig import Array, Rig
 from foveal.bench.workload import Workload
 
@@ -29,27 +29,36 @@ def enter(w: Workload, sets: Sequence[Operands], route: str | None = None) -> En
 
 
 class TrainingCheck:
-    """Holds the output to `check`, and the gradients of the first sequence and key head to the
+    """Holds the output to `check`, and the gradients of the last sequence's first key head to the
     same bound."""
 
     def __init__(self, w: Workload, call: Operands, check: Check, rig: Rig) -> None:
-        self._check, self._download, self._group = check, rig.download, w.h // w.hkv
-        options = map_arrays(rig.download, call.options)
+        self._w, self._check, self._download = w, check, rig.download
+        group = w.h // w.hkv
+        arrays = *self._judged(call.q, call.k, call.v), self._last(call.d_out, w.sq, group)
+        logits = {}
         if w.bias:
-            options["bias"] = options["bias"][:1, : self._group]
+            logits["bias"] = call.options["bias"][-1:, :group, :, : w.sk]
         if w.sinks:
-            options["sinks"] = options["sinks"][: self._group]
-        d_out = rig.download(call.d_out)[:1, :, : self._group]
-        q, k, v = self._first_head(call.q, call.k, call.v)
-        self._exact = foveal.reference_backward(q, k, v, d_out, **options)[:3]
+            logits["sinks"] = call.options["sinks"][:group]
+        if rig.backend == "cuda":
+            from foveal.bench.device_gradients import exact_gradients  # It needs PyTorch.
 
-    def _first_head(self, *arrays: Array) -> list[Any]:
-        heads = self._group, 1, 1
-        return [self._download(x)[:1, :, :n] for x, n in zip(arrays, heads, strict=True)]
+            self._exact = [rig.download(x) for x in exact_gradients(w, *arrays, **logits)]
+        else:
+            options: dict[str, Any] = {"causal": w.causal, "window": w.window, **logits}
+            self._exact = list(foveal.reference_backward(*arrays, **options)[:3])
+
+    def _last(self, x: Array, tokens: int, heads: int) -> Array:
+        return (x[None, -tokens:] if self._w.is_packed else x[-1:])[:, :, :heads]
+
+    def _judged(self, q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
+        w = self._w
+        return self._last(q, w.sq, w.h // w.hkv), self._last(k, w.sk, 1), self._last(v, w.sk, 1)
 
     def __call__(self, results: Sequence[Array]) -> Accuracy:
         accuracy = self._check(results[0])
-        pairs = zip(self._first_head(*results[1:]), self._exact, strict=True)
+        pairs = zip(map(self._download, self._judged(*results[1:])), self._exact, strict=True)
         errors = [np.linalg.norm(x.astype(float) - y) / (np.linalg.norm(y) or 1) for x, y in pairs]
         error = float(np.max([accuracy.mean_error, *errors]))
         return accuracy._replace(

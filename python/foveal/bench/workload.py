@@ -71,6 +71,7 @@ class Workload:
     q_gain: int | None = None
     rising: bool = False
     train: bool = False
+    deterministic: bool = False
 
     @property
     def name(self) -> str:

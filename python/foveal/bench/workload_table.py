@@ -20,7 +20,7 @@ _LIMITS |= dict.fromkeys(("sq", "sk", "window", "prompt", "page", "topk", "out_r
 _LIMITS |= dict.fromkeys(("prefix", "prefixes", "span"), _LENGTH)
 _SWITCHES = (
     *("causal", "kv_shared", "ragged", "fp8_q", "batch_invariant"),
-    *("engine", "heads_first", "tree", "sinks", "sdpa", "rising", "train"),
+    *("engine", "heads_first", "tree", "sinks", "sdpa", "rising", "train", "deterministic"),
 )
 _CHOICES = {
     "dtype": list(DTYPES),
@@ -30,7 +30,7 @@ _CHOICES = {
     "bias": ["true", "false", "heads", "all"],
 }
 _NEEDS = {"heads_first": "page", "prefix": "page", "prefixes": "prefix", "span": "pattern"}
-_NEEDS |= {"tree": "page"}
+_NEEDS |= {"tree": "page", "deterministic": "train"}
 _NOT_DENSE = ("ragged", "prompt", "page", "engine")
 _EXCLUDES = {
     "topk": ("ragged", "causal", "window", "tree", "pattern"),
@@ -38,7 +38,7 @@ _EXCLUDES = {
     "rising": _NOT_DENSE,
     "pattern": (*_NOT_DENSE, "causal", "window", "bias"),
     "train": (
-        *(*_NOT_DENSE, "pattern", "sdpa", "kv_shared", "topk", "batch_invariant"),
+        *("prompt", "page", "engine", "pattern", "sdpa", "kv_shared", "topk", "batch_invariant"),
         *("cache", "fp8_q", "out_rotary", "out_format"),
     ),
     "sdpa": (
@@ -154,6 +154,8 @@ def _check_keys(w: Workload) -> None:
         raise ValueError(f"prefixes is {w.prefixes}, expected a divisor of b, {w.b}")
     if w.tree and w.sq > (fewest := w.key_lengths()[0]):
         raise ValueError(f"sq is {w.sq}, expected at most the fewest keys, {fewest}, with tree")
+    if w.train and w.ragged and w.sq > w.sk:
+        raise ValueError(f"sq is {w.sq}, expected at most sk, {w.sk}, with train and ragged")
     if w.pattern and w.sq != w.sk:
         raise ValueError(f"sq is {w.sq}, expected sk, {w.sk}, with pattern")
     if w.pattern in PADDINGS and w.span:

@@ -11,15 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from foveal.bench.contender import DeclinedError, Entry
 from foveal.bench.operands import Operands
-from foveal.bench.peers.torch_inputs import (
-    HeadMajor,
-    additive_masks,
-    as_tensor,
-    head_major,
-    restore,
-    tokens_first,
-)
-from foveal.bench.rig import Array
+from foveal.bench.peers import autograd
+from foveal.bench.peers.torch_inputs import HeadMajor, additive_masks, head_major, restore
 from foveal.bench.timing import Call
 from foveal.bench.workload import Workload
 
@@ -28,6 +21,10 @@ _REFUSALS = ("No available kernel", "No viable backend", "No execution plans")
 
 def enter(w: Workload, sets: Sequence[Operands], kernel: str | None, fold: bool) -> Entry:
     """With `fold`, the query heads that share a key head are passed as one longer sequence."""
+    if w.sinks:
+        raise DeclinedError("takes no sinks")
+    if w.deterministic and kernel:
+        raise DeclinedError("does not promise the same gradients every time")
     if fold and w.h == w.hkv:
         raise DeclinedError("has no head group to fold")
     if fold and w.hides_keys and w.sq >= w.sk:
@@ -38,28 +35,13 @@ def enter(w: Workload, sets: Sequence[Operands], kernel: str | None, fold: bool)
     for (q, k, v, _), masking in zip(inputs, _masking(w, inputs, kernel, fold), strict=True):
         rows = q.view(w.b, w.hkv, -1, w.d) if fold else q
         calls.append(partial(attend, rows, k, v, enable_gqa=rows.shape[1] != w.hkv, **masking))
+    entry = Entry(calls, partial(restore, w, sets[0].q))
     if w.train:
-        calls = [_training_step(w, call, s) for call, s in zip(calls, sets, strict=True)]
+        learned = [[*c.args[-3:], c.keywords["attn_mask"] if w.bias else None] for c in calls]
+        entry = autograd.enter_head_major(calls, learned, sets)
     if kernel:
-        _decline_if_refused(calls[0])
-    return Entry(calls, partial(_restore_step if w.train else restore, w, sets[0].q))
-
-
-def _training_step(w: Workload, forward: partial[Any], call: Operands) -> partial[Any]:
-    learned = [*forward.args[-3:], *([forward.keywords["attn_mask"]] if w.bias else [])]
-    d_out = as_tensor(call.d_out).transpose(1, 2).contiguous()
-    return partial(_forward_and_backward, forward, [x.requires_grad_() for x in learned], d_out)
-
-
-def _forward_and_backward(
-    forward: Call, learned: list[torch.Tensor], d_out: torch.Tensor
-) -> list[torch.Tensor]:
-    out = forward()
-    return [out.detach(), *torch.autograd.grad(out, learned, d_out)[:3]]
-
-
-def _restore_step(w: Workload, like: Array, results: list[torch.Tensor]) -> list[Array]:
-    return [tokens_first(like, x) for x in results]
+        _decline_if_refused(entry.calls[0])
+    return entry
 
 
 def _masking(

@@ -39,7 +39,7 @@ def head_major(w: Workload, call: Operands) -> HeadMajor:
         raise DeclinedError("takes no packed or paged batch")
     q, k = (as_tensor(array).transpose(1, 2).contiguous() for array in (call.q, call.k))
     v = k[..., : w.dv] if w.kv_shared else as_tensor(call.v).transpose(1, 2).contiguous()
-    return HeadMajor(q, k, v, as_tensor(call.options["bias"]) if w.bias else None)
+    return HeadMajor(q, k, v, as_tensor(call.options["bias"]).detach() if w.bias else None)
 
 
 def restore(w: Workload, like: Array, out: torch.Tensor) -> Array:
