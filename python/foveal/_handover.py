@@ -47,6 +47,8 @@ def refusal(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:
     if any(type(x) in _COMPILERS_TYPES for x in tensors):
         q, k, v = map(_described, (q, k, v))
         options = {name: _described(x) for name, x in options.items()}
+    if "dropout" in options:  # The call draws its seed when it runs.
+        options = {**options, "dropout_seed": 0}
     with torch.no_grad():
         return _core.refusal(q, k, v, options, trains, bias_gradient)
 

@@ -16,11 +16,6 @@ from foveal._torch_library import register, with_threads
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def refuse_dropout(name: str, probability: float) -> None:
-    if probability != 0:
-        raise NotImplementedError(f"{name} is {probability}, expected 0: Foveal has no dropout")
-
-
 def split_mask(attn_mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     """PyTorch's one kind of mask as Foveal's `(mask, bias)`."""
     if attn_mask is not None and attn_mask.dtype == torch.bool:
@@ -33,6 +28,8 @@ def attend(q: Any, k: Any, v: Any, options: Options, heads_first: bool = False) 
     as much as four small calls. `heads_first` is the order of the result in memory."""
     if forward_ad._current_level >= 0:
         refuse_tangents(q, k, v, *options.values())
+    if options.get("dropout") and options.get("dropout_seed") is None:
+        options = {**options, "dropout_seed": _draw_seed(_stored(q).device)}
     if not _needs_dispatcher(q, k, v, options):
         return _compute(q, k, v, options, heads_first)
     out = options.get("out")
@@ -53,6 +50,11 @@ def attend(q: Any, k: Any, v: Any, options: Options, heads_first: bool = False) 
             given["return_lse"] = True  # For the backward pass.
         out, lse = torch.ops.foveal.attention(heads_first=heads_first, **given)
     return (out, lse) if options.get("return_lse") else out
+
+
+def _draw_seed(device: torch.device) -> Tensor:
+    """An ordinary random tensor, so graphs, compilers and checkpoints treat it as any other."""
+    return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=device)
 
 
 def _stored(x: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from foveal._operators import Options, attend, refuse_dropout, split_mask
+from foveal._operators import Options, attend, split_mask
 
 #: How a result lies in memory: as the query does, contiguous, or with tokens before heads.
 Order = Literal["query", "heads", "tokens"]
@@ -36,7 +36,6 @@ def translate(
     scale: float | None,
     enable_gqa: bool,
 ) -> Call:
-    refuse_dropout("dropout_p", dropout_p)
     for name, x in ("query", query), ("key", key), ("value", value):
         if x.is_nested:
             raise TypeError(f"{name} is nested, expected a plain tensor: see attention's q_offsets")
@@ -61,6 +60,8 @@ def translate(
     if isinstance(scale, Tensor):
         scale = scale.item()
     options = {"scale": scale, "causal": is_causal, "q_start": q_start, "mask": mask, "bias": bias}
+    if dropout_p:
+        options["dropout"] = float(dropout_p)
     return Call(q, k, v, options, attn_mask, shape[-rank:])
 
 

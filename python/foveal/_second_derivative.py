@@ -16,12 +16,27 @@ _NAMES = (*_LEADING, *_schema.NAMES)
 #: What `scaled_dot_product_attention` uses, and what only says how the first pass runs.
 _SERVED = {
     *("q", "k", "v", "scale", "causal", "q_start", "mask", "bias"),
+    *("dropout", "dropout_seed", "dropout_seeds"),
     *("heads_first", "return_lse", "batch_invariant", "backend", "route", "max_q"),
     *("result", "lse", "d_out", "bias_gradient"),
 }
+_CHANNELS_AT_ONCE = 128
 
 
-def _attention(given: dict[str, Any]) -> Tensor:
+def _dropout_factors(given: dict[str, Any]) -> Tensor:
+    """What each weight was multiplied by: the result of equal weights over one-hot values."""
+    (b, sq, h, _), sk = given["q"].shape, given["k"].shape[1]
+    zero = given["q"].new_zeros(1, dtype=torch.float32)
+    q, k = zero.expand(b, sq, h, 1), zero.expand(b, sk, 1, 1)
+    options = {name: x for name, x in given.items() if name.startswith("dropout")}
+    parts = [
+        torch.ops.foveal.attention(q, k, v[:, None].expand(b, -1, -1, -1), **options)[0]
+        for v in torch.eye(sk, dtype=zero.dtype, device=zero.device).split(_CHANNELS_AT_ONCE, 1)
+    ]
+    return torch.cat(parts, -1).transpose(1, 2) * sk
+
+
+def _attention(given: dict[str, Any], factors: Tensor | float) -> Tensor:
     q, k, v = (given[name].float().transpose(1, 2) for name in "qkv")
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * given.get("scale", q.shape[-1] ** -0.5) + given.get("bias", 0)
@@ -33,7 +48,7 @@ def _attention(given: dict[str, Any]) -> Tensor:
         scores = scores.masked_fill(~visible, -torch.inf)
     is_empty = scores.isneginf().all(-1, keepdim=True)
     weights = scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
-    return (weights @ v).transpose(1, 2).to(given["q"].dtype)
+    return (weights * factors @ v).transpose(1, 2).to(given["q"].dtype)
 
 
 def differentiate(inputs: list[Any], incoming: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
@@ -42,10 +57,11 @@ def differentiate(inputs: list[Any], incoming: tuple[Tensor | None, ...]) -> tup
     if others := sorted(given.keys() - _SERVED):
         raise NotImplementedError(f"there is no second derivative with {' or '.join(others)}")
     names = [name for name in ("q", "k", "v", "bias") if name in given]
+    factors = _dropout_factors(given) if given.get("dropout") and given["k"].shape[1] else 1.0
 
     def first_derivative(d_out: Tensor, *operands: Tensor) -> Any:
         def forward(*varied: Tensor) -> Tensor:
-            return _attention(given | dict(zip(names, varied, strict=True)))
+            return _attention(given | dict(zip(names, varied, strict=True)), factors)
 
         return torch.func.vjp(forward, *operands)[1](d_out)
 

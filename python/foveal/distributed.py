@@ -51,6 +51,8 @@ def sharded_attention(
             rank's first key, and `causal`, `window` and `alibi` need it.
     """
     _refuse_gradients(q=q, k=k, v=v, sinks=sinks, **options)
+    if options.get("dropout"):
+        raise NotImplementedError("dropout is given, expected none: ranks would drop alike")
     by_position = options.get("window") is not None or options.get("alibi") is not None
     if (by_position or options.get("causal")) and options.get("q_start") is None:
         raise ValueError(

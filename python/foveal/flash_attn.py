@@ -10,7 +10,7 @@ from torch import Tensor
 
 from foveal._cache_operators import append
 from foveal._flash_conventions import UNBOUNDED, attend_with_slopes, check_slopes, read_scores
-from foveal._operators import refuse_dropout, refuse_tangents
+from foveal._operators import refuse_tangents
 
 __all__ = [
     "flash_attn_func",
@@ -57,10 +57,11 @@ def flash_attn_func(
 
     With `return_attn_probs` the result is `(out, lse [b, h, sq], an empty tensor)`.
     """
-    refuse_dropout("dropout_p", dropout_p)
     if q.ndim != 4 or k.ndim != 4:
         raise ValueError(f"q and k have {q.ndim} and {k.ndim} axes, expected 4")
     scores = read_scores(softmax_scale, causal, window_size, softcap, q.shape[1], k.shape[1])
+    if dropout_p:
+        scores.options["dropout"] = float(dropout_p)
     out, lse = attend_with_slopes(q, k, v, alibi_slopes, return_attn_probs, scores)
     return (out, lse, q.new_empty(0)) if return_attn_probs else out
 
@@ -86,10 +87,11 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attention of packed q [total_q, h, d] over k and v [total_k, hkv, d], or over pages
     [pages, page, hkv, d] with `block_table`. Its `lse` is [h, total_q]."""
-    refuse_dropout("dropout_p", dropout_p)
     scores = read_scores(softmax_scale, causal, window_size, softcap, max_seqlen_q, max_seqlen_k)
     options = scores.options
     options.update({"q_offsets": cu_seqlens_q, "max_q": int(max_seqlen_q)})
+    if dropout_p:
+        options["dropout"] = float(dropout_p)
     if block_table is None:
         options.update({"kv_offsets": cu_seqlens_k})
     else:

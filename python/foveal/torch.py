@@ -40,7 +40,8 @@ def _typed_as(model: _Function) -> Callable[[Any], _Function]:
 @_typed_as(foveal.attention)
 def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
     """`foveal.attention`, with the same layout and options, as an operator that PyTorch can
-    differentiate, compile, export and autocast."""
+    differentiate, compile, export and autocast. Without `dropout_seed`, dropout follows
+    PyTorch's generator."""
     if _export.is_recorded_by_name(q, k, v):
         return _export.record_attention(attention, q, k, v, options)
     return attend(q, k, v, options)
@@ -80,14 +81,14 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, without dropout.
+    """`torch.nn.functional.scaled_dot_product_attention`.
 
     Args:
         query: [..., h, sq, d]. The axes before the last two broadcast among query, key and value.
         key: [..., h, sk, d].
         value: [..., h, sk, dv].
         attn_mask: Broadcasts to [..., h, sq, sk]. True is visible, and floats are added.
-        dropout_p: Must be 0.
+        dropout_p: The probability that a weight is dropped, in training and outside it.
         is_causal: Query i sees the keys j <= i.
         scale: The default is d ** -0.5.
         enable_gqa: Key and value may have any number of heads that divides h.
@@ -100,4 +101,6 @@ def scaled_dot_product_attention(
     if _export.is_recorded_by_name(query, key, value, attn_mask):
         return _export.record_sdpa(scaled_dot_product_attention, *given)
     call = _sdpa.translate(*given)
+    if dropout_p and query.is_cpu:  # PyTorch has no fused kernel for it.
+        return _sdpa.compute(call, query, "heads")
     return _sdpa.compute(call, query, _sdpa.order_on_host(query, key, value, call.mask))

@@ -189,14 +189,6 @@ def test_an_encoder_that_was_written_for_eager_attention_alone():
     assert_rows_match(ours, eager)
 
 
-def test_attention_dropout_is_refused():
-    config = transformers.AutoConfig.for_model("llama", **COMMON, attention_dropout=0.1)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="foveal")
-    tokens = batch("none", "cpu")["input_ids"]
-    with pytest.raises(NotImplementedError, match=r"model\.eval\(\)"):
-        model.train()(tokens)
-
-
 @pytest.mark.parametrize("name", ["smollm2", "gemma4"])
 def test_the_timing_example(name, monkeypatch, capsys):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "time_models.py"))

@@ -254,8 +254,8 @@ def test_a_captured_step_replays_at_other_lengths():
 def test_refusals_name_their_cause():
     q, k, v = qkv()
     new, table = (k[:, :2].clone(), v[:, :2].clone()), ints([[0], [1]])
-    with pytest.raises(NotImplementedError, match=r"dropout_p is 0\.1"):
-        flash_attn.flash_attn_func(q, k, v, 0.1)
+    with pytest.raises(ValueError, match=r"dropout is 1\.1"):
+        flash_attn.flash_attn_func(q, k, v, 1.1)
     with pytest.raises(ValueError, match=r"alibi_slopes has shape \[3, 4\]"):
         flash_attn.flash_attn_func(q, k, v, alibi_slopes=randn(3, 4))
     with pytest.raises(ValueError, match=r"qkv has shape \[2, 5, 4, 16\]"):

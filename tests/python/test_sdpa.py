@@ -147,8 +147,8 @@ def test_a_scale_may_be_a_tensor():
 
 def test_refusals_name_their_cause():
     q, k, v = operands()
-    with pytest.raises(NotImplementedError, match=r"dropout_p is 0\.1"):
-        ours(q, k, v, None, 0.1)
+    with pytest.raises(ValueError, match=r"dropout is -0\.1"):
+        ours(q, k, v, None, -0.1)
     with pytest.raises(ValueError, match=r"4, 2 and 2 heads.*enable_gqa"):
         ours(q, k[:, :2], v[:, :2])
     with pytest.raises(ValueError, match="4 heads, expected a positive multiple of k's 3"):

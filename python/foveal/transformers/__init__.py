@@ -12,7 +12,7 @@ from transformers.generation.continuous_batching import PagedAttentionCache
 from transformers.utils import logging
 from transformers.utils.import_utils import is_tracing
 
-from foveal._operators import Options, attend, refuse_dropout, split_mask
+from foveal._operators import Options, attend, split_mask
 from foveal.transformers._batching import keep_for_batching, update_cache, window_of
 from foveal.transformers._calls import NAME, is_packing, sequences_of
 from foveal.transformers._loading import check_at_load
@@ -36,7 +36,7 @@ def _attend(
     **given: Any,
 ) -> tuple[Tensor, None]:
     """One layer's attention, from [b, h, s, d] to [b, s, h, d]."""
-    _check_keywords(module, dropout, given)
+    _check_keywords(module, given)
     if is_causal is None:
         is_causal = _is_causal(module)
     if isinstance(given.get("cache"), PagedAttentionCache):
@@ -62,6 +62,8 @@ def _attend(
         listed, mask = _listed_keys(indices, sizes[2]), options.get("mask")
         options["mask"] = listed if mask is None else listed & mask
     options.update(scale=scaling, softcap=given.get("softcap"))
+    if dropout:
+        options["dropout"] = dropout
     _add_logits(options, given, q.dtype)
 
     if has_offsets and _holds_within_sequences(attention_mask, options, given):
@@ -73,8 +75,7 @@ def _attend(
     return _attend_with_sinks(q, k, v, options, given.get("sinks")), None
 
 
-def _check_keywords(module: torch.nn.Module, dropout: float, given: Options) -> None:
-    refuse_dropout("dropout, which model.eval() or the configuration turns off,", dropout)
+def _check_keywords(module: torch.nn.Module, given: Options) -> None:
     if given.get("block_indices") is not None:
         raise NotImplementedError(
             f"{type(module).__name__} passes block_indices, which Foveal does not serve: "
