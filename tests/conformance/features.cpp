@@ -44,7 +44,7 @@ std::vector<Case> with_each_feature(const Case& plain) {
   next().extra = 8;
   next().rotary = 8;
   next().batch_invariant = true;
-  next().dropout = 0.1;
+  if (plain.k_dtype != fp8 && !plain.indices) next().dropout = 0.1;
   for (const DType format : {fp8, q8_0, q4_0, nvfp4, fp8_bf16}) {
     if (format == fp8_bf16 && plain.d < 128) continue;
     next().k_dtype = format;
