@@ -50,7 +50,10 @@ def test_rows_are_chosen_by_group_name_or_pattern():
         return [w.name for w in select(TABLE, names, [w for w in TABLE if w.group == "edge"])]
 
     assert chosen("bert-bias") == ["edge/bert-bias"]
-    assert chosen("vit", "gpu-wide/bert-bias", "vit") == ["gpu-prefill/vit", "gpu-wide/bert-bias"]
+    assert chosen("siglip", "gpu-wide/bert-bias", "siglip") == [
+        "gpu-prefill/siglip",
+        "gpu-wide/bert-bias",
+    ]
     assert chosen("full-*") == ["gpu-prefill/full-d64", "gpu-prefill/full-d128"]
     assert len(chosen("gpu-decode,gpu-serving")) == 10
 
