@@ -11,6 +11,7 @@ namespace {
 using enum DType;
 
 constexpr float kLargestF16 = 65504;
+constexpr std::string_view kUseWiderFormat = "use bf16, or fp8 with a scale for each token";
 
 std::string_view remedy_for(DType format) {
   if (format == fp8) {
@@ -21,7 +22,7 @@ std::string_view remedy_for(DType format) {
     return "give it a calibrated global scale of about 2688 over the largest magnitude to come "
            "(global_scale=, with may_saturate in C++ and C)";
   }
-  return "use bf16, or fp8 with a scale for each token";
+  return kUseWiderFormat;
 }
 
 /// Magnitudes order as their bits do, and compilers vectorize this loop.
@@ -156,6 +157,11 @@ MagnitudeRange range_of(DType format) {
   }
 }
 
+float least_for_tensor(DType format) {
+  // A little below this, `nvfp4_global_scale` stops growing.
+  return format == nvfp4 ? 0x1p-88F : range_of(format).least;
+}
+
 void limit_range(Transfer& rows, Device device, std::string_view target, bool may_underflow) {
   const DType format = rows.to.dtype;
   if (device.kind != DeviceKind::cpu && format == nvfp4 && rows.to.global_scale == nullptr) {
@@ -183,7 +189,7 @@ void expect_in_range(const ConvertProblem& p) {
 void expect_not_faint(const ConvertProblem& p) {
   const Rows& x = p.rows.from;
   const DType format = p.rows.to.dtype;
-  const float least = range_of(format).least;
+  const float least = least_for_tensor(format);
   float largest = 0;
   for_each_slot(x, [&](Slot slot) {
     for (int head = 0; head < p.heads && largest < least; ++head) {
@@ -193,7 +199,7 @@ void expect_not_faint(const ConvertProblem& p) {
   if (largest == 0 || largest >= least) return;
   throw RangeError(
       fmt::format("x has a largest magnitude of {:.3g}, expected at least {:.3g} for {}: {}",
-                  largest, least, name(format), remedy_for(format)));
+                  largest, least, name(format), kUseWiderFormat));
 }
 
 }  // namespace foveal

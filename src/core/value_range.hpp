@@ -44,6 +44,8 @@ void limit_range(Transfer& rows, Device device, std::string_view target, bool ma
 
 /// The limits of a format under scales of 1.
 MagnitudeRange range_of(DType format);
+/// What one number of a tensor has to reach, where `quantize` fits all its scales.
+float least_for_tensor(DType format);
 
 /// For values in host memory.
 void expect_in_range(const AppendProblem& p);

@@ -42,22 +42,34 @@ void plan_fitting(const Argument& x, const Cache& out, ConvertProblem& p) {
   p.fits_shared_scales = !p.rows.fits_scales;
 }
 
-/// Converts on a device, which reports what `expect_not_faint` would refuse. It fits one fp8 scale
-/// to the whole tensor on the side, and then checks that scale's range as it would a token's.
+/// Has a device report the f32 at `number` if it is outside `range`. `code` is a spare byte.
+void report_if_outside(const Backend& backend, std::byte* number, MagnitudeRange range,
+                       std::byte* code, Device device, const Context& context) {
+  const Tensor from = Tensor::contiguous(number, f32, {1}, device);
+  const Tensor to = Tensor::contiguous(code, fp8, {1}, device);
+  ConvertProblem check = read_rows({"scale", from, device}, {"code", to, device});
+  check.rows.checks_range = true;
+  check.rows.range = range;
+  backend.convert(check, context);
+}
+
+/// Converts on a device, which reports what `expect_not_faint` would refuse. A scale for the whole
+/// tensor tells: nvfp4's own, or else an fp8 scale that is fitted on the side.
 void convert_and_report_faint(const Backend& backend, ConvertProblem p, const Context& context) {
-  const Buffer scale_memory = allocate(backend, sizeof(float), p.device, context);
-  const Buffer code_memory = allocate(backend, sizeof(float), p.device, context);
-  const Tensor scale = Tensor::contiguous(scale_memory.get(), f32, {1}, p.device);
-  const Tensor code = Tensor::contiguous(code_memory.get(), fp8, {1}, p.device);
-  const Argument measured("scale", scale, p.device);
-  measure_into(measured, p);
+  const float least = least_for_tensor(p.rows.to.dtype);
+  const Buffer code = allocate(backend, sizeof(float), p.device, context);
+  if (p.fits_shared_scales) {
+    backend.convert(p, context);
+    return report_if_outside(backend, p.scale_at(0), {.most = nvfp4_global_scale(least)},
+                             code.get(), p.device, context);
+  }
+  const Buffer scale = allocate(backend, sizeof(float), p.device, context);
+  const Tensor measured = Tensor::contiguous(scale.get(), f32, {1}, p.device);
+  measure_into({"scale", measured, p.device}, p);
   p.fits_shared_scales = true;
   backend.convert(p, context);
-
-  ConvertProblem check = read_rows(measured, {"code", code, p.device});
-  check.rows.checks_range = true;
-  check.rows.range.least = fp8_scale(range_of(p.rows.to.dtype).least);
-  backend.convert(check, context);
+  report_if_outside(backend, scale.get(), {.least = fp8_scale(least)}, code.get(), p.device,
+                    context);
 }
 
 }  // namespace
@@ -91,7 +103,9 @@ void quantize(const Tensor& x, const Cache& out, Scaling scaling, const Context&
   const DType format = out.data.dtype;
   const bool has_limits = scaling == Scaling::fit && !out.may_saturate && !p.fits_shared_scales;
   // Faint tokens lose nothing that counts beside strong ones, and may be unwritten padding.
-  const bool judges_whole = has_limits && !judges_each_head(format);
+  const bool judges_whole = has_limits
+                                ? !judges_each_head(format)
+                                : format == nvfp4 && p.fits_shared_scales && !out.may_saturate;
   if (has_limits && format != fp8_bf16) {
     limit_range(p.rows, p.device, "the result", /*may_underflow=*/judges_whole);
   }

@@ -127,5 +127,30 @@ TEST_P(Caches, QuantizeComplainsOfAWhollyFaintTensor) {
   }
 }
 
+TEST_P(Caches, QuantizeFitsATensorOfAnySizeOrComplains) {
+  for (const DType format : {fp8, nvfp4}) {
+    for (const float size : {1.2e-38F, 1e-33F, 3e-27F, 4e-27F, 1e-10F, 1e30F, 3e38F}) {
+      SCOPED_TRACE(testing::Message() << name(format) << " at " << size);
+      const Tensor x = memory_.input(f32, {1, 2, 2, kD});
+      fill(x, size);
+      foveal::Cache out = empty_cache(memory_, format, {1, 2, 2, kD});
+      const std::string complaint = complaint_of([&] {
+        const Placement placed(memory_, device());
+        quantize(placed(x), on_device(placed, out));
+        bring_back(placed, out);
+        if (out.global_scale) bring_back(placed, {*out.global_scale});
+      });
+      if (format == nvfp4 && size < 3.2e-27F) {
+        EXPECT_THAT(complaint, HasSubstr("use bf16"));
+      } else {
+        EXPECT_EQ(complaint, "");
+        const double divisor =
+            out.global_scale ? load<float>(address_of(*out.global_scale, {})) : 1;
+        EXPECT_NEAR(number_at(out, {0, 1, 1, 5}) / divisor / size, 1, 0.03);
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace foveal::verify

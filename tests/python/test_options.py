@@ -146,3 +146,14 @@ def test_qkv_bias_counts_as_added(function, given, case):
 def test_bad_qkv_bias(options, error, message):
     with pytest.raises(error, match=message):
         foveal.attention(Q, K, V, **options)
+
+
+@pytest.mark.parametrize("queries", [1, 8, 64])
+@pytest.mark.parametrize("size", [1e35, 1e37, 1e38])
+def test_values_whose_sum_may_overflow_give_no_finite_wrong_number(queries, size):
+    q, k, v = normal(1, queries, 2, 64), normal(1, 300, 2, 64), normal(1, 300, 2, 64)
+    v = np.float32(size) * (1 + v / 10)
+    out = foveal.attention(q, k, v)
+    finite = np.isfinite(out)
+    assert finite.all() or 300 * size > float(np.finfo(np.float32).max)
+    np.testing.assert_allclose(out[finite], foveal.reference(q, k, v)[finite], rtol=1e-5)
