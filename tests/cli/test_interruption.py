@@ -18,9 +18,9 @@ PATIENCE_SECONDS = 20
 def interrupted(tmp_path):
     """Signals the whole process group, as a terminal does, once a line starts with `marker`."""
 
-    def run(arguments, marker, signal_number=signal.SIGINT):
+    def run(arguments, marker, signal_number=signal.SIGINT, status=130):
         with subprocess.Popen(
-            [sys.executable, "-m", "foveal", *arguments.split()],
+            [sys.executable, "-m", "_foveal_command", *arguments.split()],
             cwd=tmp_path,
             env=os.environ | {"FOVEAL_CACHE_DIR": str(tmp_path), "PYTHONUNBUFFERED": "1"},
             stdout=subprocess.PIPE,
@@ -38,7 +38,7 @@ def interrupted(tmp_path):
                 rest = process.communicate(timeout=PATIENCE_SECONDS)[0]
             finally:
                 process.kill()
-        assert process.returncode == 130
+        assert process.returncode == status
         assert "Traceback" not in rest
         return rest
 
@@ -56,6 +56,12 @@ def test_bench_keeps_what_it_measured(interrupted, tmp_path, signal_number):
     stored = json.loads((tmp_path / "results.json").read_text())
     assert not stored["complete"]
     assert stored["rows"][0]["contenders"]["foveal"]["status"] == "ok"
+
+
+def test_start_up(interrupted, tmp_path):
+    """The folder's own module takes the place of one that the package imports."""
+    (tmp_path / "ml_dtypes.py").write_text("import time\nprint('importing')\ntime.sleep(60)\n")
+    assert interrupted("devices", "importing", status=-signal.SIGINT) == ""
 
 
 def test_doctor(interrupted):
