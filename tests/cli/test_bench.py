@@ -109,6 +109,18 @@ def eventful_race(progress, names, backend, route):
     return dict.fromkeys(names, Measurement())
 
 
+def lineage(_):
+    return os.getppid(), sys.orig_argv
+
+
+def test_a_worker_is_a_new_program():
+    """On macOS a process that comes from a fork can lose its connection to Metal's compiler."""
+    with Worker(time_limit=60) as child:
+        parent, command = child.run(lineage)
+    assert parent == os.getpid(), "it comes from a fork server"
+    assert command != sys.orig_argv, "it is a fork"
+
+
 def test_a_peer_that_crashes_or_raises_costs_only_its_own_result():
     names = ["foveal", "crashes", "raises", "sound"]
     with Worker(time_limit=60) as child:

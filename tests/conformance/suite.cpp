@@ -52,6 +52,12 @@ std::vector<Target> every_route(Operation operation) {
   return all;
 }
 
+std::vector<Target> every_route_on(DeviceKind kind) {
+  std::vector<Target> targets = every_route();
+  std::erase_if(targets, [&](const Target& t) { return t.backend->kind() != kind; });
+  return targets;
+}
+
 std::vector<Target> every_backend() {
   std::vector<Target> all;
   for (const Backend* backend : backends()) all.push_back({backend, nullptr});

@@ -31,6 +31,7 @@ struct Target {
 void PrintTo(const Target& target, std::ostream* out);
 
 std::vector<Target> every_route(Operation operation = Operation::attention);
+std::vector<Target> every_route_on(DeviceKind kind);
 std::vector<Target> every_backend();
 /// The route's or back end's name, with _ for dots.
 std::string target_name(const testing::TestParamInfo<Target>& info);

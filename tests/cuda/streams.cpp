@@ -365,13 +365,8 @@ TEST_P(CudaRoutes, ListedKeysTakeAtMostTwoKernels) {
   }
 }
 
-std::vector<Target> cuda_routes() {
-  std::vector<Target> targets = every_route();
-  std::erase_if(targets, [](const Target& t) { return t.backend->kind() != DeviceKind::cuda; });
-  return targets;
-}
-
-INSTANTIATE_TEST_SUITE_P(Conformance, CudaRoutes, testing::ValuesIn(cuda_routes()), target_name);
+INSTANTIATE_TEST_SUITE_P(Conformance, CudaRoutes,
+                         testing::ValuesIn(every_route_on(DeviceKind::cuda)), target_name);
 
 }  // namespace
 }  // namespace foveal::verify

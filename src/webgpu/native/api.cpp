@@ -68,7 +68,7 @@ Api load() {
 }  // namespace
 
 const Api& wgpu() {
-  static const Api api = load();
+  static Api api = load();
   return api;
 }
 
