@@ -34,8 +34,7 @@ void for_each_page(const AppendProblem& p, int sequence, int first, int end, con
   bad_value(
       "page_table[{}, {}] and page_table[{}, {}] are both {}, so new keys of sequence {} would "
       "overwrite {} keys of sequence {}: expected a copy of a shared page before it is written, "
-      "and "
-      "-1 for a page that a window has left behind",
+      "and -1 for a page that a window has left behind",
       written.sequence, written.entry, other.sequence, other.entry, written.page, written.sequence,
       others_keys, other.sequence);
 }

@@ -57,12 +57,6 @@ std::string describe(const Fault& f) {
     case append_rotary:
       return fmt::format("rotary has {} positions, expected at least {} for sequence {}", f.most,
                          f.value, f.sequence);
-    case append_repeated_page:
-      return fmt::format(
-          "page_table[{}, {}] is {}, a page that the sequence has twice, so new keys would "
-          "overwrite others: expected different pages, and -1 for one that a window has left "
-          "behind",
-          f.sequence, f.entry, f.value);
     case append_slot:
       return fmt::format("slots has {} for token {}, expected -1 to {}", f.value, f.entry, f.most);
     case append_repeated_slot:
@@ -79,7 +73,8 @@ std::string describe(const Fault& f) {
                          f.most);
     case move_repeated_destination:
       return fmt::format("destinations has {} twice, expected each once", f.value);
-    // The host throws a `RangeError` for these.
+    // The host's own searches have their messages for these.
+    case append_repeated_page:
     case append_key_range:
     case append_value_range:
     case quantize_range:

@@ -69,10 +69,6 @@ struct Searcher {
   int count = 1;
 };
 
-/// A kernel cannot afford to compare all pages or slots, so it looks this far back for a repeat.
-/// The host compares them all.
-inline constexpr int kMostComparedEntries = 256;
-
 /// Packed queries start at row 0, and packed keys anywhere.
 FOVEAL_SHARED Fault find_offsets_fault(FaultKind kind, const View<1>& offsets, int sequence,
                                        int tokens) {
@@ -155,25 +151,6 @@ FOVEAL_SHARED Fault find_listed_fault(const Problem& p, const Sequence& s, int q
   return search(FaultKind::extra_indices, p.extra.indices, p.extra.index_count, p.extra.keys);
 }
 
-/// Whether a sequence's table has the first or the last page that it writes a second time, among
-/// the latest entries in use.
-FOVEAL_SHARED Fault find_repeated_page(const AppendProblem& p, int sequence, KeyRange added,
-                                       Searcher searcher) {
-  const int first = added.lo / p.k.to.token_count;
-  const int last = (added.hi - 1) / p.k.to.token_count;
-  const int first_page = p.page_table.integer(sequence, first);
-  const int last_page = p.page_table.integer(sequence, last);
-  Fault found;
-  for (int entry = clamp(last + 1 - kMostComparedEntries, 0, last) + searcher.index; entry <= last;
-       entry += searcher.count) {
-    const int page = p.page_table.integer(sequence, entry);
-    const bool repeats =
-        (page == first_page && entry != first) || (page == last_page && entry != last);
-    if (repeats && !found) found = {FaultKind::append_repeated_page, sequence, entry, page};
-  }
-  return found;
-}
-
 /// In what one sequence of an `append` needs: room, pages and rows of the rotary table.
 FOVEAL_SHARED Fault find_append_fault(const AppendProblem& p, int index, Searcher searcher = {}) {
   using Kind = FaultKind;
@@ -196,12 +173,8 @@ FOVEAL_SHARED Fault find_append_fault(const AppendProblem& p, int index, Searche
     return {Kind::append_rotary, index, index, needed, 0, p.rotation.positions};
   }
   if (added == 0 || !p.page_table) return {};
-  const KeyRange keys{length, length + added};
-  if (const Fault f =
-          find_page_fault(Kind::append_page, p.page_table, p.k.to, index, keys, searcher)) {
-    return f;
-  }
-  return find_repeated_page(p, index, keys, searcher);
+  return find_page_fault(Kind::append_page, p.page_table, p.k.to, index, {length, length + added},
+                         searcher);
 }
 
 /// In the given position of the token numbered `index` in `rows`. Padding may have any.
@@ -230,19 +203,6 @@ FOVEAL_SHARED Fault find_token_fault(const AppendProblem& p, int index) {
     return f;
   }
   return find_position_fault(Kind::append_q_position, p, p.q.from, p.q_positions, index);
-}
-
-/// Whether one of the entries just before `index` has its `target(entry)`, which is -1 for padding.
-template <class Target>
-FOVEAL_SHARED Fault find_repeated_target(FaultKind kind, int index, Searcher searcher,
-                                         const Target& target) {
-  const int own = target(index);
-  bool repeats = false;
-  for (int entry = clamp(index - kMostComparedEntries, 0, index) + searcher.index; entry < index;
-       entry += searcher.count) {
-    repeats |= target(entry) == own;
-  }
-  return repeats && own != -1 ? Fault{kind, index, index, own} : Fault{};
 }
 
 }  // namespace foveal

@@ -71,7 +71,7 @@ def test_new_tokens_never_land_on_others():
     def append(new, lengths, table):
         foveal.append(pages, None, new, None, kv_lengths=int32(lengths), page_table=int32(table))
 
-    with pytest.raises(ValueError, match="a page that the sequence has twice"):
+    with pytest.raises(ValueError, match="are both 0, so new keys of sequence 0"):
         append(new[:1], [0], [[0, 0, 0]])
     with pytest.raises(ValueError, match="would overwrite new keys of sequence 0"):
         append(new[:, :1], [2, 2], [[0], [0]])
