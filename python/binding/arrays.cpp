@@ -16,6 +16,7 @@ struct Framework {
   explicit Framework(nb::handle adapter)
       : adapter(adapter),
         admit(method("admit")),
+        screens(nb::cast<bool>(adapter.attr("screens"))),
         empty(method("empty")),
         empty_like(method("empty_like")),
         mark_written(method("mark_written")),
@@ -40,8 +41,18 @@ struct Framework {
     return nb::getattr(adapter, name, nb::handle()).release();
   }
 
+  /// Refuses the argument, or returns an array whose memory holds its values.
+  [[nodiscard]] nb::object admitted(std::string_view name, nb::handle array) const {
+    static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
+    static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+    const bool passes = screens && nb::getattr(array, requires_grad).is(Py_False) &&
+                        array.attr(is_neg)().is(Py_False);
+    return passes ? nb::borrow(array) : admit(name, array);
+  }
+
   nb::handle adapter;
   nb::handle admit;
+  bool screens;
   nb::handle empty;
   /// A quicker `empty`, for a result that is laid out as the given array is.
   nb::handle empty_like;
@@ -96,6 +107,24 @@ bool is_row_major(const Tensor& tensor, DType dtype, std::span<const std::int64_
   return true;
 }
 
+bool is_list(nb::handle values) {
+  return PyList_Check(values.ptr()) || PyTuple_CheckExact(values.ptr()) ||
+         PyRange_Check(values.ptr());
+}
+
+/// What a list or a wider array is converted to, as NumPy names it. Null if it is not.
+const char* target_dtype(const Parameter& parameter) {
+  const std::string_view dtypes = parameter.dtypes;
+  if (dtypes == "f32 or q's dtype") return "float32";
+  return dtypes == "int32" || dtypes == "bool" ? parameter.dtypes : nullptr;
+}
+
+bool narrows(std::string_view dtype, std::string_view target) {
+  if (target == "float32") return dtype == "float64";
+  return target == "int32" && dtype != target &&
+         (dtype.starts_with("int") || dtype.starts_with("uint"));
+}
+
 Tensor typed(const Parameter& parameter, Memory memory) {
   const auto* found = std::ranges::find(kDTypes, memory.dtype, &NamedDType::name);
   if (found == kDTypes.end()) {
@@ -110,7 +139,9 @@ Tensor typed(const Parameter& parameter, Memory memory) {
 Tensor formatted(std::string_view name, Memory memory, DType format) {
   // int8 data called fp8, or fp8 data called nvfp4, is another format's.
   const bool holds_e4m3 = format == fp8 || format == fp8_bf16 || format == e8m0;
-  if (memory.dtype != "uint8" && (memory.dtype != "int8" || format == fp8) &&
+  const bool has_own_dtype = (format == nvfp4 && memory.dtype == "float4_e2m1fn_x2") ||
+                             (format == e8m0 && memory.dtype == "float8_e8m0fnu");
+  if (!has_own_dtype && memory.dtype != "uint8" && (memory.dtype != "int8" || format == fp8) &&
       (memory.dtype != "float8_e4m3fn" || !holds_e4m3)) {
     refuse(PyExc_TypeError, "{} has {} data of dtype {}, expected uint8", name,
            foveal::name(format), memory.dtype);
@@ -201,7 +232,7 @@ Memory Arrays::open(std::string_view name, nb::handle array, Access access) {
   const Framework& framework = framework_of(array.type());
   const bool is_first = !first_;
   if (is_first) kept_.reserve(8);
-  const nb::handle admitted = kept_.emplace_back(framework.admit(name, array));
+  const nb::handle admitted = kept_.emplace_back(framework.admitted(name, array));
   Memory memory;
   try {
     memory = open_admitted(name, framework, admitted);
@@ -219,8 +250,17 @@ Memory Arrays::open(std::string_view name, nb::handle array, Access access) {
 }
 
 Tensor Arrays::view(const Parameter& parameter, nb::handle array, Access access) {
+  const std::string_view name = parameter.name;
   const bool is_first = !first_;
-  const Tensor tensor = typed(parameter, open(parameter.name, array, access));
+  const char* target = is_first || access == Access::write ? nullptr : target_dtype(parameter);
+  Memory memory =
+      target != nullptr && is_list(array)
+          ? open(name, framework_->adapter.attr("from_list")(name, array, target, first_), access)
+          : open(name, array, access);
+  if (target != nullptr && narrows(memory.dtype, target)) {
+    memory = open(name, framework_of(array.type()).adapter.attr("narrow")(array, target), access);
+  }
+  const Tensor tensor = typed(parameter, std::move(memory));
   if (is_first) first_layout_ = tensor;
   return tensor;
 }

@@ -35,7 +35,12 @@ Device device_of(std::string_view name, DLDevice device) {
 }
 
 std::string dtype_name(DLDataType dtype) {
+  if (dtype.code == kDLFloat4_e2m1fn && dtype.lanes == 2) return "float4_e2m1fn_x2";
   if (dtype.lanes != 1) return "vector";
+  // The usual ones, without building their names.
+  if (dtype.code == kDLFloat && dtype.bits == 32) return "float32";
+  if (dtype.code == kDLBfloat && dtype.bits == 16) return "bfloat16";
+  if (dtype.code == kDLInt && dtype.bits == 32) return "int32";
   const std::string bits = std::to_string(dtype.bits);
   switch (dtype.code) {
     case kDLInt:
@@ -52,6 +57,8 @@ std::string dtype_name(DLDataType dtype) {
       return "bool";
     case kDLFloat8_e4m3fn:
       return "float8_e4m3fn";
+    case kDLFloat8_e8m0fnu:
+      return "float8_e8m0fnu";
     case kDLFloat8_e5m2:
       return "float8_e5m2";
     default:

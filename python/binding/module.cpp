@@ -77,7 +77,11 @@ nb::object call_reference(Request& request) {
     refuse(PyExc_ValueError, "q is on {}, expected cpu for the reference", name(device));
   }
   request.arrays.return_numpy();
-  return compute(request, result_layout(request.call), DType::f64,
+  Call shapes = request.call;
+  for (Tensor* x : {&shapes.q, &shapes.k, &shapes.v}) {
+    if (x->dtype == DType::f64) x->dtype = DType::f32;
+  }
+  return compute(request, result_layout(shapes), DType::f64,
                  [&](const Context& context) { reference(request.call, context); });
 }
 

@@ -50,7 +50,10 @@ struct Reader {
     }
     if (nb::len(value) != 2)
       refuse(PyExc_ValueError, "window is {}, expected {}", value, kExpected);
-    window = {to_integer("window[0]", value[0]), to_integer("window[1]", value[1])};
+    const auto side = [](const char* name, nb::handle given) {
+      return given.is_none() ? std::numeric_limits<std::int64_t>::max() : to_integer(name, given);
+    };
+    window = {side("window[0]", value[0]), side("window[1]", value[1])};
   }
 
   void read(Segment& extra) const {

@@ -34,7 +34,7 @@ def attention(
     scale: float | None = None,
     causal: bool = False,
     q_start: int | Array | None = None,
-    window: int | tuple[int, int] | None = None,
+    window: int | tuple[int | None, int | None] | None = None,
     key_ranges: Array | None = None,
     mask: Array | None = None,
     block_mask: BlockMask | None = None,
@@ -75,6 +75,7 @@ def attention(
         q_start: The position of query 0, an int or [b]. The default, sk - sq, aligns the last
             query with the last key.
         window: w keeps |p - j| < w, and (before, after) keeps p - before <= j <= p + after.
+            A side of None is unbounded.
         key_ranges: [b, sq, 2]. A query sees lo <= j < hi.
         mask: Boolean, broadcasts to [b, h, sq, sk]. True is visible.
         block_mask: A mask that is stored by blocks, in place of `mask`.

@@ -10,6 +10,7 @@ import foveal
 from foveal import Quantized
 from foveal._autograd import refused_gradient
 from foveal._operators import Options, _needs_dispatcher, _require_grad, refuse_tangents
+from foveal._schema import as_tensor
 from foveal._torch_library import register
 
 #: Scales that all tokens share are only read. A compiler may copy what an operator writes, and
@@ -46,7 +47,7 @@ def append(
     q, q_out = options.get("q"), options.get("q_out")
     if not _needs_dispatcher(k, k_cache, k_cache if v_cache is None else v_cache, {}):
         return _append(k_cache, v_cache, k, v, options, planned)
-    given = {name: x for name, x in options.items() if name != "rotary"}
+    given = {name: as_tensor(x, k) for name, x in options.items() if name != "rotary"}
     if (rotary := options.get("rotary")) is not None:
         given["cos"], given["sin"], given["interleaved"] = foveal.Rotary(*rotary)
     if q is not None and q_out is None:
@@ -58,6 +59,7 @@ def append(
 def move(name: str, k_cache: Any, v_cache: Any, sources: Tensor, destinations: Tensor) -> None:
     """`foveal.copy_pages` or `foveal.move_tokens`, as `name` says."""
     _refuse_derivatives(k_cache, v_cache)
+    sources, destinations = as_tensor(sources, k_cache), as_tensor(destinations, k_cache)
     getattr(torch.ops.foveal, name)(*_flat(k_cache), *_flat(v_cache), sources, destinations)
 
 

@@ -33,6 +33,8 @@ class Adapter:
     is_mutable = True
     lends_workspace = False
     """Whether memory that `empty` gave may be dropped once its work is queued."""
+    screens = False
+    """Whether an array that is neither `requires_grad` nor `is_neg()` needs no `admit`."""
     exchange: object = None
     """A DLPack C exchange API, which then replaces `stream` and `export`."""
 
@@ -73,6 +75,32 @@ class Adapter:
             )
         return np.empty(shape, dtype)
 
+    def from_list(self, name: str, values: Any, dtype: str, like: Array) -> Array:
+        """An array on the device of `like`."""
+        try:
+            host = np.asarray(values)
+        except ValueError:
+            raise ValueError(f"{name} has rows of different lengths, expected equal ones") from None
+        if host.size and host.dtype.kind not in {"int32": "iu", "bool": "b"}.get(dtype, "iuf"):
+            raise TypeError(f"{name} is a list of {host.dtype}, expected {dtype}")
+        return self.upload(_narrowed(np, host, dtype), like)
+
+    def upload(self, host: Array, like: Array) -> Array:
+        if not _is_on_gpu(like):
+            return host
+        return like.__array_namespace__().asarray(host, device=like.device)
+
+    def narrow(self, array: Array, dtype: str) -> Array:
+        """A copy in int32 or float32. Integers saturate, so one out of range stays so."""
+        return _narrowed(array.__array_namespace__(), array, dtype)
+
+
+def _narrowed(namespace: Any, array: Array, dtype: str) -> Array:
+    if dtype == "int32" and "int" in str(array.dtype):
+        limits = namespace.iinfo(array.dtype)
+        array = namespace.clip(array, max(limits.min, -(2**31)), min(limits.max, 2**31 - 1))
+    return namespace.asarray(array, dtype=getattr(namespace, dtype))
+
 
 class NumPy(Adapter):
     """Read as buffers, since NumPy's DLPack has no bf16."""
@@ -84,6 +112,12 @@ class NumPy(Adapter):
         if array.flags.forc or not any(step % (array.itemsize or 1) for step in array.strides):
             return array
         return array.copy()
+
+    def upload(self, host: Array, like: Array) -> Array:
+        return host
+
+    def narrow(self, array: Array, dtype: str) -> Array:
+        return _narrowed(np, array, dtype)
 
     def dtype_name(self, array: Array) -> str:
         return _name_of(array.dtype)
@@ -98,6 +132,7 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 
 
 class PyTorch(Adapter):
+    screens = True
     lends_workspace = True
 
     def __init__(self, torch: Any) -> None:
@@ -128,6 +163,14 @@ class PyTorch(Adapter):
     def empty(self, like: Array, shape: Shape, dtype: str) -> Array:
         return like.new_empty(shape, dtype=getattr(self.torch, dtype))
 
+    def upload(self, host: Array, like: Array) -> Array:
+        return self.torch.from_numpy(host).to(like.device)
+
+    def narrow(self, array: Array, dtype: str) -> Array:
+        if dtype == "float32":
+            return array.float()
+        return array.long().clamp(-(2**31), 2**31 - 1).int()
+
 
 class CuPy(Adapter):
     lends_workspace = True
@@ -149,6 +192,14 @@ class CuPy(Adapter):
     def empty(self, like: Array, shape: Shape, dtype: str) -> Array:
         with like.device:
             return self.cupy.empty(shape, np.dtype(dtype))
+
+    def upload(self, host: Array, like: Array) -> Array:
+        with like.device:
+            return self.cupy.asarray(host)
+
+    def narrow(self, array: Array, dtype: str) -> Array:
+        with array.device:
+            return _narrowed(self.cupy, array, dtype)
 
 
 class Jax(Adapter):
@@ -208,6 +259,12 @@ class WebGpu(Described):
 
     def empty(self, like: Array, shape: Shape, dtype: str) -> Array:
         return webgpu.empty(shape, dtype, like.device)
+
+    def upload(self, host: Array, like: Array) -> Array:
+        return webgpu.array(host, like.device)
+
+    def narrow(self, array: Array, dtype: str) -> Array:
+        return self.upload(_narrowed(np, np.asarray(array), dtype), array)
 
 
 def adapter_for(kind: type) -> Adapter:

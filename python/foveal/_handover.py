@@ -36,6 +36,8 @@ def reason(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> st
             return f"an input is on {x.device}"
     if not query.dtype == key.dtype == value.dtype:
         return "query, key and value differ in dtype"
+    if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        return f"the mask has dtype {mask.dtype}"
     return None
 
 

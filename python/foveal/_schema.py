@@ -5,6 +5,7 @@ They are made from the library's table of options, so a new option needs nothing
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from foveal import BlockMask, Quantized
@@ -24,6 +25,7 @@ _TYPES = {
     "array": "Tensor? {}=None",
     "blocks": "Tensor? {0}=None, Tensor? {0}_bits=None, SymInt[]? {0}_sizes=None",
 }
+_UNBOUNDED = 2**62
 #: The arrays that may be a `Quantized`, whose other fields take an argument each.
 _QUANTIZABLE = ("q", "k", "v", "extra_k", "extra_v")
 _INTEGERS_OR_ARRAYS = [name for name, kind in _KINDS.items() if kind == "position"]
@@ -59,12 +61,14 @@ def flatten(options: Options) -> Options:
         if name not in _KINDS and name not in ("q", "k", "v"):
             raise TypeError(f"{name!r} is not an option of foveal.attention")
         kind = _KINDS.get(name)
+        if kind in ("array", "position"):
+            value = as_tensor(value, options["q"])
         if name in PARTS:
             parts = PARTS[name]
             if not isinstance(value, (tuple, list)) or len(value) != len(parts):
                 raise TypeError(f"{name} has the wrong type, expected ({', '.join(parts)})")
             for index, part in enumerate(parts):
-                _put(flat, part, value[index])
+                _put(flat, part, as_tensor(value[index], options["q"]))
         elif kind == "blocks":
             if not isinstance(value, BlockMask):
                 raise TypeError(f"{name} has the wrong type, expected a foveal.BlockMask")
@@ -75,9 +79,18 @@ def flatten(options: Options) -> Options:
             if value < 1:
                 raise ValueError(f"window is {value}, expected at least 1")
             flat[name] = (value - 1, value - 1)
+        elif kind == "window":
+            flat[name] = tuple(_UNBOUNDED if side is None else side for side in value)
         else:
             _put(flat, name, value)
     return flat
+
+
+def as_tensor(value: Any, like: Any) -> Any:
+    """A list becomes a tensor on the device of `like`. All else stays as it is."""
+    if not isinstance(value, (list, tuple, range)):
+        return value
+    return torch.tensor(value, device=(like.data if isinstance(like, Quantized) else like).device)
 
 
 def _put(flat: Options, name: str, value: Any) -> None:

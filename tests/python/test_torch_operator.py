@@ -268,8 +268,8 @@ def test_forward_mode_differentiation_raises():
 
 def test_bad_input_keeps_the_message_of_the_library():
     q, k, v = qkv()
-    with pytest.raises(TypeError, match="kv_lengths has dtype int64"):
-        attention(q, k, v, kv_lengths=torch.tensor([1, 2]))
+    with pytest.raises(TypeError, match="kv_lengths has dtype f32"):
+        attention(q, k, v, kv_lengths=torch.ones(2))
     with pytest.raises(ValueError, match="window is 0"):
         attention(q, k, v, window=0)
 

@@ -94,6 +94,8 @@ def execute(options: argparse.Namespace) -> int:
         device, settings = supervisor.describe_device()
         results = Results(device, settings | _settings(options, backend, rivals))
         report.settings_table(results).show(terminal.console())
+        if backend == "cpu" and shared.lacks_torch_for_gpu():
+            terminal.console().print("The GPU is not measured, since that needs PyTorch.")
         terminal.console().print()
         try:
             _measure(options, rows, [peer.name for peer in rivals], supervisor, results, folder)
@@ -206,7 +208,11 @@ def _selected_rows(
 def _settings(
     options: argparse.Namespace, backend: str, rivals: Sequence[peers.Peer]
 ) -> dict[str, str]:
-    absent = [p.name for p in peers.PEERS if p.backend == backend and p.missing()]
+    absent = [
+        f"{peer.name} needs {' and '.join(peer.missing())}"
+        for peer in peers.PEERS
+        if peer.backend == backend and peer.missing()
+    ]
     calls = _EDGE_BACKENDS.get(backend, "CUDA graph replay")
     return {
         **shared.environment(
@@ -223,7 +229,7 @@ def _settings(
         "settings": shared.settings_in_force(),
         "route": options.route or "the planner's choice",
         "peers": (", ".join(peer.name for peer in rivals) or "none")
-        + (f" (not installed: {', '.join(absent)})" if absent else ""),
+        + (f" ({'; '.join(absent)})" if absent else ""),
         "method": f"{calls} over {timing.WORKING_SET_BYTES / 1e6:.0f} MB of inputs, in turns of "
         f"{timing.BURST_SECONDS * 1e3:.0f} ms with {timing.REST_SECONDS * 1e3:.0f} ms rests, "
         f"median of {timing.ROUNDS} rounds",

@@ -7,8 +7,9 @@ from typing import Any
 
 import foveal
 from foveal.bench.table import Table
-from foveal.cli import terminal
+from foveal.cli import shared, terminal
 
+_GPUS = ("cuda", "hip", "metal", "webgpu")
 _NOTE = (
     "Evidence says where a route has passed the conformance suite: on such hardware, on a software "
     "model (emulated) or nowhere (compiled). `foveal doctor` checks it on your own devices."
@@ -22,8 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     devices = foveal.devices()
     routes = [_described(route, devices) for route in foveal.routes()]
+    present = shared.present_backends()
+    missing = {name: shared.why_no_device(name) for name in _GPUS if name not in present}
     if options.json:
-        lists = {"devices": list(map(asdict, devices)), "routes": routes}
+        lists = {"devices": list(map(asdict, devices)), "routes": routes, "missing": missing}
         print(json.dumps({"format": "foveal-devices", "version": 1, **lists}, indent=1))
         return 0
     console = terminal.console()
@@ -31,6 +34,10 @@ def execute(options: argparse.Namespace) -> int:
     for device in devices:
         threads = str(foveal.num_threads()) if device.device == "cpu" else ""
         table.add(device.device, device.name, threads)
+    table.show(console)
+    table = Table(
+        "Back ends without a device", ["back end", "why"], list(map(list, missing.items()))
+    )
     table.show(console)
     table = Table("Routes", ["route", "evidence", "runs on", "passed on", "summary"], note=_NOTE)
     for route in routes:

@@ -11,6 +11,8 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
+
 import foveal
 from foveal import _core
 from foveal.bench import workload_table
@@ -63,8 +65,23 @@ def apply_placement(options: argparse.Namespace) -> str | None:
             raise ValueError(f"--route {options.route} does not run on --backend {backend}")
         backend = backend_of(options.route)
     if backend is not None and backend not in (present := present_backends()):
-        raise ValueError(f"found no {backend!r} device, only {', '.join(present)}")
+        found = ", ".join(present)
+        raise ValueError(f"found no {backend!r} device, only {found}: {why_no_device(backend)}")
     return backend
+
+
+def why_no_device(backend: str) -> str:
+    """For a back end without a device. The planner knows what is missing."""
+    x = np.zeros((1, 1, 1, 64), np.float16)
+    try:
+        reason = foveal.explain(x, x, x, backend=backend).verdicts[0].reason
+    except ValueError as error:
+        reason = str(error)
+    if backend == "cuda" and "this build" in reason:
+        reason += (
+            ", which is built where there are a GPU and nvcc, or with FOVEAL_CUDA_ARCHITECTURES"
+        )
+    return reason
 
 
 def selected_rows(
@@ -91,6 +108,10 @@ def settings_in_force() -> str:
 def default_backend() -> str:
     has_gpu = "cuda" in present_backends() and importlib.util.find_spec("torch")
     return "cuda" if has_gpu else "cpu"
+
+
+def lacks_torch_for_gpu() -> bool:
+    return "cuda" in present_backends() and not importlib.util.find_spec("torch")
 
 
 def backend_of(route: str) -> str:
