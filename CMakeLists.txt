@@ -1,44 +1,33 @@
 cmake_minimum_required(VERSION 3.22)
+if(CMAKE_GENERATOR MATCHES "^Visual Studio" AND NOT CMAKE_GENERATOR_TOOLSET AND NOT PROJECT_NAME)
+  set(CMAKE_GENERATOR_TOOLSET ClangCL)
+endif()
 project(foveal VERSION 0.1.0 DESCRIPTION "Exact, fused attention" LANGUAGES C CXX)
 
-include(cmake/cuda_architectures.cmake)
-foveal_default_cuda_architectures(default_architectures)
-set(FOVEAL_CUDA_ARCHITECTURES "${default_architectures}" CACHE STRING
-    "CUDA architectures to build, such as 80;90. Empty leaves CUDA out.")
 set(FOVEAL_WEBGPU_HEADERS "" CACHE PATH
     "The folder with wgpu-native's webgpu.h and wgpu.h. Empty leaves WebGPU out.")
-set(FOVEAL_HIP_ARCHITECTURES "$ENV{FOVEAL_HIP_ARCHITECTURES}" CACHE STRING
-    "AMD GPUs to build for, such as gfx1100;gfx942. Empty leaves HIP out.")
 set(FOVEAL_METAL_CPP "$ENV{FOVEAL_METAL_CPP}" CACHE PATH
-    "The folder of Apple's metal-cpp. Empty leaves Metal out.")
+    "The folder of Apple's metal-cpp. Empty finds or downloads it on a Mac.")
+set(FOVEAL_FMT_HEADERS "$ENV{FOVEAL_FMT_HEADERS}" CACHE PATH
+    "The folder with fmt/format.h, 9.1 or newer. Empty finds or downloads it.")
+set(FOVEAL_HIGHWAY_HEADERS "$ENV{FOVEAL_HIGHWAY_HEADERS}" CACHE PATH
+    "The folder with hwy/highway.h, 1.0.3 or newer. Empty finds or downloads it.")
 set(FOVEAL_DLPACK_HEADERS "$ENV{FOVEAL_DLPACK_HEADERS}" CACHE PATH
     "The folder with dlpack.h, 1.3 or newer. Empty finds or downloads it.")
 set(FOVEAL_ONNXRUNTIME_HEADERS "$ENV{FOVEAL_ONNXRUNTIME_HEADERS}" CACHE PATH
     "The folder with onnxruntime_c_api.h, 1.17 or newer. Empty finds or downloads it.")
 option(FOVEAL_PYTHON "Build the Python module" OFF)
+option(FOVEAL_SELF_CONTAINED "Link no library but the system's own, for other machines" OFF)
 option(FOVEAL_TESTS "Build the C++ tests" OFF)
 option(FOVEAL_MODEL_TESTS "With the tests and Python, build Metal and HIP for a software model" OFF)
 option(FOVEAL_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
 
-if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
-  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
-endif()
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(CMAKE_CXX_EXTENSIONS OFF)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-if(NOT MSVC)
-  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra>")
-endif()
-if(FOVEAL_SANITIZE)
-  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${sanitizers};-g1;-fno-omit-frame-pointer>")
-  add_link_options(${sanitizers})
-endif()
-
+include(cmake/compiler.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/backends.cmake)
+foveal_choose_architectures(cuda FOVEAL_CUDA_ARCHITECTURES foveal_detect_nvidia_gpus foveal_adapt_to_nvcc)
+foveal_choose_architectures(hip FOVEAL_HIP_ARCHITECTURES foveal_detect_amd_gpus foveal_adapt_to_rocm)
+foveal_choose_metal()
 
 # The whole library with its internals in reach. Each folder adds its sources; the tests link it.
 add_library(foveal_objects OBJECT src/reference/backward.cpp src/reference/reference.cpp)
@@ -73,9 +62,7 @@ add_subdirectory(src/onnx)
 target_compile_features(foveal INTERFACE cxx_std_20)
 target_include_directories(foveal INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 # The pool's threads outlive a dlclose.
-target_link_options(foveal PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:-z,nodelete>)
-set_target_properties(foveal PROPERTIES
-  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+foveal_stay_loaded(foveal)
 include(cmake/install.cmake)
 
 if(FOVEAL_PYTHON)
@@ -86,3 +73,4 @@ if(FOVEAL_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()
+foveal_report_backends()

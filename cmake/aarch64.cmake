@@ -6,13 +6,7 @@ set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
 set(CMAKE_CXX_FLAGS_INIT -Wno-psabi)
 set(CMAKE_CROSSCOMPILING_EMULATOR qemu-aarch64 -L /usr/aarch64-linux-gnu)
 
-# No Arm packages are needed: Highway serves as headers, and fmt and GoogleTest are built from source.
+# No Arm packages are needed: the host's headers of fmt and Highway serve, and GoogleTest's source.
+set(FOVEAL_FMT_HEADERS /usr/include)
+set(FOVEAL_HIGHWAY_HEADERS /usr/include)
 set(FETCHCONTENT_SOURCE_DIR_GTEST /usr/src/googletest)
-foreach(package fmt hwy)
-  if(NOT TARGET ${package}::${package})
-    add_library(${package}::${package} INTERFACE IMPORTED)
-  endif()
-endforeach()
-set(is_linked "$<NOT:$<IN_LIST:$<TARGET_PROPERTY:TYPE>,OBJECT_LIBRARY$<SEMICOLON>STATIC_LIBRARY>>")
-set_target_properties(fmt::fmt PROPERTIES
-  INTERFACE_SOURCES "$<${is_linked}:${CMAKE_CURRENT_LIST_DIR}/../web/src/format.cpp>")

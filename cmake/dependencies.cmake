@@ -1,72 +1,53 @@
-# An installed package where there is one, else a pinned download.
-include(FetchContent)
+# fmt and Highway: the installed packages, else their headers alone. Nothing of their own builds runs.
+include(${CMAKE_CURRENT_LIST_DIR}/downloads.cmake)
 
-function(foveal_require package minimum repository tag)
+# Makes the target package::package, and sets `package`_headers if it is not an installed one's.
+function(foveal_require package minimum setting header)
+  if(NOT ${setting} AND NOT FOVEAL_SELF_CONTAINED AND NOT TARGET ${package}::${package})
+    find_package(${package} ${minimum} CONFIG QUIET)
+  endif()
   if(TARGET ${package}::${package})
     return()
   endif()
-  find_package(${package} ${minimum} CONFIG QUIET)
-  if(NOT ${package}_FOUND)
-    FetchContent_Declare(${package} GIT_REPOSITORY ${repository} GIT_TAG ${tag} GIT_SHALLOW ON)
-    FetchContent_MakeAvailable(${package})
+  foveal_find_header(headers ${header} PINNED GIVEN "${${setting}}" ${ARGN})
+  if(NOT headers)
+    message(FATAL_ERROR "${package} is not installed, and ${headers_failure}. Install it, or set "
+      "${setting} to the folder that holds ${header}.")
   endif()
+  add_library(${package}::${package} INTERFACE IMPORTED)
+  target_include_directories(${package}::${package} INTERFACE ${headers})
+  set(${package}_headers ${headers} PARENT_SCOPE)
 endfunction()
 
-# Sets `result` to a folder with a C header that is new enough to declare NEEDS, or to nothing. It is
-# the folder GIVEN, an installed package's, or else a download: from conda-forge where micromamba is
-# installed, since that also reaches mirrors, and from the header's makers otherwise.
-function(foveal_find_header result header)
-  cmake_parse_arguments(PARSE_ARGV 2 arg "" "GIVEN;NEEDS;CONDA;URL" "HINTS;SUFFIXES")
-  set(download ${PROJECT_BINARY_DIR}/_deps/${header})
-  macro(return_if_found)
-    unset(folder)
-    find_path(folder ${header} ${ARGN} PATH_SUFFIXES ${arg_SUFFIXES} NO_CACHE NO_CMAKE_FIND_ROOT_PATH)
-    if(folder)
-      file(STRINGS ${folder}/${header} declaration REGEX ${arg_NEEDS} LIMIT_COUNT 1)
-      if(declaration)
-        set(${result} ${folder} PARENT_SCOPE)
-        return()
-      endif()
-    endif()
-  endmacro()
+foveal_require(fmt 9.1 FOVEAL_FMT_HEADERS fmt/format-inl.h NEEDS FMT_FUNC CONDA fmt=12.1.0
+  URL https://github.com/fmtlib/fmt/archive/refs/tags/12.1.0.tar.gz
+  SHA256 ea7de4299689e12b6dddd392f9896f08fb0777ac7168897a244a6d6085043fea)
+if(fmt_headers)
+  add_library(foveal_fmt STATIC ${CMAKE_CURRENT_LIST_DIR}/format.cpp)
+  target_include_directories(foveal_fmt SYSTEM PRIVATE ${fmt_headers})
+  target_link_libraries(fmt::fmt INTERFACE foveal_fmt)
+endif()
 
-  if(arg_GIVEN)
-    return_if_found(PATHS ${arg_GIVEN} NO_DEFAULT_PATH)
-    message(FATAL_ERROR "${arg_GIVEN} has no ${header} that declares ${arg_NEEDS}.")
-  endif()
-  return_if_found(HINTS ${arg_HINTS} ${download}/include)
-  return_if_found(PATHS ${download}/include NO_DEFAULT_PATH)
-  find_program(micromamba micromamba NO_CACHE)
-  if(micromamba)
-    # The header is the same on every platform.
-    execute_process(TIMEOUT 300 OUTPUT_QUIET COMMAND ${micromamba} create --quiet --yes --no-deps
-      --prefix ${download} --channel conda-forge --platform linux-64 ${arg_CONDA})
-    return_if_found(PATHS ${download}/include NO_DEFAULT_PATH)
-  endif()
-  file(DOWNLOAD ${arg_URL} ${download}/partial TLS_VERIFY ON TIMEOUT 60 STATUS status)
-  if(status MATCHES "^0;")
-    file(MAKE_DIRECTORY ${download}/include)
-    file(RENAME ${download}/partial ${download}/include/${header})
-    return_if_found(PATHS ${download}/include NO_DEFAULT_PATH)
-  endif()
-  file(REMOVE_RECURSE ${download})
-  set(${result} "" PARENT_SCOPE)
-endfunction()
-
-set(FMT_INSTALL OFF)
-foveal_require(fmt 9.1 https://github.com/fmtlib/fmt.git 11.1.4)
-
-foreach(part CONTRIB EXAMPLES INSTALL TESTS)
-  set(HWY_ENABLE_${part} OFF)
-endforeach()
-foveal_require(hwy 1.0.3 https://github.com/google/highway.git 1.2.0)
-if(NOT TARGET hwy::hwy)
-  add_library(hwy::hwy ALIAS hwy)
+foveal_require(hwy 1.0.3 FOVEAL_HIGHWAY_HEADERS hwy/highway.h NEEDS HWY_NAMESPACE CONDA libhwy=1.2.0
+  URL https://github.com/google/highway/archive/refs/tags/1.2.0.tar.gz
+  SHA256 7e0be78b8318e8bdbf6fa545d2ecb4c90f947df03f7aadc42c1967f019e63343)
+if(hwy_headers)
+  # Its assertions are all that would call its library.
+  target_compile_definitions(hwy::hwy INTERFACE HWY_STATIC_DEFINE HWY_IS_DEBUG_BUILD=0)
 endif()
 
 find_package(Threads REQUIRED)
 
 if(FOVEAL_TESTS)
-  set(INSTALL_GTEST OFF)
-  foveal_require(GTest 1.12 https://github.com/google/googletest.git v1.16.0)
+  if(NOT FETCHCONTENT_SOURCE_DIR_GTEST)
+    find_package(GTest 1.12 CONFIG QUIET)
+  endif()
+  if(NOT GTest_FOUND)
+    include(FetchContent)
+    set(INSTALL_GTEST OFF)
+    set(gtest_force_shared_crt ON)
+    FetchContent_Declare(GTest GIT_REPOSITORY https://github.com/google/googletest.git
+      GIT_TAG v1.16.0 GIT_SHALLOW ON)
+    FetchContent_MakeAvailable(GTest)
+  endif()
 endif()

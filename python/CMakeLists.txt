@@ -1,4 +1,4 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
@@ -11,11 +11,15 @@ foveal_find_header(dlpack_headers dlpack.h NEEDS DLPackExchangeAPIHeader
   GIVEN "${FOVEAL_DLPACK_HEADERS}" HINTS ${tvm_ffi} SUFFIXES dlpack include/dlpack CONDA dlpack=1.3
   URL https://raw.githubusercontent.com/dmlc/dlpack/v1.3/include/dlpack/dlpack.h)
 if(NOT dlpack_headers)
-  message(FATAL_ERROR "There is no dlpack.h of version 1.3 or newer, and it cannot be downloaded. "
+  message(FATAL_ERROR "There is no dlpack.h of version 1.3 or newer, and ${dlpack_headers_failure}. "
     "Run `pip install apache-tvm-ffi`, or set FOVEAL_DLPACK_HEADERS to its folder.")
 endif()
 
-nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS
+# A wheel for other machines asks for Python's stable ABI, whose calls cost a little more.
+if(SKBUILD_SABI_COMPONENT)
+  set(abi STABLE_ABI)
+endif()
+nanobind_add_module(foveal_python ${abi} NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/accuracy.cpp
   binding/arrays.cpp
   binding/backward.cpp
@@ -41,16 +45,13 @@ if(FOVEAL_WEBGPU_HEADERS)
 endif()
 
 if(SKBUILD)
-  # A wheel holds no links, so the library goes in under one name.
-  set_property(TARGET foveal PROPERTY VERSION)
-  set_property(TARGET foveal PROPERTY SOVERSION)
   set_target_properties(foveal_python PROPERTIES
     INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
-  install(TARGETS foveal foveal_python
-    LIBRARY DESTINATION foveal COMPONENT python
-    RUNTIME DESTINATION foveal COMPONENT python)
+  install(TARGETS foveal_python LIBRARY DESTINATION foveal COMPONENT python)
 else()
   # In place: with python/ on its path, an interpreter imports the package from the checkout.
   set_target_properties(foveal_python PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/foveal)
+  # Windows looks for the library beside the module.
+  set_target_properties(foveal PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/foveal)
 endif()

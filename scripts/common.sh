@@ -3,7 +3,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 python=$root/.venv/bin/python
-export CMAKE_GENERATOR=Ninja CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+export CMAKE_GENERATOR=Ninja CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc 2>/dev/null || sysctl -n hw.ncpu)}
 export CMAKE_{C,CXX,CUDA}_COMPILER_LAUNCHER=ccache
 # With one name for the compiler, and paths relative to the checkout, pip's builds hit the cache.
 export CC=${CC:-cc} CXX=${CXX:-c++} CCACHE_BASEDIR=$root
@@ -11,10 +11,21 @@ export PATH=$PATH:/usr/local/cuda/bin
 # Packages are installed without bytecode, and each import of PyTorch would compile it anew.
 export PYTHONDONTWRITEBYTECODE="" PYTHONPYCACHEPREFIX=${PYTHONPYCACHEPREFIX:-$root/build/bytecode}
 
+# What a group of scripts/test exits with when it ran nothing, or could only compile.
+# shellcheck disable=SC2034
+skipped=77 compiled=78
+
 fail() {
   echo "$0: $*" >&2
   exit 1
 }
+
+skip() {
+  echo "$*" >&2
+  exit "$skipped"
+}
+
+is_mac() { [[ $(uname) == Darwin ]]; }
 
 is_installed() { [[ $(dpkg-query -Wf '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
 
@@ -24,8 +35,33 @@ apt_get() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 "$@"
 }
 
+# Homebrew's counterparts of Debian's packages.
+need_formulae() {
+  command -v brew >/dev/null || fail "this needs Homebrew; without it use 'pip install .'"
+  local package formula
+  for package; do
+    case $package in
+      # Xcode's tools bring the first three, and the build downloads the others.
+      g++ | git | unzip | libfmt-dev | libhwy-dev) continue ;;
+      cmake | ccache) formula=$package ;;
+      ninja-build) formula=ninja ;;
+      libgtest-dev | libgmock-dev) formula=googletest ;;
+      python3-dev | python3-venv) formula=python ;;
+      *) skip "This needs $package, from Debian or Ubuntu." ;;
+    esac
+    brew list "$formula" &>/dev/null || brew install --quiet "$formula"
+  done
+  # Apple's own python3 is too old.
+  PATH=$(brew --prefix)/bin:$PATH
+}
+
 need_packages() {
-  command -v dpkg-query >/dev/null || fail "this needs Debian or Ubuntu; elsewhere use 'pip install .'"
+  if is_mac; then
+    need_formulae "$@"
+    return
+  fi
+  command -v dpkg-query >/dev/null ||
+    fail "this needs Debian, Ubuntu or macOS; elsewhere use 'pip install .'"
   local package missing=()
   for package; do is_installed "$package" || missing+=("$package"); done
   ((${#missing[@]} > 0)) || return 0
@@ -57,6 +93,17 @@ print(*functools.reduce(dict.__getitem__, sys.argv[1].split("."), project), sep=
     rm -f "$root/.venv/$key.txt"
     echo "$wanted" >"$root/.venv/$key.txt"
   done
+}
+
+# need_conda NAME ARGUMENT... has micromamba install into build/NAME, unless that is done.
+need_conda() {
+  local folder=$root/build/$1
+  [[ ${*:2} != "$(cat "$folder/installed.txt" 2>/dev/null)" ]] || return 0
+  command -v micromamba >/dev/null || skip "This needs micromamba, to install ${*:2}."
+  echo "Installing ${*:2}"
+  rm -rf "$folder"
+  micromamba create -qy -p "$folder" -c conda-forge "${@:2}"
+  echo "${*:2}" >"$folder/installed.txt"
 }
 
 need_compilers() {

@@ -33,6 +33,7 @@ test_on_model() {
 }
 
 prepare_model() {
+  ! is_mac || skip "The software model needs Linux."
   if ! has_clang_22; then
     echo "This needs clang-22, which apt does not have."
     exit "$skipped"
@@ -40,7 +41,24 @@ prepare_model() {
   need_model
 }
 
+# On a Mac, Apple's compiler and the GPU take the model's place.
+test_metal_on_mac() {
+  prepare_main
+  build main foveal_tests foveal_python
+  if xcrun metal --version &>/dev/null; then
+    xcrun metal -std=metal3.1 -fno-fast-math -c build/main/metal/foveal.metal -o /dev/null
+  else
+    echo "Xcode's Metal compiler is not installed, so only the driver compiles the kernels."
+  fi
+  "$python" -c 'import foveal; exit("metal.prefill" not in str(foveal.devices()))' || exit "$compiled"
+  FOVEAL_TEST_PATIENCE=120 run_ctest main -R metal
+}
+
 test_metal() {
+  if is_mac; then
+    test_metal_on_mac
+    return
+  fi
   prepare_model
   need_metal_cpp
   FOVEAL_TEST_SCALE=${FOVEAL_TEST_SCALE:-$(by_depth 0.05 0.3)} test_on_model metal \
@@ -51,8 +69,7 @@ test_hip() {
   prepare_model
   need_hip
   need_packages llvm-22
-  # gfx1151 has the instructions of gfx1100.
   FOVEAL_TEST_SCALE=${FOVEAL_TEST_SCALE:-$(by_depth 0.03 0.1)} test_on_model hip \
-    -DFOVEAL_HIP_ARCHITECTURES="gfx1100;gfx1201;gfx942$(by_depth '' ';gfx1151')" \
+    -DFOVEAL_HIP_ARCHITECTURES="gfx1100;gfx1201;gfx942$(by_depth '' ';gfx1151;gfx90a;gfx950')" \
     -DFOVEAL_HIP_COMPILER=clang++-22
 }

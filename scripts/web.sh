@@ -24,12 +24,12 @@ build_site() {
 }
 
 test_web() {
+  need_packages chromium
   if ! command -v micromamba >/dev/null; then
     echo "There is no micromamba to install Emscripten with."
     exit "$skipped"
   fi
   build_site
-  need_packages chromium
   need_python_packages project.dependencies dependency-groups.web
   "$python" -m pytest -q tests/web
 }

@@ -5,6 +5,7 @@ lavapipe=$root/build/lavapipe
 
 # Mesa's software Vulkan. conda-forge's compiles a kernel in half the time of Debian 12's.
 need_lavapipe() {
+  ! is_mac || skip "There is no GPU."
   if ! command -v micromamba >/dev/null; then
     echo "There is no GPU, and no micromamba to install a software one with."
     exit "$skipped"
@@ -14,7 +15,7 @@ need_lavapipe() {
 }
 
 use_wgpu() {
-  FOVEAL_WEBGPU_LIBRARY=$(wgpu_folder)/libwgpu_native-release.so
+  FOVEAL_WEBGPU_LIBRARY=$(echo "$(wgpu_folder)"/libwgpu_native-release.*)
   export FOVEAL_WEBGPU_LIBRARY
 }
 

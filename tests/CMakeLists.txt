@@ -3,8 +3,8 @@ include(GoogleTest)
 option(FOVEAL_QUICK_BUILD "Compile less for sanitizers, emulators and software models" OFF)
 
 file(GLOB sources CONFIGURE_DEPENDS cache/*.cpp conformance/*.cpp core/*.cpp cpu/*.cpp)
-if(CMAKE_CROSSCOMPILING)
-  # The core is the same on every CPU.
+if(CMAKE_CROSSCOMPILING OR WIN32)
+  # The core is the same on every CPU, and its tests need POSIX.
   list(FILTER sources EXCLUDE REGEX "/tests/core/[^/]*$")
   list(APPEND sources core/support.cpp)
 endif()
@@ -14,28 +14,33 @@ endif()
 add_executable(foveal_tests ${sources} ${cuda_sources})
 if(FOVEAL_WEBGPU_HEADERS)
   file(GLOB webgpu_sources CONFIGURE_DEPENDS webgpu/*.cpp)
+  if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
+    # These plant faults through ELF's tables of imports.
+    list(FILTER webgpu_sources EXCLUDE REGEX "/(failures|faults).cpp$")
+  endif()
   target_sources(foveal_tests PRIVATE ${webgpu_sources})
   set_source_files_properties(${webgpu_sources}
-    PROPERTIES COMPILE_OPTIONS -isystem${FOVEAL_WEBGPU_HEADERS})
+    PROPERTIES COMPILE_OPTIONS ${foveal_webgpu_include})
 endif()
 target_include_directories(foveal_tests PRIVATE .)
 target_link_libraries(foveal_tests PRIVATE foveal_objects GTest::gmock_main)
 target_compile_definitions(foveal_tests PRIVATE FOVEAL_SANITIZE=$<BOOL:${FOVEAL_SANITIZE}>)
-if(NOT MSVC)
-  # The work is done in the library, and optimizing GoogleTest's macros triples the build time.
-  target_compile_options(foveal_tests PRIVATE -O0)
-endif()
+# The work is done in the library, and optimizing GoogleTest's macros triples the build time.
+target_compile_options(foveal_tests PRIVATE ${foveal_gnu_option}-O0)
 
 if(FOVEAL_QUICK_BUILD AND (FOVEAL_SANITIZE OR CMAKE_CROSSCOMPILING))
   include(quick_build.cmake)
 endif()
 
-if(NOT FOVEAL_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+if(NOT FOVEAL_SANITIZE)
+  add_subdirectory(platform)
+endif()
+if(NOT FOVEAL_SANITIZE AND NOT CMAKE_CROSSCOMPILING AND NOT WIN32)
   include(decomposed/decomposed.cmake)
   # All that threads share, alone, since ThreadSanitizer has to compile each of its sources.
   add_executable(foveal_race_tests EXCLUDE_FROM_ALL races/races.cpp ../src/core/settings.cpp
     ../src/cpu/cancellation.cpp ../src/cpu/thread_pool.cpp ../src/platform/cpus.cpp
-    ../src/platform/fork.cpp)
+    ../src/platform/environment.cpp ../src/platform/fork.cpp)
   target_include_directories(foveal_race_tests PRIVATE ../include ../src)
   target_compile_options(foveal_race_tests PRIVATE -fsanitize=thread -O1 -g1)
   target_link_options(foveal_race_tests PRIVATE -fsanitize=thread)
@@ -58,7 +63,7 @@ if(FOVEAL_SM100_TESTS)
   add_subdirectory(sm100)
 endif()
 
-if(NOT FOVEAL_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+if(NOT FOVEAL_SANITIZE AND NOT CMAKE_CROSSCOMPILING AND NOT WIN32)
   add_test(NAME Install.ExamplesBuildAndRun COMMAND ${CMAKE_COMMAND}
     -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR} -DGENERATOR=${CMAKE_GENERATOR}
     -DCC=${CMAKE_C_COMPILER} -DCXX=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/install.cmake)

@@ -25,12 +25,13 @@ add_custom_command(OUTPUT webgpu_pieces.cpp DEPENDS ${wgsl}
 
 # Of the library, all that needs neither files nor a wait for the device.
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp ${root}/src/core/*.cpp
-  ${root}/src/reference/*.cpp ${root}/src/webgpu/*.cpp)
+  ${root}/cmake/format.cpp ${root}/src/reference/*.cpp ${root}/src/webgpu/*.cpp)
 function(add_sources folder)
   list(TRANSFORM ARGN REPLACE .+ ${root}/src/${folder}/\\0.cpp)
   set(sources ${sources} ${ARGN} PARENT_SCOPE)
 endfunction()
 add_sources(dispatch append attention backends convert devices move planner staging step_plans)
+add_sources(platform environment)
 add_sources(verify case draw judge memory placement sample values)
 
 add_executable(foveal_core ${sources} webgpu_pieces.cpp)

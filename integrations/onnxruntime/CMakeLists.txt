@@ -4,7 +4,7 @@ foveal_find_header(headers onnxruntime_c_api.h NEEDS KernelContext_ParallelFor
   URL https://raw.githubusercontent.com/microsoft/onnxruntime/v1.20.1/include/onnxruntime/core/session/onnxruntime_c_api.h)
 if(NOT headers)
   message(WARNING "The libraries for ONNX Runtime are left out: there is no onnxruntime_c_api.h of "
-    "version 1.17 or newer, and it cannot be downloaded. Set FOVEAL_ONNXRUNTIME_HEADERS to its folder.")
+    "version 1.17 or newer, and ${headers_failure}. Set FOVEAL_ONNXRUNTIME_HEADERS to its folder.")
   return()
 endif()
 
@@ -18,14 +18,10 @@ function(foveal_add_operator_library target domains)
   target_compile_definitions(${target} PRIVATE FOVEAL_BUILDING FOVEAL_DOMAINS=${domains})
   target_link_libraries(${target} PRIVATE foveal_onnxruntime_objects)
   # Sessions may outlive the options that loaded it.
-  target_link_options(${target} PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:-z,nodelete>)
+  foveal_stay_loaded(${target})
   set_target_properties(${target} PROPERTIES
     INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
-  if(SKBUILD)
-    install(TARGETS ${target} LIBRARY DESTINATION foveal COMPONENT python)
-  else()
-    install(TARGETS ${target} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
-  endif()
+  install(TARGETS ${target} LIBRARY DESTINATION ${foveal_libraries})
   if(FOVEAL_PYTHON)
     add_dependencies(foveal_python ${target})
   endif()

@@ -7,6 +7,7 @@ from foveal._block_mask import BlockMask
 from foveal._cache import Quantized, Rotary, append, copy_pages, dequantize, move_tokens, quantize
 from foveal._core import Step, UnsupportedError
 from foveal._doctor import Checkup, cache_dir, check_route, has_passed, record_check
+from foveal._installed import cmake_dir
 from foveal._routes import (
     DeviceInfo,
     Explanation,
@@ -49,6 +50,7 @@ __all__ = [
     "check",
     "check_route",
     "clear_tuning",
+    "cmake_dir",
     "configure",
     "copy_pages",
     "dequantize",

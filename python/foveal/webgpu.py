@@ -111,7 +111,7 @@ def kernel_seconds(calls: Callable[[], object], device: int = 0) -> float:
 def _use_packaged_library() -> None:
     """The wgpu package carries wgpu-native. Nothing is loaded until the back end is used."""
     if hasattr(_core, "WebGpuBuffer") and (package := importlib.util.find_spec("wgpu")):
-        for library in Path(package.origin or "").parent.glob("resources/libwgpu_native-release.*"):
+        for library in Path(package.origin or "").parent.glob("resources/*wgpu_native-release.*"):
             _core.use_webgpu_library(library)
 
 

@@ -14,6 +14,12 @@ namespace {
 /// Of a fixed size, so that running out of memory can be reported too.
 thread_local std::array<char, 2048> last_error{};
 
+/// What returned texts point into. Windows allows no such variable inside an exported function.
+thread_local std::string chosen_route;
+thread_local std::string other_routes;
+thread_local std::string setting;
+thread_local Candidate winner;
+
 foveal_status failed(foveal_status status, std::string_view message) {
   last_error[message.copy(last_error.data(), last_error.size() - 1)] = '\0';
   return status;
@@ -113,18 +119,16 @@ foveal_status foveal_workspace_bytes(const foveal_call* call, const foveal_conte
 foveal_status foveal_explain(const foveal_call* call, const foveal_context* context,
                              const char** route, const char** reasons) {
   return guarded([&] {
-    thread_local std::string chosen;
-    thread_local std::string lines;
     const Explanation explanation = explain(call_from(call), CallersContext(context));
-    chosen = explanation.route;
-    lines.clear();
+    chosen_route = explanation.route;
+    other_routes.clear();
     for (const Verdict& verdict : explanation.verdicts) {
-      if (verdict.route == chosen) continue;
-      lines += fmt::format("{} ({}) {}: {}\n", verdict.route, name(verdict.evidence),
-                           verdict.accepts ? "lost" : "declined", verdict.reason);
+      if (verdict.route == chosen_route) continue;
+      other_routes += fmt::format("{} ({}) {}: {}\n", verdict.route, name(verdict.evidence),
+                                  verdict.accepts ? "lost" : "declined", verdict.reason);
     }
-    if (route != nullptr) *route = chosen.c_str();
-    if (reasons != nullptr) *reasons = lines.c_str();
+    if (route != nullptr) *route = chosen_route.c_str();
+    if (reasons != nullptr) *reasons = other_routes.c_str();
   });
 }
 
@@ -227,7 +231,6 @@ foveal_status foveal_tune(const foveal_call* call, const foveal_context* context
     const TuneOptions options = time_limit == 0 ? TuneOptions{} : TuneOptions{time_limit};
     const Tuning found = tune(call_from(call), CallersContext(context), options);
     if (tuning == nullptr) return;
-    thread_local Candidate winner;
     winner = found.candidates[found.winner];
     const auto timed = std::ranges::count_if(
         found.candidates, [](const Candidate& c) { return c.seconds.has_value(); });
@@ -249,10 +252,8 @@ foveal_status foveal_set_setting(const char* name, const char* text) {
 }
 
 foveal_status foveal_get_setting(const char* name, const char** text) {
-  return guarded([&] {
-    thread_local std::string kept;
-    required("text", text) = (kept = setting_text(&required("name", name))).c_str();
-  });
+  return guarded(
+      [&] { required("text", text) = (setting = setting_text(&required("name", name))).c_str(); });
 }
 
 foveal_status foveal_set_num_threads(int32_t count) {

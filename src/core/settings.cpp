@@ -7,10 +7,10 @@
 #include <atomic>
 #include <cctype>
 #include <charconv>
-#include <cstdlib>
 #include <variant>
 
 #include "core/fail.hpp"
+#include "platform/environment.hpp"
 
 namespace foveal {
 namespace {
@@ -140,8 +140,8 @@ Settings settings_from_environment() {
   Settings settings;
   for (const Field& field : kFields) {
     const std::string variable = "FOVEAL_" + in_capitals(field.name);
-    const char* text = std::getenv(variable.c_str());
-    if (text != nullptr && !trimmed(text).empty()) assign(settings, field, variable, text);
+    const std::string text = platform::variable(variable.c_str());
+    if (!trimmed(text).empty()) assign(settings, field, variable, text);
   }
   return settings;
 }

@@ -21,8 +21,6 @@ target_sources(foveal_objects PRIVATE
   unfused_scores.cpp
   workspace.cpp)
 target_link_libraries(foveal_objects PUBLIC hwy::hwy Threads::Threads)
-if(NOT MSVC)
-  # A row's bits must not depend on which copy of an inlined function the compiler chose to fuse.
-  set_source_files_properties(${kernels} TARGET_DIRECTORY foveal_objects
-    PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
-endif()
+# A row's bits must not depend on which copy of an inlined function the compiler chose to fuse.
+set_source_files_properties(${kernels} TARGET_DIRECTORY foveal_objects
+  PROPERTIES COMPILE_OPTIONS ${foveal_gnu_option}-ffp-contract=off)

@@ -9,7 +9,7 @@
 #include "core/backend.hpp"
 #include "core/sequence.hpp"
 
-#if defined(__x86_64__) && defined(__GNUC__)
+#ifdef __x86_64__
 #define FOVEAL_X86_UNITS
 #endif
 

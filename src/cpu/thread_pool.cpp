@@ -4,7 +4,6 @@
 #include <cfenv>
 #include <chrono>
 #include <condition_variable>
-#include <cstdlib>
 #include <mutex>
 #include <sstream>
 #include <system_error>
@@ -13,6 +12,7 @@
 
 #include "core/fail.hpp"
 #include "platform/cpus.hpp"
+#include "platform/environment.hpp"
 #include "platform/fork.hpp"
 
 namespace foveal::cpu {
@@ -24,17 +24,14 @@ constexpr std::chrono::microseconds kSpinTime{100};
 
 /// The first count in OpenMP's list. A value that is none is OpenMP's to complain of.
 int openmp_limit() {
-  const char* setting = std::getenv("OMP_NUM_THREADS");
   int count = 0;
-  if (setting != nullptr) std::istringstream(setting) >> count;
+  std::istringstream(platform::variable("OMP_NUM_THREADS")) >> count;
   return count < 1 ? kMaxThreads : std::min(count, kMaxThreads);
 }
 
 int default_size() {
-  const char* setting = std::getenv("FOVEAL_NUM_THREADS");
-  if (setting == nullptr || *setting == '\0') {
-    return std::min(platform::usable_cpus(), openmp_limit());
-  }
+  const std::string setting = platform::variable("FOVEAL_NUM_THREADS");
+  if (setting.empty()) return std::min(platform::usable_cpus(), openmp_limit());
   std::istringstream text(setting);
   int count = 0;
   std::string rest;

@@ -4,14 +4,8 @@ set(FOVEAL_CUDA_KERNELS all CACHE STRING
 
 # Machine code for each architecture, and PTX for the GPUs between and after them.
 set(foveal_architectures ${FOVEAL_CUDA_ARCHITECTURES})
-list(TRANSFORM foveal_architectures REPLACE "[a.]" "")
-list(SORT foveal_architectures COMPARE NATURAL)
 list(GET foveal_architectures 0 foveal_oldest)
 list(GET foveal_architectures -1 foveal_newest)
-if(NOT foveal_oldest GREATER_EQUAL 80)
-  message(FATAL_ERROR
-    "FOVEAL_CUDA_ARCHITECTURES has ${foveal_oldest}, expected numbers from 80 (Ampere) on")
-endif()
 list(TRANSFORM foveal_architectures APPEND -real OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
 list(APPEND CMAKE_CUDA_ARCHITECTURES ${foveal_oldest}-virtual ${foveal_newest}-virtual)
 list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)

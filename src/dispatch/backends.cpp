@@ -1,5 +1,6 @@
 // The one place that knows every back end.
 #include <array>
+#include <map>
 
 #include "core/backend.hpp"
 #include "core/fail.hpp"
@@ -20,6 +21,20 @@
 #endif
 
 namespace foveal {
+namespace {
+
+[[noreturn]] void refuse_left_out(DeviceKind kind) {
+  // The build writes the list.
+  std::map<DeviceKind, std::string> reasons{
+#ifndef __EMSCRIPTEN__
+#include "left_out.inc"
+#endif
+  };
+  fail(ErrorKind::unsupported, "this build of Foveal has no {} back end{}{}", name(kind),
+       reasons[kind].empty() ? "" : ": ", reasons[kind]);
+}
+
+}  // namespace
 
 std::span<const Backend* const> backends() {
   static const std::array all{
@@ -46,7 +61,7 @@ const Backend& backend_for(DeviceKind kind) {
   for (const Backend* backend : backends()) {
     if (backend->kind() == kind) return *backend;
   }
-  fail(ErrorKind::unsupported, "this build of Foveal has no {} back end", name(kind));
+  refuse_left_out(kind);
 }
 
 }  // namespace foveal

@@ -1,9 +1,4 @@
 # The HIP back end: a code object for each architecture, inside a library of plain C++.
-set(rocm $ENV{ROCM_PATH} /opt/rocm)
-find_program(FOVEAL_HIP_COMPILER NAMES amdclang++ clang++-22 clang++ HINTS ${rocm}
-  PATH_SUFFIXES bin llvm/bin REQUIRED DOC "A clang that compiles for AMD GPUs")
-find_path(FOVEAL_HIP_INCLUDE hip/hip_runtime_api.h HINTS ${rocm} PATH_SUFFIXES include REQUIRED)
-
 add_library(foveal_hip STATIC backend.cpp decomposed.cpp fault_words.cpp memory.cpp runtime.cpp)
 target_include_directories(foveal_hip PRIVATE .. ../../include ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(foveal_hip SYSTEM PRIVATE ${FOVEAL_HIP_INCLUDE})
@@ -21,10 +16,6 @@ foveal_add_hip_kernels(src/hip/decomposed.hip)
 
 set(listing "")
 foreach(architecture IN LISTS FOVEAL_HIP_ARCHITECTURES)
-  if(NOT architecture MATCHES "^gfx(11[05].|120.|942)$")
-    message(FATAL_ERROR
-      "FOVEAL_HIP_ARCHITECTURES has ${architecture}, expected gfx110x, gfx115x, gfx120x or gfx942")
-  endif()
   set(object ${CMAKE_CURRENT_BINARY_DIR}/${architecture}.hsaco)
   # No product is fused with a sum unless the source says so: bits must not depend on the inlining.
   # The source says what to unroll, and at -O3 a kernel for gfx942 reserves scratch memory.

@@ -2,9 +2,12 @@
 
 #ifdef __linux__
 #include <sched.h>
+#elif defined(_WIN32)
+#include <windows.h>
 #endif
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <fstream>
 #include <sstream>
@@ -20,6 +23,12 @@ int cpus_in_affinity_mask() {
 #ifdef __linux__
   cpu_set_t cpus;
   if (sched_getaffinity(0, sizeof(cpus), &cpus) == 0) return CPU_COUNT(&cpus);
+#elif defined(_WIN32)
+  // A mask covers one group of 64 CPUs, so it only counts where it leaves some out.
+  DWORD_PTR allowed = 0;
+  DWORD_PTR all = 0;
+  GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all);
+  if (allowed != all) return std::popcount(allowed);
 #endif
   return std::max(static_cast<int>(std::thread::hardware_concurrency()), 1);
 }

@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 
 #include <cerrno>
-#include <cstdlib>
 #include <fstream>
 #include <random>
 
 #include "foveal/doctor.hpp"
+#include "platform/environment.hpp"
 
 namespace foveal {
 
@@ -18,9 +18,8 @@ fs::path cache_dir() {
                                         {"XDG_CACHE_HOME", "foveal"},
                                         {"LOCALAPPDATA", "foveal"},
                                         {"HOME", ".cache/foveal"}}) {
-    const char* folder = std::getenv(variable);
-    if (folder == nullptr || *folder == '\0') continue;
-    return *below == '\0' ? fs::path(folder) : fs::path(folder) / below;
+    const fs::path folder = platform::path_of(platform::variable(variable));
+    if (!folder.empty()) return *below == '\0' ? folder : folder / below;
   }
   return {};
 }

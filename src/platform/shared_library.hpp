@@ -1,12 +1,9 @@
 // Libraries that are loaded at run time, so that a machine without them can still use the rest.
 #pragma once
 
-#include <dlfcn.h>
-
 #include <optional>
 #include <string>
-
-#include "core/fail.hpp"
+#include <string_view>
 
 namespace foveal::platform {
 
@@ -23,34 +20,29 @@ class SharedLibrary {
     }
   };
 
-  /// A library that cannot be loaded has no symbols, and `failure` says why.
-  explicit SharedLibrary(const std::string& file)
-      : handle_(dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL)) {
-    if (handle_ == nullptr) failure_ = dlerror();
-  }
+  /// `file` is UTF-8. A library that cannot be loaded has no symbols, and `failure` says why.
+  explicit SharedLibrary(const std::string& file);
 
   /// The program and the libraries that it is linked with.
   static SharedLibrary of_process() { return {}; }
 
+  /// What this system calls the library `name`, as in libname.so.
+  static std::string file_name(std::string_view name);
+
   [[nodiscard]] const std::optional<std::string>& failure() const { return failure_; }
 
   /// Null if there is no such symbol.
-  [[nodiscard]] void* find(const char* name) const {
-    return failure_ ? nullptr : dlsym(handle_, name);
-  }
+  [[nodiscard]] void* find(const char* name) const;
 
   /// Throws if there is no such symbol, in words that serve as a route's refusal.
-  Symbol operator[](const char* name) const {
-    if (failure_) fail(ErrorKind::unsupported, "it cannot load {}", *failure_);
-    void* address = find(name);
-    if (address == nullptr) fail(ErrorKind::unsupported, "it cannot use {}", dlerror());
-    return {address};
-  }
+  Symbol operator[](const char* name) const;
 
  private:
   SharedLibrary() = default;
 
-  void* handle_ = RTLD_DEFAULT;
+  std::string file_;
+  /// Null for the process.
+  void* handle_ = nullptr;
   std::optional<std::string> failure_;
 };
 

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "core/settings.hpp"
+#include "platform/environment.hpp"
 #include "platform/files.hpp"
 #include "platform/fork.hpp"
 #include "trace/tally.hpp"
@@ -53,11 +54,11 @@ class ProcessTrace {
       std::construct_at(&tracers.mutex);
       if (tracers.whole_process) tracers.whole_process.emplace();
     });
-    const char* given = std::getenv("FOVEAL_TRACE");
-    if (given == nullptr || *given == 0 || switch_from(given) == false) return;
-    if (std::string_view(given).ends_with(".toml")) {
+    const std::string given = platform::variable("FOVEAL_TRACE");
+    if (given.empty() || switch_from(given) == false) return;
+    if (given.ends_with(".toml")) {
       std::error_code without_working_folder;
-      table_ = std::filesystem::absolute(given, without_working_folder);
+      table_ = std::filesystem::absolute(platform::path_of(given), without_working_folder);
     }
     Tracers::all().whole_process.emplace();
     Tracers::all().update();

@@ -3,6 +3,7 @@
 #include "core/fail.hpp"
 #include "foveal/doctor.hpp"
 #include "foveal/tuning.hpp"
+#include "platform/environment.hpp"
 #include "platform/files.hpp"
 #include "tuning/memo.hpp"
 
@@ -78,7 +79,7 @@ bool has_entries(Section section) {
 void warn_of_entry(Section section, std::string_view key, std::string_view why) {
   const std::string line =
       fmt::format("foveal: warning: ignoring the tuning entry {}: it {}. Tuning replaces it.\n",
-                  path_of(section, key).string(), why);
+                  platform::text_of(path_of(section, key)), why);
   std::fputs(line.c_str(), stderr);
 }
 

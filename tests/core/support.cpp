@@ -1,9 +1,12 @@
 #include "core/support.hpp"
 
+#ifndef _WIN32
 #include <sys/wait.h>
 #include <unistd.h>
+#endif
 
-#include <cstdlib>
+#include "platform/environment.hpp"
+#include "platform/fork.hpp"
 
 #if FOVEAL_SANITIZE
 /// Some tests ask for more memory than there is.
@@ -28,6 +31,13 @@ std::string faults_of(const Sample& sample, const Context& context) {
   return Judge(sample.call)(placed.collect(sample.call)).failure;
 }
 
+#ifdef _WIN32
+Child::Child(const std::function<bool()>& /*body*/) : id_(0) {
+  [] { GTEST_SKIP() << "Windows has no fork"; }();
+}
+
+bool Child::succeeds() const { return id_ == 0; }
+#else
 Child::Child(const std::function<bool()>& body) : id_(fork()) {
   if (id_ != 0) return;
   alarm(60);
@@ -38,10 +48,12 @@ bool Child::succeeds() const {
   int status = -1;
   return waitpid(id_, &status, 0) == id_ && status == 0;
 }
+#endif
 
 void WithCacheDir::SetUp() {
-  folder_ = std::filesystem::path(testing::TempDir()) / ("foveal " + std::to_string(getpid()));
-  setenv("FOVEAL_CACHE_DIR", folder_.c_str(), 1);
+  folder_ = std::filesystem::path(testing::TempDir()) /
+            ("foveal " + std::to_string(platform::process_id()));
+  setenv("FOVEAL_CACHE_DIR", platform::text_of(folder_).c_str(), 1);
 }
 
 void WithCacheDir::TearDown() {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "foveal/foveal.hpp"
+#include "platform/posix.hpp"
 #include "verify/trial.hpp"
 
 namespace foveal::verify {
@@ -20,7 +21,7 @@ std::string error_from(const std::function<void()>& action,
 /// Runs a sample through the public API. Returns what is wrong with the results, if anything.
 std::string faults_of(const Sample& sample, const Context& context = {});
 
-/// Runs `body` in a child process, which is ended after a minute.
+/// Runs `body` in a child process, which is ended after a minute. Windows skips the test.
 class Child {
  public:
   explicit Child(const std::function<bool()>& body);

@@ -1,4 +1,6 @@
+#ifdef __linux__
 #include <sched.h>
+#endif
 
 #include <atomic>
 #include <cstdlib>
@@ -121,6 +123,7 @@ TEST_F(CpuThreads, AForkedChildStartsItsOwnThreads) {
   EXPECT_TRUE(child.succeeds());
 }
 
+#ifdef __linux__
 TEST_F(CpuThreads, TheDefaultFollowsAffinityUnlessTheSettingIsGiven) {
   const Child child([] {
     cpu_set_t one{};
@@ -133,6 +136,7 @@ TEST_F(CpuThreads, TheDefaultFollowsAffinityUnlessTheSettingIsGiven) {
   });
   EXPECT_TRUE(child.succeeds());
 }
+#endif
 
 TEST_F(CpuThreads, OpenMpsSettingLimitsTheDefault) {
   const Child child([] {
@@ -151,6 +155,7 @@ TEST_F(CpuThreads, OpenMpsSettingLimitsTheDefault) {
   EXPECT_TRUE(child.succeeds());
 }
 
+#ifdef __linux__
 /// A folder that stands for both /proc/self and /sys/fs/cgroup.
 class CpuQuota : public WithCacheDir {
  protected:
@@ -159,7 +164,7 @@ class CpuQuota : public WithCacheDir {
   }
   /// As the kernel does, it writes the space in the folder's name in octal.
   void mount(const std::string& root, const std::string& kind) {
-    std::string folder = folder_ / "tree";
+    std::string folder = (folder_ / "tree").string();
     folder.replace(folder.rfind(' '), 1, "\\040");
     write("mountinfo", "1 0 8:1 / / rw - ext4 /dev/sda rw\n2 1 0:9 " + root + " " + folder +
                            " rw shared:4 - " + kind + "\n");
@@ -191,6 +196,7 @@ TEST_F(CpuQuota, InVersionOneIsFoundInAContainersOwnPartOfTheTree) {
   mount("/docker/1f", "cgroup cgroup rw,cpuset");
   EXPECT_EQ(quota(), std::nullopt);
 }
+#endif
 
 TEST_F(CpuThreads, BadCountsAreRefused) {
   EXPECT_THAT(error_from([] { set_num_threads(-1); }), HasSubstr("thread count is -1"));

@@ -74,14 +74,9 @@ def why_no_device(backend: str) -> str:
     """For a back end without a device. The planner knows what is missing."""
     x = np.zeros((1, 1, 1, 64), np.float16)
     try:
-        reason = foveal.explain(x, x, x, backend=backend).verdicts[0].reason
+        return foveal.explain(x, x, x, backend=backend).verdicts[0].reason
     except ValueError as error:
-        reason = str(error)
-    if backend == "cuda" and "this build" in reason:
-        reason += (
-            ", which is built where there are a GPU and nvcc, or with FOVEAL_CUDA_ARCHITECTURES"
-        )
-    return reason
+        return str(error)
 
 
 def selected_rows(

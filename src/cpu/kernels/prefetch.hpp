@@ -9,18 +9,10 @@ HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
 
 /// Into the level 2 cache. In level 1 the rows to come would share their sets with those in use.
-HWY_INLINE void prefetch_line([[maybe_unused]] const std::byte* at) {
-#ifdef __GNUC__
-  __builtin_prefetch(at, 0, 2);
-#endif
-}
+HWY_INLINE void prefetch_line(const std::byte* at) { __builtin_prefetch(at, 0, 2); }
 
 /// Into the level 1 cache.
-HWY_INLINE void prefetch_line_near([[maybe_unused]] const std::byte* at) {
-#ifdef __GNUC__
-  __builtin_prefetch(at, 0, 3);
-#endif
-}
+HWY_INLINE void prefetch_line_near(const std::byte* at) { __builtin_prefetch(at, 0, 3); }
 
 HWY_INLINE void prefetch(const std::byte* from, int64_t bytes) {
   for (int64_t offset = 0; offset < bytes; offset += kCacheLine) prefetch_line(from + offset);

@@ -41,7 +41,7 @@ HWY_INLINE float max_of(Vec x) { return hn::GetLane(hn::MaxOfLanes(Floats(), x))
 /// Keeps a vector in a register, and its value from the compiler. As an operand in memory it would
 /// be loaded for each use.
 HWY_INLINE Vec held(Vec x) {
-#if HWY_ARCH_X86 && defined(__GNUC__)
+#if HWY_ARCH_X86
   asm("" : "+v"(x.raw));
 #endif
   return x;
@@ -51,9 +51,7 @@ HWY_INLINE Vec held(Vec x) {
 /// address for each row of an unrolled loop, more than there are registers.
 HWY_INLINE float* next_row(Matrix& rows) {
   float* row = std::exchange(rows.data, rows.data + rows.stride);
-#ifdef __GNUC__
   asm("" : "+r"(rows.data));
-#endif
   return row;
 }
 

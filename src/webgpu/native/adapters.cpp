@@ -3,10 +3,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <tuple>
 
 #include "core/fail.hpp"
+#include "platform/environment.hpp"
 #include "webgpu/native/device.hpp"
 #include "webgpu/native/driver_thread.hpp"
 #include "webgpu/native/errors.hpp"
@@ -21,9 +21,9 @@ constexpr auto kMatrices = static_cast<WGPUFeatureName>(WGPUNativeFeature_Cooper
 bool is_asked(std::string_view wanted) {
   constexpr std::array<std::string_view, 5> kWords{"software", "default-limits", "no-subgroups",
                                                    "f16", "matrix-model"};
-  const char* setting = std::getenv("FOVEAL_WEBGPU");
+  const std::string setting = platform::variable("FOVEAL_WEBGPU");
   bool found = false;
-  for (std::string_view rest = setting == nullptr ? "" : setting; !rest.empty();) {
+  for (std::string_view rest = setting; !rest.empty();) {
     const std::string_view word = rest.substr(0, rest.find_first_of(", "));
     rest.remove_prefix(std::min(word.size() + 1, rest.size()));
     if (!word.empty() && std::ranges::find(kWords, word) == kWords.end()) {

@@ -1,9 +1,9 @@
 #include "webgpu/native/api.hpp"
 
-#include <cstdlib>
 #include <mutex>
 
 #include "core/fail.hpp"
+#include "platform/environment.hpp"
 #include "platform/shared_library.hpp"
 
 namespace foveal::webgpu {
@@ -14,16 +14,10 @@ using platform::SharedLibrary;
 /// Enumerations and structures change between releases of wgpu-native.
 constexpr unsigned kRelease = 29;
 
-#ifdef __APPLE__
-constexpr const char* kLibraryName = "libwgpu_native.dylib";
-#else
-constexpr const char* kLibraryName = "libwgpu_native.so";
-#endif
-
 std::mutex suggesting;
 
 std::string& suggested() {
-  static std::string path = kLibraryName;
+  static std::string path = SharedLibrary::file_name("wgpu_native");
   return path;
 }
 
@@ -33,8 +27,8 @@ SharedLibrary open_library() {
     return own;
   }
   const std::scoped_lock lock(suggesting);
-  const char* named = std::getenv("FOVEAL_WEBGPU_LIBRARY");
-  SharedLibrary library(named != nullptr && *named != '\0' ? named : suggested());
+  const std::string named = platform::variable("FOVEAL_WEBGPU_LIBRARY");
+  SharedLibrary library(named.empty() ? suggested() : named);
   if (!library.failure()) return library;
   fail(ErrorKind::unsupported,
        "wgpu-native {} could not be loaded ({}); `pip install foveal[webgpu]` brings it, or "
@@ -74,7 +68,7 @@ const Api& wgpu() {
 
 void suggest_library(const std::filesystem::path& path) {
   const std::scoped_lock lock(suggesting);
-  suggested() = path.string();
+  suggested() = platform::text_of(path);
 }
 
 }  // namespace foveal::webgpu

@@ -1,8 +1,6 @@
 #include "webgpu/native/driver_thread.hpp"
 
-#include <dlfcn.h>
-#include <unistd.h>
-
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
@@ -55,10 +53,9 @@ void serve(const std::shared_ptr<Mailbox>& mailbox) {
 }
 
 [[noreturn]] void instead_of_abort() {
-  // Where wgpu-native and Foveal are linked into one object, a plain call would come back here.
-  if (served == nullptr) reinterpret_cast<void (*)()>(dlsym(RTLD_NEXT, "abort"))();
+  if (served == nullptr) original_abort();
   served->post(Mailbox::aborted);
-  for (;;) pause();
+  for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
 }
 
 }  // namespace

@@ -1,7 +1,10 @@
 #include "webgpu/native/imports.hpp"
 
+#include <cstdlib>
+
 #if defined(__linux__) && defined(__LP64__)
 
+#include <dlfcn.h>
 #include <link.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -87,6 +90,11 @@ bool redirect_import(std::string_view name, void* replacement) {
   return is_redirected;
 }
 
+void original_abort() {
+  reinterpret_cast<void (*)()>(dlsym(RTLD_NEXT, "abort"))();
+  __builtin_unreachable();
+}
+
 }  // namespace foveal::webgpu
 
 #else
@@ -94,5 +102,7 @@ bool redirect_import(std::string_view name, void* replacement) {
 bool foveal::webgpu::redirect_import(std::string_view /*name*/, void* /*replacement*/) {
   return false;
 }
+
+void foveal::webgpu::original_abort() { std::abort(); }
 
 #endif
