@@ -16,6 +16,8 @@ set(FOVEAL_DLPACK_HEADERS "$ENV{FOVEAL_DLPACK_HEADERS}" CACHE PATH
     "The folder with dlpack.h, 1.3 or newer. Empty finds or downloads it.")
 set(FOVEAL_ONNXRUNTIME_HEADERS "$ENV{FOVEAL_ONNXRUNTIME_HEADERS}" CACHE PATH
     "The folder with onnxruntime_c_api.h, 1.17 or newer. Empty finds or downloads it.")
+set(FOVEAL_GGML_SOURCE "$ENV{FOVEAL_GGML_SOURCE}" CACHE PATH
+    "The source folder of llama.cpp or ggml. Empty leaves the back end for them out.")
 option(FOVEAL_PYTHON "Build the Python module" OFF)
 option(FOVEAL_SELF_CONTAINED "Link no library but the system's own, for other machines" OFF)
 option(FOVEAL_TESTS "Build the C++ tests" OFF)
@@ -69,6 +71,9 @@ if(FOVEAL_PYTHON)
   add_subdirectory(python)
 endif()
 add_subdirectory(integrations/onnxruntime)
+if(FOVEAL_GGML_SOURCE)
+  add_subdirectory(integrations/ggml)
+endif()
 if(FOVEAL_TESTS)
   enable_testing()
   add_subdirectory(tests)

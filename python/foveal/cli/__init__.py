@@ -12,7 +12,7 @@ from typing import NoReturn
 import foveal
 
 #: Modules of this package. `main` imports them, so that it can handle a Ctrl-C meanwhile.
-_COMMANDS = ("run", "devices", "doctor", "bench", "tune")
+_COMMANDS = ("run", "devices", "doctor", "bench", "tune", "llama")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,7 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Being told to end is handled as Ctrl-C is: children stop, and what was measured is saved.
     previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        options = _parser().parse_args(_with_negatives_joined(arguments) or ["run"])
+        # What follows `llama` is another program's, and stays as it is.
+        words = arguments if "llama" in arguments[:1] else _with_negatives_joined(arguments)
+        options = _parser().parse_args(words or ["run"])
         status: int = options.execute(options)
     except KeyboardInterrupt:
         return 130
