@@ -63,6 +63,7 @@ struct Call {
   std::optional<Window> window{};
   std::optional<Tensor> key_ranges{};
   std::optional<Tensor> mask{};
+  std::optional<Tensor> tree_mask{};
   std::optional<Tensor> bias{};
   std::optional<Tensor> alibi{};
   std::optional<double> softcap{};
@@ -123,6 +124,7 @@ void for_each_option(Visit&& visit, Calls&... calls) {
   visit(Option{"window"}, calls.window...);
   visit(Option{"key_ranges", "int32"}, calls.key_ranges...);
   visit(Option{"mask", "bool"}, calls.mask...);
+  visit(Option{"tree_mask", "bool"}, calls.tree_mask...);
   visit(Option{"bias", kFloats}, calls.bias...);
   visit(Option{"alibi", kFloats}, calls.alibi...);
   visit(Option{"softcap"}, calls.softcap...);

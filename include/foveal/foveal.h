@@ -42,7 +42,9 @@ enum {
   FOVEAL_Q4_0 = 8,
   FOVEAL_NVFP4 = 9,     /* e2m1, with an fp8 scale for each 16 channels in a second tensor. */
   FOVEAL_FP8_BF16 = 10, /* e4m3 with e8m0 scales in a second tensor, then 64 channels of bf16. */
-  FOVEAL_E8M0 = 11
+  FOVEAL_E8M0 = 11,
+  FOVEAL_FP8_DS_MLA = 12, /* 576 channels in 656 bytes: 512 e4m3, four f32 scales and 64 bf16. */
+  FOVEAL_I64 = 13         /* Only for slots, positions, sources and destinations. */
 };
 
 typedef int32_t foveal_device_kind;
@@ -51,7 +53,8 @@ enum { FOVEAL_CPU = 0, FOVEAL_CUDA = 1, FOVEAL_HIP = 2, FOVEAL_WEBGPU = 3, FOVEA
 enum { FOVEAL_MAX_RANK = 4 };
 
 /* A view of the caller's memory. Strides count elements and may be zero or negative. In q8_0, q4_0,
- * nvfp4 and fp8_bf16 the shape counts channels, the strides count bytes and the last stride is 1.
+ * nvfp4, fp8_bf16 and fp8_ds_mla the shape counts channels, the strides count bytes and the last
+ * stride is 1.
  */
 typedef struct foveal_tensor {
   void* data;
@@ -193,6 +196,8 @@ typedef struct foveal_call {
   /* 64 bits, or int32 [2] with the low half first: at most one of the two. */
   const int64_t* dropout_seed;
   const foveal_tensor* dropout_seed_array;
+
+  const foveal_tensor* tree_mask;
 } foveal_call;
 
 /* Computes `out` and, if given, `lse`. On a GPU the work is queued, not awaited. */

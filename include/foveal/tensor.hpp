@@ -24,6 +24,8 @@ enum class DType : std::int32_t {
   nvfp4,     ///< e2m1, two channels a byte, with an fp8 scale for each 16 in a second tensor.
   fp8_bf16,  ///< e4m3 with an e8m0 scale for each 64 in a second tensor, then 64 channels of bf16.
   e8m0,      ///< A power of two: only for the scales of fp8_bf16.
+  fp8_ds_mla,  ///< 576 channels in 656 bytes: 512 e4m3, an f32 scale for each 128, and 64 bf16.
+  i64,         ///< Only for the slots and positions of `append`, and the entries of a `Move`.
 };
 
 enum class DeviceKind : std::int32_t { cpu, cuda, hip, webgpu, metal };
@@ -36,8 +38,8 @@ struct Device {
 };
 
 /// A view of the caller's memory. Strides count elements and may be zero or negative. In q8_0,
-/// q4_0, nvfp4 and fp8_bf16 the shape counts channels, the strides count bytes and the last stride
-/// is 1.
+/// q4_0, nvfp4, fp8_bf16 and fp8_ds_mla the shape counts channels, the strides count bytes and the
+/// last stride is 1.
 struct FOVEAL_API Tensor {
   static constexpr int kMaxRank = 4;
 

@@ -78,12 +78,12 @@ struct NamedDType {
 
 /// How many of `kDTypes`, from the first, are ones that Foveal computes in.
 constexpr int kFloatDTypes = 3;
-constexpr std::array kDTypes{NamedDType{"float32", f32},      NamedDType{"bfloat16", bf16},
-                             NamedDType{"float16", f16},      NamedDType{"int32", i32},
-                             NamedDType{"bool", boolean},     NamedDType{"float64", f64},
-                             NamedDType{"float8_e4m3fn", fp8}};
+constexpr std::array kDTypes{NamedDType{"float32", f32},       NamedDType{"bfloat16", bf16},
+                             NamedDType{"float16", f16},       NamedDType{"int32", i32},
+                             NamedDType{"bool", boolean},      NamedDType{"float64", f64},
+                             NamedDType{"float8_e4m3fn", fp8}, NamedDType{"int64", i64}};
 
-constexpr std::array kFormats{fp8, q8_0, q4_0, nvfp4, fp8_bf16};
+constexpr std::array kFormats{fp8, q8_0, q4_0, nvfp4, fp8_bf16, fp8_ds_mla};
 
 /// References in the table are never given back: it outlives the interpreter.
 const Framework& framework_of(nb::handle type) {
@@ -138,7 +138,8 @@ Tensor typed(const Parameter& parameter, Memory memory) {
 /// Bytes in a quantized format, with the last axis counting channels.
 Tensor formatted(std::string_view name, Memory memory, DType format) {
   // int8 data called fp8, or fp8 data called nvfp4, is another format's.
-  const bool holds_e4m3 = format == fp8 || format == fp8_bf16 || format == e8m0;
+  const bool holds_e4m3 =
+      format == fp8 || format == fp8_bf16 || format == fp8_ds_mla || format == e8m0;
   const bool has_own_dtype = (format == nvfp4 && memory.dtype == "float4_e2m1fn_x2") ||
                              (format == e8m0 && memory.dtype == "float8_e8m0fnu");
   if (!has_own_dtype && memory.dtype != "uint8" && (memory.dtype != "int8" || format == fp8) &&
@@ -149,11 +150,11 @@ Tensor formatted(std::string_view name, Memory memory, DType format) {
   Tensor& tensor = memory.tensor;
   tensor.dtype = format;
   if (format == fp8 || format == e8m0) return tensor;
-  // A row of fp8_bf16 has one block that takes twice the bytes.
+  // A row that ends in bf16 has more bytes than blocks of fp8 would.
   const std::int64_t surplus = row_bytes(format, 0);
   const std::int64_t block_bytes = row_bytes(format, block_channels(format)) - surplus;
   const std::int64_t bytes = tensor.rank == 0 ? 1 : tensor.shape[tensor.rank - 1];
-  if (bytes % block_bytes != 0 || bytes < surplus) {
+  if ((bytes - surplus) % block_bytes != 0 || bytes < surplus) {
     refuse(PyExc_ValueError, "{} has rows of {} bytes, expected whole {} blocks of {}", name, bytes,
            foveal::name(format), block_bytes);
   }
@@ -179,7 +180,7 @@ bool is_quantized(nb::handle array) {
 std::int64_t block_channels(DType format) {
   if (format == fp8) return 1;
   if (format == nvfp4) return 16;
-  return format == fp8_bf16 ? 64 : 32;
+  return format == fp8_bf16 || format == fp8_ds_mla ? 64 : 32;
 }
 
 DType format_named(nb::handle format) {
@@ -187,7 +188,8 @@ DType format_named(nb::handle format) {
   for (const DType dtype : kFormats) {
     if (name(dtype) == nb::cast<std::string_view>(format)) return dtype;
   }
-  refuse(PyExc_ValueError, "format is {!r}, expected 'fp8', 'q8_0', 'q4_0', 'nvfp4' or 'fp8_bf16'",
+  refuse(PyExc_ValueError,
+         "format is {!r}, expected 'fp8', 'q8_0', 'q4_0', 'nvfp4', 'fp8_bf16' or 'fp8_ds_mla'",
          format);
 }
 

@@ -169,11 +169,11 @@ nb::object call_append(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb:
   call.kv_lengths = arrays.view_given({"kv_lengths", "int32"}, kv_lengths);
   call.page_table = arrays.view_given({"page_table", "int32"}, page_table);
   call.q_offsets = arrays.view_given({"q_offsets", "int32"}, q_offsets);
-  call.slots = arrays.view_given({"slots", "int32"}, slots);
+  call.slots = arrays.view_given({"slots", "int32 or int64"}, slots);
   if (!rotary.is_none()) call.rotary = to_rotary(arrays, rotary);
-  call.positions = arrays.view_given({"positions", "int32"}, positions);
+  call.positions = arrays.view_given({"positions", "int32 or int64"}, positions);
   call.q = arrays.view_given({"q"}, q);
-  call.q_positions = arrays.view_given({"q_positions", "int32"}, q_positions);
+  call.q_positions = arrays.view_given({"q_positions", "int32 or int64"}, q_positions);
   if (!new_lengths.is_none()) {
     call.new_lengths = arrays.view({"new_lengths", "int32"}, new_lengths, Arrays::Access::write);
   }
@@ -196,8 +196,8 @@ void call_move(nb::handle k_cache, nb::handle v_cache, nb::handle sources,
   call.k_cache = arrays.view_cache("k_cache", k_cache, Arrays::Access::write);
   if (!v_cache.is_none())
     call.v_cache = arrays.view_cache("v_cache", v_cache, Arrays::Access::write);
-  call.sources = arrays.view({"sources", "int32"}, sources);
-  call.destinations = arrays.view({"destinations", "int32"}, destinations);
+  call.sources = arrays.view({"sources", "int32 or int64"}, sources);
+  call.destinations = arrays.view({"destinations", "int32 or int64"}, destinations);
   arrays.run([&](const Context& context) { Function(call, context); });
 }
 

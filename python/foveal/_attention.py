@@ -38,6 +38,7 @@ def attention(
     key_ranges: Array | None = None,
     mask: Array | None = None,
     block_mask: BlockMask | None = None,
+    tree_mask: Array | None = None,
     bias: Array | None = None,
     alibi: Array | None = None,
     softcap: float | None = None,
@@ -79,6 +80,8 @@ def attention(
         key_ranges: [b, sq, 2]. A query sees lo <= j < hi.
         mask: Boolean, broadcasts to [b, h, sq, sk]. True is visible.
         block_mask: A mask that is stored by blocks, in place of `mask`.
+        tree_mask: Boolean [b, sq, sq] or [sq, sq], for draft tokens. Query i sees the key at query
+            j's position where [i, j] is true. Other keys are left as they are.
         bias: Broadcasts to [b, h, sq, sk]. Added to the scores.
         alibi: [h]. Subtracts slope * |p - j| from the scores.
         softcap: c turns a scaled dot product s into c * tanh(s / c).

@@ -14,7 +14,7 @@ class Quantized:
 
     Attributes:
         data: uint8 [..., bytes of a row]. For "fp8" it may also be float8_e4m3fn.
-        format: "fp8", "q8_0", "q4_0", "nvfp4" or "fp8_bf16".
+        format: "fp8", "q8_0", "q4_0", "nvfp4", "fp8_bf16" or "fp8_ds_mla".
         scales: For "fp8", f32 factors that broadcast to `data`, except that their last axis counts
             equal blocks of channels. None means 1. For "nvfp4", uint8 [..., d / 16], or one axis
             of them if swizzled. For "fp8_bf16", uint8 [..., d / 64 - 1].
@@ -34,8 +34,7 @@ class Quantized:
     def __getitem__(self, index: Any) -> "Quantized":
         """The same values as `dequantize(self)[index]`, with their scales. Integers and slices give
         views, and one list or array of integers a copy. Channels are cut between blocks."""
-        data, scales = sliced(self.format, self.data, self.scales, index)
-        return Quantized(data, self.format, scales, self.global_scale)
+        return Quantized(*sliced(self.format, self.data, self.scales, index), self.global_scale)
 
     def to(self, device: Any) -> "Quantized":
         """The same bytes and scales on another device of the arrays' framework."""
@@ -105,7 +104,7 @@ def quantize(
     Args:
         x: [..., heads, d] in f32, f16 or bf16.
         format: "fp8" (e4m3), or for a d that is a multiple of 32 "q8_0" or "q4_0", of 16 "nvfp4"
-            and of 64 "fp8_bf16".
+            and of 64 "fp8_bf16". "fp8_ds_mla" takes a d of 576.
         per: What shares an fp8 scale: the "tensor", a "head" (the default), one "token" of one
             head, or this number of channels of one token and head. `append` gives each token its
             own scale where a shared one may not do.

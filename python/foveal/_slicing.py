@@ -1,6 +1,7 @@
 """Indexing of quantized data together with its scales."""
 
 import operator
+import sys
 from typing import Any
 
 #: A row of each format has some bytes of its own, and then blocks: (those, bytes, channels).
@@ -10,6 +11,7 @@ _ROWS = {
     "q4_0": (0, 18, 32),
     "nvfp4": (0, 8, 16),
     "fp8_bf16": (64, 64, 64),
+    "fp8_ds_mla": (80, 64, 64),
 }
 _ALL = slice(None)
 
@@ -21,13 +23,15 @@ def channel_count(format: str, row_bytes: int) -> int:
     return (row_bytes - own_bytes) // block_bytes * block_channels
 
 
-def sliced(format: str, data: Any, scales: Any, index: Any) -> tuple[Any, Any]:
-    """`(data, scales)` for an index into the values. Shared scales stay shared."""
+def sliced(format: str, data: Any, scales: Any, index: Any) -> tuple[Any, str, Any]:
+    """`(data, format, scales)` for an index into the values. Shared scales stay shared."""
     rank = len(data.shape)
     *entries, channels = _entry_for_each_axis(index, rank)
     if format == "nvfp4" and scales is not None and len(scales.shape) < rank:
         raise ValueError("swizzled scales belong to the whole array, expected plain ones to slice")
-    if channels != _ALL:
+    if format == "fp8_ds_mla" and channels.indices(576) == (0, 512, 1):
+        format, data, scales = "fp8", data[..., :512], _as_floats(data[..., 512:528])
+    elif channels != _ALL:
         data, scales = _cut_channels(format, data, scales, channels)
     # Axes count from the end, where the scales' are aligned. `after` are the finished ones.
     after = 1
@@ -40,7 +44,13 @@ def sliced(format: str, data: Any, scales: Any, index: Any) -> tuple[Any, Any]:
             scales = scales[(..., own, *rest)]
         data = data[(..., entry, *rest)]
         after += not isinstance(entry, int)
-    return data, scales
+    return data, format, scales
+
+
+def _as_floats(data: Any) -> Any:
+    """A view of bytes as f32, in the array's own framework."""
+    torch = sys.modules.get("torch")
+    return data.view(torch.float32 if torch and isinstance(data, torch.Tensor) else "float32")
 
 
 def _entry_for_each_axis(index: Any, rank: int) -> list[Any]:
@@ -75,6 +85,8 @@ def _cut_channels(format: str, data: Any, scales: Any, channels: slice) -> tuple
         return data, scales
     if format == "fp8_bf16":
         raise IndexError("the index cuts the channels of fp8_bf16, expected whole rows")
+    if format == "fp8_ds_mla":
+        raise IndexError("the index cuts the channels of fp8_ds_mla, expected whole rows or :512")
     _, block_bytes, block = _ROWS[format]
     blocks = scales.shape[-1] if scales is not None and scales.shape else 1
     unit = count // blocks if blocks > 1 else block

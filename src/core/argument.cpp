@@ -53,10 +53,17 @@ void check_memory(std::string_view name, const Tensor& t) {
     bad_value("{} is {} with shape {}, expected a contiguous last axis of whole blocks of {}", name,
               foveal::name(t.dtype), t.sizes(), block_channels(t.dtype));
   }
+  if (t.dtype == DType::fp8_ds_mla && t.sizes().back() != kDsMlaChannels) {
+    bad_value("{} is fp8_ds_mla with head size {}, expected {}", name, t.sizes().back(),
+              kDsMlaChannels);
+  }
   if (t.device.kind == DeviceKind::cpu) return;
-  // A block starts with an f16 scale, and a mixed row ends in bf16.
-  const int alignment =
-      is_blocked(t.dtype) || t.dtype == DType::fp8_bf16 ? 2 : stride_bytes(t.dtype);
+  if ((t.dtype == DType::fp8_ds_mla || t.dtype == DType::i64) &&
+      t.device.kind != DeviceKind::cuda) {
+    fail(ErrorKind::unsupported, "{} has dtype {}, which only the cpu and cuda back ends take",
+         name, foveal::name(t.dtype));
+  }
+  const int alignment = alignment_of(t.dtype);
   auto offsets = reinterpret_cast<std::uintptr_t>(t.data);
   for (int axis = 0; axis < t.rank - 1; ++axis) offsets |= t.strides[axis] * stride_bytes(t.dtype);
   if (offsets % alignment != 0) {

@@ -127,7 +127,7 @@ struct AppendProblem {
 
 /// Here and below, `source` indexes the new keys, values or queries.
 FOVEAL_SHARED bool is_padding(const AppendProblem& p, Slot source) {
-  if (p.slots) return p.slots.integer(source.outer, source.token) == -1;
+  if (p.slots) return p.slots.saturated(source.outer, source.token) == -1;
   return p.q_offsets && (p.batch == 0 || source.token >= p.q_offsets.integer(p.batch));
 }
 
@@ -159,7 +159,7 @@ FOVEAL_SHARED TokenPlace place_of(const AppendProblem& p, Slot source) {
 FOVEAL_SHARED int rotary_row(const AppendProblem& p, const View<2>& given, Slot source) {
   if (p.rotation.pairs == 0) return 0;
   const int64_t position =
-      given ? given.integer(source.outer, source.token) : place_of(p, source).position;
+      given ? given.saturated(source.outer, source.token) : place_of(p, source).position;
   return static_cast<int>(clamp<int64_t>(position, 0, p.rotation.positions - 1));
 }
 
@@ -173,7 +173,7 @@ struct Destination {
 /// Clamping a bad slot or page would overwrite another sequence's keys, so the token is dropped.
 FOVEAL_SHARED Destination destination_of(const AppendProblem& p, Slot source) {
   if (p.slots) {
-    const int slot = p.slots.integer(source.outer, source.token);
+    const int slot = p.slots.saturated(source.outer, source.token);
     if (slot < 0 || slot >= p.capacity) return {};
     return {true, slot_numbered(p.k.to, slot)};
   }

@@ -128,6 +128,24 @@ FOVEAL_SHARED void encode_mixed(const Rows& to, Slot slot, int head, int block, 
   }
 }
 
+/// Writes the 64 channels from `first` on of an fp8_ds_mla row. It reads all that share their
+/// scale.
+template <class Read>
+FOVEAL_SHARED void encode_ds_mla(std::byte* row, int first, const Read& read) {
+  const int end = first + kMixedChannels;
+  if (first >= kLatentChannels) {
+    for (int c = first; c < end; ++c) store(row + ds_mla_offset(c), to_bf16(read(c)));
+    return;
+  }
+  const int start = first - first % kLatentScaleChannels;
+  float largest = 0;
+  for (int c = start; c < start + kLatentScaleChannels; ++c)
+    largest = fmaxf(largest, finite_magnitude(read(c)));
+  const float scale = fp8_scale(largest);
+  if (first == start) store(row + ds_mla_offset(first), scale);
+  for (int c = first; c < end; ++c) store(row + c, to_fp8(rounded_quotient(read(c), scale)));
+}
+
 /// Zeroes what rounds swizzled scales up to whole tiles. `workers` callers share the work.
 FOVEAL_SHARED void clear_scale_padding(const Rows& to, int64_t worker, int64_t workers) {
   const int64_t rows = int64_t{to.outer_count} * to.token_count;
@@ -196,6 +214,8 @@ FOVEAL_SHARED void encode_channels(const Rows& to, Slot slot, int head, int firs
   } else if (to.dtype == DType::fp8_bf16) {
     for (int c = first; c < end; c += kMixedChannels)
       encode_mixed(to, slot, head, c / kMixedChannels, read);
+  } else if (to.dtype == DType::fp8_ds_mla) {
+    for (int c = first; c < end; c += kMixedChannels) encode_ds_mla(row, c, read);
   } else if (to.dtype != DType::fp8) {
     for (int c = first; c < end; ++c) store_number(row + c * to.channel_stride, to.dtype, read(c));
   } else if (!to.scales) {

@@ -182,14 +182,14 @@ FOVEAL_SHARED Fault find_position_fault(FaultKind kind, const AppendProblem& p, 
                                         const View<2>& given, int index) {
   if (!given || index >= slot_count(rows)) return {};
   const Slot source = slot_numbered(rows, index);
-  const int position = given.integer(source.outer, source.token);
+  const int position = given.saturated(source.outer, source.token);
   const Fault f{kind, index, index, position, 0, p.rotation.positions - 1};
   return is_padding(p, source) ? Fault{} : f.if_out_of_range();
 }
 
 FOVEAL_SHARED int given_slot(const AppendProblem& p, int index) {
   const Slot source = slot_numbered(p.k.from, index);
-  return p.slots.integer(source.outer, source.token);
+  return p.slots.saturated(source.outer, source.token);
 }
 
 /// In the slot and positions of one of `p.listed_tokens()`.

@@ -49,6 +49,8 @@ inline constexpr Features kEveryFormat =
 inline constexpr Features kListedKeys{Feature::indices, Feature::extra};
 inline constexpr Features kQkvBias{Feature::qkv_bias, Feature::capped_key_bias};
 inline constexpr Features kOutputTransforms{Feature::out_rotary, Feature::out_format};
+inline constexpr Features kTreeMask{Feature::tree_mask};
+inline constexpr Features kDsMlaCache{Feature::fp8_ds_mla};
 inline constexpr Features kBatchInvariance{Feature::batch_invariant};
 inline constexpr Features kBlockMask{Feature::block_mask};
 inline constexpr Features kDropout{Feature::dropout};

@@ -46,14 +46,14 @@ struct MoveProblem {
   }
   /// An entry's destination, or -1 if it is padding.
   [[nodiscard]] FOVEAL_SHARED int target(int entry) const {
-    return sources.integer(entry) == -1 ? -1 : destinations.integer(entry);
+    return sources.saturated(entry) == -1 ? -1 : destinations.saturated(entry);
   }
 };
 
 /// The other half of a padding entry may hold anything.
 FOVEAL_SHARED Fault find_move_fault(const MoveProblem& p, int entry) {
-  const int from = p.sources.integer(entry);
-  const int to = p.destinations.integer(entry);
+  const int from = p.sources.saturated(entry);
+  const int to = p.destinations.saturated(entry);
   if (from == -1 || to == -1) return {};
   const Fault source{FaultKind::move_source, entry, entry, from, -1, p.limit - 1};
   if (source.if_out_of_range()) return source;

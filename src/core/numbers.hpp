@@ -12,6 +12,12 @@ inline constexpr int kQ4BlockBytes = 18;
 inline constexpr int kNvfp4Channels = 16;
 /// In fp8_bf16, the channels under one scale and the channels in bf16.
 inline constexpr int kMixedChannels = 64;
+/// A row of fp8_ds_mla is the latent channels in e4m3, their scales, and the rotary ones in bf16.
+inline constexpr int kLatentChannels = 512;
+inline constexpr int kLatentScaleChannels = 128;
+inline constexpr int kDsMlaRotaryOffset = kLatentChannels + 4 * sizeof(float);
+inline constexpr int kDsMlaChannels = kLatentChannels + kMixedChannels;
+inline constexpr int kDsMlaRowBytes = kDsMlaRotaryOffset + 2 * kMixedChannels;
 /// The channels under one scale of an fp8 output.
 inline constexpr int kFp8OutputChannels = 128;
 
@@ -24,19 +30,27 @@ FOVEAL_SHARED constexpr bool has_scale_bytes(DType t) {
   return t == DType::nvfp4 || t == DType::fp8_bf16;
 }
 /// Whether a row is a run of bytes, in which a channel has no address of its own.
-FOVEAL_SHARED constexpr bool is_packed(DType t) { return is_blocked(t) || has_scale_bytes(t); }
+FOVEAL_SHARED constexpr bool is_packed(DType t) {
+  return is_blocked(t) || has_scale_bytes(t) || t == DType::fp8_ds_mla;
+}
 FOVEAL_SHARED constexpr bool is_quantized(DType t) { return t == DType::fp8 || is_packed(t); }
 /// The channels that a packed row is a multiple of.
 FOVEAL_SHARED constexpr int block_channels(DType t) {
   if (t == DType::nvfp4) return kNvfp4Channels;
-  return t == DType::fp8_bf16 ? kMixedChannels : kBlockChannels;
+  return t == DType::fp8_bf16 || t == DType::fp8_ds_mla ? kMixedChannels : kBlockChannels;
 }
 
 /// The bytes in one unit of a tensor's strides.
 FOVEAL_SHARED constexpr int stride_bytes(DType t) {
-  if (t == DType::f64) return 8;
+  if (t == DType::f64 || t == DType::i64) return 8;
   if (t == DType::f32 || t == DType::i32) return 4;
   return t == DType::f16 || t == DType::bf16 ? 2 : 1;
+}
+
+/// The bytes of a row's widest number. A block starts with an f16 scale.
+FOVEAL_SHARED constexpr int alignment_of(DType t) {
+  if (t == DType::fp8_ds_mla) return sizeof(float);
+  return is_blocked(t) || t == DType::fp8_bf16 ? 2 : stride_bytes(t);
 }
 
 FOVEAL_SHARED float from_bf16(uint16_t bits) { return same_bits<float>(uint32_t{bits} << 16); }
@@ -129,6 +143,18 @@ FOVEAL_SHARED float load_blocked(const std::byte* row, DType t, int channel) {
   if (t == DType::q8_0) return scale * static_cast<float>(load<std::int8_t>(block + 2 + within));
   const int pair = load<uint8_t>(block + 2 + within % 16);
   return scale * static_cast<float>((within < 16 ? pair & 15 : pair >> 4) - 8);
+}
+
+/// Where a row of fp8_ds_mla has a latent channel's scale, and where a rotary channel.
+FOVEAL_SHARED constexpr int64_t ds_mla_offset(int channel) {
+  if (channel < kLatentChannels) return kLatentChannels + channel / kLatentScaleChannels * 4;
+  return kDsMlaRotaryOffset + (channel - kLatentChannels) * 2;
+}
+
+FOVEAL_SHARED float load_ds_mla(const std::byte* row, int channel) {
+  const std::byte* at = row + ds_mla_offset(channel);
+  if (channel >= kLatentChannels) return from_bf16(load<uint16_t>(at));
+  return from_fp8(load<uint8_t>(row + channel)) * load<float>(at);
 }
 
 }  // namespace foveal

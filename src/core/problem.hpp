@@ -108,6 +108,8 @@ struct Problem {
   /// In place of `mask`.
   MaskBlocks block_mask;
   Dropout dropout;
+  /// [sequence, query, query]: which keys at the queries' own positions a query sees.
+  View<3> tree_mask;
 
   /// The query heads that share one key head.
   [[nodiscard]] FOVEAL_SHARED int group() const { return heads / kv_heads; }
@@ -131,7 +133,7 @@ struct Problem {
   }
   /// Whether a score is anything but `scale * dot` inside a key range.
   [[nodiscard]] FOVEAL_SHARED bool has_general_scores() const {
-    return softcap != 0 || alibi || bias || mask || block_mask;
+    return softcap != 0 || alibi || bias || mask || block_mask || tree_mask;
   }
 };
 
@@ -142,7 +144,7 @@ enum class Feature {
   window, q_start, key_ranges, mask, block_mask, indices, extra,
   bias, softcap, alibi, sinks, qkv_bias, capped_key_bias,
   fp8_queries, fp8_cache, q8_0, q4_0, nvfp4, fp8_bf16,
-  out_rotary, out_format, batch_invariant, dropout,
+  out_rotary, out_format, batch_invariant, dropout, tree_mask, fp8_ds_mla,
 };
 // clang-format on
 
@@ -202,6 +204,8 @@ void for_each_feature(const Problem& p, Visit visit) {
   unkeyed(Feature::fp8_bf16, "fp8_bf16", caches & bit(DType::fp8_bf16));
   unkeyed(Feature::batch_invariant, "batch_invariant", p.batch_invariant);
   keyed(Feature::dropout, "dropout", static_cast<bool>(p.dropout));
+  keyed(Feature::tree_mask, "tree_mask", p.tree_mask.present);
+  unkeyed(Feature::fp8_ds_mla, "fp8_ds_mla", caches & bit(DType::fp8_ds_mla));
 }
 
 /// A validated `merge`: `out` and `lse` as [outer, token, head].

@@ -33,6 +33,12 @@ struct View {
   [[nodiscard]] FOVEAL_SHARED int32_t integer(Index... index) const {
     return load<int32_t>(at(index...));
   }
+  /// `integer` for an array that may be int64. What is beyond int32 stays out of every range.
+  template <class... Index>
+  [[nodiscard]] FOVEAL_SHARED int32_t saturated(Index... index) const {
+    if (dtype != DType::i64) return integer(index...);
+    return static_cast<int32_t>(clamp<int64_t>(load<int64_t>(at(index...)), INT32_MIN, INT32_MAX));
+  }
   template <class... Index>
   [[nodiscard]] FOVEAL_SHARED bool flag(Index... index) const {
     return load<uint8_t>(at(index...)) != 0;
@@ -104,6 +110,7 @@ struct Rows {
   /// One element, dequantized.
   [[nodiscard]] FOVEAL_SHARED float number(Slot slot, int head, int channel) const {
     if (is_blocked(dtype)) return load_blocked(row(slot, head), dtype, channel);
+    if (dtype == DType::fp8_ds_mla) return load_ds_mla(row(slot, head), channel);
     if (has_scale_bytes(dtype)) {
       return code(row(slot, head), channel) * factor(slot, head, channel / channels_per_scale);
     }

@@ -42,6 +42,7 @@ int64_t Tensor::elements() const {
 int64_t row_bytes(DType dtype, int64_t channels) {
   if (dtype == DType::nvfp4) return channels / 2;
   if (dtype == DType::fp8_bf16) return channels + kMixedChannels;
+  if (dtype == DType::fp8_ds_mla) return channels + kDsMlaRowBytes - kDsMlaChannels;
   if (!is_blocked(dtype)) return channels * stride_bytes(dtype);
   return channels / kBlockChannels * (dtype == DType::q8_0 ? kQ8BlockBytes : kQ4BlockBytes);
 }
@@ -85,7 +86,7 @@ Tensor scales_layout(const Tensor& data, ScaleOrder order) {
 
 std::string_view name(DType dtype) {
   return name_from(std::array{"f32", "f16", "bf16", "int32", "bool", "f64", "fp8", "q8_0", "q4_0",
-                              "nvfp4", "fp8_bf16", "e8m0"},
+                              "nvfp4", "fp8_bf16", "e8m0", "fp8_ds_mla", "int64"},
                    dtype);
 }
 

@@ -71,9 +71,9 @@ void read_key_layout(const Call& call, const Argument& k, Problem& p) {
 
 void expect_cache_dtype(const Argument& cache, const Problem& p) {
   if (p.q.dtype == f32) {
-    cache.expect_dtype({f32, f16, bf16, fp8, q8_0, q4_0, nvfp4, fp8_bf16});
+    cache.expect_dtype({f32, f16, bf16, fp8, q8_0, q4_0, nvfp4, fp8_bf16, fp8_ds_mla});
   } else {
-    cache.expect_dtype({float_dtype(p.q.dtype), fp8, q8_0, q4_0, nvfp4, fp8_bf16});
+    cache.expect_dtype({float_dtype(p.q.dtype), fp8, q8_0, q4_0, nvfp4, fp8_bf16, fp8_ds_mla});
   }
 }
 
@@ -214,6 +214,22 @@ void read_blocks(const BlockMask& mask, const Call& call, Problem& p) {
   limit_lengths(static_cast<int>(mask.queries), p.block_mask.keys, p);
 }
 
+/// Like a dense mask, it gives packed queries a capacity.
+void read_tree_mask(const Tensor& tensor, Problem& p) {
+  const Argument tree("tree_mask", tensor, p.device);
+  const int64_t batch = tree.size(-3) == 1 ? 1 : p.batch;
+  const int drafts = p.q_offsets ? tree.size(-1) : p.max_queries;
+  tree.expect_dtype({boolean});
+  if (tensor.rank == 2) {
+    tree.expect_shape({drafts, drafts}, "[sq, sq]");
+  } else {
+    tree.expect_shape({batch, drafts, drafts}, "[b, sq, sq]");
+  }
+  p.max_queries = std::min(p.max_queries, drafts);
+  p.expected_queries = std::min(p.expected_queries, drafts);
+  p.tree_mask = tree.view<3>();
+}
+
 /// Kernels divide the scores or the scale by the cap, and the quotient has to stay a normal f32.
 /// A cap too large for that leaves every score below 2^28, or below 2^88 at usual scales, as it is
 /// in f32, and so counts as none. Under a cap of 2^-30 or less, every exp(score) is 1.
@@ -322,6 +338,7 @@ Problem validate_inputs(const Call& call) {
   Problem p = read_shapes(call);
   read_visibility(call, p);
   read_scores(call, p);
+  if (call.tree_mask) read_tree_mask(*call.tree_mask, p);
   if (call.extra) read_extra(*call.extra, p);
   read_qkv_bias(call.qkv_bias, p);
   p.batch_invariant = call.batch_invariant;

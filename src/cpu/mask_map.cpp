@@ -166,7 +166,8 @@ double score_bound(const Problem& p, ThreadPool& pool, int threads) {
 /// Whether a key whose bias is at most `top_faint` changes no bit of a row that sees a strong key.
 /// The row does see it, so a large enough score would count, and so would a NaN in its value.
 bool can_skip_faint(const Problem& p, float top_faint, ThreadPool& pool, int threads) {
-  if (top_faint == -kInfinity || p.mask || p.block_mask || p.alibi || p.qkv_bias) return false;
+  if (top_faint == -kInfinity || p.mask || p.block_mask || p.tree_mask || p.alibi || p.qkv_bias)
+    return false;
   if (int64_t{p.max_queries} * p.group() < kRowsWorthACheck) return false;
   // exp(-gap) is 0 from about 104 on. Two scores differ by twice the bound, before any rounding.
   const double gap = double{kFaintBias} - top_faint - 256;

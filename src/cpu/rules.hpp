@@ -57,15 +57,15 @@ struct EveryCpu {
   /// Whether keys are so cheap to lay out that the last tasks may be cut into pieces.
   static constexpr bool kCutsTail = false;
   /// Batch invariance needs one order of additions, so only the prefill route serves it.
-  static constexpr Features kServes = kMasksAndScores | kBlockMask | kRaggedBatches | kFp8 |
-                                      kGgmlCaches | kQkvBias | Features{Feature::indices};
+  static constexpr Features kServes = kMasksAndScores | kBlockMask | kTreeMask | kRaggedBatches |
+                                      kFp8 | kGgmlCaches | kQkvBias | Features{Feature::indices};
 
   static Refusal declines(const Problem& /*p*/) { return {}; }
 };
 
 struct Prefill : EveryCpu {
   static constexpr Features kServes =
-      EveryCpu::kServes | kEveryFormat | kListedKeys | kBatchInvariance | kDropout;
+      EveryCpu::kServes | kEveryFormat | kDsMlaCache | kListedKeys | kBatchInvariance | kDropout;
   static constexpr bool kCutsTail = true;
 
   static AttentionKernel kernel(const Problem& /*p*/) { return current_isa().kernels->prefill; }

@@ -84,7 +84,7 @@ class AppendReader : CacheOperands {
   View<2> read_per_token(std::string_view name, const Tensor& given, const Tensor& rows,
                          std::string_view axes) {
     const Argument integers = note(name, given);
-    integers.expect_dtype({i32}).expect_shape(rows.sizes().first(rows.rank - 2), axes);
+    integers.expect_dtype({i32, i64}).expect_shape(rows.sizes().first(rows.rank - 2), axes);
     if (given.elements() > kMaxCount) {
       bad_value("{} has {} entries, expected at most {}", name, given.elements(), kMaxCount);
     }

@@ -33,7 +33,7 @@ class CacheOperands {
       shape[3] = kAny;
       cache.expect_shape(shape, "k_cache's shape up to the last axis");
     }
-    return cache.expect_dtype({f32, f16, bf16, fp8, q8_0, q4_0, nvfp4, fp8_bf16});
+    return cache.expect_dtype({f32, f16, bf16, fp8, q8_0, q4_0, nvfp4, fp8_bf16, fp8_ds_mla});
   }
 
   void expect_outputs_apart() const {

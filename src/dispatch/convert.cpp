@@ -87,7 +87,7 @@ void quantize(const Tensor& x, const Cache& out, Scaling scaling, const Context&
   const Argument source("x", x, x.device, "x");
   const Argument target("out", out.data, x.device, "x");
   ConvertProblem p = read_rows(source.expect_dtype({f32, f16, bf16}),
-                               target.expect_dtype({fp8, q8_0, q4_0, nvfp4, fp8_bf16}));
+                               target.expect_dtype({fp8, q8_0, q4_0, nvfp4, fp8_bf16, fp8_ds_mla}));
   p.rows.to = target.cache_rows("scales", out.scales, out.global_scale);
   if (out.scales) {
     const Argument scales("scales", *out.scales, x.device, "x");
@@ -129,7 +129,7 @@ void quantize(const Tensor& x, const Cache& out, Scaling scaling, const Context&
 void dequantize(const Cache& x, const Tensor& out, const Context& context) {
   const Argument source("x", x.data, x.data.device, "x");
   const Argument target("out", out, x.data.device, "x");
-  ConvertProblem p = read_rows(source.expect_dtype({fp8, q8_0, q4_0, nvfp4, fp8_bf16}),
+  ConvertProblem p = read_rows(source.expect_dtype({fp8, q8_0, q4_0, nvfp4, fp8_bf16, fp8_ds_mla}),
                                target.expect_dtype({f32, f16, bf16}));
   p.rows.from = source.cache_rows("scales", x.scales, x.global_scale);
   if (x.global_scale) target.expect_apart_from("the global scale", *x.global_scale);

@@ -60,10 +60,13 @@ MoveProblem read_move(const Move& call, Unit unit) {
   if (call.v_cache) p.v = read_cache(operands, "v_cache", "v_cache's scales", *call.v_cache, unit);
   const Argument sources = operands.note("sources", call.sources);
   const Argument destinations = operands.note("destinations", call.destinations);
-  p.sources = sources.expect_dtype({DType::i32}).expect_shape({Argument::kAny}, "[n]").view<1>();
+  p.sources = sources.expect_dtype({DType::i32, DType::i64})
+                  .expect_shape({Argument::kAny}, "[n]")
+                  .view<1>();
   p.entries = sources.size(0);
-  p.destinations =
-      destinations.expect_dtype({DType::i32}).expect_shape({p.entries}, "[n]").view<1>();
+  p.destinations = destinations.expect_dtype({DType::i32, DType::i64})
+                       .expect_shape({p.entries}, "[n]")
+                       .view<1>();
   operands.expect_outputs_apart();
   const Rows& cache = p.k.rows;
   p.heads = static_cast<int>(call.k_cache.data.shape[2]);

@@ -160,7 +160,7 @@ void reference(const Call& call, const Context& context) {
   const std::vector queries = keep_exact_scale(call.scale.value_or(1 / std::sqrt(p.d)), p);
   constexpr Features kDefined = kMasksAndScores | kBlockMask | kRaggedBatches | kEveryFormat |
                                 kListedKeys | kQkvBias | kOutputTransforms | kBatchInvariance |
-                                kDropout;
+                                kDropout | kTreeMask | kDsMlaCache;
   if (const Features undefined = Features::used_by(p) - kDefined; !undefined.empty()) {
     fail(ErrorKind::unsupported, "the reference does not serve {}", undefined.names().front());
   }

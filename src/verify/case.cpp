@@ -53,10 +53,10 @@ std::string describe_scores(const Case& c) {
   return line + field("q_start", c.q_start) + flag("q_starts", c.q_starts) +
          field("ranges", word_for(c.ranges, {"", "random", "documents"})) +
          field("indices", c.indices) + field("extra", c.extra) + field("rotary", c.rotary) +
-         field("mask", c.mask) + field("bias", c.bias) + field("qkv_bias", c.qkv_bias) +
-         flag("narrow_options", c.narrow_options) + field("scale", c.scale) +
-         field("softcap", c.softcap) + flag("alibi", c.alibi) + flag("sinks", c.sinks) +
-         field("dropout", c.dropout) + flag("no_lse", !c.lse) +
+         field("mask", c.mask) + flag("tree_mask", c.tree_mask) + field("bias", c.bias) +
+         field("qkv_bias", c.qkv_bias) + flag("narrow_options", c.narrow_options) +
+         field("scale", c.scale) + field("softcap", c.softcap) + flag("alibi", c.alibi) +
+         flag("sinks", c.sinks) + field("dropout", c.dropout) + flag("no_lse", !c.lse) +
          flag("batch_invariant", c.batch_invariant) + flag("rising", c.rising);
 }
 

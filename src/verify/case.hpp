@@ -91,6 +91,7 @@ struct Case {
   std::string_view mask{};
   std::string_view bias{};
   std::optional<MaskedBlocks> block_mask{};
+  bool tree_mask = false;
   /// The parts of `qkv_bias` that are given: "qkv", "kv", "q". Empty is none.
   std::string_view qkv_bias{};
   /// Whether the biases, alibi and sinks have the output's dtype and not f32.

@@ -10,7 +10,7 @@ namespace foveal::verify {
 namespace {
 
 /// The smallest step that keeps a dtype's elements aligned, in the units of its strides.
-int64_t least_step(DType dtype) { return is_blocked(dtype) || dtype == DType::fp8_bf16 ? 2 : 1; }
+int64_t least_step(DType dtype) { return alignment_of(dtype) / stride_bytes(dtype); }
 
 /// A tensor without memory.
 Tensor lay_out(DType dtype, const Shape& shape, Layout layout) {

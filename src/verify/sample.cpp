@@ -114,6 +114,18 @@ class Builder {
     return cache;
   }
 
+  /// The first channels of fp8_ds_mla, as fp8 whose scales lie in the same rows.
+  static foveal::Cache latent_of(const Tensor& k) {
+    const int last = k.rank - 1;
+    Tensor codes = slice(k, last, 0, kLatentChannels);
+    codes.dtype = fp8;
+    Tensor scales = slice(codes, last, 0, kLatentChannels / kLatentScaleChannels);
+    scales.data = static_cast<std::byte*>(k.data) + ds_mla_offset(0);
+    scales.dtype = f32;
+    for (int axis = 0; axis < last; ++axis) scales.strides[axis] /= stride_bytes(f32);
+    return {codes, scales};
+  }
+
   /// Without its indices.
   Segment make_segment(const Shape& slots) {
     Tensor k;
@@ -134,6 +146,7 @@ class Builder {
     }
     Segment segment{with_scales(k, slots), with_scales(v, slots)};
     if (c_.sharing == Sharing::v_in_k && has_scale_bytes(k.dtype)) segment.v = segment.k;
+    if (c_.sharing == Sharing::v_in_k && k.dtype == fp8_ds_mla) segment.v = latent_of(k);
     return segment;
   }
 
@@ -209,6 +222,7 @@ class Builder {
     call_.batch_invariant = c_.batch_invariant;
     if (!c_.mask.empty()) call_.mask = per_score(boolean, c_.mask);
     if (c_.block_mask) add_block_mask(*c_.block_mask);
+    if (c_.tree_mask) call_.tree_mask = option(boolean, {c_.batch, c_.queries, c_.queries});
     if (!c_.bias.empty()) call_.bias = per_score(dtype, c_.bias);
     if (c_.alibi) {
       call_.alibi = option(dtype, {c_.heads});

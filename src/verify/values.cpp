@@ -38,17 +38,17 @@ void fill_fp8(const Rows& rows, Slot slot, int head, int width, Random& random) 
 
 void fill_row(const Rows& rows, Slot slot, int head, int width, Random& random) {
   std::byte* row = rows.row(slot, head);
-  if (has_scale_bytes(rows.dtype)) {
+  if (is_blocked(rows.dtype)) return fill_blocks(row, rows.dtype, width, random);
+  if (is_packed(rows.dtype)) {
     // Blocks of different sizes show a scale that is read from the wrong place.
     std::vector<float> x(width);
     float size = 1;
     for (int c = 0; c < width; ++c) {
-      if (c % rows.channels_per_scale == 0) size = random.pick({0.3F, 0.7F, 1.4F});
+      if (c % block_channels(rows.dtype) == 0) size = random.pick({0.3F, 0.7F, 1.4F});
       x[c] = size * random.normal();
     }
     return encode_channels(rows, slot, head, 0, width, false, [&](int c) { return x[c]; });
   }
-  if (is_blocked(rows.dtype)) return fill_blocks(row, rows.dtype, width, random);
   if (rows.dtype == DType::fp8) return fill_fp8(rows, slot, head, width, random);
   for (int c = 0; c < width; ++c) {
     store_number(row + c * rows.channel_stride, rows.dtype, random.normal());
@@ -182,6 +182,9 @@ void fill_values(const Case& c, const Call& call, Random& random) {
     fill_angles(p, s, random);
     if (p.key_ranges) fill_key_ranges(c, p, s, random);
     if (p.mask) fill_per_score(p.mask, p, s, set_mask);
+    for (int n = 0; p.tree_mask && n < s.queries * s.queries; ++n) {
+      set_mask(p.tree_mask.at(index, n / s.queries, n % s.queries));
+    }
     if (p.bias) fill_per_score(p.bias, p, s, set_bias);
   }
 }

@@ -33,6 +33,7 @@ std::vector<Case> with_each_feature(const Case& plain) {
   next().ranges = Ranges::random;
   next().mask = "qk";
   next().block_mask = MaskedBlocks{};
+  next().tree_mask = true;
   next().bias = "qk";
   next().alibi = true;
   next().sinks = true;
@@ -50,6 +51,11 @@ std::vector<Case> with_each_feature(const Case& plain) {
     next().k_dtype = format;
     cases.back().v_dtype = format;
   }
+  Case& latent = next();
+  latent.k_dtype = fp8_ds_mla;
+  latent.sharing = Sharing::v_in_k;
+  latent.d = kDsMlaChannels;
+  latent.dv = kLatentChannels;
   next().dtype = fp8;
   cases.back().k_dtype = cases.back().v_dtype = fp8;
   return cases;

@@ -126,6 +126,23 @@ TEST_P(Routes, HiddenByMask) {
   });
 }
 
+TEST_P(Routes, HiddenOnOtherBranches) {
+  const Cases cases = hiding(110, [](Case& c, Random& random) {
+    c.tree_mask = true;
+    c.causal = random.chance(0.5F);
+    draw_cache(c, random);
+  });
+  check(cases, [](Sample& s) {
+    // Token i's parent is (i - 1) / 2.
+    fill(*s.call.tree_mask, [](const Index& at) {
+      int64_t token = at[1];
+      while (token > at[2]) token = (token - 1) / 2;
+      return token == at[2];
+    });
+    spoil_hidden(s);
+  });
+}
+
 TEST_P(Routes, HiddenByBias) {
   const Cases cases = hiding(106, [](Case& c, Random& random) {
     c.bias = random.pick({"bhqk", "bhqk", "1hqk", "b11k"});

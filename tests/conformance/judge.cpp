@@ -38,8 +38,8 @@ std::string verdict_on(const Case& c, Kernel kernel, Depth depth = Depth::full) 
   current = kernel;
   const Route route{
       .name = "test",
-      .serves = kMasksAndScores | kRaggedBatches | kEveryFormat | kQkvBias | kBatchInvariance |
-                Features{Feature::indices},
+      .serves = kMasksAndScores | kRaggedBatches | kEveryFormat | kDsMlaCache | kTreeMask |
+                kQkvBias | kBatchInvariance | Features{Feature::indices},
       .wrappers = {kOutputPass},
       .unavailable = [](Device) { return Refusal(); },
       .bid = [](const Problem&, const Context&) { return Bid{}; },

@@ -77,6 +77,10 @@ void spoil(const Rows& rows, Slot slot, int head, int width, bool is_seen, Rando
   const int channel = random.between(0, width - 1);
   if (is_blocked(rows.dtype)) return store(row, to_f16(poison));
   if (has_scale_bytes(rows.dtype)) return store(rows.scale_at(slot, head, 0), kPoison);
+  if (rows.dtype == fp8_ds_mla) {
+    return random.chance(0.5F) ? store(row + channel % kLatentChannels, kPoison)
+                               : store(row + ds_mla_offset(0), poison);
+  }
   if (rows.dtype == fp8) {
     if (!rows.scales || rows.scales.strides[1] == 0 || random.chance(0.5F)) {
       return store(row + channel * rows.channel_stride, kPoison);

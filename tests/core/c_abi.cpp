@@ -79,7 +79,8 @@ class Pointers {
             call.block_mask ? &block_mask_ : nullptr,
             address(call.dropout),
             std::get_if<int64_t>(&call.dropout_seed),
-            seed_words ? to(*seed_words) : nullptr};
+            seed_words ? to(*seed_words) : nullptr,
+            to(call.tree_mask)};
   }
 
  private:

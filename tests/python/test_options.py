@@ -43,6 +43,10 @@ CASES = {
         {"visible": (KEY >= 2) & (KEY < 7)},
     ),
     "mask": ({"mask": MASK}, {"visible": MASK}),
+    "tree_mask": (
+        {"tree_mask": np.eye(5, dtype=bool)},
+        {"visible": (KEY < 4) | (KEY == POSITION)},
+    ),
     "bias": ({"bias": BIAS}, {"adjust": lambda s: s + BIAS}),
     "alibi": (
         {"alibi": PER_HEAD},

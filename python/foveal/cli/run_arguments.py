@@ -30,6 +30,7 @@ _HELP = {
     "v": "as k, with any head size",
     "mask": "true is visible; broadcasts to [b, h, sq, sk]",
     "bias": "added to the scores; broadcasts to [b, h, sq, sk]",
+    "tree_mask": "[b, sq, sq]: which draft tokens each of them sees",
     "key_ranges": "[b, sq, 2]: a query sees the keys lo <= j < hi",
     "indices": "[b, sq, n]: the only keys that a query sees",
     "alibi": "[h]: slopes",

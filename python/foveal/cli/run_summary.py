@@ -52,7 +52,7 @@ def route(plan: foveal.Explanation) -> str:
 def speed(call: Operands, seconds: float, calls: int, device: str) -> str:
     parts = [duration(seconds)]
     # These hide keys one by one, so the work that is left is not known from the shapes.
-    if not call.options.keys() & {"mask", "key_ranges", "indices", "extra"}:
+    if not call.options.keys() & {"mask", "tree_mask", "key_ranges", "indices", "extra"}:
         parts.append(flop_rate(_flops(call) / seconds))
     parts.append(f"{_sequences(call).queries.sum() / seconds:,.0f} queries/s")
     method = f"median of {calls} calls" if calls > 1 else "one call"

@@ -31,8 +31,9 @@ inline bool is_scattered(const Problem& p, const Task& task) {
 template <class Engine>
 void prefill(const Job& job, const Task& task, const Scratch& scratch) {
   const Problem& p = *job.problem;
+  const auto is_streamable = [](DType dtype) { return !is_packed(dtype) || is_blocked(dtype); };
   const bool can_stream =
-      !p.extra && !p.dropout && !has_scale_bytes(p.k.dtype) && !has_scale_bytes(p.v.dtype);
+      !p.extra && !p.dropout && is_streamable(p.k.dtype) && is_streamable(p.v.dtype);
   const auto kernel_for = [&](int rows) {
     const bool streams = can_stream && !p.batch_invariant && rows <= 2 * kStreamRows;
     return streams ? attend<DecodeEngine> : attend<Engine>;

@@ -184,10 +184,19 @@ HWY_NOINLINE inline void read_with_scale_bytes(const Rows& rows, Slot slot, int 
   }
 }
 
+HWY_NOINLINE inline void read_ds_mla(const std::byte* row, float* to) {
+  for (int c = 0; c < kLatentChannels; c += kLatentScaleChannels) {
+    read_numbers(row + c, DType::fp8, 1, kLatentScaleChannels, to + c);
+    scale_floats(to + c, kLatentScaleChannels, load<float>(row + ds_mla_offset(c)));
+  }
+  read_numbers(row + kDsMlaRotaryOffset, DType::bf16, 2, kMixedChannels, to + kLatentChannels);
+}
+
 /// Dequantizes a row, and pads it with zeros to a whole pair.
 HWY_INLINE void read_row(const Rows& rows, Slot slot, int head, int channels, float* to) {
   if (channels % kPairChannels != 0) clear_vectors(to + (channels & -kPairChannels), kPairChannels);
   if (has_scale_bytes(rows.dtype)) return read_with_scale_bytes(rows, slot, head, channels, to);
+  if (rows.dtype == DType::fp8_ds_mla) return read_ds_mla(rows.row(slot, head), to);
   read_numbers(rows.row(slot, head), rows.dtype, rows.channel_stride, channels, to);
   if (!rows.scales) return;
   for (int c = 0, block = 0; c < channels; c += rows.channels_per_scale, ++block) {

@@ -107,6 +107,14 @@ inline void apply_block_mask(float* scores, KeyRange seen, const KeyTile& tile,
   }
 }
 
+inline void apply_tree_mask(const Problem& p, const Sequence& s, const Row& row,
+                            const KeyTile& tile, KeyRange seen, float* scores) {
+  // Adjacent keys rise, and most lie before the drafts.
+  for (int j = seen.hi - 1; j >= seen.lo && (tile.is_listed || tile.keys[j] >= s.q_start); --j) {
+    if (is_off_branch(p, s, row.query, tile.keys[j])) scores[j] = -kInfinity;
+  }
+}
+
 /// Which of the bias and the mask may change some scores.
 struct NeededTerms {
   bool bias = true;
@@ -128,6 +136,7 @@ inline void adjust_scores(const Problem& p, const Sequence& s, const Row& row, c
   if (p.block_mask && needs.mask && !tile.is_extra) {
     apply_block_mask(scores, seen, tile, p.block_mask, s.index, row);
   }
+  if (p.tree_mask && !tile.is_extra) apply_tree_mask(p, s, row, tile, seen, scores);
 }
 
 /// Hides the columns of `scored`, which are whole vectors, that are outside `seen`.
@@ -162,8 +171,9 @@ class Scorer {
         is_general_(p.has_general_scores()),
         has_plain_bias_(p.bias && p.bias.dtype == DType::f32 &&
                         p.bias.strides[3] == sizeof(float) && p.softcap == 0 && !p.alibi &&
-                        !p.mask && !p.block_mask && !p.indices),
-        has_plain_mask_(p.mask && p.mask.strides[3] == 1 && p.softcap == 0 && !p.alibi && !p.bias) {
+                        !p.mask && !p.block_mask && !p.tree_mask && !p.indices),
+        has_plain_mask_(p.mask && p.mask.strides[3] == 1 && p.softcap == 0 && !p.alibi && !p.bias &&
+                        !p.tree_mask) {
     // The exponential multiplies its argument anyway, so it applies a moderate scale for free.
     const bool can_wait = !is_general_ && p.scale > 0x1p-20F && p.scale < 0x1p20F;
     (can_wait ? deferred_scale_ : factor_) = p.scale;

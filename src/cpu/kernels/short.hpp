@@ -105,7 +105,7 @@ class ShortAttention {
       if (tile_.is_careful) {
         add_non_finite_values(p_, task_.sequence, tile_, rows->head / p_.group(),
                               std::span(rows, count), outs);
-      } else if (!panel.is_uniform || p_.mask || p_.block_mask || p_.bias) {
+      } else if (!panel.is_uniform || p_.mask || p_.block_mask || p_.tree_mask || p_.bias) {
         // A non-finite value has reached every row of the panel, so the first tells of all.
         if (!has_finite_sum(outs, 1, p_.dv) || !has_finite_sum({stats.sums}, 1, count))
           return false;

@@ -118,7 +118,7 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, bool has_
 /// Keys past a sequence's end, and those that a query does not list, arrive as zeros.
 bool loads_hidden_keys(const Problem& p) {
   const bool has_window = p.before != kUnbounded || p.after != kUnbounded;
-  return !p.lists_keys() && (has_window || p.key_ranges || p.mask || p.bias);
+  return !p.lists_keys() && (has_window || p.key_ranges || p.mask || p.tree_mask || p.bias);
 }
 
 Step::State::Kind kind_of(const Problem& p, const Schedule& schedule, const Context& context) {

@@ -1,5 +1,6 @@
 // Attention over the keys that `indices` or `extra` lists. Queries share no keys, so a warp takes
 // one row, on the ordinary cores.
+#include "core/masked.hpp"
 #include "cuda/ops/row_kernel.cuh"
 #include "cuda/runtime/faults.hpp"
 #include "cuda/schedule/faults.cuh"
@@ -57,7 +58,7 @@ class GatheredRow {
     for (int first = entries.lo; first < entries.hi; first += kWarpSize) {
       int key = first + lane_index();
       if (p_.indices) key = key < entries.hi ? p_.indices.integer(slot.outer, slot.token, key) : -1;
-      if (!visible.contains(key) || is_masked(key)) key = -1;
+      if (!visible.contains(key) || is_masked(p_, s_.index, head_, query_, key)) key = -1;
       stats = add_keys(p_.k, p_.v, key, key < 0 ? Slot{} : key_slot(p_, s_, key), q, output, stats);
     }
     const Extra& extra = p_.extra;
@@ -77,11 +78,6 @@ class GatheredRow {
   }
 
  private:
-  FOVEAL_DEVICE bool is_masked(int key) const {
-    return (p_.mask && !p_.mask.flag(s_.index, head_, query_, key)) ||
-           (p_.bias && p_.bias.number(s_.index, head_, query_, key) == -kInfinity);
-  }
-
   /// Joins one key from each lane into the row. -1 is none.
   FOVEAL_DEVICE RowStats add_keys(const Rows& k, const Rows& v, int key, Slot own, const float* q,
                                   float* output, RowStats earlier) const {

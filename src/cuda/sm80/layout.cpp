@@ -28,9 +28,11 @@ bool has_aligned_output(const Problem& p, Math math) {
   return math == Math::split ? p.out.dtype == DType::f32 && unit >= 8 : unit == kWidestCopy;
 }
 
+/// The tensor cores' readers do not know these formats.
+bool is_read_by_channel(DType dtype) { return is_packed(dtype) && !is_blocked(dtype); }
+
 bool has_scales_within_groups(const Rows& rows) {
-  // The tensor cores' readers know no scale bytes either.
-  if (has_scale_bytes(rows.dtype)) return true;
+  if (is_read_by_channel(rows.dtype)) return true;
   return rows.scales && rows.scales.strides[3] != 0 &&
          rows.channels_per_scale % kGroupChannels != 0;
 }
@@ -80,7 +82,7 @@ Source source_of(const Problem& p, const Rows& rows, int first_channel, int chan
 
 /// Whether f32 rows can be copied as they are stored, or have to be converted a channel at a time.
 bool can_copy(const Source& source, const Rows& rows) {
-  if (has_scale_bytes(rows.dtype)) return false;
+  if (is_read_by_channel(rows.dtype)) return false;
   if (source.unit >= kNarrowestAsyncCopy && source.step != source.unit) return false;
   if (source.format != Format::scaled_fp8) return true;
   return source.groups() <= kScalesInPadding && !has_scales_within_groups(rows);

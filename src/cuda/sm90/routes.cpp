@@ -35,8 +35,8 @@ constexpr double kStraddlingShare = 0.85;
 
 bool has_only_a_bias_for_tma(const Problem& p) {
   return p.bias && p.bias.dtype == p.q.dtype && p.softcap == 0 && !p.alibi && !p.mask &&
-         p.batch > 0 && p.max_queries > 0 && p.max_keys > 0 && !misfit("bias", bias_rows(p)) &&
-         (!p.page_table || p.k.token_count % kBiasAlignment == 0);
+         !p.tree_mask && p.batch > 0 && p.max_queries > 0 && p.max_keys > 0 &&
+         !misfit("bias", bias_rows(p)) && (!p.page_table || p.k.token_count % kBiasAlignment == 0);
 }
 
 Fp8 fp8_of(const Problem& p) {

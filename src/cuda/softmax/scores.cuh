@@ -3,6 +3,7 @@
 
 #include <cfloat>
 
+#include "core/masked.hpp"
 #include "cuda/ptx/fragment.cuh"
 #include "cuda/schedule/tiles.cuh"
 
@@ -136,6 +137,25 @@ FOVEAL_DEVICE void add_key_dots(Fragment<Keys>& dots, const Problem& p, const Se
   dots.for_each([&](int row, int, float& x) { x = __fadd_rn(x, terms[row]); });
 }
 
+/// Applies a tree mask. Only a sequence's last blocks get here, so the loop is rolled.
+template <int Keys>
+FOVEAL_DEVICE void hide_other_branches(Fragment<Keys>& scores, const Problem& p, const Sequence& s,
+                                       const Row (&rows)[2], int first_key) {
+  FOVEAL_UNROLL
+  for (int row = 0; row < 2; ++row) {
+    uint64_t hidden = 0;
+#pragma unroll 1
+    for (int n = Fragment<Keys>::kPerRow - 1; n >= 0; --n) {
+      const int key = first_key + first_column() + column_step(n);
+      hidden = hidden << 1 | (is_off_branch(p, s, rows[row].query, key) ? 1 : 0);
+    }
+    FOVEAL_UNROLL
+    for (int n = 0; n < Fragment<Keys>::kPerRow; ++n) {
+      if ((hidden >> n & 1) != 0) scores(row, n) = -kInfinity;
+    }
+  }
+}
+
 /// Which of the dense arrays a block has to read. With `BlockLists` the mask comes as bits, and a
 /// bias that was sorted is all zeros outside the partial blocks.
 struct DenseReads {
@@ -147,7 +167,7 @@ struct DenseReads {
       : bias(p.bias && (!lists || p.mask || is_partial)), mask(p.mask && !lists) {}
 };
 
-/// Applies scale, softcap, alibi, bias and mask. `T` is q's type, which a bias may have.
+/// Applies scale, softcap, alibi, bias and the masks. `T` is q's type, which a bias may have.
 template <class T, int Keys>
 FOVEAL_DEVICE void apply_score_options(Fragment<Keys>& scores, const Problem& p, const Sequence& s,
                                        const Row (&rows)[2], int first_key, DenseReads reads) {
@@ -194,6 +214,8 @@ FOVEAL_DEVICE void apply_score_options(Fragment<Keys>& scores, const Problem& p,
       x = load<uint8_t>(entry) != 0 ? x : -kInfinity;
     });
   }
+  if (p.tree_mask && first_key + Keys > s.q_start) [[unlikely]]
+    hide_other_branches(scores, p, s, rows, first_key);
 }
 
 }  // namespace foveal::cuda

@@ -78,7 +78,8 @@ Refusal misfit(const Problem& p, bool has_fp8_cache) {
 }
 
 bool has_plain_scores(const Problem& p, bool has_mask_bits) {
-  const bool has_options = p.softcap != 0 || p.alibi || p.bias || (p.mask && !has_mask_bits);
+  const bool has_options =
+      p.softcap != 0 || p.alibi || p.bias || p.tree_mask || (p.mask && !has_mask_bits);
   return !has_options && p.scale >= 0x1p-30F && p.scale <= 0x1p30F;
 }
 
