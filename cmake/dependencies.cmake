@@ -45,7 +45,7 @@ if(FOVEAL_TESTS)
   if(NOT GTest_FOUND)
     include(FetchContent)
     set(INSTALL_GTEST OFF)
-    set(gtest_force_shared_crt ON)
+    set(gtest_force_shared_crt ON CACHE BOOL "")
     FetchContent_Declare(GTest GIT_REPOSITORY https://github.com/google/googletest.git
       GIT_TAG v1.16.0 GIT_SHALLOW ON)
     FetchContent_MakeAvailable(GTest)

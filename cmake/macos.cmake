@@ -2,6 +2,9 @@
 set(CMAKE_SYSTEM_NAME Darwin)
 set(CMAKE_SYSTEM_PROCESSOR arm64)
 set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
+# Zig builds its C++ library at the first link, which a run that only compiles can do without.
+set(CMAKE_C_COMPILER_ID_FLAGS_ALWAYS -c)
+set(CMAKE_CXX_COMPILER_ID_FLAGS_ALWAYS -c)
 set(CMAKE_FIND_ROOT_PATH_MODE_PACKAGE ONLY)
 find_program(CMAKE_AR llvm-ar-22 REQUIRED)
 find_program(CMAKE_RANLIB llvm-ranlib-22 REQUIRED)
