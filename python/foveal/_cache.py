@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from foveal import _core
 from foveal._frameworks import Array
-from foveal._slicing import channel_count, sliced
+from foveal._slicing import channel_count, makes_a_copy, sliced
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,11 @@ class Quantized:
     def __getitem__(self, index: Any) -> "Quantized":
         """The same values as `dequantize(self)[index]`, with their scales. Integers and slices give
         views, and one list or array of integers a copy. Channels are cut between blocks."""
-        return Quantized(*sliced(self.format, self.data, self.scales, index), self.global_scale)
+        part = Quantized(*sliced(self.format, self.data, self.scales, index), self.global_scale)
+        # Copied scales would otherwise count as given, and let later tokens saturate.
+        if makes_a_copy(index) and _core.has_fitted_scales(self):
+            _core.note_fitted_scales(part)
+        return part
 
     def to(self, device: Any) -> "Quantized":
         """The same bytes and scales on another device of the arrays' framework."""

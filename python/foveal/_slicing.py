@@ -53,10 +53,22 @@ def _as_floats(data: Any) -> Any:
     return data.view(torch.float32 if torch and isinstance(data, torch.Tensor) else "float32")
 
 
+def makes_a_copy(index: Any) -> bool:
+    return any(map(_is_list, _entries(index)))
+
+
+def _entries(index: Any) -> list[Any]:
+    return [_entry(x) for x in (index if isinstance(index, tuple) else (index,))]
+
+
+def _is_list(entry: Any) -> bool:
+    return not (entry is None or entry is ... or isinstance(entry, (int, slice)))
+
+
 def _entry_for_each_axis(index: Any, rank: int) -> list[Any]:
     """With None for each new axis. The last entry is a slice of the channels."""
-    entries = [_entry(x) for x in (index if isinstance(index, tuple) else (index,))]
-    if sum(not (x is None or x is ... or isinstance(x, (int, slice))) for x in entries) > 1:
+    entries = _entries(index)
+    if sum(map(_is_list, entries)) > 1:
         raise IndexError("the index has several lists or arrays, expected at most one")
     gaps = [at for at, x in enumerate(entries) if x is ...]
     missing = rank - sum(x is not None and x is not ... for x in entries)

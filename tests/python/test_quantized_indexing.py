@@ -46,6 +46,13 @@ def test_a_slice_is_a_view_that_can_be_appended_to():
     np.testing.assert_allclose(foveal.dequantize(cache)[1, 2], X[0, 0], rtol=0.07, atol=1e-4)
 
 
+def test_a_copy_of_some_heads_takes_later_tokens_of_any_size():
+    cache = foveal.quantize(np.zeros_like(X), "fp8")[:, :, [1, 0]]
+    new = 1e4 * X[0, :1, :2]
+    foveal.append(cache, None, new, None, slots=np.int32([0]))
+    np.testing.assert_allclose(foveal.dequantize(cache)[0, :1], new, rtol=0.07, atol=1)
+
+
 @pytest.mark.parametrize(
     ("format", "options", "index", "cause"),
     [
