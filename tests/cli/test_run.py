@@ -230,6 +230,7 @@ def test_a_bad_file_gets_one_line_and_the_output_is_kept(cli, name):
         ("--backend tpu", "only cpu"),
         ("--kv-lengths 4,10", "kv_lengths"),
         ("--scale 0,5", "one number such as 0.5"),
+        ("--window 4,096", "no comma within a number"),
         ("--casual", "unrecognized"),
         ("--window 1.5", "whole numbers"),
     ],

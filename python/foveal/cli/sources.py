@@ -1,5 +1,6 @@
 """Finds the arguments of a call among the user's files and flags."""
 
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,11 @@ class Sources:
         if places := [place for place, (_, name, _) in enumerate(self._arrays) if name == source]:
             return self._take(argument, places)
         if (numbers := _numbers(source)) is not None:
+            if re.search(r"\d,0\d\d\b", source):
+                raise ValueError(
+                    f"{flag(argument)} is {source!r}, expected no comma within a number: "
+                    "commas stand between numbers"
+                )
             return numbers
         file, name = source, ""
         if not source.lower().endswith(SUFFIXES):
