@@ -1,4 +1,5 @@
 #include "core/validate.hpp"
+#include "core/value_range.hpp"
 #include "core/wrapper.hpp"
 
 namespace foveal {
@@ -22,6 +23,7 @@ class OutputPass final : public Passes {
 
   void queue_after(const Context& context) const override {
     const Transfer rows{inner_.out, p_.out, p_.dv, p_.out.dtype == DType::fp8};
+    if (p_.device.kind == DeviceKind::cpu) expect_usable_scales(rows, p_.heads, "the result");
     backend_for(p_.device.kind).convert({p_.device, p_.heads, rows, p_.out_rotation}, context);
   }
 

@@ -175,7 +175,29 @@ void limit_range(Transfer& rows, Device device, std::string_view target, bool ma
   if (may_underflow) rows.range.least = 0;
 }
 
+void expect_usable_scales(const Transfer& rows, int heads, std::string_view target) {
+  const Rows& to = rows.to;
+  if (rows.fits_scales || slot_count(to) == 0) return;
+  const auto expect_usable = [&](float scale, std::string_view kind) {
+    if (scale != 0 && std::isfinite(scale)) return;
+    bad_value(
+        "{} has {} of {}, which would lose every value: expected a finite number other than 0",
+        target, kind, scale);
+  };
+  if (to.dtype == nvfp4) expect_usable(to.divisor(), "a global scale");
+  // Scales of single pages or tokens may be 0 where those hold nothing.
+  const bool is_shared_by_all = to.scales.strides[0] == 0 && to.scales.strides[1] == 0;
+  if (to.dtype != fp8 || !to.scales || !is_shared_by_all) return;
+  for (int head = 0; head < heads; ++head) {
+    for (int block = 0; block * to.channels_per_scale < rows.channels; ++block) {
+      expect_usable(to.scales.number(0, 0, head, block), "a scale");
+    }
+  }
+}
+
 void expect_in_range(const AppendProblem& p) {
+  expect_usable_scales(p.k, p.heads, "k_cache");
+  expect_usable_scales(p.v, p.heads, "v_cache");
   check_new_tokens(p, p.k, p.rotation, "k", "k_cache");
   check_new_tokens(p, p.v, {}, "v", "v_cache");
 }

@@ -48,6 +48,7 @@ MagnitudeRange range_of(DType format);
 float least_for_tensor(DType format);
 
 /// For values in host memory.
+void expect_usable_scales(const Transfer& rows, int heads, std::string_view target);
 void expect_in_range(const AppendProblem& p);
 void expect_in_range(const ConvertProblem& p);
 /// One number of the whole tensor has to reach the format's lower limit, unless all are zeros.

@@ -223,3 +223,19 @@ def test_on_a_gpu_fitted_scales_are_replaced_or_refused_at_once():
         foveal.dequantize(captured)
     with pytest.raises(ValueError, match='per="token"'):
         foveal.append(captured, None, new, None, kv_lengths=lengths)
+
+
+@pytest.mark.parametrize("bad", [0, np.inf, np.nan])
+@pytest.mark.parametrize(("format", "name"), [("fp8", "scales"), ("nvfp4", "global_scale")])
+def test_a_scale_that_would_lose_every_value_is_refused(format, name, bad):
+    """Calibrating on zeros gives such scales."""
+    x, scale = np.ones((1, 4, 2, 32), np.float32), np.ones((), np.float32)
+    cache = foveal.quantize(x, format, **{name: scale})
+    scale[...] = bad
+    with pytest.raises(ValueError, match="would lose every value"):
+        foveal.quantize(x, format, **{name: scale})
+    with pytest.raises(ValueError, match=r"k_cache has a.* scale of"):
+        foveal.append(cache, None, x, None, kv_lengths=np.int32([0]))
+    if format == "nvfp4":
+        with pytest.raises(ValueError, match="would lose every value"):
+            foveal.attention(x, x, x, out_format=format, out_global_scale=scale)
