@@ -172,7 +172,7 @@ Consequence consequence_of(FaultKind kind) {
   if (kind >= move_source) return {"copy_pages or move_tokens", "entry", "the copy is wrong"};
   if (kind == quantize_range) return {"quantize", "token", kLost};
   if (kind >= append_key_range) return {"append", "token", kLost};
-  if (kind >= append_slot) return {"append", "token", "it was not turned and stored right"};
+  if (kind >= append_slot) return {"append", "token", "it was not rotated and stored right"};
   if (kind < append_offsets) return {"attention", "sequence", "its result is wrong"};
   return {"append", "sequence", "its new tokens were not all stored right"};
 }

@@ -154,7 +154,7 @@ class AppendReader : CacheOperands {
 
   void read_positions() {
     if (!call_.rotary && (call_.positions || call_.q)) {
-      bad_value("{} is given without rotary, expected a table to turn by",
+      bad_value("{} is given without rotary, expected a table to rotate by",
                 call_.q ? "q" : "positions");
     }
     if (call_.rotary && call_.slots && !call_.positions) {
@@ -169,7 +169,8 @@ class AppendReader : CacheOperands {
       bad_value("only one of q and q_out is given, expected both or neither");
     }
     if (!call_.q || !call_.q_out) {
-      if (call_.q_positions) bad_value("q_positions is given without q, expected queries to turn");
+      if (call_.q_positions)
+        bad_value("q_positions is given without q, expected queries to rotate");
       return;
     }
     const Argument out = note("q_out", *call_.q_out, Use::written);

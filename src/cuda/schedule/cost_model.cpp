@@ -124,7 +124,7 @@ Estimate best_split(const Problem& p, const TileShape& shape) {
     return tile_stats.most_blocks <= 2 && whole.seconds < even.seconds ? whole : even;
   }
   best = {best.seconds + kBalanceSeconds, 0};
-  // Of packed keys the tile_stats has the mean length, and the longest may be far above it.
+  // Of packed keys the host knows only the mean length, and the longest may be far above it.
   if (p.batch == 0 || p.kv_offsets || !can_split_statically(p, shape)) return best;
   for (int splits = clamp(shape.workers / p.kv_heads, 1, limit); splits > 0; splits /= 2) {
     const Estimate fixed =

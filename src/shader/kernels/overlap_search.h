@@ -77,14 +77,14 @@ FOVEAL_INLINE void find_repeated_slot(const constant Append& p, WriteTable table
   }
 }
 
-/// Teams of 32 threads share out the sequences, and several teams a long one.
+/// Warps of 32 threads share out the sequences, and several warps a long one.
 FOVEAL_INLINE void find_shared_slot(const constant Append& p, WriteTable table, int slice,
                                     Thread t) {
   const int page_size = p.operands[0].to.token_count;
-  const int teams = p.search_slices * t.count / 32;
-  const int threads_each = max(teams / p.batch, 1) * 32;
+  const int warps = p.search_slices * t.count / 32;
+  const int threads_each = max(warps / p.batch, 1) * 32;
   const int searcher = slice * t.count + t.index;
-  for (int sequence = searcher / threads_each; sequence < p.batch; sequence += teams) {
+  for (int sequence = searcher / threads_each; sequence < p.batch; sequence += warps) {
     const int keys = clamp(new_length(p, sequence), 0, p.capacity);
     for (int entry = searcher % threads_each; entry < ceil_div(keys, page_size);
          entry += threads_each) {

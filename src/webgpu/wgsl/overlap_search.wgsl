@@ -43,11 +43,11 @@ fn find_overwriter(group: i32, thread: i32) -> i32 {
   workgroupBarrier();
   for (var n = thread; n < CHUNK; n += THREADS) { insert(n, group / p.search_slices * CHUNK + n); }
   workgroupBarrier();
-  // Teams of 32 threads share out the sequences, and several teams a long one.
-  let teams = p.search_slices * THREADS / 32;
-  let threads_each = max(teams / p.batch, 1) * 32;
+  // Warps of 32 threads share out the sequences, and several warps a long one.
+  let warps = p.search_slices * THREADS / 32;
+  let threads_each = max(warps / p.batch, 1) * 32;
   let searcher = group % p.search_slices * THREADS + thread;
-  for (var sequence = searcher / threads_each; sequence < p.batch; sequence += teams) {
+  for (var sequence = searcher / threads_each; sequence < p.batch; sequence += warps) {
     var added = p.query_tokens;
     if (p.q_offsets.bank != 0u) { added = packed_length(p.q_offsets, sequence); }
     let keys = clamp(integer(p.kv_lengths, entry(sequence)) + added, 0, p.capacity);
