@@ -62,7 +62,6 @@ foveal_add_kernels(foveal_cuda SOURCES
   src/cuda/ops/append.cu
     src/cuda/schedule/block_lists.cu
   src/cuda/schedule/shared_prefixes.cu
-
   src/cuda/ops/block_mask.cu
   src/cuda/ops/cache.cu
   src/cuda/epilogue/combine.cu
