@@ -19,13 +19,21 @@ inline constexpr uint32_t kPhiloxRounds = 7;
 inline constexpr uint32_t kPhiloxMultiplier = 0xD256D193;
 inline constexpr uint32_t kPhiloxKeyStep = 0x9E3779B9;
 
+/// The intrinsic saves CUDA's compiler an addition in each round.
+FOVEAL_SHARED uint32_t high_product(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  return __umulhi(a, b);
+#else
+  return static_cast<uint32_t>(uint64_t{a} * b >> 32);
+#endif
+}
+
 /// Philox2x32-7 (Salmon et al., 2011) with a key of zero, which makes the round keys constants. The
 /// seed chooses where its counter starts.
-FOVEAL_SHARED constexpr WordPair philox(WordPair x) {
+FOVEAL_SHARED WordPair philox(WordPair x) {
   for (uint32_t round = 0; round < kPhiloxRounds; ++round) {
-    const uint64_t product = uint64_t{x.first} * kPhiloxMultiplier;
-    x = {static_cast<uint32_t>(product >> 32) ^ round * kPhiloxKeyStep ^ x.second,
-         static_cast<uint32_t>(product)};
+    x = {high_product(x.first, kPhiloxMultiplier) ^ round * kPhiloxKeyStep ^ x.second,
+         x.first * kPhiloxMultiplier};
   }
   return x;
 }

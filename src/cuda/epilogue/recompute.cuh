@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/ptx/mma.cuh"
+#include "cuda/softmax/dropout.cuh"
 #include "cuda/softmax/online_softmax.cuh"
 #include "cuda/softmax/scores.cuh"
 
@@ -18,6 +19,8 @@ struct Share {
   int first_value = 0;
   /// Whether its softmax ran with `ProbRange::wide`.
   bool has_wide_range = false;
+  /// Whether the kernel is one for dropout.
+  bool drops = false;
 };
 
 /// A warp's 16 rows of a tile, for some of V's channels, in a `Fragment`'s order. They lie in local
@@ -36,6 +39,7 @@ class Recomputation {
         output_(output) {}
 
   /// With `keeps_stats`, other warps hold the rows' other channels and go by the same statistics.
+  template <bool Drops>
   FOVEAL_DEVICE void run(RowStats (&stats)[2], bool keeps_stats) {
     for (int row = 0; row < 2; ++row) is_spoiled_[row] = find_spoiled(row, stats[row]);
     if (!__any_sync(kWholeWarp, is_spoiled_[0] || is_spoiled_[1])) return;
@@ -48,6 +52,10 @@ class Recomputation {
       Fragment<kKeys> scores = scores_of(first_key);
       Probs probs;
       softmax.update(scores, probs, *this);
+      if constexpr (Drops) {
+        RowDropout(p_.dropout, tile_.sequence, rows_).apply_anywhere(p_.dropout, probs, first_key);
+        probs.scale_rows({p_.dropout.factor, p_.dropout.factor});
+      }
       add_values(scores, probs, first_key);
     }
 
@@ -198,13 +206,14 @@ class Recomputation {
 };
 
 /// Out of line, so that the main loops keep their registers and their instruction cache.
-__device__ __noinline__ inline void recompute(const Problem& p, const Schedule& schedule,
-                                              const Tile& tile, int first_row, int first_channel,
-                                              int channels, float* output, RowStats (&stats)[2],
-                                              bool keeps_stats) {
+template <bool Drops>
+__device__ __noinline__ void recompute(const Problem& p, const Schedule& schedule, const Tile& tile,
+                                       int first_row, int first_channel, int channels,
+                                       float* output, RowStats (&stats)[2], bool keeps_stats) {
   const Row rows[2] = {row_of(schedule.tiling, tile, first_row + row_in_warp(0)),
                        row_of(schedule.tiling, tile, first_row + row_in_warp(1))};
-  Recomputation(p, schedule, tile, rows, first_channel, channels, output).run(stats, keeps_stats);
+  Recomputation(p, schedule, tile, rows, first_channel, channels, output)
+      .run<Drops>(stats, keeps_stats);
 }
 
 /// Not finite if a number in the lane's row is not, or is huge. One multiplication tests two.
@@ -243,9 +252,9 @@ FOVEAL_DEVICE void recompute_if_spoiled(Fragment<Channels>& output, RowStats (&s
   const int first_channel = share.part * Channels;
   Fragment<Channels> in_memory = output;
   RowStats stats_in_memory[2] = {stats[0], stats[1]};
-  recompute(p, schedule, tile, share.first_row, share.first_value + first_channel,
-            min(p.dv - first_channel, Channels), in_memory.values, stats_in_memory,
-            share.parts > 1);
+  const auto redo = share.drops ? recompute<true> : recompute<false>;
+  redo(p, schedule, tile, share.first_row, share.first_value + first_channel,
+       min(p.dv - first_channel, Channels), in_memory.values, stats_in_memory, share.parts > 1);
   output = in_memory;
   stats[0] = stats_in_memory[0];
   stats[1] = stats_in_memory[1];

@@ -76,6 +76,6 @@ struct Arguments {
 
 /// Part `Part` of the build holds the shapes whose index leaves that remainder.
 template <int Part>
-const void* find_kernel(int shape, DType dtype);
+const void* find_kernel(int shape, DType dtype, bool drops);
 
 }  // namespace foveal::cuda::sm80

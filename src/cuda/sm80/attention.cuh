@@ -6,15 +6,17 @@
 #include "cuda/sm80/narrow.cuh"
 #include "cuda/sm80/pipeline.cuh"
 #include "cuda/sm80/split.cuh"
+#include "cuda/softmax/dropout.cuh"
 #include "cuda/softmax/online_softmax.cuh"
 #include "cuda/softmax/scores.cuh"
 
 namespace foveal::cuda::sm80 {
 
 /// `Element` is what the products take: q's type, or f32.
-template <class Element, int Index>
+template <class Element, int Index, bool Drops>
 struct Config {
   using T = Element;
+  static constexpr bool kDrops = Drops;
   static constexpr int kDv = kShapes[Index].dv;
   static constexpr int kKeys = kShapes[Index].block_keys;
   static constexpr int kFragments = kShapes[Index].fragments;
@@ -68,6 +70,9 @@ class Attention {
       for (int f = 0; f < C::kFragments; ++f) {
         probs[f].expect(args_.v);
         rows_[f].softmax.update(scores[f], probs[f], output_[f]);
+        if constexpr (C::kDrops) {
+          rows_[f].dropout.template apply<C::kKeys>(p_.dropout, probs[f], block.first_key());
+        }
       }
 
       // O += P V
@@ -85,6 +90,7 @@ class Attention {
     Row places[2];
     /// What the dot products with a quantized cache lack.
     float dot_scales[2] = {1, 1};
+    RowDropout dropout;
   };
 
   FOVEAL_DEVICE bool has_general_scores() const {
@@ -136,6 +142,7 @@ class Attention {
         const KeyRange keys = visible_keys(p_, tile_, state.places[row]);
         common = {max(common.lo, keys.lo), min(common.hi, keys.hi)};
       }
+      if constexpr (C::kDrops) state.dropout = RowDropout(p_.dropout, tile_.sequence, state.places);
     }
     seen_by_all_ = {__reduce_max_sync(kWholeWarp, common.lo),
                     __reduce_min_sync(kWholeWarp, common.hi)};
@@ -181,10 +188,12 @@ class Attention {
         const float scale = head_scale(p_.v);
         output_[f].for_each([&](int, int, float& x) { x = __fmul_rn(x, scale); });
       }
+      if constexpr (C::kDrops) output_[f].scale_rows({p_.dropout.factor, p_.dropout.factor});
       const RowStats totals[2] = {rows_[f].softmax.stats(0), rows_[f].softmax.stats(1)};
-      finish_rows<typename C::T>(output_[f], totals, p_, args_.schedule, tile_,
-                                 {.first_row = first_row(f), .first_value = args_.v.first_channel},
-                                 C::kIsFixed || args_.aligned_output);
+      finish_rows<typename C::T>(
+          output_[f], totals, p_, args_.schedule, tile_,
+          {.first_row = first_row(f), .first_value = args_.v.first_channel, .drops = C::kDrops},
+          C::kIsFixed || args_.aligned_output);
     }
   }
 

@@ -75,7 +75,7 @@ const void* kernel_for(const Problem& p, int shape) {
     return std::array{&find_kernel<Part>...};
   }
   (std::make_integer_sequence<int, FOVEAL_SM80_PARTS>());
-  return kParts[shape % FOVEAL_SM80_PARTS](shape, p.q.dtype);
+  return kParts[shape % FOVEAL_SM80_PARTS](shape, p.q.dtype, bool{p.dropout});
 }
 
 std::vector<WorkerConfig> configs_for(const Problem& p, Family family) {
@@ -145,7 +145,9 @@ TileShape tile_shape(const Problem& p, const WorkerConfig& config, Family family
       .slabs = 1,
       .block_keys = shape.block_keys,
       // Eight entries of a bias are loaded together.
-      .key_alignment = p.bias ? 8 : 1,
+      .key_alignment = p.dropout ? 2 * kPatchStep
+                       : p.bias  ? 8
+                                 : 1,
       .workers = resident_workers * device.multiprocessors,
       .block_seconds = launches * std::max(flops / (share * rate), kMemoryLatency / shape.stages),
       .tile_seconds = launches * 4 * kMemoryLatency,

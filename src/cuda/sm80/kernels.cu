@@ -39,27 +39,27 @@ __global__ void __maxnreg__(C::kRegisters)
 
 namespace {
 
-template <class T, int Index>
+template <class T, int Index, bool Drops>
 const void* kernel_if_built() {
-  constexpr bool kIsSample = (Index == 0 && std::is_same_v<T, BFloat>) || Index == 3;
-  if constexpr (kIsSample || !FOVEAL_SAMPLE_KERNELS) {
-    return reinterpret_cast<const void*>(attention_kernel<Config<T, Index>>);
+  constexpr bool kIsSample = (Index == 0 && std::is_same_v<T, BFloat>) || Index == (Drops ? 4 : 3);
+  if constexpr ((!Drops || has_dropout_kernel(Index)) && (kIsSample || !FOVEAL_SAMPLE_KERNELS)) {
+    return reinterpret_cast<const void*>(attention_kernel<Config<T, Index, Drops>>);
   } else {
     return nullptr;
   }
 }
 
-template <int Index>
+template <int Index, bool Drops>
 const void* search(int shape, DType dtype) {
   if constexpr (Index >= kShapes.size()) {
     return nullptr;
   } else {
-    if (shape != Index) return search<Index + FOVEAL_SM80_PARTS>(shape, dtype);
+    if (shape != Index) return search<Index + FOVEAL_SM80_PARTS, Drops>(shape, dtype);
     if constexpr (kShapes[Index].math == Math::split) {
-      return kernel_if_built<float, Index>();
+      return kernel_if_built<float, Index, Drops>();
     } else {
-      return dtype == DType::f16 ? kernel_if_built<Half, Index>()
-                                 : kernel_if_built<BFloat, Index>();
+      return dtype == DType::f16 ? kernel_if_built<Half, Index, Drops>()
+                                 : kernel_if_built<BFloat, Index, Drops>();
     }
   }
 }
@@ -67,10 +67,10 @@ const void* search(int shape, DType dtype) {
 }  // namespace
 
 template <int Part>
-const void* find_kernel(int shape, DType dtype) {
-  return search<Part>(shape, dtype);
+const void* find_kernel(int shape, DType dtype, bool drops) {
+  return drops ? search<Part, true>(shape, dtype) : search<Part, false>(shape, dtype);
 }
 
-template const void* find_kernel<FOVEAL_PART>(int, DType);
+template const void* find_kernel<FOVEAL_PART>(int, DType, bool);
 
 }  // namespace foveal::cuda::sm80

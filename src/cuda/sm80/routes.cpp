@@ -78,7 +78,7 @@ Route route(std::string_view name, std::string_view summary) {
       {.name = name,
        .summary = summary,
        .evidence = Evidence::hardware,
-       .serves = F == Family::prefill ? kServes | kBatchInvariance : kServes,
+       .serves = F == Family::prefill ? kServes | kBatchInvariance | kDropout : kServes,
        .wrappers = {kOutputPass},
        .unavailable = unavailable});
 }

@@ -1,6 +1,7 @@
 // The tile shapes that the portable kernel is compiled for.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "core/portable.hpp"
@@ -98,5 +99,12 @@ inline constexpr std::array kShapes{
     Shape{Math::split,  32,  16,  128, 0.35F, 1, 1, 1},
 };
 // clang-format on
+
+/// Dropout has kernels of its own, so that other calls pay nothing for it. These few shapes cover
+/// every head size and dtype, and the usual prompts.
+constexpr bool has_dropout_kernel(int shape) {
+  constexpr std::array kChosen{1, 2, 4, 5, 7, 10, 11};
+  return std::ranges::find(kChosen, shape) != kChosen.end();
+}
 
 }  // namespace foveal::cuda::sm80

@@ -14,6 +14,7 @@
 #include "cuda/schedule/key_blocks.cuh"
 #include "cuda/sm90/kernels.hpp"
 #include "cuda/sm90/storage.cuh"
+#include "cuda/softmax/dropout.cuh"
 #include "cuda/softmax/online_softmax.cuh"
 #include "cuda/softmax/scores.cuh"
 
@@ -44,6 +45,7 @@ class Consumer {
         while (true) {
           finish_scores();                           // S = options(S), and -inf where hidden
           softmax.update(scores_, probs_, output_);  // P = exp(S - m)
+          if constexpr (C::kDrops) dropout_.apply<C::kKeys>(p_.dropout, probs_, block_.first_key());
 
           if (block_.is_last()) break;
           block_.advance();
@@ -135,6 +137,7 @@ class Consumer {
     }
     if constexpr (kIsListed) mask_ = MaskBits(schedule_.block_lists, tile_->sequence, rows_);
     fetch_mask();
+    if constexpr (C::kDrops) dropout_ = RowDropout(p_.dropout, tile_->sequence, rows_);
     query_at_.advance();
     shared_.query_rings[slab_].await_full(query_at_);
     if constexpr (kHasFp8) find_dot_scales();
@@ -168,7 +171,9 @@ class Consumer {
 
   FOVEAL_DEVICE void close_tile(const RowStats (&totals)[2]) {
     const Tile& tile = shared_.tiles[tile_at_.stage];
-    const Share share{.first_row = first_row_, .has_wide_range = kRange == ProbRange::wide};
+    const Share share{
+        .first_row = first_row_, .has_wide_range = kRange == ProbRange::wide, .drops = C::kDrops};
+    if constexpr (C::kDrops) output_.scale_rows({p_.dropout.factor, p_.dropout.factor});
     if constexpr (kHasFp8) {
       const float of_values = cache_scale(p_, p_.v, tile);
       // An empty row stays 0, whatever the scale of a sequence with no keys holds.
@@ -262,6 +267,7 @@ class Consumer {
   Row rows_[2];
   KeyRange visible_[2];
   DotScales dot_scales_;
+  RowDropout dropout_;
 
   Fragment<C::kKeys> scores_;
   Operand<typename C::Factor, C::kKeys> probs_;

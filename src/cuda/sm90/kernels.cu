@@ -78,6 +78,7 @@ Kernel search(int shape, Scores kind) {
   } else {
     if (shape != Index) return search<T, Index + FOVEAL_SM90_PARTS, Taken>(shape, kind);
     if (kind == Scores::biased) return kernel_if_built<T, Index, Scores::biased, Taken>();
+    if (kind == Scores::dropped) return kernel_if_built<T, Index, Scores::dropped, Taken>();
     return kind == Scores::general ? kernel_if_built<T, Index, Scores::general, Taken>()
                                    : kernel_if_built<T, Index, Scores::plain, Taken>();
   }

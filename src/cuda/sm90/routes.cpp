@@ -51,6 +51,7 @@ Blocks blocks_of(const Problem& p, const Shape& shape) {
 }
 
 Scores scores_of(const Problem& p, const Shape& shape) {
+  if (p.dropout) return Scores::dropped;
   if (shape.slabs > 1 && shape.fp8 == Fp8::none && std::max(p.d, p.dv) <= kMaxBiasedHeadSize &&
       has_only_a_bias_for_tma(p)) {
     return Scores::biased;
@@ -84,6 +85,7 @@ bool gathers(const Problem& p, const Shape& shape) {
 }
 
 int key_alignment(const Problem& p, const Shape& shape) {
+  if (p.dropout) return 2 * kPatchStep;
   if (!p.page_table) return p.bias ? kBiasAlignment : 1;
   return gathers(p, shape) ? 1 : box_keys(p, shape.block_keys);
 }
@@ -199,7 +201,7 @@ Refusal unavailable(Device device) {
 Route prefill_route() {
   return route<Family::prefill>("cuda.sm90.prefill",
                                 "TMA and wgmma, 128 to 256 rows a tile: prompts and mixed batches",
-                                kBatchInvariance);
+                                kBatchInvariance | kDropout);
 }
 
 Route fp8_route() {

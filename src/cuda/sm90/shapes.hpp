@@ -8,8 +8,8 @@
 namespace foveal::cuda::sm90 {
 
 /// What a kernel does to the dot products, as bits: only scale them, add a 16-bit bias that TMA
-/// brings, or apply any of the options.
-enum class Scores { plain = 1, biased = 2, general = 4, both = plain | general };
+/// brings, or apply any of the options. `dropped` is `general` with dropout.
+enum class Scores { plain = 1, biased = 2, general = 4, both = plain | general, dropped = 8 };
 
 /// Which arrays are fp8: none, the cache, or the queries too.
 enum class Fp8 { none, cache, all };
@@ -39,7 +39,9 @@ struct Shape {
   [[nodiscard]] constexpr bool splits_evenly() const { return slabs == 1 && fp8 != Fp8::none; }
   [[nodiscard]] constexpr bool serves(Scores kind, Blocks taken) const {
     if (taken == Blocks::cascaded) return slabs == 1 && fp8 == Fp8::none && kind == Scores::plain;
-
+    if (kind == Scores::dropped) {
+      return slabs > 1 && fp8 == Fp8::none && d == dv && serves(Scores::general, taken);
+    }
     return (static_cast<int>(scores) & static_cast<int>(kind)) != 0 &&
            (static_cast<int>(blocks) & static_cast<int>(taken)) != 0;
   }

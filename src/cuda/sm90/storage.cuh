@@ -16,7 +16,8 @@ template <class Element, int Index, Scores Kind, Blocks Taken>
 struct Config {
   using T = Element;
   using BlockCursor = KeyBlocks<kShapes[Index].block_keys, Taken == Blocks::listed>;
-  static constexpr Scores kScores = Kind;
+  static constexpr bool kDrops = Kind == Scores::dropped;
+  static constexpr Scores kScores = kDrops ? Scores::general : Kind;
   static constexpr int kD = kShapes[Index].d;
   static constexpr Fp8 kFp8 = kShapes[Index].fp8;
   /// What the 16-bit products take.
