@@ -12,17 +12,17 @@ import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from onnxruntime.transformers import optimizer
-from onnxruntime.transformers.fusion_options import FusionOptions
 
 import foveal.onnx
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 VOCABULARY = 30522
 BATCHES = {
+    "1 x 4": [4],
     "1 x 32": [32],
     "1 x 128": [128],
     "1 x 512": [512],
+    "32 x 16": [16] * 32,
     "4 x 256, padded": [256, 190, 130, 60],
 }
 LEAST_ROUNDS = 15
@@ -30,28 +30,19 @@ LEAST_ROUNDS = 15
 LEAST_SECONDS = 1.0
 
 
-def load_model() -> Any:
-    """The published model spells attention out. ONNX Runtime's optimizer makes nodes of it."""
-    fusions = FusionOptions("bert")
-    fusions.use_multi_head_attention = True
-    path = hf_hub_download(MODEL, "onnx/model.onnx")
-    return optimizer.optimize_model(path, "bert", optimization_options=fusions).model
-
-
-def open_sessions(model: Any, threads: int) -> list[Any]:
-    """Without Foveal and with it."""
+def open_sessions(path: str, prepared: foveal.onnx.Preparation, threads: int) -> list[Any]:
+    """The model as published, the prepared one without Foveal, and that with Foveal."""
     sessions = []
-    for with_foveal in False, True:
+    content = prepared.model.SerializeToString()
+    for model, with_foveal in (path, False), (content, False), (content, True):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         # One session's idle threads would take the cores of the other.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if with_foveal:
-            options.register_custom_ops_library(foveal.onnx.library_path(model))
+            options.register_custom_ops_library(foveal.onnx.library_path(prepared.model))
         sessions.append(
-            onnxruntime.InferenceSession(
-                model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-            )
+            onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         )
     return sessions
 
@@ -72,22 +63,24 @@ def main() -> None:
     threads = parser.parse_args().threads
     # One thread's own time does not count what else the machine is doing.
     clock = time.thread_time if threads == 1 else time.perf_counter
-    sessions = open_sessions(load_model(), threads)
-    print(f"{'tokens':16} {'ONNX Runtime':>12} {'Foveal':>12} {'speed-up':>9} {'difference':>11}")
+    path = hf_hub_download(MODEL, "onnx/model.onnx")
+    prepared = foveal.onnx.prepare(path)
+    print(prepared)
+    sessions = open_sessions(path, prepared, threads)
+    columns = "published", "prepared", "with Foveal", "speed-up", "difference"
+    print(f"{'tokens':16}", *(f"{column:>12}" for column in columns))
     for name, lengths in BATCHES.items():
         batch = random_batch(lengths)
-        theirs, ours = (session.run(None, batch)[0] for session in sessions)
-        seconds: list[list[float]] = [[], []]
+        theirs, _, ours = (session.run(None, batch)[0] for session in sessions)
+        seconds: list[list[float]] = [[] for _ in sessions]
         while len(seconds[0]) < LEAST_ROUNDS or sum(seconds[0]) < LEAST_SECONDS:
             for session, times in zip(sessions, seconds, strict=True):
                 start = clock()
                 session.run(None, batch)
                 times.append(clock() - start)
-        before, after = (1e3 * statistics.median(times) for times in seconds)
-        difference = np.abs(ours - theirs).max()
-        print(
-            f"{name:16} {before:9.2f} ms {after:9.2f} ms {before / after:9.2f} {difference:11.1e}"
-        )
+        times = [1e3 * statistics.median(times) for times in seconds]
+        compared = f"{times[0] / times[-1]:12.2f} {np.abs(ours - theirs).max():12.1e}"
+        print(f"{name:16}", *(f"{each:9.2f} ms" for each in times), compared)
 
 
 if __name__ == "__main__":

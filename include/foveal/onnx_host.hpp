@@ -35,6 +35,13 @@ struct GroupQueryAttention {
   bool rotary_interleaved = false;
   bool smooth_softmax = false;
   std::int64_t qk_output = 0;
+  /// The past and the present hold only each sequence's latest tokens, from row 0 on.
+  bool sliding_window_cache = false;
+  /// [head size], both or neither. Queries and new keys get an RMS norm before they are rotated.
+  std::optional<Tensor> q_norm_weight{};
+  std::optional<Tensor> k_norm_weight{};
+  double q_norm_epsilon = 1e-6;
+  double k_norm_epsilon = 1e-6;
 };
 
 /// The standard Attention, from opset 23 on.

@@ -9,7 +9,6 @@ namespace {
 /// ONNX Runtime 1.17, which first lent its threads to custom operators. The API only grows at its
 /// end, so any later header serves.
 constexpr std::uint32_t kApiVersion = 17;
-constexpr std::size_t kOutputs = 4;
 
 /// No exception may cross the ABI.
 template <class Work>
@@ -34,30 +33,57 @@ template <class Operator>
 class Kernel {
  public:
   Kernel(const OrtApi* api, const Definition& definition)
-      : api_(api), attributes_(Operator::define(definition)) {
+      : api_(api),
+        attributes_(Operator::define(definition)),
+        built_in_(api, definition, Operator::kName, Operator::kBuiltIn),
+        has_unknown_input_(definition.input_count() > Operator::kInputs.size()) {
     for (std::size_t i = 0; i < kOutputs; ++i) has_output_[i] = definition.has_output(i);
+    // The runtime has the scores in memory anyway, and Foveal would compute them a second time. But
+    // its masked ones are the lowest float, where ONNX defines -inf.
+    leaves_scores_ = has_output_[3] && definition.integer("qk_matmul_output_mode") != 2;
   }
 
   OrtStatus* compute(OrtKernelContext* context) const {
     return guarded(api_, [&] {
       Invocation invocation(api_, context, Operator::kInputs);
-      typename Operator::Node node = attributes_;
-      Operator::bind(invocation, node);
-      const onnx::Outputs layouts = output_layouts(node);
-      const auto wanted = [&](std::size_t index, const std::optional<Tensor>& layout) {
-        return has_output_[index] ? std::optional(invocation.output(index, layout.value()))
-                                  : std::nullopt;
-      };
-      run(node,
-          {invocation.output(0, layouts.output), wanted(1, layouts.present_key),
-           wanted(2, layouts.present_value), wanted(3, layouts.qk)},
-          {.threads = &invocation});
+      if (leaves_scores_ && hand_over(invocation, "the node outputs its scores")) return;
+      try {
+        attend(invocation);
+      } catch (const Error& error) {
+        if (error.kind() == ErrorKind::out_of_memory || !hand_over(invocation, error.what())) throw;
+      }
     });
   }
 
  private:
+  /// It refuses a node before it writes anything.
+  void attend(Invocation& invocation) const {
+    if (has_unknown_input_) {
+      throw Error(ErrorKind::unsupported, "the node has an input that is newer than this Foveal");
+    }
+    typename Operator::Node node = attributes_;
+    Operator::bind(invocation, node);
+    const onnx::Outputs layouts = output_layouts(node);
+    const auto wanted = [&](std::size_t index, const std::optional<Tensor>& layout) {
+      return has_output_[index] ? std::optional(invocation.output(index, layout.value()))
+                                : std::nullopt;
+    };
+    run(node,
+        {invocation.output(0, layouts.output), wanted(1, layouts.present_key),
+         wanted(2, layouts.present_value), wanted(3, layouts.qk)},
+        {.threads = &invocation});
+  }
+
+  [[nodiscard]] bool hand_over(const Invocation& invocation, std::string_view why) const {
+    const std::optional<Sizes> sizes = Operator::sizes(invocation, attributes_);
+    return sizes && built_in_.run(invocation, *sizes, why);
+  }
+
   const OrtApi* api_;
   typename Operator::Node attributes_;
+  BuiltIn built_in_;
+  bool has_unknown_input_;
+  bool leaves_scores_ = false;
   std::array<bool, kOutputs> has_output_{};
 };
 
@@ -81,32 +107,21 @@ constexpr OrtCustomOp kernel_of() {
   return op;
 }
 
-/// An operator with a schema of its own, in which the first input has type `T`, and so have the
-/// outputs. The other inputs may have any, so that one which is not served gets an error with its
-/// name.
-template <class Operator, ONNXTensorElementDataType T>
-constexpr OrtCustomOp kTyped = [] {
+/// An operator for the nodes whose schema dates from `Opset`.
+template <class Operator, int Opset>
+constexpr OrtCustomOp kVersioned = [] {
   OrtCustomOp op = kernel_of<Operator>();
-  op.GetInputTypeCount = [](const OrtCustomOp*) { return Operator::kInputs.size(); };
-  op.GetOutputTypeCount = [](const OrtCustomOp*) { return kOutputs; };
-  op.GetInputType = [](const OrtCustomOp*, std::size_t index) {
-    return index == 0 ? T : ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
-  };
-  op.GetOutputType = [](const OrtCustomOp*, std::size_t) { return T; };
-  op.GetInputCharacteristic =
-      op.GetOutputCharacteristic = [](const OrtCustomOp*, std::size_t index) {
-        return index == 0 ? INPUT_OUTPUT_REQUIRED : INPUT_OUTPUT_OPTIONAL;
-      };
-  return op;
-}();
-
-/// The standard operator, for the nodes whose schema dates from `Opset`.
-template <int Opset>
-constexpr OrtCustomOp kStandard = [] {
-  OrtCustomOp op = kernel_of<Standard<Opset>>();
   op.GetStartVersion = op.GetEndVersion = [](const OrtCustomOp*) { return Opset; };
   return op;
 }();
+
+template <int Opset>
+constexpr const OrtCustomOp* kStandard = &kVersioned<Standard<Opset>, Opset>;
+
+/// ONNX Runtime makes one schema for a name, from the first operator that has it, and a node under
+/// that schema no longer knows its opset. So the first of each name is for an opset that no model
+/// has, and nodes keep their own schemas, with their versions and their shape inference.
+constexpr int kNoOpset = 1000;
 
 OrtCustomOpDomain* make_domain(const OrtApi* api, const char* name,
                                std::initializer_list<const OrtCustomOp*> operators) {
@@ -116,19 +131,14 @@ OrtCustomOpDomain* make_domain(const OrtApi* api, const char* name,
   return domain;
 }
 
-/// ONNX Runtime makes one schema for a name, from the first operator that has it, and a node under
-/// that schema no longer knows its opset. The first one here is for an opset that no model has, so
-/// nodes keep ONNX's own schemas, with their versions and their shape inference.
 OrtCustomOpDomain* make_standard_domain(const OrtApi* api) {
-  return make_domain(api, "", {&kStandard<1000>, &kStandard<23>, &kStandard<24>, &kStandard<25>});
+  return make_domain(api, "", {kStandard<kNoOpset>, kStandard<23>, kStandard<24>, kStandard<25>});
 }
 
 template <class... Operators>
 OrtCustomOpDomain* make_microsoft_domain(const OrtApi* api) {
   return make_domain(api, "com.microsoft",
-                     {&kTyped<Operators, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT>...,
-                      &kTyped<Operators, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16>...,
-                      &kTyped<Operators, ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16>...});
+                     {&kVersioned<Operators, kNoOpset>..., &kVersioned<Operators, 1>...});
 }
 
 }  // namespace

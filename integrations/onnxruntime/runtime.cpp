@@ -13,12 +13,6 @@ namespace {
   throw Error(ErrorKind::invalid_value, std::string(name) + " " + fault);
 }
 
-/// Reading an attribute fails if the node lacks it.
-bool succeeded(const OrtApi* api, OrtStatus* status) {
-  if (status != nullptr) api->ReleaseStatus(status);
-  return status == nullptr;
-}
-
 DType dtype_of(std::string_view name, ONNXTensorElementDataType element) {
   switch (element) {
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT:
@@ -47,16 +41,49 @@ void check(const OrtApi* api, OrtStatus* status) {
   throw std::runtime_error(message);
 }
 
-std::int64_t Definition::integer(const char* attribute, std::int64_t otherwise) const {
+bool succeeded(const OrtApi* api, OrtStatus* status) {
+  if (status != nullptr) api->ReleaseStatus(status);
+  return status == nullptr;
+}
+
+std::optional<std::int64_t> Definition::integer(const char* attribute) const {
   std::int64_t value = 0;
-  return succeeded(api_, api_->KernelInfoGetAttribute_int64(info_, attribute, &value)) ? value
-                                                                                       : otherwise;
+  if (!succeeded(api_, api_->KernelInfoGetAttribute_int64(info_, attribute, &value))) return {};
+  return value;
 }
 
 std::optional<float> Definition::real(const char* attribute) const {
   float value = 0;
   if (!succeeded(api_, api_->KernelInfoGetAttribute_float(info_, attribute, &value))) return {};
   return value;
+}
+
+std::optional<std::string> Definition::text(const char* attribute) const {
+  // The size counts the terminator.
+  std::size_t size = 0;
+  if (!succeeded(api_, api_->KernelInfoGetAttribute_string(info_, attribute, nullptr, &size))) {
+    return {};
+  }
+  std::string value(size - 1, 0);
+  check(api_, api_->KernelInfoGetAttribute_string(info_, attribute, value.data(), &size));
+  return value;
+}
+
+std::size_t Definition::input_count() const {
+  std::size_t count = 0;
+  check(api_, api_->KernelInfo_GetInputCount(info_, &count));
+  return count;
+}
+
+ONNXTensorElementDataType Definition::first_element() const {
+  OrtTypeInfo* type = nullptr;
+  check(api_, api_->KernelInfo_GetInputTypeInfo(info_, 0, &type));
+  const std::unique_ptr<OrtTypeInfo, void (*)(OrtTypeInfo*)> owner(type, api_->ReleaseTypeInfo);
+  const OrtTensorTypeAndShapeInfo* tensor = nullptr;
+  check(api_, api_->CastTypeInfoToTensorInfo(type, &tensor));
+  ONNXTensorElementDataType element = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+  if (tensor != nullptr) check(api_, api_->GetTensorElementType(tensor, &element));
+  return element;
 }
 
 bool Definition::has_output(std::size_t index) const {
@@ -69,11 +96,14 @@ bool Definition::has_output(std::size_t index) const {
   return size > 1;
 }
 
-const OrtValue* Invocation::find(std::string_view name) const {
+const OrtValue* Invocation::input_value(std::size_t index) const {
   const OrtValue* value = nullptr;
-  const auto index = std::ranges::find(names_, name) - names_.begin();
   check(api_, api_->KernelContext_GetInput(context_, index, &value));
   return value;
+}
+
+const OrtValue* Invocation::find(std::string_view name) const {
+  return input_value(std::ranges::find(names_, name) - names_.begin());
 }
 
 std::optional<Invocation::Input> Invocation::read(std::string_view name) const {
@@ -133,11 +163,23 @@ std::optional<std::span<const std::int64_t>> Invocation::int64s(std::string_view
   return std::span(static_cast<const std::int64_t*>(given->tensor.data), given->tensor.elements());
 }
 
-Tensor Invocation::output(std::size_t index, Tensor layout) const {
+Tensor Invocation::shape(std::string_view name) const {
+  return read(name).value_or(Input{}).tensor;
+}
+
+std::optional<ONNXTensorElementDataType> Invocation::element(std::string_view name) const {
+  const std::optional<Input> given = read(name);
+  return given ? std::optional(given->element) : std::nullopt;
+}
+
+OrtValue* Invocation::output_value(std::size_t index, std::span<const std::int64_t> shape) const {
   OrtValue* value = nullptr;
-  check(api_,
-        api_->KernelContext_GetOutput(context_, index, layout.shape.data(), layout.rank, &value));
-  check(api_, api_->GetTensorMutableData(value, &layout.data));
+  check(api_, api_->KernelContext_GetOutput(context_, index, shape.data(), shape.size(), &value));
+  return value;
+}
+
+Tensor Invocation::output(std::size_t index, Tensor layout) const {
+  check(api_, api_->GetTensorMutableData(output_value(index, layout.sizes()), &layout.data));
   return layout;
 }
 

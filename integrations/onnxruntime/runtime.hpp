@@ -5,22 +5,36 @@
 
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "foveal/onnx.hpp"
 
 namespace foveal::ort {
 
+/// The most that an operator has: the result, the two presents and the scores.
+inline constexpr std::size_t kOutputs = 4;
+
 /// Throws the message of a status that is not success.
 void check(const OrtApi* api, OrtStatus* status);
+/// Releases the status.
+bool succeeded(const OrtApi* api, OrtStatus* status);
 
 /// A node as a session loads it.
 class Definition {
  public:
   Definition(const OrtApi* api, const OrtKernelInfo* info) : api_(api), info_(info) {}
 
-  [[nodiscard]] std::int64_t integer(const char* attribute, std::int64_t otherwise) const;
+  [[nodiscard]] std::optional<std::int64_t> integer(const char* attribute) const;
+  [[nodiscard]] std::int64_t integer(const char* attribute, std::int64_t otherwise) const {
+    return integer(attribute).value_or(otherwise);
+  }
   [[nodiscard]] std::optional<float> real(const char* attribute) const;
+  [[nodiscard]] std::optional<std::string> text(const char* attribute) const;
+  [[nodiscard]] std::size_t input_count() const;
+  /// Of the first input.
+  [[nodiscard]] ONNXTensorElementDataType first_element() const;
+  [[nodiscard]] const OrtKernelInfo* info() const { return info_; }
   [[nodiscard]] bool has_output(std::size_t index) const;
 
  private:
@@ -44,6 +58,15 @@ class Invocation final : public ThreadPool {
   [[nodiscard]] std::optional<std::span<const std::int64_t>> int64s(std::string_view name) const;
   /// The layout with the output's memory.
   [[nodiscard]] Tensor output(std::size_t index, Tensor layout) const;
+
+  /// An input of any dtype, for its shape. It has no axes if it is missing.
+  [[nodiscard]] Tensor shape(std::string_view name) const;
+  [[nodiscard]] std::optional<ONNXTensorElementDataType> element(std::string_view name) const;
+  /// Null if the node leaves it out.
+  [[nodiscard]] const OrtValue* input_value(std::size_t index) const;
+  [[nodiscard]] OrtValue* output_value(std::size_t index,
+                                       std::span<const std::int64_t> shape) const;
+  [[nodiscard]] OrtKernelContext* context() const { return context_; }
 
   /// ONNX Runtime does not tell its own count. Workers that it runs late find no work left.
   [[nodiscard]] int size() const override { return num_threads(); }

@@ -1,16 +1,14 @@
 """ONNX's MultiHeadAttention, and the library that gives ONNX Runtime Foveal's attention."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from foveal import _core, webgpu
 from foveal._frameworks import Array
+from foveal._onnx_models import DOMAIN, Preparation, load, prepare
 
-__all__ = ["library_path", "multi_head_attention"]
-
-_DOMAIN = "com.microsoft"
+__all__ = ["Preparation", "library_path", "multi_head_attention", "prepare"]
 
 
 def library_path(model: Any = None) -> str:
@@ -21,7 +19,7 @@ def library_path(model: Any = None) -> str:
             Give it unless it imports the domain com.microsoft. ONNX Runtime cannot optimize other
             models once that domain has custom operators, so they get a library without those.
     """
-    suffix = "" if model is None or _imports_microsoft_domain(_load(model)) else "_standard"
+    suffix = "" if model is None or _imports_microsoft_domain(load(model)) else "_standard"
     library = next(Path(_core.__file__).parent.glob(f"*foveal_onnxruntime{suffix}.*"), None)
     if library is None:
         raise FileNotFoundError(
@@ -32,32 +30,15 @@ def library_path(model: Any = None) -> str:
     return str(library)
 
 
-def _load(model: Any) -> Any:
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    if isinstance(model, onnx.ModelProto):
-        return model
-    try:
-        if isinstance(model, bytes):
-            return onnx.load_from_string(model)
-        return onnx.load(os.fspath(model), load_external_data=False)
-    except DecodeError as error:
-        raise ValueError(
-            "model is not in ONNX's format, expected a .onnx model (for a .ort file, the one that "
-            "it is converted from)"
-        ) from error
-
-
 def _imports_microsoft_domain(model: Any) -> bool:
-    if any(opset.domain == _DOMAIN for opset in model.opset_import):
+    if any(opset.domain == DOMAIN for opset in model.opset_import):
         return True
     # A function's own import does not count for the optimizer.
     for node in (node for part in (model.graph, *model.functions) for node in part.node):
-        if node.domain == _DOMAIN and node.op_type in ("MultiHeadAttention", "GroupQueryAttention"):
+        if node.domain == DOMAIN and node.op_type in ("MultiHeadAttention", "GroupQueryAttention"):
             raise ValueError(
                 f"the model has {node.op_type} but does not import its domain, expected "
-                f"{_DOMAIN} with version 1 in its opset_import"
+                f"{DOMAIN} with version 1 in its opset_import"
             )
     return False
 

@@ -2,5 +2,6 @@
 target_sources(foveal PRIVATE
   attention.cpp
   group_query_attention.cpp
+  kv_cache.cpp
   multi_head_attention.cpp
   operands.cpp)

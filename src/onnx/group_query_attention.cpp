@@ -3,6 +3,7 @@
 
 #include "core/fail.hpp"
 #include "foveal/onnx_host.hpp"
+#include "onnx/kv_cache.hpp"
 #include "onnx/operands.hpp"
 
 namespace foveal::onnx {
@@ -54,13 +55,18 @@ Outputs layouts_of(const GroupQueryAttention& node, const Operands& operands) {
   if (total < 1 || total > kMaxCount) {
     bad_value("total_sequence_length is {}, expected 1 to {}", total, kMaxCount);
   }
-  return operands.layouts(std::max(total, operands.past_capacity()), total);
+  const int64_t capacity = operands.past_capacity();
+  return operands.layouts(node.sliding_window_cache ? capacity : std::max(total, capacity), total);
 }
 
 class Translation {
  public:
   Translation(const GroupQueryAttention& node, const Context& context)
-      : node_(node), context_(context), operands_(operands_of(node)), bench_({}, context) {
+      : node_(node),
+        context_(context),
+        operands_(operands_of(node)),
+        bench_({}, context),
+        cache_step_(node, operands_) {
     read_lengths();
     if (node.do_rotary) read_rotary();
   }
@@ -68,28 +74,42 @@ class Translation {
   void run(const Outputs& outputs) {
     const Outputs layouts = layouts_of(node_, operands_);
     operands_.check(outputs, layouts);
-    const Tensor keys = bench_.output_or_scratch(outputs.present_key, layouts.present_key);
-    const Tensor values = bench_.output_or_scratch(outputs.present_value, layouts.present_value);
+    if (outputs.qk && node_.sliding_window_cache) {
+      fail(ErrorKind::unsupported, "output_qk is not served with sliding_window_cache");
+    }
+    if (node_.q_norm_weight || node_.k_norm_weight) normalize();
+    const KvCache keys(bench_, cache_step_, operands_.past_key,
+                       bench_.output_or_scratch(outputs.present_key, layouts.present_key));
+    const KvCache values(bench_, cache_step_, operands_.past_value,
+                         bench_.output_or_scratch(outputs.present_value, layouts.present_value));
+    std::vector<int> starts = starts_;
+    std::vector<int> lengths = lengths_;
+    for (int i = 0; i < operands_.batch(); ++i) {
+      starts[i] -= cache_step_.first_attended(i);
+      lengths[i] -= cache_step_.first_attended(i);
+    }
     const Tensor& q = operands_.q;
     Call call{.q = rotary_
                        ? bench_.scratch(q.dtype, {q.shape[0], q.shape[1], q.shape[2], q.shape[3]})
                        : q,
-              .k = slice(swap_heads(keys), 1, 0, node_.total_sequence_length),
-              .v = slice(swap_heads(values), 1, 0, node_.total_sequence_length),
+              .k = keys.attended(node_.total_sequence_length),
+              .v = values.attended(node_.total_sequence_length),
               .out = split_heads("output", outputs.output, "num_heads", node_.num_heads),
               .causal = node_.causal,
-              .q_start = Tensor::contiguous(starts_.data(), i32, {operands_.batch()}),
-              .kv_lengths = Tensor::contiguous(lengths_.data(), i32, {operands_.batch()})};
+              .q_start = Tensor::contiguous(starts.data(), i32, {operands_.batch()}),
+              .kv_lengths = Tensor::contiguous(lengths.data(), i32, {operands_.batch()})};
     add_score_options(call);
     // Planning refuses a bad call before the cache is written.
     workspace_bytes(call, context_);
 
     for (int i = 0; i < operands_.batch(); ++i) {
-      carry_over(i, operands_.past_key, keys);
-      carry_over(i, operands_.past_value, values);
-      add_tokens(i, call);
+      keys.carry_over(i);
+      values.carry_over(i);
+      add_tokens(i, starts[i], call);
     }
     attention(call, context_);
+    keys.finish();
+    values.finish();
     if (outputs.qk) {
       write_scores(call, {.is_normalized = node_.qk_output == kNormalized, .hidden = 0},
                    *outputs.qk, context_);
@@ -124,17 +144,11 @@ class Translation {
       if (count < 0 || count > most)
         bad_value("query_seqlens[{}] is {}, expected 0 to {}", i, count, most);
       starts_.push_back(lengths_[i] - count);
-      if (kept(i) > operands_.past_capacity()) {
-        bad_value("seqlens_k[{}] needs {} past tokens, expected at most the {} of past_key", i,
-                  kept(i), operands_.past_capacity());
-      }
+      // Without new keys, all of a sequence's tokens are in the past.
+      cache_step_.add(operands_.new_keys() == 0 ? lengths_[i] : starts_[i], lengths_[i]);
     }
   }
 
-  /// The tokens that a sequence takes from the past. Without new keys that is all of them.
-  [[nodiscard]] int kept(int sequence) const {
-    return operands_.new_keys() == 0 ? lengths_[sequence] : starts_[sequence];
-  }
   /// The queries that are no padding.
   [[nodiscard]] int tokens(int sequence) const { return lengths_[sequence] - starts_[sequence]; }
 
@@ -152,6 +166,16 @@ class Translation {
     }
     return is_first_prompt ? std::min<int64_t>(ids[0], kMaxCount) + token
                            : ids[sequence * row + token];
+  }
+
+  void normalize() {
+    if (!node_.q_norm_weight || !node_.k_norm_weight) {
+      bad_value("only one of q_norm_weight and k_norm_weight is given, expected both or neither");
+    }
+    operands_.q =
+        bench_.normalized(operands_.q, "q_norm_weight", *node_.q_norm_weight, node_.q_norm_epsilon);
+    operands_.k =
+        bench_.normalized(operands_.k, "k_norm_weight", *node_.k_norm_weight, node_.k_norm_epsilon);
   }
 
   void read_rotary() {
@@ -191,7 +215,7 @@ class Translation {
           .expect_broadcast(std::array{operands_.batch(), node_.num_heads, operands_.queries(),
                                        node_.total_sequence_length},
                             "[b, heads, s, total_sequence_length]");
-      call.bias = node_.attention_bias;
+      call.bias = cache_step_.attended_columns(*node_.attention_bias, call.k.shape[1]);
     }
     if (node_.head_sink) {
       Argument("head_sink", *node_.head_sink, {}).expect_shape({node_.num_heads}, "[heads]");
@@ -203,18 +227,8 @@ class Translation {
     }
   }
 
-  /// Gives a present that is not the past its sequence's old tokens, and zeros after the new ones.
-  void carry_over(int sequence, const std::optional<Tensor>& past, const Tensor& present) const {
-    if (past && is_same_memory(present, *past)) return;
-    const auto part = [&](const Tensor& cache, int64_t first, int64_t end) {
-      return slice(slice(cache, 0, sequence, 1), 2, first, end - first);
-    };
-    if (past) bench_.sum(part(present, 0, kept(sequence)), part(*past, 0, kept(sequence)));
-    bench_.sum(part(present, lengths_[sequence], present.shape[2]), {});
-  }
-
-  /// Writes a sequence's new keys and values, and its queries if they turn.
-  void add_tokens(int sequence, const Call& call) const {
+  /// Writes a sequence's new keys and values from the row `start` on, and its queries if they turn.
+  void add_tokens(int sequence, int start, const Call& call) const {
     const auto part = [&](const Tensor& t, int64_t first, int64_t count) {
       return slice(slice(t, 0, sequence, 1), 1, first, count);
     };
@@ -235,9 +249,8 @@ class Translation {
                context_);
       }
       if (operands_.new_keys() == 0) continue;
-      append({.k_cache = {.data = part(call.k, starts_[sequence] + first, count),
-                          .may_saturate = true},
-              .v_cache = Cache{part(call.v, starts_[sequence] + first, count)},
+      append({.k_cache = {.data = part(call.k, start + first, count), .may_saturate = true},
+              .v_cache = Cache{part(call.v, start + first, count)},
               .k = part(operands_.k, first, count),
               .v = part(operands_.v, first, count),
               .kv_lengths = none,
@@ -261,6 +274,7 @@ class Translation {
   const Context& context_;
   Operands operands_;
   Workbench bench_;
+  CacheStep cache_step_;
   /// For each sequence: its keys after the step, and the position of its first query.
   std::vector<int> lengths_;
   std::vector<int> starts_;

@@ -1,8 +1,11 @@
 #include "onnx/operands.hpp"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
 #include "core/fail.hpp"
+#include "core/read_biased.hpp"
 #include "core/sum_problem.hpp"
 
 namespace foveal::onnx {
@@ -115,6 +118,34 @@ Tensor Workbench::output_or_scratch(const std::optional<Tensor>& output,
   const int64_t bytes = std::max<int64_t>(t.elements() * stride_bytes(t.dtype), 1);
   t.data = buffers_.emplace_back(allocate(backend_, bytes, device_, context_)).get();
   return t;
+}
+
+Tensor Workbench::normalized(const Tensor& x, std::string_view name, const Tensor& weight,
+                             double epsilon) {
+  using enum DType;
+  const auto [batch, tokens, heads, d] = x.shape;
+  const View<1> weights = Argument(name, weight, {})
+                              .expect_dtype({f32, f16, bf16})
+                              .expect_shape({d}, "[head size]")
+                              .view<1>();
+  if (!(epsilon > 0)) bad_value("the epsilon of {} is {}, expected above 0", name, epsilon);
+  const Tensor copy = scratch(x.dtype, {batch, tokens, heads, d});
+  const Rows from = Argument("a norm's input", x, {}).rows();
+  const Rows to = Argument("a norm", copy, {}).rows();
+  std::vector<float> row(d);
+  for (int64_t n = 0; n < batch * tokens * heads; ++n) {
+    const Slot slot{static_cast<int>(n / heads / tokens), static_cast<int>(n / heads % tokens)};
+    const auto head = static_cast<int>(n % heads);
+    read_biased<float>(from, {}, slot, head, row);
+    const double squares = std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
+    const auto factor =
+        static_cast<float>(1 / std::sqrt(squares / static_cast<double>(d) + epsilon));
+    for (int c = 0; c < d; ++c) {
+      store_number(to.row(slot, head) + c * to.channel_stride, x.dtype,
+                   row[c] * factor * weights.number(c));
+    }
+  }
+  return copy;
 }
 
 SumProblem Workbench::sum_into(const Tensor& out, const std::optional<Tensor>& a) const {

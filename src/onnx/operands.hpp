@@ -70,6 +70,9 @@ class Workbench {
   void extend(const Tensor& present, const std::optional<Tensor>& past, int64_t first,
               const Tensor& fresh, const std::optional<Tensor>& bias = {}) const;
 
+  /// A copy of the host's [b, s, heads, d] with an RMS norm of each row. `name` is the weight's.
+  Tensor normalized(const Tensor& x, std::string_view name, const Tensor& weight, double epsilon);
+
  private:
   [[nodiscard]] SumProblem sum_into(const Tensor& out, const std::optional<Tensor>& a) const;
 

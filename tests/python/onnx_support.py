@@ -38,11 +38,15 @@ def model_of(operator, inputs, outputs=OUTPUTS[:1], **attributes):
         names.pop()
     domain = "" if operator == "Attention" else "com.microsoft"
     types = {name: helper.np_dtype_to_tensor_dtype(x.dtype) for name, x in inputs.items()}
+
+    def type_of(output):
+        return types.get(output.replace("present", "past"), types[names[0]])
+
     graph = helper.make_graph(
         [helper.make_node(operator, names, outputs, domain=domain, **attributes)],
         operator,
         [helper.make_tensor_value_info(name, types[name], x.shape) for name, x in inputs.items()],
-        [helper.make_tensor_value_info(name, types[names[0]], None) for name in outputs if name],
+        [helper.make_tensor_value_info(name, type_of(name), None) for name in outputs if name],
     )
     opset = 25 if {"left_window_size", "right_window_size"} & set(attributes) else 24
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]

@@ -5,6 +5,8 @@ import pytest
 from onnx_support import OUTPUTS, assert_all_close, run_in_place, run_node
 from support import int32, normal
 
+import foveal
+
 OPERATOR = "GroupQueryAttention"
 
 
@@ -87,7 +89,13 @@ def test_random_nodes(seed):
 def test_scores(stage, options):
     inputs, attributes = step([9], 4, 5)
     inputs["attention_bias"] = normal(1, 1, 4, 9)
-    assert_matches(run_node, inputs, outputs=OUTPUTS, qk_output=stage, **attributes, **options)
+    options = attributes | options | {"qk_output": stage}
+    expected = run_node(OPERATOR, inputs, OUTPUTS, False, **options)
+    # Foveal computes scores where the runtime does not, as for several chunks with a past.
+    twice = {n: x if n.startswith("total") else np.concatenate([x, x]) for n, x in inputs.items()}
+    with foveal.trace() as calls:
+        assert_all_close([x[1:] for x in run_node(OPERATOR, twice, OUTPUTS, **options)], expected)
+    assert [bool(call.route) for call in calls] == [True]
 
 
 def test_any_negative_window_is_none():
@@ -131,17 +139,14 @@ def test_a_layer_that_reads_another_ones_cache():
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        ({"k_scale": normal(1)}, {}, "NOT_IMPLEMENTED .* the input k_scale is not served"),
-        ({"q_norm_weight": normal(16)}, {}, "the input q_norm_weight is not served"),
-        ({}, {"sliding_window_cache": 1}, "the attribute sliding_window_cache is not served"),
-        ({"past_key": np.zeros((1, 2, 5, 16), np.int8)}, {}, "past_key has ONNX data type 3"),
+        ({"q_norm_weight": normal(16)}, {}, "only one of q_norm_weight and k_norm_weight"),
+        ({}, {"sliding_window_cache": 1}, "local_window_size is -1, expected 1 to past_key's 5"),
         ({"seqlens_k": int32([9])}, {}, r"INVALID_ARGUMENT .* seqlens_k\[0\] is 9, expected 0 to"),
         ({"seqlens_k": int32([-1])}, {}, r"seqlens_k\[0\] is -1"),
         ({"seqlens_k": int32([19]), "total_sequence_length": int32([20])}, {}, "needs 16 past"),
         ({"query_seqlens": int32([5])}, {}, r"query_seqlens\[0\] is 5"),
         ({}, {"do_rotary": 1}, "expected cos_cache and sin_cache"),
         ({"cos_cache": normal(8, 8), "sin_cache": normal(8, 8)}, {"do_rotary": 1}, "position 8"),
-        ({}, {"local_window_size": 0}, "local_window_size is 0"),
         ({}, {"kv_num_heads": 3}, "multiple of kv_num_heads = 3"),
     ],
 )

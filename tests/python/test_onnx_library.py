@@ -163,10 +163,9 @@ def test_a_standard_model_is_still_optimized(form, tmp_path):
     given = {"proto": model, "bytes": model.SerializeToString(), "path": tmp_path / "model.onnx"}
     session = open_session(model, library=foveal.onnx.library_path(given[form]))
     expected = open_session(model, with_foveal=False).run(None, HEAD_MAJOR)
-    assert_all_close(session.run(None, HEAD_MAJOR), expected)
-    model.graph.node[0].attribute.append(onnx.helper.make_attribute("qk_matmul_output_mode", 4))
-    with pytest.raises(Exception, match="Foveal: "):
-        open_session(model, library=foveal.onnx.library_path(model)).run(None, HEAD_MAJOR)
+    with foveal.trace() as calls:
+        assert_all_close(session.run(None, HEAD_MAJOR), expected)
+    assert [bool(call.route) for call in calls] == [True]
 
 
 def test_a_domain_that_is_used_has_to_be_imported():
@@ -238,7 +237,7 @@ def test_one_session_serves_many_threads():
         ({"K": normal(1, 3, 300, 64), "V": normal(1, 3, 300, 8)}, {}, "multiple of k's 3 heads"),
         ({"nonpad_kv_seqlen": np.array([301])}, {}, "nonpad_kv_seqlen holds 301"),
         ({}, {"left_window_size": -2}, "left_window_size .* -2"),
-        ({}, {"qk_matmul_output_mode": 4}, "qk_matmul_output_mode is 4"),
+        ({}, {"qk_matmul_output_mode": 4, "left_window_size": 1}, "qk_matmul_output_mode is 4"),
     ],
 )
 def test_refusals_name_the_cause(change, attributes, message):

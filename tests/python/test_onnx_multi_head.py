@@ -228,7 +228,7 @@ def test_empty(b, s, keys):
         ({"bias": normal(24)}, ValueError, r"bias has shape \[24\], expected .* \[72\]"),
         ({"attention_bias": normal(2, 2, 5, 14)}, ValueError, "attention_bias has shape"),
         ({"key_padding_mask": int32([1] * 4)}, ValueError, r"key_padding_mask has shape \[4\]"),
-        ({"key_padding_mask": np.ones(2, np.int64)}, TypeError, "key_padding_mask .* int32"),
+        ({"key_padding_mask": np.ones(2, np.float32)}, TypeError, "key_padding_mask .* int32"),
         ({"past_value": None}, ValueError, "only one of past_key and past_value"),
         ({"past_sequence_length": 5}, ValueError, "past_sequence_length is 5, expected 0 to 4"),
         ({"cache_indirection": int32(np.full((1, 2, 9), 2))}, ValueError, "names beam 2"),

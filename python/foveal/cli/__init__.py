@@ -12,7 +12,7 @@ from typing import NoReturn
 import foveal
 
 #: Modules of this package. `main` imports them, so that it can handle a Ctrl-C meanwhile.
-_COMMANDS = ("run", "devices", "doctor", "bench", "tune", "llama")
+_COMMANDS = ("run", "devices", "doctor", "bench", "tune", "llama", "onnx")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,0 +1,102 @@
+"""foveal.onnx.prepare and `foveal onnx`, on small models. tests/model has a real one."""
+
+import numpy as np
+import pytest
+from onnx_support import assert_all_close, onnx, open_session
+from support import int32, normal
+
+import foveal.onnx
+from foveal.cli import main
+
+
+def fused(names, opset=17, outputs=("y",), **attributes):
+    """A com.microsoft.Attention of two heads with these optional inputs, and its feeds."""
+    width = sum(attributes.get("qkv_hidden_sizes", [16] * 3))
+    keys = 5 + 3 * ("past" in names)
+    optional = {
+        "mask": int32(np.arange(keys) < [[keys], [4]]),
+        "past": normal(2, 2, 2, 3, 8),
+        "added": normal(1, 2, 5, keys),
+    }
+    feeds = {"x": normal(2, 5, 16)} | {name: x for name, x in optional.items() if name in names}
+    inputs = ["x", "weights", "bias", *(name * (name in names) for name in optional)]
+    helper = onnx.helper
+    graph = helper.make_graph(
+        [
+            helper.make_node(
+                "Attention",
+                inputs,
+                outputs,
+                "layer",
+                domain="com.microsoft",
+                num_heads=2,
+                **attributes,
+            )
+        ],
+        "graph",
+        [
+            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for n, x in feeds.items()
+        ],
+        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs],
+        [
+            onnx.numpy_helper.from_array(normal(16, width) / 4, "weights"),
+            onnx.numpy_helper.from_array(normal(width), "bias"),
+        ],
+    )
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=8), feeds
+
+
+@pytest.mark.parametrize("opset", [11, 13, 18])
+@pytest.mark.parametrize(
+    ("names", "options"),
+    [
+        ((), {"scale": 0.2}),
+        (("mask", "added"), {"qkv_hidden_sizes": [8, 8, 32], "mask_filter_value": -3.0}),
+        (("mask", "past"), {"unidirectional": 1, "outputs": ("y", "present")}),
+    ],
+)
+def test_a_node_with_its_projection_is_taken_over(opset, names, options):
+    model, feeds = fused(names, opset, **options)
+    before = model.SerializeToString()
+    prepared = foveal.onnx.prepare(model)
+    assert (prepared.served, prepared.left, model.SerializeToString()) == (("layer",), (), before)
+    expected = open_session(model, with_foveal=False).run(None, feeds)
+    for with_foveal in False, True:
+        with foveal.trace() as calls:
+            assert_all_close(open_session(prepared.model, with_foveal).run(None, feeds), expected)
+        assert [bool(call.route) for call in calls] == [True] * with_foveal
+
+
+def test_each_node_that_is_left_has_a_reason():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 23, "com.microsoft" : 1]>
+        graph (float[1, 2, 3, 8] x, float[1, 3, 16] t, float[16, 48] w, float[48] b, int32[n] ends,
+               bool chosen) => (float[1, 2, 3, 8] y) {
+            a, , , scores = Attention (x, x, x)
+            ranged = com.microsoft.Attention <num_heads = 2> (t, w, b, ends)
+            weights = Softmax (scores)
+            product = MatMul (weights, a)
+            y = If (chosen) <
+                then_branch = yes () => (float[1, 2, 3, 8] nested) { nested = Attention (x, x, x) },
+                else_branch = no () => (float[1, 2, 3, 8] same) { same = Identity (product) }>
+        }""")
+    prepared = foveal.onnx.prepare(model)
+    assert prepared.served == ("nested",)
+    causes = {"a": "scores", "ranged": "mask_index", "weights": "spelled out"}
+    assert [(name, causes[name] in reason) for name, reason in prepared.left] == [
+        (name, True) for name in causes
+    ]
+    assert str(prepared).startswith("Foveal serves 1 of 4 attention nodes.")
+
+
+def test_the_command(tmp_path, capsys):
+    model, feeds = fused(())
+    given, written = str(tmp_path / "model.onnx"), str(tmp_path / "prepared.onnx")
+    onnx.save(model, given, save_as_external_data=True, size_threshold=0)
+    assert main(["onnx", given, "-o", given]) == 2
+    assert main(["onnx", given, "-o", written]) == 0
+    assert "Foveal serves 1 of 1 attention nodes." in capsys.readouterr().out
+    expected = open_session(onnx.load(given), with_foveal=False).run(None, feeds)
+    assert_all_close(open_session(onnx.load(written)).run(None, feeds), expected)
