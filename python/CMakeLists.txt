@@ -44,6 +44,16 @@ if(FOVEAL_WEBGPU_HEADERS)
   set_source_files_properties(binding/module.cpp PROPERTIES COMPILE_DEFINITIONS FOVEAL_WITH_WEBGPU)
 endif()
 
+# The build requirement jaxlib has the headers of XLA's foreign function interface.
+execute_process(COMMAND ${Python_EXECUTABLE} -c
+  "import importlib.util; print(*importlib.util.find_spec('jaxlib').submodule_search_locations)"
+  OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(EXISTS "${jaxlib}/include/xla/ffi/api/ffi.h")
+  target_sources(foveal_python PRIVATE binding/jax.cpp)
+  target_include_directories(foveal_python SYSTEM PRIVATE ${jaxlib}/include)
+  set_property(SOURCE binding/module.cpp APPEND PROPERTY COMPILE_DEFINITIONS FOVEAL_WITH_XLA)
+endif()
+
 if(SKBUILD)
   set_target_properties(foveal_python PROPERTIES
     INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)

@@ -12,6 +12,7 @@
 #include "doctor.hpp"
 #include "errors.hpp"
 #include "fork.hpp"
+#include "jax.hpp"
 #include "onnx.hpp"
 #include "openmp.hpp"
 #include "options.hpp"
@@ -197,6 +198,9 @@ void define(nb::module_& module) {
   define_tuning(module);
   define_cache_functions(module);
   define_onnx(module);
+#ifdef FOVEAL_WITH_XLA
+  define_jax(module);
+#endif
 #ifdef FOVEAL_WITH_WEBGPU
   define_webgpu(module);
 #endif

@@ -213,7 +213,7 @@ class Jax(Adapter):
 
     def admit(self, name: str, array: Array) -> Array:
         if isinstance(array, self.jax.core.Tracer):
-            raise TypeError(f"{name} is traced, expected a concrete array: call outside jax.jit")
+            raise TypeError(f"{name} is traced, expected a concrete array: use foveal.jax")
         return array
 
     def stream(self, array: Array) -> int:

@@ -1,0 +1,130 @@
+"""foveal.jax beside jax.nn.dot_product_attention."""
+
+import numpy as np
+import pytest
+from support import BF16, int32, normal, operands
+
+import foveal
+
+jax = pytest.importorskip("jax")
+
+from foveal.jax import dot_product_attention as ours  # noqa: E402
+
+OPTIONS = {
+    "plain": {},
+    "causal": {"is_causal": True, "scale": 0.3},
+    "window": {"local_window_size": (1, 2), "mask": normal(4, 1, 9) > -9},
+    "bias": {"bias": normal(1, 4, 5, 9), "mask": np.arange(9) != 2},
+    "lengths": {"query_seq_lengths": int32([5, 2]), "key_value_seq_lengths": int32([4, 20])},
+}
+
+
+def theirs(*arrays, **options):
+    with jax.default_matmul_precision("highest"):
+        return jax.nn.dot_product_attention(*arrays, **options)
+
+
+def assert_same(actual, expected, tolerance=2e-5):
+    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        np.testing.assert_allclose(np.float32(x), np.float32(y), atol=tolerance, rtol=tolerance)
+
+
+def routes_of(function, *arrays):
+    with foveal.trace() as calls:
+        result = jax.block_until_ready(function(*arrays))
+    return result, [call.route for call in calls]
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_values_and_gradients(name):
+    options = OPTIONS[name]
+    bias = options.get("bias")
+
+    def with_gradients(function):
+        def run(*arrays):
+            out, pull = jax.vjp(lambda *x: function(*x[:3], **options | {"bias": x[3]}), *arrays)
+            return out, pull(normal(*out.shape))
+
+        return jax.jit(run)
+
+    with jax.default_matmul_precision("highest"):
+        results, routes = routes_of(with_gradients(ours), *operands(), bias)
+    assert_same(results, with_gradients(theirs)(*operands(), bias))
+    assert [route for route in routes if route]
+    assert jax.default_backend() != "cpu" or routes[1:] == ["cpu.backward"]
+
+
+def test_half_precision_without_a_batch_and_with_the_residual():
+    arrays = [x[0] for x in operands(d=64, dtype=BF16)]
+    results, routes = routes_of(lambda *x: ours(*x, return_residual=True), *arrays)
+    assert_same(results, theirs(*arrays, return_residual=True), 2e-2)
+    assert [bool(route) for route in routes] == [True]
+
+
+def test_half_precision_gradients():
+    def gradients(function):
+        def loss(*arrays):
+            return (function(*arrays, is_causal=True) * normal(2, 5, 4, 64)).sum()
+
+        return jax.grad(loss, (0, 1, 2))(*operands(d=64, dtype=BF16))
+
+    assert_same(gradients(ours), gradients(theirs), 5e-2)
+
+
+@pytest.mark.parametrize("mapped", [(0, 0, 0, None), (1, None, None, None), (None, None, None, 0)])
+def test_vmap_is_one_call(mapped):
+    arrays = [
+        x if axis is None else np.stack([x, 2 * x, -x], axis)
+        for x, axis in zip([*operands(), normal(1, 4, 5, 9)], mapped, strict=True)
+    ]
+
+    def mapped_gradients(function):
+        loss = jax.value_and_grad(lambda *x: function(*x, is_causal=True).var(), (0, 1, 2, 3))
+        return jax.vmap(loss, mapped)
+
+    with jax.default_matmul_precision("highest"):
+        results, routes = routes_of(mapped_gradients(ours), *arrays)
+    assert_same(results, mapped_gradients(theirs)(*arrays))
+    assert len(routes) == 2
+
+
+def test_the_gradient_of_nested_maps_and_of_a_traced_scale():
+    q, k, v = operands()
+
+    def gradients(function):
+        def loss(queries, scale):
+            twice = jax.vmap(jax.vmap(lambda x: function(x, k, v, scale=scale)))
+            return twice(queries).var()
+
+        return jax.jit(jax.grad(loss, (0, 1)))(normal(2, 3, *q.shape), 0.3)
+
+    assert_same(gradients(ours), gradients(theirs))
+
+
+def test_what_foveal_refuses_goes_to_jax():
+    wide = normal(1, 2, 1, 1040)
+    with foveal.trace() as calls:
+        assert_same(ours(wide, wide, wide), jax.nn.dot_product_attention(wide, wide, wide), 1e-3)
+        ours(*operands(), implementation="xla").block_until_ready()
+    assert ["1040" in call.reason for call in calls] == [True]
+
+
+def test_a_backward_pass_that_the_planner_refuses_goes_to_jax(monkeypatch):
+    monkeypatch.setattr(foveal._core, "refusal", lambda *given: "no route" if given[4] else None)
+
+    def gradients(function):
+        def loss(*arrays):
+            return function(*arrays, **OPTIONS["lengths"]).var()
+
+        return jax.grad(loss, (0, 1, 2, 3))(*operands(d=8), normal(2, 1, 5, 9))
+
+    with foveal.trace() as calls, jax.default_matmul_precision("highest"):
+        assert_same(gradients(ours), gradients(theirs))
+    assert sorted(bool(call.route) for call in calls) == [False, True]
+
+
+def test_bad_input_gets_jaxs_error():
+    q, k, v = operands()
+    with pytest.raises(ValueError, match="value shape should be"):
+        ours(q, k, v[:, 1:])
