@@ -29,6 +29,17 @@ bool follows_query(const Call& call) {
          call.k.strides[3] == 1 && call.v.strides[3] == 1;
 }
 
+/// Fills the call's lengths on the host, where planning checks them. A lack of room is left for
+/// `append` to name.
+void count_keys(const Tensor& before, std::int64_t added, const Call& call) {
+  const std::int64_t room = call.k.shape[1] * (call.page_table ? call.page_table->shape[1] : 1);
+  for (std::int64_t i = 0; i < before.shape[0]; ++i) {
+    const std::int64_t old = static_cast<const std::int32_t*>(before.data)[i * before.strides[0]];
+    static_cast<std::int32_t*>(call.kv_lengths->data)[i] =
+        static_cast<std::int32_t>(std::clamp<std::int64_t>(old + added, 0, room));
+  }
+}
+
 class EagerTorch {
  public:
   /// `parallel` is the address of PyTorch's `GOMP_parallel`, or 0.
@@ -73,12 +84,9 @@ class EagerTorch {
             ? arrays.allocate_like_first()
             : arrays.allocate(call.q.dtype, std::array{b, h, sq, call.v.shape[3]});
     call.out = tokens_first(result.tensor);
-    std::optional<OpenMpPool> pool = threads_for(call.q.device);
     try {
-      arrays.run([&](Context& context) {
-        if (pool) context.threads = pool->if_usable();
-        std::move(*checked).attention(context);
-      });
+      run(arrays, call.q.device,
+          [&](const Context& context) { std::move(*checked).attention(context); });
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::unsupported) throw;
       return nb::none();
@@ -86,7 +94,74 @@ class EagerTorch {
     return result.array;
   }
 
+  /// `flash_attn_with_kvcache`, or else None. `options` has the lengths before the new tokens.
+  /// Unless `queries_move`, all queries are rotated at the first new position.
+  nb::object decode(nb::handle q, nb::handle k_cache, nb::handle v_cache, const nb::dict& options,
+                    nb::handle k, nb::handle v, nb::handle cos, nb::handle sin, bool interleaved,
+                    bool queries_move) const {
+    if (!skips_dispatcher({q, k_cache, v_cache, k, v, cos, sin})) return nb::none();
+    Request request(q, k_cache, v_cache, options);
+    Arrays& arrays = request.arrays;
+    Call& call = request.call;
+    const std::optional<Tensor> before = call.kv_lengths;
+    const Tensor keys = arrays.view({"k"}, k);
+    if (call.q.rank != 4 || call.q.dtype == DType::fp8 || call.k.rank != 4 || keys.rank != 4 ||
+        !before || before->rank != 1 || before->dtype != DType::i32 ||
+        before->device != call.q.device) {
+      return nb::none();
+    }
+    const Result lengths = arrays.allocate(DType::i32, before->sizes());
+    call.kv_lengths = lengths.tensor;
+    if (call.q.device.kind == DeviceKind::cpu) count_keys(*before, keys.shape[1], call);
+    // Planning refuses a bad call before the cache is written.
+    workspace_bytes(call);
+
+    Append tokens;
+    tokens.k_cache.data = arrays.view({"k_cache"}, k_cache, Arrays::Access::write);
+    tokens.v_cache = Cache{arrays.view({"v_cache"}, v_cache, Arrays::Access::write)};
+    tokens.k = keys;
+    tokens.v = arrays.view({"v"}, v);
+    tokens.kv_lengths = before;
+    tokens.new_lengths = lengths.tensor;
+    tokens.page_table = call.page_table;
+    Result turned;
+    if (!cos.is_none()) {
+      tokens.rotary = {arrays.view({"rotary_cos"}, cos), arrays.view({"rotary_sin"}, sin),
+                       interleaved};
+      turned = arrays.allocate(call.q.dtype, call.q.sizes());
+      tokens.q = call.q;
+      tokens.q_out = call.q = turned.tensor;
+      if (!queries_move && call.q.shape[1] > 1) {
+        Tensor& positions = tokens.q_positions.emplace(*before);
+        positions.rank = 2;
+        positions.shape[1] = call.q.shape[1];
+        positions.strides[1] = 0;
+      }
+    }
+    const auto [b, sq, h, d] = call.q.shape;
+    const Result out = arrays.allocate(call.q.dtype, std::array{b, sq, h, call.v.shape[3]});
+    call.out = out.tensor;
+    run(arrays, call.q.device, [&](const Context& context) {
+      append(tokens, context);
+      attention(call, context);
+    });
+    return out.array;
+  }
+
  private:
+  /// On PyTorch's threads.
+  template <class Work>
+  void run(Arrays& arrays, Device device, const Work& work) const {
+    std::optional<OpenMpPool> pool;
+    if (device.kind == DeviceKind::cpu && parallel_ != nullptr) {
+      pool.emplace(parallel_, nb::cast<int>(get_num_threads_()));
+    }
+    arrays.run([&](Context& context) {
+      if (pool) context.threads = pool->if_usable();
+      work(context);
+    });
+  }
+
   /// Whether PyTorch's dispatcher would only pass these on. None counts as a plain tensor.
   [[nodiscard]] bool skips_dispatcher(std::initializer_list<nb::handle> tensors) const {
     bool requires_grad = false;
@@ -115,11 +190,6 @@ class EagerTorch {
            call.q.dtype != DType::fp8 && (has_groups || call.q.shape[2] == call.k.shape[2]);
   }
 
-  [[nodiscard]] std::optional<OpenMpPool> threads_for(Device device) const {
-    if (device.kind != DeviceKind::cpu || parallel_ == nullptr) return std::nullopt;
-    return OpenMpPool(parallel_, nb::cast<int>(get_num_threads_()));
-  }
-
   static nb::object interned(const char* name) {
     return nb::steal(PyUnicode_InternFromString(name));
   }
@@ -141,7 +211,8 @@ void define_torch(nb::module_& module) {
   const auto any = nb::arg().none();
   nb::class_<EagerTorch>(module, "EagerTorch")
       .def(nb::init<nb::handle, std::uintptr_t>())
-      .def("sdpa", &EagerTorch::sdpa, any, any, any, any, any, any, any, any);
+      .def("sdpa", &EagerTorch::sdpa, any, any, any, any, any, any, any, any)
+      .def("decode", &EagerTorch::decode, any, any, any, any, any, any, any, any, any, any);
 }
 
 }  // namespace foveal::python

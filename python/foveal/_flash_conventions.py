@@ -103,3 +103,44 @@ def _attend_with_own_slopes(
         part = attend(q, k, v, {**options, **own})
         out, lse = out + part[0], lse.maximum(part[1])
     return out, lse
+
+
+def check_cache_arguments(
+    k: Tensor | None,
+    v: Tensor | None,
+    rotary_cos: Tensor | None,
+    rotary_sin: Tensor | None,
+    cache_seqlens: Any,
+    cache_batch_idx: Tensor | None,
+    block_table: Tensor | None,
+) -> None:
+    if cache_batch_idx is not None and block_table is not None:
+        raise ValueError("cache_batch_idx and block_table are both given, expected only one")
+    if (k is None) != (v is None) or (rotary_cos is None) != (rotary_sin is None):
+        raise ValueError("k and v, and rotary_cos and rotary_sin, are expected in pairs")
+    if rotary_cos is not None and k is None:
+        raise ValueError("rotary_cos is given without k and v, expected new keys to turn")
+    if k is not None and cache_seqlens is None:
+        raise ValueError("k is given without cache_seqlens, expected the slots to append at")
+
+
+def read_cache(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Any,
+    cache_batch_idx: Tensor | None,
+    block_table: Tensor | None,
+    batch: int,
+) -> tuple[Tensor, Tensor, Tensor | None, Any, int]:
+    """The caches, their page table, the lengths and a sequence's capacity."""
+    # A sequence of a dense cache is one large page.
+    page_table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
+    if page_table is None and k_cache.shape[0] > batch:
+        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
+    lengths: Any = cache_seqlens
+    capacity = k_cache.shape[1] * (1 if page_table is None else page_table.shape[-1])
+    if lengths is None and page_table is not None:
+        lengths = capacity
+    if lengths is not None and not isinstance(lengths, Tensor):
+        lengths = k_cache.new_full((batch,), lengths, dtype=torch.int32)
+    return k_cache, v_cache, page_table, lengths, capacity

@@ -175,6 +175,20 @@ def test_the_sequences_of_the_text_do_not_cut_an_image(name, slots, tokens):
     assert_rows_match(ours, eager)
 
 
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl"])
+def test_a_vision_layer_makes_one_call_for_all_images(name):
+    model = shrink.tiny_model(name, shrink.model_classes()[name], "foveal")
+    tower, (pixels, grids) = model.model.visual, images(model, 3).values()
+
+    def run():
+        out = tower(pixels, grid_thw=grids)
+        return getattr(out, "last_hidden_state", out)
+
+    ours, eager, calls = both_ways(model, run)
+    assert_rows_match(ours, eager)
+    assert ["q_offsets" in options for options in calls] == [True] * len(tower.blocks)
+
+
 @pytest.mark.parametrize(("name", "cause"), [("deepseek_v4", "keys for 21"), ("lfm2", "convol")])
 @pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens_q"])
 def test_sequences_that_cannot_be_kept_apart_are_refused(name, cause, marked_by):

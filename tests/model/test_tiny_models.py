@@ -125,6 +125,8 @@ def test_continuous_batching(device, name):
     )
     with recorded_calls() as calls:
         results = model.generate_batch(prompts, settings, batching, progress_bar=False)
+    # Transformers has block tables only for models without a window.
+    assert any("page_table" in options for options in calls) == (name == "llama" and not IS_OLDEST)
     assert [result.generated_tokens for result in results.values()] == alone
     assert any("q_offsets" in options for options in calls)
     assert_no_square(calls)

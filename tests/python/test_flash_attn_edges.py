@@ -95,11 +95,11 @@ def test_autocast_is_ignored(device, slopes):
     [
         ({"alibi_slopes": randn(3)}, r"alibi_slopes has shape \[3\]"),
         ({"alibi_slopes": randn(3, 4)}, r"alibi_slopes has shape \[3, 4\]"),
-        ({"alibi_slopes": randn(2, 4).double()}, "alibi has dtype f64"),
+        ({"alibi_slopes": randn(2, 4).int()}, "alibi has dtype int32"),
         ({"q": randn(2, 1, 3, 16)}, "3 heads"),
         ({"q": randn(2, 1, 4, 8)}, "k has"),
         ({"q": randn(2, 1, 4, 16).half()}, "dtype"),
-        ({"cache_leftpad": torch.tensor([0, 1])}, "int64"),
+        ({"cache_leftpad": torch.tensor([0.0, 1.0])}, "dtype f32"),
         ({"cache_leftpad": ints([0, 1, 2])}, "shape"),
         ({"softmax_scale": float("nan")}, "scale is nan"),
         ({"window_size": (1.5, 0)}, "integer"),

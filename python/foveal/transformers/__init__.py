@@ -13,11 +13,12 @@ from transformers.utils import logging
 from transformers.utils.import_utils import is_tracing
 
 from foveal._operators import Options, attend, split_mask
-from foveal.transformers._batching import keep_for_batching, update_cache, window_of
+from foveal.transformers._batching import attend_pages, keep_for_batching, update_cache, window_of
 from foveal.transformers._calls import NAME, is_packing, sequences_of
 from foveal.transformers._loading import check_at_load
 from foveal.transformers._mask import Mask, make_mask
 from foveal.transformers._packing import Sequences, attend_packed, keep_apart
+from foveal.transformers._towers import packs
 
 _BAND = ("causal", "window", "q_start")
 # A child of transformers' logger, so that its verbosity holds.
@@ -66,6 +67,8 @@ def _attend(
         options["dropout"] = dropout
     _add_logits(options, given, q.dtype)
 
+    if given.get("block_table") is not None and given.get("k_cache") is not None:
+        return attend_pages(q, k, v, options, given), None
     if has_offsets and _holds_within_sequences(attention_mask, options, given):
         return attend_packed(q, k, v, options, given), None
     if has_offsets and sequences is None and not _has_documents(attention_mask):
@@ -105,6 +108,8 @@ def _find_sequences(
     """The sequences that the model's call packs and that this layer still has to keep apart, and
     whether the layer's `cu_seq_lens_q` is about its own tokens."""
     has_offsets = given.get("cu_seq_lens_q") is not None
+    if packs(module):
+        return None, has_offsets
     if isinstance(mask, Mask) and mask.origin.has_documents:
         return None, has_offsets and mask.origin.has_only_offsets
     if not is_packing():

@@ -13,6 +13,7 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel
 
 from foveal.transformers._calls import NAME, watch
+from foveal.transformers._towers import pack_towers
 
 
 def _globals_of(function: Any, seen: set[Any]) -> Iterator[Any]:
@@ -104,6 +105,7 @@ def _adopt(model: Any) -> None:
         _refuse_unless_served(model, [part for part in choices if choices[part] in (NAME, None)])
     for part in _models_in(model):
         watch(part)
+    pack_towers(model)
 
 
 def check_at_load() -> None:

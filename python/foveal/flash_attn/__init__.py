@@ -9,9 +9,19 @@ import torch
 from torch import Tensor
 
 from foveal._cache_operators import append
-from foveal._flash_conventions import UNBOUNDED, attend_with_slopes, check_slopes, read_scores
+from foveal._flash_conventions import (
+    UNBOUNDED,
+    attend_with_slopes,
+    check_cache_arguments,
+    check_slopes,
+    read_cache,
+    read_scores,
+)
 from foveal._operators import refuse_tangents
+from foveal._torch_library import EAGER
 
+#: That of flash_attn whose interface this has. Programs choose their arguments by it.
+__version__ = "2.8.3"
 __all__ = [
     "flash_attn_func",
     "flash_attn_kvpacked_func",
@@ -166,26 +176,10 @@ def flash_attn_with_kvcache(
     """
     if q.ndim != 4 or k_cache.ndim != 4:
         raise ValueError(f"q and k_cache have {q.ndim} and {k_cache.ndim} axes, expected 4")
-    if cache_batch_idx is not None and block_table is not None:
-        raise ValueError("cache_batch_idx and block_table are both given, expected only one")
-    if (k is None) != (v is None) or (rotary_cos is None) != (rotary_sin is None):
-        raise ValueError("k and v, and rotary_cos and rotary_sin, are expected in pairs")
-    if rotary_cos is not None and k is None:
-        raise ValueError("rotary_cos is given without k and v, expected new keys to turn")
-    if k is not None and cache_seqlens is None:
-        raise ValueError("k is given without cache_seqlens, expected the slots to append at")
-
-    # A sequence of a dense cache is one large page.
-    page_table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
-    if page_table is None and k_cache.shape[0] > q.shape[0]:
-        k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
-    lengths: Any = cache_seqlens
-    capacity = k_cache.shape[1] * (1 if page_table is None else page_table.shape[-1])
-    if lengths is None and page_table is not None:
-        lengths = capacity
-    if lengths is not None and not isinstance(lengths, Tensor):
-        lengths = q.new_full((q.shape[0],), lengths, dtype=torch.int32)
-
+    check_cache_arguments(k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, block_table)
+    k_cache, v_cache, page_table, lengths, capacity = read_cache(
+        k_cache, v_cache, cache_seqlens, cache_batch_idx, block_table, q.shape[0]
+    )
     scores = read_scores(softmax_scale, causal, window_size, softcap, q.shape[1], capacity)
     options = scores.options
     options["page_table"] = page_table
@@ -194,6 +188,11 @@ def flash_attn_with_kvcache(
         options["key_ranges"] = ranges.expand(-1, q.shape[1], -1)
     check_slopes(alibi_slopes, q.shape[0], q.shape[2])
     if k is not None and v is not None:
+        if alibi_slopes is None and not return_softmax_lse and not torch.compiler.is_compiling():
+            options["kv_lengths"] = lengths
+            rotary = rotary_cos, rotary_sin, bool(rotary_interleaved), scores.window != (-1, -1)
+            if (out := EAGER.decode(q, k_cache, v_cache, options, k, v, *rotary)) is not None:
+                return out
         refuse_tangents(q, k, v, alibi_slopes)
         new = {"kv_lengths": lengths, "page_table": page_table}
         new["new_lengths"] = lengths.new_empty(lengths.shape)
