@@ -1,4 +1,4 @@
-"""Fine-tunes a language model with LoRA on the CPU, with Foveal as its attention.
+"""Fine-tunes a language model with LoRA, with Foveal as its attention.
 
     pip install '.[transformers]'
     python examples/lora.py notes.txt
@@ -53,6 +53,8 @@ def train(model: Any, row: dict[str, Tensor], steps: int) -> Iterator[float]:
     for layer in model.model.layers:
         attention = layer.self_attn
         attention.q_proj, attention.v_proj = Lora(attention.q_proj), Lora(attention.v_proj)
+    model.to(device := model.device)  # The new layers too.
+    row = {name: x.to(device) for name, x in row.items()}
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=1e-3)
     for _ in range(steps):
         loss = model(**row, use_cache=False).loss
@@ -67,6 +69,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a file whose paragraphs are the sequences")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--attention", default="foveal", help="or sdpa, to compare")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--tokens", type=int, default=1024, help="the length of the row")
     parser.add_argument("--steps", type=int, default=10)
     options = parser.parse_args()
@@ -77,7 +80,7 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         options.model, dtype=torch.float32, attn_implementation=options.attention
-    )
+    ).to(options.device)
     row = pack(tokenizer(paragraphs)["input_ids"])
     row = {name: x[:, : options.tokens] for name, x in row.items()}
     start = time.perf_counter()

@@ -9,6 +9,7 @@ import torch
 import transformers
 from model_support import recorded_calls
 from tiny_models import COMMON, TOKENS, batch, tiny
+from torch_support import on_each_device
 
 ENCODERS = {
     "bert": (
@@ -31,15 +32,15 @@ ENCODERS = {
 }
 
 
-def trainable(name, attention):
+def trainable(name, attention, device):
     if name not in ENCODERS:
-        model = copy.deepcopy(tiny(name, "cpu"))
+        model = copy.deepcopy(tiny(name, device))
         model.set_attn_implementation(attention)
         return model.train()
     torch.manual_seed(0)
     kind, sizes = ENCODERS[name]
     config = transformers.AutoConfig.for_model(name, **sizes)
-    return kind.from_config(config, attn_implementation=attention).train()
+    return kind.from_config(config, attn_implementation=attention).to(device).train()
 
 
 def gradients_of(model, loss):
@@ -55,17 +56,39 @@ def assert_gradients_match(ours, eager):
         assert (ours[name] - expected).norm() <= 1e-4 * expected.norm() + noise, name
 
 
+@on_each_device
 @pytest.mark.parametrize("name", ["bert", "t5", "gpt_oss", "gemma2", "gemma4_text"])
-def test_a_padded_batch(name):
-    inputs = batch("right", "cpu")
+def test_a_padded_batch(device, name):
+    inputs = batch("right", device)
     labels = inputs["input_ids"].where(inputs["attention_mask"].bool(), -100)
-    ours, eager = trainable(name, "foveal"), trainable(name, "eager")
+    ours, eager = trainable(name, "foveal", device), trainable(name, "eager", device)
     with recorded_calls() as calls:
         loss = ours(**inputs, labels=labels).loss
     assert calls
     assert_gradients_match(
         gradients_of(ours, loss), gradients_of(eager, eager(**inputs, labels=labels).loss)
     )
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@on_each_device
+def test_attention_dropout_is_on_in_training_and_survives_checkpointing(device):
+    config = transformers.AutoConfig.for_model("llama", **COMMON, attention_dropout=0.5)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="foveal")
+    inputs = batch("right", device)
+
+    def loss(seed):
+        torch.manual_seed(seed)
+        model.zero_grad()
+        return model(**inputs, labels=inputs["input_ids"], use_cache=False).loss
+
+    model.to(device).eval()
+    assert loss(0) == loss(1)
+    model.train()
+    assert loss(0) != loss(1)
+    whole = gradients_of(model, loss(0))
+    model.gradient_checkpointing_enable()
+    assert_gradients_match(gradients_of(model, loss(0)), whole)
 
 
 def decoder_with_cross_attention(attention):
@@ -94,12 +117,14 @@ def test_packed_sequences_under_gradient_checkpointing(is_reentrant):
     )
 
 
-def test_the_lora_example_learns_as_with_eager_attention():
+@on_each_device
+@pytest.mark.parametrize("peer", ["eager", "sdpa"])
+def test_the_lora_example_learns_as_with_other_attention(device, peer):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/lora.py"))
     row = example["pack"]([part.tolist() for part in batch("none", "cpu")["input_ids"]])
-    ours, eager = (
-        list(example["train"](trainable("llama", name), row, steps=4))
-        for name in ("foveal", "eager")
+    ours, theirs = (
+        list(example["train"](trainable("llama", name, device), row, steps=4))
+        for name in ("foveal", peer)
     )
-    assert ours == pytest.approx(eager, rel=1e-4)
+    assert ours == pytest.approx(theirs, rel=1e-4)
     assert ours[-1] < ours[0]

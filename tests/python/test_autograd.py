@@ -1,7 +1,7 @@
 """Gradients through foveal.torch and foveal.flash_attn, against plain PyTorch in float64."""
 
 import pytest
-from torch_support import compiled, ints, needs_gpu, qkv, randn, torch
+from torch_support import compiled, ints, needs_gpu, on_each_device, qkv, randn, torch
 
 import foveal
 from foveal import flash_attn
@@ -19,7 +19,7 @@ def plain(q, k, v, bias=None, sinks=None, *, causal=False, window=None, softcap=
     sq, sk = scores.shape[2:]
     distance = torch.arange(sk - sq, sk)[:, None] - torch.arange(sk)
     is_hidden = (distance.abs() >= (window or sk)) | (causal & (distance < 0))
-    scores = scores.masked_fill(is_hidden, -torch.inf)
+    scores = scores.masked_fill(is_hidden.to(q.device), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
     out = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1)[..., :sk], v)
@@ -44,19 +44,21 @@ def assert_same_gradients(ours, theirs, inputs):
     torch.testing.assert_close(list(gradients(ours, inputs)), exact, atol=1e-5, rtol=1e-5)
 
 
-def with_bias_and_sinks(**sizes):
+def with_bias_and_sinks(device="cpu", **sizes):
     q, k, v = qkv(**sizes)
     heads = q.shape[2]
-    return [q, k, v, randn(heads, q.shape[1], k.shape[1], seed=3), randn(heads, seed=4)]
+    inputs = q, k, v, randn(heads, q.shape[1], k.shape[1], seed=3), randn(heads, seed=4)
+    return [x.to(device) for x in inputs]
 
 
+@on_each_device
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(
     ("count", "options"),
     [(3, {}), (3, {"causal": True}), (4, {"softcap": 2.0}), (5, {"causal": True, "window": 40})],
 )
-def test_the_error_is_at_most_twice_plain_pytorchs(dtype, count, options):
-    inputs = with_bias_and_sinks(b=1, sq=70, sk=150, h=16, hkv=4, d=64)
+def test_the_error_is_at_most_twice_plain_pytorchs(device, dtype, count, options):
+    inputs = with_bias_and_sinks(device, b=1, sq=70, sk=150, h=16, hkv=4, d=64)
     inputs = [x.to(dtype) for x in inputs[:count]]
     exact = gradients(lambda *x: plain(*x, **options)[0], inputs, torch.float64)
     theirs = gradients(lambda *x: plain(*x, **options)[0], inputs)
@@ -66,9 +68,12 @@ def test_the_error_is_at_most_twice_plain_pytorchs(dtype, count, options):
         assert (got - want).norm() <= 2 * (usual - want).norm(), name
 
 
-def test_lse_carries_a_gradient():
-    assert_same_gradients(fused, plain, with_bias_and_sinks())
-    assert_same_gradients(lambda *x: fused(*x)[1], lambda *x: plain(*x)[1] + 0 * x[2].sum(), qkv())
+@on_each_device
+def test_lse_carries_a_gradient(device):
+    assert_same_gradients(fused, plain, with_bias_and_sinks(device))
+    assert_same_gradients(
+        lambda *x: fused(*x)[1], lambda *x: plain(*x)[1] + 0 * x[2].sum(), qkv(device=device)
+    )
 
 
 def in_parts(q, k, v):
@@ -76,9 +81,10 @@ def in_parts(q, k, v):
     return merge([out for out, _ in parts], [lse for _, lse in parts])
 
 
-def test_merged_parts_give_the_gradients_of_one_call():
-    assert_same_gradients(in_parts, plain, qkv())
-    assert_same_gradients(compiled(in_parts, "cpu"), plain, qkv())
+@on_each_device
+def test_merged_parts_give_the_gradients_of_one_call(device):
+    assert_same_gradients(in_parts, plain, qkv(device=device))
+    assert_same_gradients(compiled(in_parts, device), plain, qkv(device=device))
 
 
 @pytest.mark.parametrize("other", [1.0, -torch.inf])
@@ -91,13 +97,14 @@ def test_an_empty_part_of_a_merge_gets_zeros(empty, other):
     assert all(x.isfinite().all() for x in found[1::2])
 
 
-def test_compiled_gradients_have_the_eager_bits_at_any_length():
+@on_each_device
+def test_compiled_gradients_have_the_eager_bits_at_any_length(device):
     def layer(*inputs):
         return fused(*inputs, causal=True)[0]
 
-    traced = compiled(layer, "cpu", dynamic=True)
+    traced = compiled(layer, device, dynamic=True)
     for sk in 9, 11:
-        inputs = with_bias_and_sinks(sk=sk)
+        inputs = with_bias_and_sinks(device, sk=sk)
         assert all(map(torch.equal, gradients(traced, inputs), gradients(layer, inputs)))
 
 
@@ -107,8 +114,9 @@ def test_the_operator_trains_without_having_kept_lse():
     )
 
 
-def test_opcheck():
-    q, k, v, bias, sinks = (x.requires_grad_() for x in with_bias_and_sinks())
+@on_each_device
+def test_opcheck(device):
+    q, k, v, bias, sinks = (x.requires_grad_() for x in with_bias_and_sinks(device))
     options = {"bias": bias, "sinks": sinks, "return_lse": True, "heads_first": True}
     torch.library.opcheck(torch.ops.foveal.attention.default, (q, k, v), options)
     out, lse = (x.detach().requires_grad_() for x in fused(q, k, v))
@@ -118,17 +126,19 @@ def test_opcheck():
     torch.library.opcheck(backward, (out, lse, out, None, True, False, q, k, v), {"bias": bias})
 
 
-def test_autocast_returns_gradients_in_the_inputs_dtype():
-    inputs = with_bias_and_sinks(sq=9)
-    with torch.autocast("cpu", torch.bfloat16):
+@on_each_device
+def test_autocast_returns_gradients_in_the_inputs_dtype(device):
+    inputs = with_bias_and_sinks(device, sq=9)
+    with torch.autocast(device, torch.bfloat16):
         ours = gradients(fused, inputs)
     cast = gradients(lambda *x: fused(*(y.bfloat16() for y in x[:3]), *x[3:]), inputs)
     assert all(map(torch.equal, ours, cast))
 
 
+@on_each_device
 @pytest.mark.parametrize("is_reentrant", [False, True])
-def test_checkpointing_keeps_the_bits(is_reentrant):
-    q, k, v = qkv()
+def test_checkpointing_keeps_the_bits(device, is_reentrant):
+    q, k, v = qkv(device=device)
     expected = torch.autograd.grad(attention(q.requires_grad_(), k, v).sum(), q)[0]
     torch.utils.checkpoint.checkpoint(
         attention, q, k, v, use_reentrant=is_reentrant
@@ -136,6 +146,7 @@ def test_checkpointing_keeps_the_bits(is_reentrant):
     assert torch.equal(q.grad, expected)
 
 
+@on_each_device
 @pytest.mark.parametrize(
     ("shapes", "options"),
     [
@@ -144,17 +155,18 @@ def test_checkpointing_keeps_the_bits(is_reentrant):
         ([(4, 5, 8), (4, 9, 8), (4, 9, 8), (1, 9)], {}),
     ],
 )
-def test_sdpa(shapes, options):
+def test_sdpa(device, shapes, options):
     theirs = torch.nn.functional.scaled_dot_product_attention
     assert_same_gradients(
         lambda *x: scaled_dot_product_attention(*x, **options),
         lambda *x: theirs(*x, **options),
-        [randn(*shape, seed=seed) for seed, shape in enumerate(shapes)],
+        [randn(*shape, seed=seed, device=device) for seed, shape in enumerate(shapes)],
     )
 
 
-def test_flash_attn_with_packed_sequences_and_their_own_slopes():
-    offsets, slopes = ints([0, 3, 8]), randn(2, 4).abs()
+@on_each_device
+def test_flash_attn_with_packed_sequences_and_their_own_slopes(device):
+    offsets, slopes = ints([0, 3, 8], device), randn(2, 4, device=device).abs()
 
     def ours(qkv):
         return flash_attn.flash_attn_varlen_qkvpacked_func(
@@ -164,18 +176,19 @@ def test_flash_attn_with_packed_sequences_and_their_own_slopes():
     def theirs(qkv):
         outs = []
         for own, part in zip(slopes, qkv.split([3, 5]), strict=True):
-            bias = own.double()[:, None, None] * torch.arange(len(part))
+            bias = own.double()[:, None, None] * torch.arange(len(part), device=device)
             outs.append(plain(*part[None].unbind(2), bias, causal=True)[0][0])
         return torch.cat(outs)
 
-    assert_same_gradients(ours, theirs, [randn(8, 3, 4, 16)])
+    assert_same_gradients(ours, theirs, [randn(8, 3, 4, 16, device=device)])
 
 
-def test_flash_attn_with_a_window_and_a_softcap():
+@on_each_device
+def test_flash_attn_with_a_window_and_a_softcap(device):
     assert_same_gradients(
         lambda *x: flash_attn.flash_attn_func(*x, window_size=(2, 2), softcap=1.5),
         lambda *x: plain(*x, window=3, softcap=1.5)[0],
-        qkv(),
+        qkv(device=device),
     )
 
 
@@ -192,8 +205,9 @@ def test_second_derivatives(options):
         assert (ours - theirs).norm() < 1e-5 * theirs.norm()
 
 
-def test_a_second_derivative_with_other_options_is_an_error():
-    q, k, v = qkv()
+@on_each_device
+def test_a_second_derivative_with_other_options_is_an_error(device):
+    q, k, v = qkv(device=device)
     out = attention(q.requires_grad_(), k, v, softcap=2.0)
     (first,) = torch.autograd.grad(out.sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="no second derivative with softcap"):
