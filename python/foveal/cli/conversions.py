@@ -110,7 +110,7 @@ def _for_option(name: str, kind: str) -> Callable[[str, NDArray[Any]], Any]:
 
 
 #: What converts each option of `foveal.attention` that is made of numbers, or each part of it.
-OPTIONS = {
+OPTIONS: dict[str, Callable[[str, NDArray[Any]], Any]] = {
     part: _for_option(name, kind)
     for name, kind in _options.KINDS.items()
     if kind not in ("text", "format", "blocks")
