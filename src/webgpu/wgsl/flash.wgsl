@@ -14,6 +14,18 @@ fn rescale_to_new_maxes() {
   row_maxes = raised;
 }
 
+// Each call passes a constant, so that the usual loop has no branch for the careful one.
+fn attend(t: Tile, is_careful: bool) {
+  for (var first = first_step(t.keys, KEYS); first < t.keys.y; first += KEYS) {
+    place_keys(t, first);
+    multiply_keys(t);                // Q K^T
+    score_block(t, first);           // S = scale * Q K^T + bias, or HIDDEN
+    rescale_to_new_maxes();          // m = max(m, max(S))
+    exponentiate_block(is_careful);  // P = exp(S - m)
+    add_values(t, u32(min(t.keys.y - first, KEYS)), is_careful);  // l += sum(P), O += P V
+  }
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32,
 #if NATIVE_MATRICES
@@ -26,18 +38,10 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #if NATIVE_MATRICES
   subgroup_place = vec2(subgroup, subgroups);
 #end
-  for (var is_careful = false;; is_careful = true) {
-    for (var first = first_step(t.keys, KEYS); first < t.keys.y; first += KEYS) {
-      place_keys(t, first);
-      multiply_keys(t);                // Q K^T
-      score_block(t, first);           // S = scale * Q K^T + bias, or HIDDEN
-      rescale_to_new_maxes();          // m = max(m, max(S))
-      exponentiate_block(is_careful);  // P = exp(S - m)
-      add_values(t, u32(min(t.keys.y - first, KEYS)), is_careful);  // l += sum(P), O += P V
-    }
-    if (is_careful) { break; }
-    if (!starts_again()) { break; }
+  attend(t, false);
+  if (starts_again()) {
     reset_maxes();
+    attend(t, true);
   }
   finish_tile(t);  // O / l
 }

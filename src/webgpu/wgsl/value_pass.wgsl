@@ -14,24 +14,25 @@ fn read_maxes(t: Tile) {
   row_maxes = across_lanes(row_maxes, false);
 }
 
+fn add_blocks(t: Tile, is_careful: bool) {
+  for (var first = first_step(t.keys, KEYS); first < t.keys.y; first += KEYS) {
+#for n EACH*QUADS
+    block[n] = bitcast<vec4f>(q_vector(stored_quad(t, own_row(n / QUADS), first) +
+                                       own_quad(n % QUADS)));
+#end
+    place_keys(t, first);
+    if (p.folds != 0u) { exponentiate_block(is_careful); }        // P = exp(S - m)
+    add_values(t, u32(min(t.keys.y - first, KEYS)), is_careful);  // l += sum(P), O += P V
+  }
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
   let t = tile_of(id);
   if (t.is_empty) { return; }
   begin_tile(t, thread);
   read_maxes(t);
-  for (var is_careful = false;; is_careful = true) {
-    for (var first = first_step(t.keys, KEYS); first < t.keys.y; first += KEYS) {
-#for n EACH*QUADS
-      block[n] = bitcast<vec4f>(q_vector(stored_quad(t, own_row(n / QUADS), first) +
-                                         own_quad(n % QUADS)));
-#end
-      place_keys(t, first);
-      if (p.folds != 0u) { exponentiate_block(is_careful); }        // P = exp(S - m)
-      add_values(t, u32(min(t.keys.y - first, KEYS)), is_careful);  // l += sum(P), O += P V
-    }
-    if (is_careful) { break; }
-    if (!starts_again()) { break; }
-  }
+  add_blocks(t, false);
+  if (starts_again()) { add_blocks(t, true); }
   finish_tile(t);  // O / l
 }
