@@ -27,6 +27,23 @@ struct BackwardProblem : Problem {
   View<1> d_sinks;
 };
 
+/// For the functions of a backward route.
+inline const BackwardProblem& as_backward(const Problem& p) {
+  return static_cast<const BackwardProblem&>(p);
+}
+
+/// Whether an f32 `lse` is too coarse to give the probabilities back, so that its row is summed
+/// again. Under a bias of -1e9 it has lost the row sum altogether.
+FOVEAL_SHARED bool is_coarse_lse(float lse, DType dtype) {
+  const float most = dtype == DType::f32 ? 32 : 512;
+  return lse != -kInfinity && (lse > most || lse < -most);
+}
+
+/// An `lse` that exceeds a row's own by more than its rounding has been merged with other keys'.
+FOVEAL_SHARED bool has_further_keys(double lse, double own_lse) {
+  return !(lse - own_lse <= 0x1p-22 * (lse < 0 ? -lse : lse));
+}
+
 /// With `Precision::f64` the gradients are the reference's, which ignores `out` and `lse`.
 BackwardProblem validate(const Call& call, const Gradients& gradients,
                          Precision precision = Precision::native);

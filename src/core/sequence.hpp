@@ -55,9 +55,14 @@ FOVEAL_SHARED Slot query_slot(const Problem& p, const Sequence& s, int query) {
   return {p.q_offsets ? 0 : s.index, s.first_query + query};
 }
 
+/// Indexes k and v that have no pages.
+FOVEAL_SHARED Slot unpaged_slot(const Problem& p, const Sequence& s, int key) {
+  return {p.kv_offsets ? 0 : s.index, s.first_key + key};
+}
+
 /// Indexes k and v. `key` must be less than `s.keys`.
 FOVEAL_SHARED Slot key_slot(const Problem& p, const Sequence& s, int key) {
-  if (!p.page_table) return {p.kv_offsets ? 0 : s.index, s.first_key + key};
+  if (!p.page_table) return unpaged_slot(p, s, key);
   const int page = p.page_table.integer(s.index, key / p.k.token_count);
   return {clamp(page, 0, p.k.outer_count - 1), key % p.k.token_count};
 }

@@ -1,6 +1,10 @@
 #include "cuda/backend.hpp"
 
+#include <algorithm>
+#include <iterator>
+
 #include "core/fail.hpp"
+#include "cuda/backward/routes.hpp"
 #include "cuda/decomposed/route.hpp"
 #include "cuda/ops/operations.hpp"
 #include "cuda/ops/qkv_bias.hpp"
@@ -33,6 +37,7 @@ class CudaBackend final : public Backend {
                                    sm80::gather_route()});
       listed.push_back(decomposed_route());
       for (Route& route : listed) route.wrappers.push_back(kBiasPasses);
+      std::ranges::move(backward::routes(), std::back_inserter(listed));
       return listed;
     }();
     return all;

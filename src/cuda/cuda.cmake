@@ -97,6 +97,8 @@ if(90 IN_LIST foveal_architectures)
   endforeach()
 endif()
 
+include(src/cuda/backward/backward.cmake)
+
 set_property(SOURCE src/cuda/backend.cpp src/cuda/runtime/runtime.cpp APPEND
   PROPERTY COMPILE_DEFINITIONS FOVEAL_WITH_SM100=$<IN_LIST:100,${foveal_architectures}>)
 if(100 IN_LIST foveal_architectures)

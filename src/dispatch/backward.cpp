@@ -18,7 +18,7 @@ BackwardProblem problem_of(const Call& call, const Gradients& gradients) {
   if (std::ranges::none_of(backend_for(target.kind).routes(), is_backward)) {
     fail(ErrorKind::unsupported,
          "there is no backward pass on {}, since that back end has no route for it: train on the "
-         "CPU, or with another attention",
+         "CPU or CUDA, or with another attention",
          name(target));
   }
   if (target != problem.device) {

@@ -1,7 +1,7 @@
 """Gradients through foveal.torch and foveal.flash_attn, against plain PyTorch in float64."""
 
 import pytest
-from torch_support import compiled, ints, needs_gpu, on_each_device, qkv, randn, torch
+from torch_support import compiled, ints, on_each_device, qkv, randn, torch
 
 import foveal
 from foveal import flash_attn
@@ -226,16 +226,4 @@ def test_what_has_no_gradient_fails_by_name_in_the_backward_pass(is_compiled):
         out = (compiled(attention, "cpu") if is_compiled else attention)(q, k, v, **options)
         with pytest.raises(NotImplementedError, match=f"no backward pass {name}"):
             getattr(out, "scales", out).sum().backward()
-    assert q.grad is None
-
-
-@needs_gpu
-@pytest.mark.parametrize("is_compiled", [False, True])
-def test_a_device_without_a_backward_route_says_so(is_compiled):
-    q, k, v = qkv(device="cuda")
-    expected = foveal.attention(q, k, v)
-    out = (compiled(attention, "cuda") if is_compiled else attention)(q.requires_grad_(), k, v)
-    torch.testing.assert_close(out, expected)
-    with pytest.raises(NotImplementedError, match="no backward pass on cuda"):
-        out.sum().backward()
     assert q.grad is None

@@ -79,7 +79,7 @@ class RowBlock {
     Softmax sums[kMostRows];
     bool has_coarse_rows = false;
     for (int r = 0; r < task_.rows(); ++r) {
-      sums[r].is_wanted = is_coarse(lse_of(scratch_.rows[r]));
+      sums[r].is_wanted = is_coarse_lse(lse_of(scratch_.rows[r]), p_.q.dtype);
       has_coarse_rows = has_coarse_rows || sums[r].is_wanted;
     }
     if (has_coarse_rows) sum_again(sums);
@@ -101,12 +101,6 @@ class RowBlock {
   [[nodiscard]] float lse_of(const Row& row) const {
     const Slot slot = slot_of(row);
     return p_.lse.number(slot.outer, slot.token, row.head);
-  }
-
-  /// Whether an f32 `lse` is too coarse to give the probabilities back. Under a bias of -1e9 it has
-  /// lost the row sum altogether.
-  [[nodiscard]] bool is_coarse(float lse) const {
-    return lse != -kInfinity && std::abs(lse) > (p_.q.dtype == DType::f32 ? 32.0F : 512.0F);
   }
 
   void read_rows(const Rows& array, int channels, Matrix to) const {
@@ -195,8 +189,7 @@ class RowBlock {
       const double above = sink - own_max;
       const double top = std::max(above, 0.0);
       const double own_log_sum = top + std::log(own.sum * std::exp(-top) + std::exp(above - top));
-      // An `lse` that is higher by more than its rounding has been merged with other keys' too.
-      if (lse - (own_max + own_log_sum) <= 0x1p-22 * std::abs(lse)) {
+      if (!has_further_keys(lse, own_max + own_log_sum)) {
         terms.max = own.max;
         log_sum = own_log_sum;
         log_sink = above - log_sum;

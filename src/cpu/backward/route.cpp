@@ -59,10 +59,6 @@ struct Pass {
   }
 };
 
-const BackwardProblem& as_backward(const Problem& p) {
-  return static_cast<const BackwardProblem&>(p);
-}
-
 int most_keys(const Problem& p) {
   if (!p.kv_offsets) return p.max_keys;
   int most = 0;

@@ -17,14 +17,6 @@ constexpr int kLongestShortSequence = 32;
 constexpr Features kServes =
     kMasksAndScores | kRaggedBatches | kEveryFormat | Features{Feature::capped_key_bias};
 
-Refusal unavailable(Device device) {
-  if (Refusal reason = absent(device)) return reason;
-  if (gpu(device).architecture >= FOVEAL_OLDEST_ARCHITECTURE) return std::nullopt;
-  return fmt::format("this build starts at compute capability {}.{}, and {} is older",
-                     FOVEAL_OLDEST_ARCHITECTURE / 10, FOVEAL_OLDEST_ARCHITECTURE % 10,
-                     gpu(device).name);
-}
-
 /// `Variant::tile` is a `WorkerConfig`'s number.
 template <Family F>
 struct Kernels : ScheduledKernels {
@@ -95,6 +87,14 @@ Bid gather_bid(const Problem& p, const Context& /*context*/) {
 }
 
 }  // namespace
+
+Refusal unavailable(Device device) {
+  if (Refusal reason = absent(device)) return reason;
+  if (gpu(device).architecture >= FOVEAL_OLDEST_ARCHITECTURE) return std::nullopt;
+  return fmt::format("this build starts at compute capability {}.{}, and {} is older",
+                     FOVEAL_OLDEST_ARCHITECTURE / 10, FOVEAL_OLDEST_ARCHITECTURE % 10,
+                     gpu(device).name);
+}
 
 Route prefill_route() {
   return route<Family::prefill>("cuda.sm80.prefill",

@@ -4,6 +4,8 @@
 
 namespace foveal::cuda::sm80 {
 
+Refusal unavailable(Device device);
+
 Route prefill_route();
 Route decode_route();
 Route short_route();

@@ -33,17 +33,31 @@ FOVEAL_DEVICE void await_product(Fragment<Columns>& sum) {
   pin(sum);
 }
 
-/// Starts `scores = queries * transpose(keys)`.
-template <class T, int Keys, int Channels>
+/// Starts `scores = queries * transpose(keys)`, or `+=` if it `Adds`.
+template <class T, bool Adds = false, int Keys, int Channels>
 FOVEAL_DEVICE void start_scores(Fragment<Keys>& scores,
                                 const SharedTile<kSlabRows, Channels>& queries,
                                 const SharedTile<Keys, Channels>& keys) {
   begin_product(scores);
-  Wgmma<T, Keys>::template issue<false, false>(scores, queries.channel_slice(0),
-                                               keys.channel_slice(0));
+  Wgmma<T, Keys>::template issue<false, Adds>(scores, queries.channel_slice(0),
+                                              keys.channel_slice(0));
   FOVEAL_UNROLL
   for (int c = 16; c < Channels; c += 16) {
     Wgmma<T, Keys>::template issue<false, true>(scores, queries.channel_slice(c),
+                                                keys.channel_slice(c));
+  }
+  end_product();
+}
+
+/// The same with the queries in registers.
+template <class T, int Keys, int Channels>
+FOVEAL_DEVICE void start_scores(Fragment<Keys>& scores, const Operand<T, Channels>& queries,
+                                const SharedTile<Keys, Channels>& keys) {
+  begin_product(scores);
+  Wgmma<T, Keys>::template issue<false, false>(scores, queries.pairs, keys.channel_slice(0));
+  FOVEAL_UNROLL
+  for (int c = 16; c < Channels; c += 16) {
+    Wgmma<T, Keys>::template issue<false, true>(scores, &queries.pairs[c / 4],
                                                 keys.channel_slice(c));
   }
   end_product();

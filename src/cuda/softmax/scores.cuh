@@ -1,18 +1,17 @@
 // From a block of dot products to the scores that the softmax sees.
 #pragma once
 
-#include <cfloat>
-
 #include "core/masked.hpp"
 #include "cuda/ptx/fragment.cuh"
 #include "cuda/schedule/tiles.cuh"
+#include "cuda/softmax/softcap.cuh"
 
 namespace foveal::cuda {
 
-/// Sets the scores outside each row's range to -inf. Blocks inside all ranges cost one vote.
+/// Sets the scores outside each row's range to `hidden`. Blocks inside all ranges cost one vote.
 template <int Keys>
-FOVEAL_DEVICE void hide_outside(Fragment<Keys>& scores, const KeyRange (&visible)[2],
-                                int first_key) {
+FOVEAL_DEVICE void hide_outside(Fragment<Keys>& scores, const KeyRange (&visible)[2], int first_key,
+                                float hidden = -kInfinity) {
   const bool inside = first_key >= max(visible[0].lo, visible[1].lo) &&
                       first_key + Keys <= min(visible[0].hi, visible[1].hi);
   if (__all_sync(kWholeWarp, inside)) return;
@@ -32,7 +31,7 @@ FOVEAL_DEVICE void hide_outside(Fragment<Keys>& scores, const KeyRange (&visible
           elements_before(visible[row].hi, word) & ~elements_before(visible[row].lo, word);
       FOVEAL_UNROLL
       for (int n = word * 32; n < min(Fragment<Keys>::kPerRow, word * 32 + 32); ++n) {
-        if ((shown & 1U << n % 32) == 0) scores(row, n) = -kInfinity;
+        if ((shown & 1U << n % 32) == 0) scores(row, n) = hidden;
       }
     }
   }
@@ -171,21 +170,7 @@ struct DenseReads {
 template <class T, int Keys>
 FOVEAL_DEVICE void apply_score_options(Fragment<Keys>& scores, const Problem& p, const Sequence& s,
                                        const Row (&rows)[2], int first_key, DenseReads reads) {
-  // The quick tanh is off by 2e-7 of the cap, which 16-bit probabilities do not notice up to here.
-  constexpr float kLargestQuickCap = sizeof(T) == 2 ? 128 : 0;
-  // An infinite slope would turn a dot product of zero into NaN.
-  const auto finite = [](float slope) { return fmaxf(fminf(slope, FLT_MAX), -FLT_MAX); };
-  if (p.softcap > 0 && p.softcap <= kLargestQuickCap) {
-    const float slope = finite(2 * kLog2E * __fdividef(p.scale, p.softcap));
-    scores.for_each([&](int, int, float& x) {
-      x = fmaf(-2 * p.softcap, fast_reciprocal(fast_exp2(x * slope) + 1), p.softcap);
-    });
-  } else if (p.softcap != 0) {
-    const float slope = finite(__fdividef(p.scale, p.softcap));
-    scores.for_each([&](int, int, float& x) { x = __fmul_rn(p.softcap, tanhf(x * slope)); });
-  } else {
-    scores.for_each([&](int, int, float& x) { x = __fmul_rn(x, p.scale); });
-  }
+  scale_and_cap<T>(scores, p);
   if (p.alibi) {
     const int64_t lead = s.q_start - first_key - first_column();
     const float slopes[2] = {p.alibi.number(rows[0].head), p.alibi.number(rows[1].head)};

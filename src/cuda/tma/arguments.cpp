@@ -11,7 +11,13 @@ namespace {
 constexpr int64_t kAlignment = 16;
 constexpr int64_t kStrideLimit = int64_t{1} << 40;
 
-/// TMA then copies panels of `box_tokens` by `box_heads` rows.
+CUtensorMap slab_map(const TmaArguments& args, const Rows& rows, int channels, int queries) {
+  return tensor_map(rows, args.problem.heads, channels, queries,
+                    args.schedule.tiling.slab_heads.value());
+}
+
+}  // namespace
+
 CUtensorMap tensor_map(const Rows& rows, int heads, int channels, int box_tokens, int box_heads) {
   static const auto encode = FOVEAL_DRIVER(cuTensorMapEncodeTiled);
   const auto unsigned_of = [](int64_t n) { return static_cast<uint64_t>(n); };
@@ -37,13 +43,6 @@ CUtensorMap tensor_map(const Rows& rows, int heads, int channels, int box_tokens
   }
   return map;
 }
-
-CUtensorMap slab_map(const TmaArguments& args, const Rows& rows, int channels, int queries) {
-  return tensor_map(rows, args.problem.heads, channels, queries,
-                    args.schedule.tiling.slab_heads.value());
-}
-
-}  // namespace
 
 Refusal misfit(const char* name, const Rows& rows) {
   if (rows.outer_count == 0 || rows.token_count == 0) return std::nullopt;

@@ -38,6 +38,9 @@ struct TmaArguments {
   }
 };
 
+/// Describes rows to TMA, which then copies panels of `box_tokens` by `box_heads` of them.
+CUtensorMap tensor_map(const Rows& rows, int heads, int channels, int box_tokens, int box_heads);
+
 /// Why TMA cannot read or write these rows in place, if it cannot.
 Refusal misfit(const char* name, const Rows& rows);
 

@@ -132,6 +132,14 @@ FOVEAL_DEVICE void store_matrices(uint32_t row_address, const uint32_t (&from)[4
       : "memory");
 }
 
+/// The reverse of `load_transposed`.
+FOVEAL_DEVICE void store_transposed(uint32_t row_address, const uint32_t* from) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+      : "memory");
+}
+
 FOVEAL_DEVICE void prefetch_box(const CUtensorMap& map, BoxCoord at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.outer));
