@@ -7,6 +7,7 @@ from foveal._block_mask import BlockMask
 from foveal._cache import Quantized, Rotary, append, copy_pages, dequantize, move_tokens, quantize
 from foveal._core import Step, UnsupportedError
 from foveal._doctor import Checkup, cache_dir, check_route, has_passed, record_check
+from foveal._hadamard import hadamard
 from foveal._installed import cmake_dir
 from foveal._routes import (
     DeviceInfo,
@@ -56,6 +57,7 @@ __all__ = [
     "dequantize",
     "devices",
     "explain",
+    "hadamard",
     "has_passed",
     "merge",
     "move_tokens",
