@@ -8,6 +8,7 @@ The two take turns, and each one's best round counts. A small call's time is the
 import argparse
 import contextlib
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -60,7 +61,7 @@ def torch_rows(device: str) -> Iterator[Row]:
     for x in normal(2, 2, 19, 64), normal(2, 5, long, 64):
         yield row(f"Switch, training, {x.shape[2]} tokens", partial(train, x.requires_grad_()))
 
-    layer = torch.nn.TransformerEncoderLayer(192, 3, 384, batch_first=True)
+    layer = torch.nn.TransformerEncoderLayer(192, 4, 384, batch_first=True)
     encoder = torch.no_grad()(
         torch.nn.TransformerEncoder(layer, 2).to(device, dtype).eval().forward
     )
@@ -138,18 +139,20 @@ def onnx_rows(device: str) -> Iterator[Row]:
         yield f"ONNX Runtime, {tokens} tokens", side(x, False), side(x, True), id
 
 
-def best_seconds(sides: list[Side], wait: Callable[[Any], Any], seconds: float) -> list[float]:
+def best_seconds(sides: list[Side], wait: Callable[[Any], Any], options: Any) -> list[float]:
+    clock = time.process_time if options.cpu_time else time.perf_counter
+
     def timed(side: Side, count: int) -> float:
         with side.setting():
             wait(side.call())
-            start = time.perf_counter()
+            start = clock()
             for _ in range(count):
                 result = side.call()
             wait(result)
-            return (time.perf_counter() - start) / count
+            return (clock() - start) / count
 
     best = [timed(side, 1) for side in sides]
-    end, rounds = time.perf_counter() + seconds, 0
+    end, rounds = time.perf_counter() + options.seconds, 0
     while rounds < 3 or time.perf_counter() < end:
         # A round is about 2 ms, so that some meet no other process.
         best = [min(old, timed(x, int(2e-3 / old) + 1)) for x, old in zip(sides, best, strict=True)]
@@ -163,13 +166,15 @@ def main() -> None:
     parser.add_argument("groups", nargs="*", metavar="GROUP", help="the default is all")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each row")
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     options = parser.parse_args()
     if unknown := set(options.groups) - set(groups):
         parser.error(f"the group is {unknown.pop()}, expected {', '.join(groups)}")
+    warnings.filterwarnings("ignore", ".*nested tensors")
     print("| Call | Replaced, us | Foveal, us | Speedup |\n|---|--:|--:|--:|")
     for group in options.groups or groups:
         for name, *sides, wait in groups[group](options.device):
-            before, after = best_seconds(sides, wait, options.seconds)
+            before, after = best_seconds(sides, wait, options)
             cells = name, f"{before * 1e6:,.1f}", f"{after * 1e6:,.1f}", f"{before / after:.2f}"
             print("|", " | ".join(cells), "|", flush=True)
 

@@ -48,7 +48,7 @@ endif()
 execute_process(COMMAND ${Python_EXECUTABLE} -c
   "import importlib.util; print(*importlib.util.find_spec('jaxlib').submodule_search_locations)"
   OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-if(EXISTS "${jaxlib}/include/xla/ffi/api/ffi.h")
+if(NOT WIN32 AND EXISTS "${jaxlib}/include/xla/ffi/api/ffi.h")
   target_sources(foveal_python PRIVATE binding/jax.cpp)
   target_include_directories(foveal_python SYSTEM PRIVATE ${jaxlib}/include)
   set_property(SOURCE binding/module.cpp APPEND PROPERTY COMPILE_DEFINITIONS FOVEAL_WITH_XLA)

@@ -116,10 +116,12 @@ bool is_list(nb::handle values) {
 const char* target_dtype(const Parameter& parameter) {
   const std::string_view dtypes = parameter.dtypes;
   if (dtypes == "f32 or q's dtype") return "float32";
+  if (dtypes == "int32 or int64") return "int32";
   return dtypes == "int32" || dtypes == "bool" ? parameter.dtypes : nullptr;
 }
 
-bool narrows(std::string_view dtype, std::string_view target) {
+bool narrows(std::string_view dtype, const Parameter& parameter, std::string_view target) {
+  if (dtype == "int64" && std::string_view(parameter.dtypes).ends_with(dtype)) return false;
   if (target == "float32") return dtype == "float64";
   return target == "int32" && dtype != target &&
          (dtype.starts_with("int") || dtype.starts_with("uint"));
@@ -259,7 +261,7 @@ Tensor Arrays::view(const Parameter& parameter, nb::handle array, Access access)
       target != nullptr && is_list(array)
           ? open(name, framework_->adapter.attr("from_list")(name, array, target, first_), access)
           : open(name, array, access);
-  if (target != nullptr && narrows(memory.dtype, target)) {
+  if (target != nullptr && narrows(memory.dtype, parameter, target)) {
     memory = open(name, framework_of(array.type()).adapter.attr("narrow")(array, target), access);
   }
   const Tensor tensor = typed(parameter, std::move(memory));

@@ -21,7 +21,8 @@ struct Framework;
 struct Memory;
 
 /// An argument, with the dtypes to suggest when it has one that Foveal does not know. Where those
-/// are "int32", "bool" or "f32 or q's dtype", it may also be a list, other integers or f64.
+/// are "int32", "int32 or int64", "bool" or "f32 or q's dtype", it may also be a list, other
+/// integers or f64.
 struct Parameter {
   std::string_view name;
   const char* dtypes = "f32, f16 or bf16";

@@ -36,7 +36,11 @@ struct Reader {
   void read(double& real) const { real = to_real(option.name, value); }
   void read(std::int64_t& integer) const { integer = to_integer(option.name, value); }
   void read(std::string& text) const { text = to_text(option.name, value); }
-  void read(Tensor& array) const { array = arrays.view({option.name, option.dtypes}, value); }
+  void read(Tensor& array) const {
+    // A seed is not converted, since saturating would make many seeds the same.
+    const char* dtypes = option.name == "dropout_seed" ? "int32 [2]" : option.dtypes;
+    array = arrays.view({option.name, dtypes}, value);
+  }
 
   void read(decltype(Call::q_start)& q_start) const {
     is_integer(value) ? read(q_start.emplace<std::int64_t>()) : read(q_start.emplace<Tensor>());

@@ -30,26 +30,32 @@ def refused_gradient(incoming: Tensor, shape: Sequence[int], what: str) -> Tenso
     return refusal
 
 
-def _attention_backward(
+def backward_pass(
     out: Tensor,
     lse: Tensor | None,
     d_out: Tensor,
     d_lse: Tensor | None,
     bias_gradient: bool,
     sinks_gradient: bool,
-    *arguments: Any,
-) -> tuple[Tensor, ...]:
-    """A gradient that is not asked for is empty."""
-    given = _schema.unflatten(arguments)
+    given: _schema.Options,
+) -> foveal.Gradients:
+    """`given` has the call's q, k, v and options. It loses the first three."""
     q, k, v = given.pop("q"), given.pop("k"), given.pop("v")
     options = with_threads({n: x for n, x in given.items() if n not in _FORWARD_ONLY}, out)
     if lse is None:  # A graph that was traced without gradients has not kept it.
         lse = foveal.attention(q, k, v, return_lse=True, **options)[1]
     options |= {"bias_gradient": bias_gradient, "sinks_gradient": sinks_gradient}
     try:
-        gradients = foveal.attention_backward(q, k, v, out, lse, d_out, d_lse, **options)
+        return foveal.attention_backward(q, k, v, out, lse, d_out, d_lse, **options)
     except foveal.UnsupportedError as error:
         raise NotImplementedError(str(error)) from None
+
+
+def _attention_backward(out: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """A gradient that is not asked for is empty."""
+    lse, d_out, d_lse, of_bias, of_sinks = arguments[:5]
+    given = _schema.unflatten(arguments[5:])
+    gradients = backward_pass(out, lse, d_out, d_lse, of_bias, of_sinks, given)
     return tuple(out.new_empty(0, dtype=torch.float32) if x is None else x for x in gradients)
 
 

@@ -1,6 +1,7 @@
 """Foveal's entries in PyTorch's dispatcher. They are registered from Python and reach the library
 through DLPack, so one build serves every version of PyTorch."""
 
+import functools
 import math
 from typing import Any, Sequence, cast  # noqa: UP035  (older schemas are inferred from this one only)
 
@@ -9,9 +10,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 import foveal
-from foveal import Quantized, _autograd, _core, _schema
+from foveal import Quantized, _autograd, _core, _eager_training, _schema
 from foveal._schema import Options as Options
-from foveal._torch_library import register, with_threads
+from foveal._torch_library import is_intercepted, register, with_threads
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -32,6 +33,9 @@ def attend(q: Any, k: Any, v: Any, options: Options, heads_first: bool = False) 
         options = {**options, "dropout_seed": _draw_seed(_stored(q).device)}
     if not _needs_dispatcher(q, k, v, options):
         return _compute(q, k, v, options, heads_first)
+    if _only_trains(q, k, v) and _eager_training.serves(options):
+        compute = functools.partial(_compute, heads_first=heads_first)
+        return _eager_training.attend(compute, q, k, v, options)
     out = options.get("out")
     given = _schema.flatten({**options, "q": q, "k": k, "v": v, "out": None})
     if out is not None:
@@ -64,18 +68,22 @@ def _stored(x: Any) -> Any:
 def _needs_dispatcher(q: Any, k: Any, v: Any, options: Options) -> bool:
     first = q if type(q) is Tensor else _stored(q)
     return bool(
-        torch.compiler.is_compiling()
+        is_intercepted()
         or not (
             type(q) is type(k) is type(v) is Tensor
             or type(first) is type(_stored(k)) is type(_stored(v)) is Tensor
         )
         or first.is_meta
         or torch.is_autocast_enabled("cpu" if first.is_cpu else "cuda")
-        or torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
         or (torch.is_grad_enabled() and _require_grad(q, k, v, *options.values()))
     )
+
+
+def _only_trains(q: Any, k: Any, v: Any) -> bool:
+    """Whether gradients are all that the dispatcher would be needed for."""
+    if is_intercepted() or not type(q) is type(k) is type(v) is Tensor or q.is_meta:
+        return False
+    return not torch.is_autocast_enabled("cpu" if q.is_cpu else "cuda")
 
 
 def _tensors_in(inputs: Sequence[Any]) -> list[Tensor]:

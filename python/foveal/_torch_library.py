@@ -23,6 +23,16 @@ def register(name: str, schema: str, compute: Any, shapes: Any) -> None:
     torch.library.register_fake(name, shapes)
 
 
+def is_intercepted() -> bool:
+    """Whether a compiler, a tracer, a mode or a transform wants to see PyTorch's operators."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
 def with_threads(options: Options, like: Tensor) -> Options:
     if not like.is_cpu:
         return options

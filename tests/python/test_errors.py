@@ -40,6 +40,7 @@ BAD_ARGUMENTS = [
     ({"out": Q}, ValueError, "out overlaps q"),
     ({"out": np.broadcast_to(Q.copy(), Q.shape)}, ValueError, "out cannot be written"),
     ({"dropout_p": None}, TypeError, "dropout_p"),
+    ({"dropout": 0.1, "dropout_seed": np.array([2**40, 1])}, TypeError, "dropout_seed has dtype"),
     ({"dropout": 0.1}, ValueError, "without dropout_seed"),
     ({"dropout": 1.5, "dropout_seed": 0}, ValueError, "dropout is 1.5"),
     ({"dropout": -0.1, "dropout_seed": 0}, ValueError, "dropout is -0.1"),

@@ -150,6 +150,23 @@ def test_what_only_pytorchs_unfused_kernel_allows_still_works():
     assert set(served(calls)) == {True}
 
 
+def test_batched_gradients_and_checkpoints():
+    from torch.utils.checkpoint import checkpoint
+
+    def jacobian():
+        q, k, v = operands(sq=2, d=4, dv=4)
+        return torch.autograd.functional.jacobian(lambda x: sdpa(x, k, v), q, vectorize=True)
+
+    def recomputed():
+        q, k, v = (x.requires_grad_() for x in operands())
+        return torch.autograd.grad(checkpoint(sdpa, q, k, v, use_reentrant=False).var(), (q, k, v))
+
+    for function in jacobian, recomputed:
+        theirs, ours, calls = both(function)
+        torch.testing.assert_close(ours, theirs)
+        assert set(served(calls)) == {True}
+
+
 def test_autocast_and_the_flop_counter():
     from torch.utils.flop_counter import FlopCounterMode
 
