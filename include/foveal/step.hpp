@@ -13,7 +13,7 @@ namespace foveal {
 /// sequences first balances its work from the lengths. Among the calls that name the same step in
 /// their `Context`, only the first of each kind does: the same lengths and offsets arrays, shapes,
 /// window and stream. Calls that differ only in their addresses share the choice of a route too.
-/// The results are the same bits either way. Use a step from one thread at a time.
+/// Only shared prefixes change a result's last bits. Use a step from one thread at a time.
 class FOVEAL_API Step {
  public:
   /// The memory that one kind of call takes with `batch` sequences.

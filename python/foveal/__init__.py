@@ -5,7 +5,7 @@ from foveal._attention import attention, merge, reference, workspace_bytes
 from foveal._backward import Gradients, attention_backward, reference_backward
 from foveal._block_mask import BlockMask
 from foveal._cache import Quantized, Rotary, append, copy_pages, dequantize, move_tokens, quantize
-from foveal._core import Step, UnsupportedError
+from foveal._core import UnsupportedError
 from foveal._doctor import Checkup, cache_dir, check_route, has_passed, record_check
 from foveal._hadamard import hadamard
 from foveal._installed import cmake_dir
@@ -22,6 +22,7 @@ from foveal._routes import (
     set_num_threads,
 )
 from foveal._settings import Settings, configure, settings
+from foveal._step import Step
 from foveal._trace import Trace, TracedCall, trace
 from foveal._tuning import Candidate, Tuning, clear_tuning, tune
 

@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeVar, cast
 from foveal import _core
 from foveal._block_mask import BlockMask
 from foveal._cache import Quantized
-from foveal._core import Step
 from foveal._frameworks import Array
+from foveal._step import Step
 
 _Declaration = TypeVar("_Declaration", bound=Callable[..., Any])
 

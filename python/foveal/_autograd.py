@@ -17,7 +17,7 @@ from foveal._torch_library import register, with_threads
 _DIFFERENTIABLE = foveal.Gradients._fields
 _BIAS, _SINKS = _schema.NAMES.index("bias"), _schema.NAMES.index("sinks")
 #: They say how the forward pass runs, and not what it computes.
-_FORWARD_ONLY = ("heads_first", "return_lse", "backend", "route")
+_FORWARD_ONLY = ("heads_first", "return_lse", "backend", "route", "step")
 
 
 def _no_gradient(incoming: Tensor, shape: Sequence[int], what: str) -> Tensor:

@@ -3,6 +3,7 @@ through DLPack, so one build serves every version of PyTorch."""
 
 import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Sequence, cast  # noqa: UP035  (older schemas are inferred from this one only)
 
 import torch
@@ -12,6 +13,7 @@ from torch.autograd import forward_ad
 import foveal
 from foveal import Quantized, _autograd, _core, _eager_training, _schema
 from foveal._schema import Options as Options
+from foveal._step import STEPS
 from foveal._torch_library import is_intercepted, register, with_threads
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -116,10 +118,34 @@ def _compute(q: Any, k: Any, v: Any, options: Options, heads_first: bool) -> Any
     return foveal.attention(q, k, v, **with_threads(options, _stored(q)))
 
 
+def _step_with_room(number: int, batch: int, like: Tensor) -> foveal.Step | None:
+    """A compiler warms its CUDA graphs up in a pool of memory where nothing may outlive the run.
+    That pool serves one thread, so another takes the step's memory, with a call on no tokens."""
+    step = STEPS.get(number)
+    if step is None or not like.is_cuda or batch <= step._room:
+        return step
+    if torch.cuda.is_current_stream_capturing():
+        return step
+    stream = torch.cuda.current_stream(like.device)
+
+    def take_memory() -> None:
+        with torch.cuda.stream(stream):
+            nothing = torch.empty(batch, 0, 1, 8, device=like.device)
+            foveal.attention(nothing, nothing, nothing, step=step)
+
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(take_memory).result()
+    step._room = batch
+    return step
+
+
 def _run(arguments: tuple[Any, ...], **more: Any) -> tuple[Any, Tensor]:
     """An operator's result, and an `lse` that is empty unless it is asked for."""
     options = _schema.unflatten(arguments) | more
     q, k, v = options.pop("q"), options.pop("k"), options.pop("v")
+    if "step" in options:
+        batch = len(options["q_offsets"]) if "q_offsets" in options else len(_stored(q))
+        options["step"] = _step_with_room(options["step"], batch, _stored(q))
     result = _compute(q, k, v, options, options.pop("heads_first", False))
     if options.get("return_lse"):
         return result[0], result[1]

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal import BlockMask, Quantized
+from foveal import BlockMask, Quantized, Step
 from foveal._options import KINDS, PARTS, join_parts
 
 Options = dict[str, Any]
 
-_KINDS = KINDS | {"return_lse": "flag", "out_swizzle": "flag"}
+_KINDS = KINDS | {"return_lse": "flag", "out_swizzle": "flag", "step": "integer"}
 _TYPES = {
     "flag": "bool {}=False",
     "real": "float? {}=None",
@@ -37,13 +37,14 @@ def _declare(name: str, kind: str) -> str:
     return _TYPES[kind].format(name)
 
 
-#: `heads_first` is the order of the result in memory.
+#: `heads_first` is the order of the result in memory. An operator may have 64 arguments in all.
 ARGUMENTS = ", ".join(
     [
         "Tensor q, Tensor k, Tensor v, bool heads_first=False",
         *(_declare(name, kind) for name, kind in _KINDS.items()),
         *(
-            f"str? {x}_format=None, Tensor? {x}_scales=None, Tensor? {x}_global_scale=None"
+            f"str? {x}_format=None, Tensor? {x}_scales=None"
+            + (f", Tensor? {x}_global_scale=None" if x != "q" else "")
             for x in _QUANTIZABLE
         ),
     ]
@@ -55,8 +56,8 @@ def flatten(options: Options) -> Options:
     """The arguments for some of `foveal.attention`'s, which may include q, k and v."""
     flat: Options = {}
     for name, value in options.items():
-        # A step only saves time, and a graph cannot hold one.
-        if value is None or name == "step":
+        # A step only saves time, and a saved program would outlive it.
+        if value is None or (name == "step" and _is_being_saved()):
             continue
         if name not in _KINDS and name not in ("q", "k", "v"):
             raise TypeError(f"{name!r} is not an option of foveal.attention")
@@ -69,6 +70,10 @@ def flatten(options: Options) -> Options:
                 raise TypeError(f"{name} has the wrong type, expected ({', '.join(parts)})")
             for index, part in enumerate(parts):
                 _put(flat, part, as_tensor(value[index], options["q"]))
+        elif name == "step":
+            if not isinstance(value, Step):
+                raise TypeError("step has the wrong type, expected a foveal.Step")
+            flat[name] = value._number
         elif kind == "blocks":
             if not isinstance(value, BlockMask):
                 raise TypeError(f"{name} has the wrong type, expected a foveal.BlockMask")
@@ -86,6 +91,11 @@ def flatten(options: Options) -> Options:
     return flat
 
 
+def _is_being_saved() -> bool:
+    # Some versions of Dynamo take `is_exporting()` for true, and those before 2.7 have no flag.
+    return bool(getattr(torch.compiler, "_is_exporting_flag", False) or torch.jit.is_tracing())
+
+
 def as_tensor(value: Any, like: Any) -> Any:
     """A list becomes a tensor on the device of `like`. All else stays as it is."""
     if not isinstance(value, (list, tuple, range)):
@@ -97,7 +107,8 @@ def _put(flat: Options, name: str, value: Any) -> None:
     if isinstance(value, Quantized):
         flat[f"{name}_format"] = value.format
         flat[f"{name}_scales"] = value.scales
-        flat[f"{name}_global_scale"] = value.global_scale
+        if value.global_scale is not None:
+            flat[f"{name}_global_scale"] = value.global_scale
         value = value.data
     flat[name] = value
 

@@ -170,7 +170,7 @@ void limit_range(Transfer& rows, Device device, std::string_view target, bool ma
                     "against its range before they are written: {}",
                     target, name(device), remedy_for(format)));
   }
-  rows.checks_range = !rows.fits_scales && format != f32 && format != bf16;
+  rows.checks_range = !rows.fits_scales && format != f32 && format != bf16 && format != fp8_ds_mla;
   rows.range = range_of(format);
   if (may_underflow) rows.range.least = 0;
 }

@@ -7,6 +7,7 @@ target_sources(foveal_objects PRIVATE
   convert.cpp
   devices.cpp
   doctor_records.cpp
+  host_prefixes.cpp
   merge.cpp
   move.cpp
   planner.cpp

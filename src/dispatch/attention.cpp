@@ -3,6 +3,7 @@
 #include "core/fail.hpp"
 #include "core/operands.hpp"
 #include "core/validate.hpp"
+#include "dispatch/host_prefixes.hpp"
 #include "dispatch/planner.hpp"
 #include "dispatch/staging.hpp"
 #include "dispatch/step_plans.hpp"
@@ -61,6 +62,11 @@ void attend(const Call& call, Problem& problem, const Context& context) {
                                               : plan(problem, call.route, context);
   raise_reported_fault(*chosen.backend, problem.device);
   trace_call(problem, chosen);
+  // Sharing takes other routes and more memory, so a caller who has settled either does without.
+  if (call.route.empty() && context.workspace.empty()) {
+    if (const auto prefixes = find_host_prefixes(problem); !prefixes.empty())
+      return attend_by_prefixes(problem, prefixes, context);
+  }
   run(chosen, problem, context);
 }
 

@@ -101,7 +101,8 @@ void quantize(const Tensor& x, const Cache& out, Scaling scaling, const Context&
   }
   if (scaling == Scaling::fit) plan_fitting(source, out, p);
   const DType format = out.data.dtype;
-  const bool has_limits = scaling == Scaling::fit && !out.may_saturate && !p.fits_shared_scales;
+  const bool has_limits =
+      scaling == Scaling::fit && !out.may_saturate && !p.fits_shared_scales && format != fp8_ds_mla;
   // Faint tokens lose nothing that counts beside strong ones, and may be unwritten padding.
   const bool judges_whole = has_limits
                                 ? !judges_each_head(format)

@@ -108,6 +108,12 @@ TEST_P(Routes, ServeTreesOfDrafts) {
   check(sweep.cases);
 }
 
+/// Even a third of these keys is more than the tensor cores may sum in one go.
+TEST_P(Routes, ServeVeryLongCaches) {
+  if (!is_fast()) GTEST_SKIP() << "it is for a GPU";
+  check_all({{.keys = 100'000, .heads = 9, .d = 16, .dtype = bf16, .cache = Cache::paged}});
+}
+
 /// Each draft token has a window of its own.
 TEST_P(Routes, ServeDraftsInWindowsOverFp8) {
   check_all({{.batch = 2,

@@ -93,6 +93,15 @@ void spoil(const Rows& rows, Slot slot, int head, int width, bool is_seen, Rando
   }
 }
 
+void share_pages(const Sample& sample, int leader, int follower, int keys) {
+  const Case& c = sample.spec;
+  const Tensor& table = *sample.call.page_table;
+  const int pages = std::min({keys, c.keys_of(leader), c.keys_of(follower)}) / c.page;
+  for (int page = 0; page < pages; ++page) {
+    store(address_of(table, {follower, page}), load<int32_t>(address_of(table, {leader, page})));
+  }
+}
+
 void spoil_hidden(Sample& sample) {
   const Problem p = validate(sample.call);
   Random random(sample.spec.seed);

@@ -1,4 +1,4 @@
-// Puts NaN and infinities into samples.
+// Changes the values in samples: NaN and infinities, and pages that sequences share.
 #pragma once
 
 #include "core/problem.hpp"
@@ -12,5 +12,9 @@ void spoil(const Rows& rows, Slot slot, int head, int width, bool is_seen, Rando
 
 /// Spoils the keys, values and biases that no row sees, and a few keys that only some rows see.
 void spoil_hidden(Sample& sample);
+
+/// Gives `follower` the pages that hold the first `keys` keys of `leader`, as far as both fill
+/// them.
+void share_pages(const Sample& sample, int leader, int follower, int keys);
 
 }  // namespace foveal::verify

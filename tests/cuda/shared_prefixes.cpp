@@ -1,26 +1,16 @@
 // Sequences whose page tables begin alike: the groups that are found, and the results over them.
 #include <gmock/gmock.h>
 
+#include "conformance/spoil.hpp"
 #include "conformance/suite.hpp"
 #include "core/operands.hpp"
 #include "core/validate.hpp"
-#include "cuda/schedule/schedule.hpp"
+#include "cuda/schedule/tile_stats.hpp"
 #include "dispatch/planner.hpp"
 #include "verify/random.hpp"
 
 namespace foveal::verify {
 namespace {
-
-/// Gives `follower` the pages that hold the first `keys` keys of `leader`, as far as both fill
-/// them.
-void share(const Sample& sample, int leader, int follower, int keys) {
-  const Case& c = sample.spec;
-  for (int page = 0; page < std::min({keys, c.keys_of(leader), c.keys_of(follower)}) / c.page;
-       ++page) {
-    std::memcpy(address_of(*sample.call.page_table, {follower, page}),
-                address_of(*sample.call.page_table, {leader, page}), sizeof(int32_t));
-  }
-}
 
 /// A step with its memory.
 struct OwnStep {
@@ -37,11 +27,14 @@ struct OwnStep {
 
 class CudaPrefixes : public Routes {
  protected:
-  /// The route's first tile with a balanced schedule, which the cost model keeps for large batches.
+  /// Runs a variant that follows the lengths, which the cost model keeps for large batches.
   static Results run_balanced(const Sample& sample, const Placement& placed,
                               const Context& context) {
     const Problem p = validate(placed(sample.call));
-    const Variant variant{route().variants(p, context).front().tile, 0};
+    const std::vector<Variant> variants = route().variants(p, context);
+    const auto balanced = std::ranges::find(variants, 0, &Variant::splits);
+    if (balanced == variants.end()) throw std::logic_error("no variant follows the lengths");
+    const Variant variant = *balanced;
     const Buffer workspace =
         allocate(backend(), route().workspace_bytes(p, variant, context), device(), context);
     route().launch(p, variant, workspace.get(), context);
@@ -61,7 +54,8 @@ class CudaPrefixes : public Routes {
       for (int follower = round == 0 ? 3 : 0; follower < c.batch; ++follower) {
         if (random.between(0, 9) >= (round == 0 ? 9 : 3)) continue;
         const int leader = random.between(0, round == 0 ? 2 : c.batch - 1);
-        if (leader != follower) share(sample, leader, follower, random.between(c.keys / 2, c.keys));
+        if (leader != follower)
+          share_pages(sample, leader, follower, random.between(c.keys / 2, c.keys));
       }
       placed.refresh(*sample.call.page_table);
       expect_right(sample, run_balanced(sample, placed, own.context));
@@ -77,11 +71,11 @@ TEST_P(CudaPrefixes, GroupsAreFoundInAnyOrderAndAtTheirBestDepth) {
                        .k_lengths = {2100, 2100, 2100, 2100, 2100, 2100, 700, 2100, 100}});
   ASSERT_TRUE(accepts(sample));
   // All but sequence 5 have a short system prompt, and two conversations go on from it.
-  for (const int follower : {1, 2, 3, 4, 6, 7, 8}) share(sample, 0, follower, 512);
-  share(sample, 0, 2, 1900);
-  share(sample, 0, 7, 1300);
-  share(sample, 1, 3, 1100);
-  share(sample, 1, 4, 1100);
+  for (const int follower : {1, 2, 3, 4, 6, 7, 8}) share_pages(sample, 0, follower, 512);
+  share_pages(sample, 0, 2, 1900);
+  share_pages(sample, 0, 7, 1300);
+  share_pages(sample, 1, 3, 1100);
+  share_pages(sample, 1, 4, 1100);
   const Placement placed(sample.memory, device());
   const Problem p = validate(placed(sample.call));
   const cuda::TileShape shape{
@@ -126,7 +120,32 @@ TEST_P(CudaPrefixes, GiveEachSequencesOwnResultEvenUnderAStaleStep) {
     }
     c.max_q = c.packed_q;
     check_sharing(c);
+    if (seed % 2 == 0) continue;
+    c.k_dtype = c.v_dtype = DType::fp8;
+    c.scales = seed % 3 == 0 ? Scales::token : Scales::head;
+    check_sharing(c);
   }
+}
+
+TEST_P(CudaPrefixes, ManySharersMakeSeveralGroups) {
+  const Sample sample({.batch = 8, .keys = 600, .heads = 4, .cache = Cache::paged});
+  ASSERT_TRUE(accepts(sample));
+  for (const int follower : {1, 3, 4, 5, 6, 7}) share_pages(sample, 0, follower, 600);
+  const Placement placed(sample.memory, device());
+  const OwnStep own(backend(), device(), 8);
+  cuda::Schedule schedule;
+  schedule.tiling.slab_queries = schedule.prefixes.most_members = 3;
+  schedule.tiling.block_keys = Divisor(32);
+  ASSERT_TRUE(find_prefixes_once(validate(placed(sample.call)), schedule, own.context));
+
+  std::vector<cuda::Membership> found(8);
+  backend().copy(found.data(), schedule.prefixes.memberships, std::span(found).size_bytes(),
+                 device(), own.context);
+  using testing::FieldsAre;
+  const auto alone = FieldsAre(0, 0, 0);
+  EXPECT_THAT(found, testing::ElementsAre(FieldsAre(576, 0, 0), FieldsAre(576, 0, 1), alone,
+                                          FieldsAre(576, 0, 2), FieldsAre(576, 1, 0),
+                                          FieldsAre(576, 1, 1), FieldsAre(576, 1, 2), alone));
 }
 
 TEST_P(CudaPrefixes, MayBeLongerThanOneSum) {
@@ -145,7 +164,7 @@ TEST_P(CudaPrefixes, MembersMayShrinkGrowOrLoseTheirToken) {
                        .cache = Cache::paged,
                        .causal = true});
   ASSERT_TRUE(accepts(sample));
-  for (int follower = 1; follower < 6; ++follower) share(sample, 0, follower, 1024);
+  for (int follower = 1; follower < 6; ++follower) share_pages(sample, 0, follower, 1024);
   const Placement placed(sample.memory, device());
   const OwnStep own(backend(), device(), 6);
   expect_right(sample, run_balanced(sample, placed, own.context));
@@ -160,7 +179,9 @@ TEST_P(CudaPrefixes, MembersMayShrinkGrowOrLoseTheirToken) {
 
 std::vector<Target> sharing_routes() {
   std::vector<Target> targets = every_route();
-  std::erase_if(targets, [](const Target& t) { return t.route->name != "cuda.sm90.decode"; });
+  std::erase_if(targets, [](const Target& t) {
+    return t.route->name != "cuda.sm90.decode" && t.route->name != "cuda.sm90.stream";
+  });
   return targets;
 }
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import foveal
+import foveal.torch
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
@@ -118,3 +119,59 @@ def test_a_tree_of_another_shape_is_refused(shape):
     q, k = np.zeros((2, 3, 1, 8), np.float32), np.zeros((2, 9, 1, 8), np.float32)
     with pytest.raises(ValueError, match=r"tree_mask has shape .* sq, sq\]|expected \[sq, sq\]"):
         foveal.attention(q, k, k, tree_mask=np.ones(shape, bool))
+
+
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
+@pytest.mark.parametrize("format", [None, "fp8"])
+@pytest.mark.parametrize("batch", [6, 96])
+def test_a_replayed_graph_follows_other_prefixes(format, batch):
+    torch.manual_seed(0)
+    pages, page = 160, 16
+    k, v = torch.randn(2, batch * pages, page, 4, 128, dtype=torch.bfloat16, device="cuda")
+    if format:
+        k, v = foveal.quantize(k, format), foveal.quantize(v, format)
+    q = torch.randn(batch, 16, 128, dtype=torch.bfloat16, device="cuda")
+    own = torch.arange(batch * pages, dtype=torch.int32, device="cuda").view(batch, pages)
+    table, lengths = own.clone(), torch.full_like(own[:, 0], pages * page)
+    offsets = torch.arange(batch + 1, dtype=torch.int32, device="cuda")
+    options = {"page_table": table, "kv_lengths": lengths, "q_offsets": offsets, "max_q": 1}
+    step, graph = foveal.Step(), torch.cuda.CUDAGraph()
+    foveal.attention(q, k, v, **options, step=step)
+    with torch.cuda.graph(graph):
+        outs = [foveal.attention(q, k, v, **options, step=step) for layer in range(3)]
+
+    for groups, shared, requests in [(1, 128, batch), (3, 70, batch - 1), (1, 0, 2), (2, 150, 5)]:
+        table.copy_(own)
+        table[:, :shared] = own[torch.arange(batch) % groups, :shared]
+        lengths.random_(shared * page, pages * page + 1)
+        offsets.copy_(torch.arange(batch + 1).clamp(max=requests))
+        graph.replay()
+        expected = foveal.attention(q, k, v, **options).double()
+        for out in outs:
+            assert not out[requests:].any()
+            for row in range(requests):
+                assert_close(out[row], expected[row])
+
+
+def test_a_compiled_call_gets_its_step(device, monkeypatch):
+    q, k = torch.randn(3, 1, 2, 64).half(), torch.randn(3, 900, 1, 64).half()
+    lengths = int32([900, 1, 400])
+    expected = foveal.attention(q, k, k, kv_lengths=lengths).double()
+    seen, attention = set(), foveal.attention
+
+    def spy(*operands, **options):
+        seen.add(options.get("step"))
+        return attention(*operands, **options)
+
+    def layer(q, k, lengths, step):
+        return foveal.torch.attention(q, k, k, kv_lengths=lengths, step=step)
+
+    monkeypatch.setattr(foveal, "attention", spy)
+    backend = "cudagraphs" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(layer, fullgraph=True, backend=backend)
+    for step in foveal.Step(), foveal.Step():
+        seen.clear()
+        for _ in range(3):
+            step.reset()
+            assert_close(compiled(q, k, lengths, step).clone(), expected)
+        assert seen == {step}

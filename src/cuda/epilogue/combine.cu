@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/epilogue/epilogue.cuh"
+#include "cuda/epilogue/partial.cuh"
 #include "cuda/ptx/encoders.cuh"
 #include "cuda/runtime/runtime.hpp"
 
@@ -65,11 +66,6 @@ FOVEAL_DEVICE void write_quantized(const Rows& out, Slot slot, Piece piece,
   store(out.scale_at(slot, piece.head, piece.channel / Block::kChannels), block.scale);
 }
 
-template <class T>
-FOVEAL_DEVICE uint2 pack_four(float4 x) {
-  return {pack<T>(x.x, x.y), pack<T>(x.z, x.w)};
-}
-
 /// Where a piece goes, if one store of 16-bit numbers can write it.
 FOVEAL_DEVICE std::byte* packed_place(const Problem& p, Slot slot, Piece piece) {
   std::byte* to = p.out.row(slot, piece.head) + piece.channel * 2;
@@ -96,24 +92,6 @@ FOVEAL_DEVICE void write(const Problem& p, Slot slot, Piece piece, float4 output
     if (channel < p.dv) store_number(row + channel * p.out.channel_stride, p.out.dtype, values[i]);
   }
 }
-
-/// A piece of a result over some keys. It starts empty, and joining an empty one changes no bit.
-struct Partial {
-  RowStats stats;
-  float4 sum{};
-
-  FOVEAL_DEVICE void join(const Partial& later) {
-    const Join join(stats, later.stats);
-    stats = join.stats;
-    sum = {join(sum.x, later.sum.x), join(sum.y, later.sum.y), join(sum.z, later.sum.z),
-           join(sum.w, later.sum.w)};
-  }
-
-  FOVEAL_DEVICE Partial of_lane(uint32_t lanes, int distance) const {
-    const auto get = [&](float x) { return __shfl_xor_sync(lanes, x, distance); };
-    return {{get(stats.max), get(stats.sum)}, {get(sum.x), get(sum.y), get(sum.z), get(sum.w)}};
-  }
-};
 
 /// A lane's share of the parts of one piece.
 class Parts {
@@ -159,7 +137,7 @@ FOVEAL_DEVICE Parts prefix_parts(const Arguments& args, const Sequence& s, const
   const Membership membership = prefixes.memberships[s.index];
   const Allotment group = allotment_of(p, args.schedule, p.batch + membership.group);
   await_previous_kernel();
-  if (prefixes.has_left[s.index]) {
+  if (prefixes.has_left != nullptr && prefixes.has_left[s.index]) {
     return {args, own.first_partial + own.splits * p.heads + piece.head, p.heads, 1, piece.channel};
   }
   return {args, group.first_partial + membership.place * p.heads + piece.head,

@@ -65,9 +65,7 @@ class CostModel {
 
  private:
   [[nodiscard]] double in_all(double working, int splits) const {
-    // The sum of fourth powers is the larger of the two, and still prefers slack in the smaller.
-    const auto fourth = [](double x) { return x * x * (x * x); };
-    const double bound = std::sqrt(std::sqrt(fourth(working) + fourth(streaming_)));
+    const double bound = soft_max(working, streaming_);
     return kLaunchSeconds + bound + (splits > 1 ? kCombineSeconds + splits * per_split_ : 0);
   }
 
@@ -135,6 +133,11 @@ Estimate best_split(const Problem& p, const TileShape& shape) {
 }
 
 }  // namespace
+
+double soft_max(double one, double other) {
+  const auto fourth = [](double x) { return x * x * (x * x); };
+  return std::sqrt(std::sqrt(fourth(one) + fourth(other)));
+}
 
 Estimate estimate(const Problem& p, const TileShape& shape) {
   Estimate best = best_split(p, shape);

@@ -7,12 +7,13 @@
 //     shares     |  group 0  |   group 1    |    group 2   |    group 3   |
 #pragma once
 
-#include "cuda/ptx/ptx.cuh"
-#include "cuda/schedule/schedule.hpp"
+#include "cuda/schedule/tiles.cuh"
 
 namespace foveal::cuda {
 
-/// One group's way through its share. All lanes of a warp call it together.
+/// One group's way through its share. All lanes of a warp call it together. With
+/// `MayShare`, the schedule's `SharedPrefixes` follow the batch as further sequences.
+template <bool MayShare = false>
 class EvenSplit {
  public:
   /// The part of a sequence that lies in the share.
@@ -20,15 +21,20 @@ class EvenSplit {
     KeyRange keys;
     int part;
     Allotment allotment;
+    /// The number of the sequence, or from the batch on of a shared prefix.
+    int entry;
+    bool is_member;
   };
 
   /// Each lane adds up a run of sequences, and the walk starts with the run that holds the share.
   FOVEAL_DEVICE void start(const Problem& p, const Schedule& schedule, int group) {
-    const int run = ceil_div(p.batch, kWarpSize);
+    if constexpr (MayShare) entries_ = entry_count(p, schedule);
+    const int run = ceil_div(entries(p), kWarpSize);
     int own = 0;
 #pragma unroll 1
-    for (int index = lane_index() * run; index < min((lane_index() + 1) * run, p.batch); ++index) {
-      own += Span(p, schedule, sequence_of(p, index)).weight;
+    for (int index = lane_index() * run; index < min((lane_index() + 1) * run, entries(p));
+         ++index) {
+      own += Span(p, schedule, index).weight;
     }
     int end = own;
     FOVEAL_UNROLL
@@ -47,9 +53,11 @@ class EvenSplit {
 
   /// Moves on to the next sequence that reaches into the share, if there is one.
   FOVEAL_DEVICE bool next(const Problem& p, const Schedule& schedule, Sequence& s, Piece& piece) {
-    while (index_ < p.batch && position_ < begin_ + share_) {
-      s = sequence_of(p, index_++);
-      const Span span(p, schedule, s);
+    while (index_ < entries(p) && position_ < begin_ + share_) {
+      piece.entry = index_++;
+      const Span span(p, schedule, piece.entry);
+      s = span.sequence;
+      piece.is_member = span.shared_keys > 0;
       const int first = position_;
       position_ += span.weight;
       if (s.queries == 0 || first + span.units <= begin_) continue;
@@ -63,8 +71,11 @@ class EvenSplit {
       piece.keys = {max(span.keys.lo, key_at(begin_)), min(span.keys.hi, key_at(begin_ + share_))};
       piece.part = group_at(begin_) - first_group;
       // Group and sequence both only rise, so their sum numbers the pieces.
-      piece.allotment = {planned_queries(p), group_at(first + span.units - 1) - first_group + 1,
-                         int64_t{first_group + s.index} * planned_queries(p) * p.heads};
+      const int room =
+          MayShare && schedule.prefixes ? schedule.prefixes.most_members : planned_queries(p);
+      piece.allotment = {MayShare && piece.entry >= p.batch ? s.queries : planned_queries(p),
+                         group_at(first + span.units - 1) - first_group + 1,
+                         int64_t{first_group + piece.entry} * room * p.heads};
       return true;
     }
     return false;
@@ -74,19 +85,32 @@ class EvenSplit {
   /// A sequence's keys in units, of which even one without keys has one. Its weight also counts
   /// what a tile costs beside its keys.
   struct Span {
+    Sequence sequence;
+    int shared_keys = 0;
     KeyRange keys;
     int first_key;
     int units;
     int weight;
 
-    FOVEAL_DEVICE Span(const Problem& p, const Schedule& schedule, const Sequence& s)
-        : keys(Tiling::window(p, s)), first_key(schedule.tiling.first_block_key(keys)) {
+    FOVEAL_DEVICE Span(const Problem& p, const Schedule& schedule, int entry) {
+      const SharedPrefixes& prefixes = schedule.prefixes;
+      if (MayShare && entry >= p.batch) {
+        sequence = sequence_of(prefixes, prefixes.groups[entry - p.batch]);
+      } else {
+        if (MayShare && prefixes) shared_keys = prefixes.memberships[entry].keys;
+        sequence = sequence_of(p, entry);
+      }
+      keys = from(shared_keys, Tiling::window(p, sequence));
+      first_key = schedule.tiling.first_block_key(keys);
       const EvenShares& shares = schedule.even_shares;
       units = keys.empty() ? 1 : shares.unit_keys.quotient(keys.hi - first_key - 1) + 1;
-      weight = s.queries == 0 ? 0 : units + shares.tile_units;
+      weight = sequence.queries == 0 ? 0 : units + shares.tile_units;
     }
   };
 
+  FOVEAL_DEVICE int entries(const Problem& p) const { return MayShare ? entries_ : p.batch; }
+
+  int entries_ = 0;
   // In units, along the line of all sequences.
   int share_ = 1;
   int begin_ = 0;

@@ -12,6 +12,13 @@
 namespace foveal::cuda {
 namespace {
 
+void lay_out_prefixes(const Problem& p, Schedule& schedule, Arena& arena) {
+  schedule.prefixes.group_count = arena.take<int>(1);
+  schedule.prefixes.groups = arena.take<PrefixGroup>(SharedPrefixes::most_groups(p));
+  schedule.prefixes.members = arena.take<int>(p.batch);
+  schedule.prefixes.memberships = arena.take<Membership>(p.batch);
+}
+
 /// The part of a schedule that `balance` writes.
 void lay_out_plan(const Problem& p, Schedule& schedule, Arena& arena, bool shares_prefixes) {
   schedule.counter = arena.take<uint32_t>(1);
@@ -20,11 +27,7 @@ void lay_out_plan(const Problem& p, Schedule& schedule, Arena& arena, bool share
   schedule.metadata = {arena.take<Metadata::Totals>(1),
                        arena.take<Metadata::Entry>(p.batch + groups),
                        arena.take<Allotment>(p.batch + groups)};
-  if (!shares_prefixes) return;
-  schedule.prefixes.group_count = arena.take<int>(1);
-  schedule.prefixes.groups = arena.take<PrefixGroup>(groups);
-  schedule.prefixes.members = arena.take<int>(p.batch);
-  schedule.prefixes.memberships = arena.take<Membership>(p.batch);
+  if (shares_prefixes) lay_out_prefixes(p, schedule, arena);
 }
 
 BlockLists lay_out_block_lists(const Problem& p, const Tiling& tiling, Arena& arena) {
@@ -115,12 +118,6 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, bool has_
   return schedule;
 }
 
-/// Keys past a sequence's end, and those that a query does not list, arrive as zeros.
-bool loads_hidden_keys(const Problem& p) {
-  const bool has_window = p.before != kUnbounded || p.after != kUnbounded;
-  return !p.lists_keys() && (has_window || p.key_ranges || p.mask || p.tree_mask || p.bias);
-}
-
 Step::State::Kind kind_of(const Problem& p, const Schedule& schedule, const Context& context) {
   const auto address = [](const void* pointer) { return reinterpret_cast<int64_t>(pointer); };
   const Tiling& tiling = schedule.tiling;
@@ -132,31 +129,55 @@ Step::State::Kind kind_of(const Problem& p, const Schedule& schedule, const Cont
   kind.insert(kind.end(), {tiling.slabs, tiling.slab_queries, tiling.slab_heads.value(),
                            tiling.block_keys.value(), tiling.key_alignment.value()});
   kind.insert(kind.end(), {schedule.workers, schedule.streaming_jobs, schedule.splits,
-                           schedule.partials.capacity, bool{schedule.prefixes}});
+                           schedule.partials.capacity, bool{schedule.prefixes},
+                           schedule.prefixes.most_members});
   for (const View<1>& array : {p.q_offsets, p.kv_offsets, p.kv_lengths, p.q_starts}) {
     kind.insert(kind.end(), {address(array.data), array.strides[0]});
   }
   return kind;
 }
 
-/// Moves the plan into the step's memory, and makes it unless an earlier call has.
-void balance_once(const Problem& p, Schedule& schedule, Step::State& step, const Context& context) {
+enum class InStep { no_room, is_new, is_known };
+
+/// Moves the arrays that `lay_out(schedule, arena)` places into the step's memory.
+template <class LayOut>
+InStep move_to_step(const Problem& p, Schedule& schedule, const Context& context, LayOut lay_out) {
+  Step::State& step = context.step->state();
   const Step::State::Kind kind = kind_of(p, schedule, context);
-  const bool shares_prefixes{schedule.prefixes};
-  if (const auto known = step.schedules.find(kind); known != step.schedules.end()) {
-    Arena arena(known->second);
-    return lay_out_plan(p, schedule, arena, shares_prefixes);
+  auto known = step.schedules.find(kind);
+  const bool is_new = known == step.schedules.end();
+  if (is_new) {
+    Schedule sized = schedule;
+    Arena measure;
+    lay_out(sized, measure);
+    std::byte* memory = step.take(measure.used(), capture_id(context) >= 0);
+    if (memory == nullptr) return InStep::no_room;
+    known = step.schedules.emplace(kind, memory).first;
   }
-  Schedule sized = schedule;
-  Arena measure;
-  lay_out_plan(p, sized, measure, shares_prefixes);
-  std::byte* memory = step.take(measure.used(), capture_id(context) >= 0);
-  if (memory == nullptr) return balance(p, schedule, context);
-  Arena arena(memory);
-  lay_out_plan(p, schedule, arena, shares_prefixes);
-  schedule.metadata.is_reused = true;
-  balance(p, schedule, context);
-  step.schedules.emplace(kind, memory);
+  Arena arena(known->second);
+  lay_out(schedule, arena);
+  return is_new ? InStep::is_new : InStep::is_known;
+}
+
+/// No later call may count on arrays whose kernel could not be queued.
+template <class Queue>
+void queue_for_step(const Context& context, Queue queue) {
+  try {
+    queue();
+  } catch (...) {
+    context.step->state().schedules.clear();
+    throw;
+  }
+}
+
+void balance_once(const Problem& p, Schedule& schedule, const Context& context) {
+  const bool shares_prefixes{schedule.prefixes};
+  const InStep found = move_to_step(p, schedule, context, [&](Schedule& moved, Arena& arena) {
+    lay_out_plan(p, moved, arena, shares_prefixes);
+  });
+  if (found == InStep::is_known) return;
+  schedule.metadata.is_reused = found == InStep::is_new;
+  queue_for_step(context, [&] { balance(p, schedule, context); });
 }
 
 }  // namespace
@@ -164,6 +185,12 @@ void balance_once(const Problem& p, Schedule& schedule, Step::State& step, const
 bool shares_values(const Problem& p) {
   return p.v.data == p.k.data && p.dv <= p.d && p.v.outer_stride == p.k.outer_stride &&
          p.v.token_stride == p.k.token_stride && p.v.head_stride == p.k.head_stride;
+}
+
+/// Keys past a sequence's end, and those that a query does not list, arrive as zeros.
+bool loads_hidden_keys(const Problem& p) {
+  const bool has_window = p.before != kUnbounded || p.after != kUnbounded;
+  return !p.lists_keys() && (has_window || p.key_ranges || p.mask || p.tree_mask || p.bias);
 }
 
 Refusal too_many_rows(const Problem& p) {
@@ -178,6 +205,15 @@ size_t schedule_bytes(const Problem& p, const TileShape& shape, int splits) {
   return arena.used();
 }
 
+bool find_prefixes_once(const Problem& p, Schedule& schedule, const Context& context) {
+  const InStep found = move_to_step(p, schedule, context, [&](Schedule& moved, Arena& arena) {
+    lay_out_prefixes(p, moved, arena);
+  });
+  if (found == InStep::is_new)
+    queue_for_step(context, [&] { find_prefixes(p, schedule, context); });
+  return found == InStep::is_new;
+}
+
 Schedule begin_schedule(const Problem& p, const TileShape& shape, int splits, std::byte* workspace,
                         const Context& context) {
   Arena arena(workspace);
@@ -189,7 +225,7 @@ Schedule begin_schedule(const Problem& p, const TileShape& shape, int splits, st
   if (context.step == nullptr) {
     balance(p, schedule, context);
   } else {
-    balance_once(p, schedule, context.step->state(), context);
+    balance_once(p, schedule, context);
   }
   return schedule;
 }

@@ -83,12 +83,19 @@ __global__ void __launch_bounds__(kMostSharingSequences)
   }
   __syncthreads();
 
-  const auto is_fellow = [&](int other) { return leaders[other] == leader; };
-  const int members = leader < 0 ? 0 : count(p.batch, is_fellow);
-  const int prefix = members < 2 ? 0 : keys[leader] - tiling.block_keys.remainder(keys[leader]);
-  const bool is_member = prefix >= kLeastPrefixKeys;
+  const int sharers =
+      leader < 0 ? 0 : count(p.batch, [&](int other) { return leaders[other] == leader; });
+  const int prefix = sharers < 2 ? 0 : keys[leader] - tiling.block_keys.remainder(keys[leader]);
+  // Each run of `most_members` sharers is a group, which its first leads.
+  const int earlier =
+      leader < 0 ? 0 : count(own, [&](int other) { return leaders[other] == leader; });
+  const int place = earlier % prefixes.most_members;
+  const int members = min(sharers - (earlier - place), prefixes.most_members);
+  const bool is_member = prefix >= kLeastPrefixKeys && members > 1;
+  int first = own;
+  for (int left = is_member ? place : 0; left > 0;) left -= leaders[--first] == leader ? 1 : 0;
   __syncthreads();
-  if (!is_member) leaders[own] = -1;
+  leaders[own] = leader = is_member ? first : -1;
   const int groups = __syncthreads_count(is_member && leader == own);
   if (own == 0) *prefixes.group_count = groups;
   if (!is_member) {
@@ -99,7 +106,6 @@ __global__ void __launch_bounds__(kMostSharingSequences)
   const int group = count(leader, [&](int other) { return leaders[other] == other; });
   const int first_member =
       count(p.batch, [&](int other) { return leaders[other] >= 0 && leaders[other] < leader; });
-  const int place = count(own, is_fellow);
   prefixes.memberships[own] = {prefix, group, place};
   prefixes.members[first_member + place] = own;
   if (own == leader) prefixes.groups[group] = {first_member, members, prefix};

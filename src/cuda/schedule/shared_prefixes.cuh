@@ -44,4 +44,22 @@ FOVEAL_DEVICE bool still_shares(const Problem& p, const SharedPrefixes& prefixes
          common_keys(p, s.index, leader, membership.keys) == membership.keys;
 }
 
+/// Whether all of a group's members, at most 32, still have some of its keys. A warp calls it.
+FOVEAL_DEVICE bool is_intact(const Problem& p, const SharedPrefixes& prefixes,
+                             const PrefixGroup& group, KeyRange keys) {
+  const int own = prefixes.members[group.first_member + min(lane_index(), group.members - 1)];
+  const int leader = uniform(own);
+  bool holds = shareable_keys(p, sequence_of(p, own)) >= keys.hi;
+  const int first_page = keys.lo / p.k.token_count + lane_index();
+  const int last_page = (keys.hi - 1) / p.k.token_count;
+#pragma unroll 1
+  for (int place = 1; place < group.members; ++place) {
+    const int other = __shfl_sync(kWholeWarp, own, place);
+#pragma unroll 4
+    for (int page = first_page; page <= last_page; page += kWarpSize)
+      holds &= p.page_table.integer(other, page) == p.page_table.integer(leader, page);
+  }
+  return __all_sync(kWholeWarp, holds);
+}
+
 }  // namespace foveal::cuda

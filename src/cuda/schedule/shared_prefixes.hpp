@@ -41,7 +41,10 @@ struct SharedPrefixes {
   Membership* memberships = nullptr;  ///< By sequence.
   /// The arrays above belong to a `Step`, and may be older than the page table. So each call checks
   /// the members, and notes here, by sequence, which no longer have their group's prefix.
+  /// Null where the attention kernel makes up for them within the group's own parts.
   bool* has_left = nullptr;
+  /// More sequences with one prefix make several groups.
+  int most_members = kMostSharingSequences;
 
   FOVEAL_SHARED explicit operator bool() const { return memberships != nullptr; }
 

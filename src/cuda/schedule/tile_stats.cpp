@@ -10,9 +10,6 @@ namespace {
 /// Under `batch_invariant` longer chunks cost a prompt less, but leave a long decode too few
 /// splits.
 constexpr int kInvariantChunkKeys = 2048;
-/// Tensor cores round their sums toward zero. Over more keys than this, values of one sign would
-/// lose more to that than f16's own rounding.
-constexpr int kLongestSumKeys = 32768;
 /// GQA packing may cost one further slab in so many. Packed queries may all be single tokens,
 /// whatever their capacity, and then packing is worth more.
 constexpr int kSlabsPerWasted = 50;
@@ -94,12 +91,16 @@ bool can_split_evenly(const Problem& p, const TileShape& shape) {
          can_split_statically(p, shape);
 }
 
-bool can_share_prefixes(const Problem& p, const TileShape& shape) {
+bool may_have_prefixes(const Problem& p) {
   const bool sees_whole_prefix = p.before == kUnbounded && !p.key_ranges;
+  return p.page_table && sees_whole_prefix && !p.batch_invariant && planned_queries(p) == 1 &&
+         p.batch > 1 && p.batch <= kMostSharingSequences;
+}
+
+bool can_share_prefixes(const Problem& p, const TileShape& shape) {
   // A worker checks a warp's worth of sequences at most.
-  return shape.can_share_prefixes && p.page_table && sees_whole_prefix && !p.batch_invariant &&
-         planned_queries(p) == 1 && 2 * p.group() <= shape.slab_rows && p.batch > 1 &&
-         p.batch <= std::min(kMostSharingSequences, 32 * shape.workers);
+  return shape.can_share_prefixes && may_have_prefixes(p) && 2 * p.group() <= shape.slab_rows &&
+         p.batch <= 32 * shape.workers;
 }
 
 int static_split_workers(const Problem& p, const TileShape& shape, int splits) {

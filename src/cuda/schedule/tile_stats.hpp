@@ -5,7 +5,17 @@
 
 namespace foveal::cuda {
 
+/// Tensor cores round their sums toward zero. Over more keys than this, values of one sign would
+/// lose more to that than f16's own rounding.
+inline constexpr int kLongestSumKeys = 32768;
+
+/// The larger of two times, which still prefers slack in the smaller.
+double soft_max(double one, double other);
+
 int64_t bytes_per_key(const Problem& p);
+
+/// For `Schedule::loads_hidden_keys`.
+bool loads_hidden_keys(const Problem& p);
 
 /// What the host can guess of a sequence.
 Sequence typical_sequence(const Problem& p);
@@ -21,8 +31,15 @@ bool can_split_statically(const Problem& p, const TileShape& shape);
 /// Whether `Variant::splits` of zero is an `EvenSplit`, and not metadata from `balance`.
 bool can_split_evenly(const Problem& p, const TileShape& shape);
 
+/// Whether it is a paged batch of single tokens that see their keys from the first on.
+bool may_have_prefixes(const Problem& p);
+
 /// Whether a balanced schedule in a `Step` looks for `SharedPrefixes`.
 bool can_share_prefixes(const Problem& p, const TileShape& shape);
+
+/// Gives a schedule without metadata the prefixes of the context's step, if that has room. Returns
+/// whether this call has queued their search.
+bool find_prefixes_once(const Problem& p, Schedule& schedule, const Context& context);
 
 /// The workers of a static split: a multiple of a sequence's jobs, so that each round shares out
 /// whole sequences.

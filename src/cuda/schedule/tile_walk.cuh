@@ -1,9 +1,8 @@
 // The persistent grid's loop: from a job's number to its tiles.
 #pragma once
 
-#include <utility>
-
 #include "cuda/schedule/even_split.cuh"
+#include "cuda/schedule/leavers.cuh"
 #include "cuda/schedule/tiles.cuh"
 
 namespace foveal::cuda {
@@ -56,17 +55,7 @@ class TileWalk {
   /// Checks this worker's share of the members against the page table, once. It takes microseconds,
   /// so call it while a tile runs.
   FOVEAL_DEVICE void check_members() {
-    if (std::exchange(has_checked_, true) || entries_ == p_.batch) return;
-    const SharedPrefixes& prefixes = schedule_.prefixes;
-    for (int n = 0, index = worker_; index < p_.batch; ++n, index += schedule_.workers) {
-      const Membership membership = prefixes.memberships[index];
-      const Sequence s = sequence_of(p_, index);
-      const bool takes_part =
-          membership.keys > 0 && s.queries == 1 && allotment_of(p_, schedule_, index).queries == 1;
-      const bool has_left = takes_part && !still_shares(p_, prefixes, s, membership);
-      if (lane_index() == 0) prefixes.has_left[index] = has_left;
-      if (has_left) leavers_ |= 1U << n;
-    }
+    if (entries_ > p_.batch) leavers_.check(p_, schedule_, worker_);
   }
 
  private:
@@ -86,21 +75,16 @@ class TileWalk {
     return splits_evenly() ? open_piece(tile) : open_next_job(tile);
   }
 
-  /// A sequence that has left its group needs those keys from its own pages. The worker that found
-  /// it out does that last, a key head a lap, into the part after the sequence's splits.
+  /// A leaver's prefix goes into the part after its splits.
   FOVEAL_DEVICE bool open_prefix_of_leaver(Tile& tile) {
     check_members();
-    if (leavers_ == 0) return false;
-    const int index = worker_ + (__ffs(static_cast<int>(leavers_)) - 1) * schedule_.workers;
-    const Allotment allotment = allotment_of(p_, schedule_, index);
-    tile.sequence = sequence_of(p_, index);
-    tile.first_member = -1;
-    open_rows(tile, lap_, 0);
+    Leavers::Head head;
+    if (!leavers_.next(schedule_, worker_, head)) return false;
+    const Allotment allotment = allotment_of(p_, schedule_, head.sequence);
+    const int shared_keys = open_sequence(tile, head.sequence);
+    open_rows(tile, head.kv_head, 0);
     tile.first_partial = first_partial_of(tile, allotment, allotment.splits);
-    remaining_ = {
-        0, min(shareable_keys(p_, tile.sequence), schedule_.prefixes.memberships[index].keys)};
-    lap_ = schedule_.tiling.kv_heads.remainder(lap_ + 1);
-    if (lap_ == 0) leavers_ &= leavers_ - 1;
+    remaining_ = {0, min(shareable_keys(p_, tile.sequence), shared_keys)};
     return true;
   }
 
@@ -131,7 +115,7 @@ class TileWalk {
   /// A sequence that has outgrown its allotment goes whole to its first group, a row tile a lap.
   FOVEAL_DEVICE bool open_piece(Tile& tile) {
     ticket_ = 0;
-    EvenSplit::Piece piece{};
+    EvenSplit<>::Piece piece{};
     while (lap_ == 0) {
       if (!even_.next(p_, schedule_, tile.sequence, piece)) return false;
       if (piece.part == 0 && lane_index() == 0)
@@ -283,11 +267,7 @@ class TileWalk {
     const Tiling& tiling = schedule_.tiling;
     tile.worker = worker_;
     tile.is_only_reader = row_tile == 0 && !has_rows(tile, 1) && !p_.indices;
-    const auto saturated = [&](int64_t offset) {
-      return static_cast<int>(
-          clamp<int64_t>(tile.sequence.q_start + offset, -kMaxCount, kMaxCount));
-    };
-    tile.window = {saturated(-p_.before), saturated(p_.after + 1)};
+    tile.window = first_window(p_, tile.sequence);
     tile.kv_head = kv_head;
     tile.first_slab = row_tile * tiling.slabs;
     tile.slabs = 1;
@@ -323,11 +303,9 @@ class TileWalk {
   int lap_ = 0;
   /// The job's keys that no tile has covered yet.
   KeyRange remaining_;
-  EvenSplit even_;
+  EvenSplit<> even_;
   int entries_ = 0;
-  bool has_checked_ = false;
-  /// Bit n is set if the nth sequence that this worker checked has left its group.
-  uint32_t leavers_ = 0;
+  Leavers leavers_;
 };
 
 }  // namespace foveal::cuda

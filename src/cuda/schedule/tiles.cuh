@@ -46,6 +46,14 @@ struct alignas(16) Tile {
   FOVEAL_DEVICE bool is_partial() const { return pauses | (first_partial >= 0); }
 };
 
+/// `Tile::window`.
+FOVEAL_DEVICE KeyRange first_window(const Problem& p, const Sequence& s) {
+  const auto saturated = [&](int64_t offset) {
+    return static_cast<int>(clamp<int64_t>(s.q_start + offset, -kMaxCount, kMaxCount));
+  };
+  return {saturated(-p.before), saturated(p.after + 1)};
+}
+
 /// The rows of a block that hold real values. The others may hold NaN that nobody wrote, as past
 /// the sequence's end or in padding, and kernels that load whole blocks zero them.
 FOVEAL_DEVICE KeyRange written_rows(const Problem& p, const Tile& tile, int first_key) {
@@ -85,7 +93,8 @@ FOVEAL_DEVICE KeyRange visible_keys(const Problem& p, const Tile& tile, const Ro
 }
 
 /// Where one of a tile's queries lies in q. Those of a group are its members' tokens.
-FOVEAL_DEVICE Slot query_slot(const Problem& p, const Schedule& schedule, const Tile& tile,
+template <class AnyTile>
+FOVEAL_DEVICE Slot query_slot(const Problem& p, const Schedule& schedule, const AnyTile& tile,
                               int query) {
   if (!schedule.prefixes || tile.first_member < 0) return query_slot(p, tile.sequence, query);
   const Slot slot =

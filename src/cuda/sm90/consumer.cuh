@@ -24,7 +24,8 @@ template <class C>
 class Consumer {
  public:
   FOVEAL_DEVICE Consumer(const TmaArguments& args, Storage<C>& shared, int warp)
-      : p_(args.problem),
+      : args_(args),
+        p_(args.problem),
         schedule_(args.schedule),
         shared_(shared),
         slab_(warp / kWarpgroupWarps),
@@ -81,9 +82,13 @@ class Consumer {
   FOVEAL_DEVICE void step() {
     shared_.key_ring.await_full(key_at_);
     if constexpr (kHasSlack) shared_.value_ring.await_full(value_at_);
+    fence_gathered_rows();
     await_pingpong_turn();
     multiply_keys();
-    if constexpr (!kHasSlack) shared_.value_ring.await_full(value_at_);
+    if constexpr (!kHasSlack) {
+      shared_.value_ring.await_full(value_at_);
+      fence_gathered_rows();
+    }
     multiply_values();
     pass_pingpong_turn();
     await_scores<1>();
@@ -92,6 +97,7 @@ class Consumer {
 
   FOVEAL_DEVICE void first_step() {
     shared_.key_ring.await_full(key_at_);
+    fence_gathered_rows();
     await_pingpong_turn();
     multiply_keys();
     pass_pingpong_turn();
@@ -100,8 +106,13 @@ class Consumer {
 
   FOVEAL_DEVICE void last_step() {
     shared_.value_ring.await_full(value_at_);
+    fence_gathered_rows();
     multiply_values();
     await_output();
+  }
+
+  FOVEAL_DEVICE void fence_gathered_rows() const {
+    if (C::kFencesGathers && args_.gathers) fence_async_proxy();
   }
 
   FOVEAL_DEVICE Work await_tile(Cursor<kTileStages> at) {
@@ -155,7 +166,7 @@ class Consumer {
   FOVEAL_DEVICE float plain_scale() const { return C::kScores == Scores::plain ? p_.scale : 1; }
 
   FOVEAL_DEVICE void find_dot_scales() {
-    const float of_keys = plain_scale() * cache_scale(p_, p_.k, *tile_);
+    const float of_keys = plain_scale() * cache_scale(p_, p_.k, tile_->sequence, tile_->kv_head);
     float factors[2] = {of_keys, of_keys};
     FOVEAL_UNROLL
     for (int row = 0; C::kFp8 == Fp8::all && row < 2; ++row) {
@@ -175,7 +186,7 @@ class Consumer {
         .first_row = first_row_, .has_wide_range = kRange == ProbRange::wide, .drops = C::kDrops};
     if constexpr (C::kDrops) output_.scale_rows({p_.dropout.factor, p_.dropout.factor});
     if constexpr (kHasFp8) {
-      const float of_values = cache_scale(p_, p_.v, tile);
+      const float of_values = cache_scale(p_, p_.v, tile.sequence, tile.kv_head);
       // An empty row stays 0, whatever the scale of a sequence with no keys holds.
       output_.for_each(
           [&](int row, int, float& x) { x = __fmul_rn(x, totals[row].sum == 0 ? 0 : of_values); });
@@ -247,6 +258,7 @@ class Consumer {
     if constexpr (C::kPingPongs) arrive_named<2 * kWarpgroupThreads>(kFirstPingPongBarrier + next);
   }
 
+  const TmaArguments& args_;
   const Problem& p_;
   const Schedule& schedule_;
   Storage<C>& shared_;

@@ -106,12 +106,22 @@ FOVEAL_DEVICE void transpose_values(SharedTile<kFp8Channels, kPanelChannels>& bl
   __syncwarp();
 }
 
+/// The power of two that suits a row of bf16 to f16's range, from the largest magnitudes in each
+/// lane of its quad. Multiplies `factor` by what undoes it.
+FOVEAL_DEVICE float scale_for_f16(__nv_bfloat162 largest, float& factor) {
+  constexpr int kHighestExponent = 14;
+  const float2 both = unpack<BFloat>(same_bits<uint32_t>(largest));
+  const int field =
+      max(__float_as_int(quad_max(fmaxf(both.x, both.y))) >> 23, kHighestExponent + 1);
+  factor *= __int_as_float((field - kHighestExponent) << 23);
+  return __int_as_float((2 * 127 + kHighestExponent - field) << 23);
+}
+
 /// Rewrites a warp's bf16 queries as f16, each row scaled by a power of two to suit that range, and
 /// multiplies `factors` by what undoes it.
 template <int Channels>
 FOVEAL_DEVICE void recast_queries(SharedTile<kSlabRows, Channels>& slab, int first_row,
                                   float (&factors)[2]) {
-  constexpr int kHighestExponent = 14;
   uint32_t pairs[4];
   __nv_bfloat162 largest[2] = {};
   FOVEAL_UNROLL
@@ -124,11 +134,7 @@ FOVEAL_DEVICE void recast_queries(SharedTile<kSlabRows, Channels>& slab, int fir
   float scales[2];
   FOVEAL_UNROLL
   for (int row = 0; row < 2; ++row) {
-    const float2 both = unpack<BFloat>(same_bits<uint32_t>(largest[row]));
-    const int field =
-        max(__float_as_int(quad_max(fmaxf(both.x, both.y))) >> 23, kHighestExponent + 1);
-    scales[row] = __int_as_float((2 * 127 + kHighestExponent - field) << 23);
-    factors[row] *= __int_as_float((field - kHighestExponent) << 23);
+    scales[row] = scale_for_f16(largest[row], factors[row]);
   }
   FOVEAL_UNROLL
   for (int channel = 0; channel < Channels; channel += 16) {
@@ -149,8 +155,9 @@ FOVEAL_DEVICE float row_scale(const Rows& rows, Slot slot, int head) {
 }
 
 /// The one scale of all a tile's keys, or of its values.
-FOVEAL_DEVICE float cache_scale(const Problem& p, const Rows& rows, const Tile& tile) {
-  return row_scale(rows, {p.page_table || p.kv_offsets ? 0 : tile.sequence.index, 0}, tile.kv_head);
+FOVEAL_DEVICE float cache_scale(const Problem& p, const Rows& rows, const Sequence& s,
+                                int kv_head) {
+  return row_scale(rows, {p.page_table || p.kv_offsets ? 0 : s.index, 0}, kv_head);
 }
 
 /// Splits the factor that turns a row's dot products into scores between the softmax, which takes a

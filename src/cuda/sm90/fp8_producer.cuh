@@ -26,20 +26,14 @@ FOVEAL_DEVICE void load_fp8_block(const TmaArguments& args, Storage<C>& shared, 
                               first_key, slot);
     return;
   }
-  // The warps that prepare the block fence it for wgmma.
-  const auto announce = [](Barrier& landed) {
-    landed.expect_pieces();
-    __syncwarp();
-    if (elected()) landed.arrive();
-  };
   const Problem& p = args.problem;
-  int page = page_of_lane(args, tile, first_key);
+  RowGatherer<> rows(args, tile, first_key);
   key_ring.await_empty(at);
-  gather_rows<kFirst, kStep>(keys, p.k, p.d, args, tile, first_key, first_key, page);
-  announce(keys_landed);
+  rows.copy<kFirst, kStep>(keys, p.k, tile.kv_head, p.d, args, first_key, first_key);
+  announce_rows(keys_landed);
   shared.value_ring.await_empty(at);
-  gather_rows<kFirst, kStep>(values, p.v, p.dv, args, tile, first_key, first_key, page);
-  announce(values_landed);
+  rows.copy<kFirst, kStep>(values, p.v, tile.kv_head, p.dv, args, first_key, first_key);
+  announce_rows(values_landed);
 }
 
 template <class C>

@@ -1,6 +1,6 @@
 // Loads keys or values with cp.async, for pages so small that TMA would need an instruction for
 // every few keys. A producer warp has few registers, and ptxas answers one too many by spilling in
-// the consumers too.
+// the consumers too. It also runs by itself, so its time is its chain of dependent instructions.
 #pragma once
 
 #include "cuda/tma/coordinates.cuh"
@@ -8,54 +8,94 @@
 
 namespace foveal::cuda::sm90 {
 
-/// The page of a lane's key, among the 32 from `first_key` on.
-FOVEAL_DEVICE int page_of_lane(const TmaArguments& args, const Tile& tile, int first_key) {
-  const int key = first_key + lane_index();
-  if (!tile.keys.contains(key)) return kNowhere;
-  return args.problem.page_table.integer(tile.sequence.index, args.page_size.quotient(key));
-}
-
-/// One warp starts to copy a block's rows of `bytes` bytes into the panels `First`, `First + Step`
-/// and so on. Eight lanes copy a row, 128 bytes at a time, and keys that the tile does not need
-/// become zeros. `page` is `page_of_lane` for `first_key`, and is left as that for `next_key`, so
-/// each lookup has the time of 32 copies to land.
-template <int First = 0, int Step = 1, int Keys, int Channels>
-FOVEAL_DEVICE void gather_rows(SharedTile<Keys, Channels>& to, const Rows& rows, int bytes,
-                               const TmaArguments& args, const Tile& tile, int first_key,
-                               int next_key, int& page) {
-  constexpr int kLanesPerRow = 8;
-  constexpr int kRowsPerStep = kWarpSize / kLanesPerRow;
-  constexpr uint32_t kMissing = ~0U;
-  const int own_byte = lane_index() % kLanesPerRow * 16;
-  const int own_row = lane_index() / kLanesPerRow;
-  const auto own_column = reinterpret_cast<uint64_t>(rows.row({}, tile.kv_head)) + own_byte;
-#pragma unroll 1
-  for (int run = 0; run < Keys; run += kWarpSize) {
-    // In pieces of 16 bytes a row's offset fits in one word, and so in one shuffle.
-    const uint32_t token = args.page_size.remainder(first_key + run + lane_index());
-    const uint32_t found = page >= 0 && page < rows.outer_count
-                               ? page * static_cast<uint32_t>(rows.outer_stride >> 4) +
-                                     token * static_cast<uint32_t>(rows.token_stride >> 4)
-                               : kMissing;
-    page =
-        page_of_lane(args, tile, run + kWarpSize < Keys ? first_key + run + kWarpSize : next_key);
-    // The swizzle repeats after two steps.
-    const uint32_t places[2] = {to.piece_address(run + own_row, own_byte / 2),
-                                to.piece_address(run + own_row + kRowsPerStep, own_byte / 2)};
+/// One warp's copies of a tile's keys or values, in runs of 32 rows. Eight lanes copy a row, 128
+/// bytes at a time, and those eight look up the rows of their eight steps.
+template <int RunsAhead = 1>
+class RowGatherer {
+ public:
+  RowGatherer() = default;
+  FOVEAL_DEVICE RowGatherer(const TmaArguments& args, const Tile& tile, int first_key)
+      : table_(args.problem.page_table.at(tile.sequence.index, 0)), keys_(tile.keys) {
     FOVEAL_UNROLL
-    for (int step = 0; step < kWarpSize / kRowsPerStep; ++step) {
-      if (Keys % kWarpSize != 0 && step * kRowsPerStep == Keys % kWarpSize &&
-          run + kWarpSize > Keys)
-        break;
-      const uint32_t offset = __shfl_sync(kWholeWarp, found, step * kRowsPerStep + own_row);
-      const uint32_t place = places[step % 2] + step / 2 * 8 * kPanelRowBytes;
+    for (int run = 0; run < RunsAhead; ++run)
+      pages_[run] = page_of(args, first_key + run * kWarpSize);
+  }
+
+  /// Starts to copy a block's rows of `bytes` bytes into the panels `First`, `First + Step` and so
+  /// on. Keys that the tile does not need become zeros. The next block starts at `next_key`.
+  template <int First = 0, int Step = 1, int Keys, int Channels>
+  FOVEAL_DEVICE void copy(SharedTile<Keys, Channels>& to, const Rows& rows, int kv_head, int bytes,
+                          const TmaArguments& args, int first_key, int next_key) {
+    static_assert(RunsAhead == 1 || RunsAhead * kWarpSize == Keys);
+    const uint32_t own_byte = lane() % kLanesPerRow * 16;
+    auto own_column = reinterpret_cast<uint64_t>(rows.row({}, kv_head)) + own_byte;
+    // The swizzle repeats after two steps.
+    uint32_t places[2] = {to.piece_address(lane() / kLanesPerRow, own_byte / 2),
+                          to.piece_address(lane() / kLanesPerRow + kRowsPerStep, own_byte / 2)};
+    // Keeps the compiler from taking these sums apart, to hold or redo their terms.
+    asm volatile("" : "+l"(own_column), "+r"(places[0]), "+r"(places[1]));
+#pragma unroll RunsAhead
+    for (int run = 0; run < Keys; run += kWarpSize) {
+      int& page = pages_[run / kWarpSize % RunsAhead];
+      // In pieces of 16 bytes a row's offset fits in one word, and so in one shuffle.
+      const uint32_t token = args.page_size.remainder(own_key(first_key + run));
+      const uint32_t found = static_cast<uint32_t>(page) < rows.outer_count
+                                 ? page * static_cast<uint32_t>(rows.outer_stride >> 4) +
+                                       token * static_cast<uint32_t>(rows.token_stride >> 4)
+                                 : kMissing;
+      uint32_t offsets[kLanesPerRow];
       FOVEAL_UNROLL
-      for (int panel = First, byte = 0; panel < to.kPanels; panel += Step, byte += kPanelRowBytes) {
-        copy_piece(place + panel * to.kPanelBytes, own_column + uint64_t{offset} * 16 + byte,
-                   offset != kMissing && own_byte + byte < bytes);
+      for (int step = 0; step < kLanesPerRow; ++step)
+        offsets[step] = __shfl_sync(kWholeWarp, found, step, kLanesPerRow);
+      const int next_run = run + kWarpSize < Keys ? first_key + run + kWarpSize : next_key;
+      page = page_of(args, RunsAhead > 1 ? next_key + run : next_run);
+
+      FOVEAL_UNROLL
+      for (int step = 0; step < kLanesPerRow; ++step) {
+        if (Keys % kWarpSize != 0 && step * kRowsPerStep == Keys % kWarpSize &&
+            run + kWarpSize > Keys)
+          break;
+        const uint32_t place = places[step % 2] + (run + step / 2 * 8) * kPanelRowBytes;
+        FOVEAL_UNROLL
+        for (int panel = First, byte = 0; panel < to.kPanels;
+             panel += Step, byte += kPanelRowBytes) {
+          copy_piece(place + panel * to.kPanelBytes,
+                     own_column + uint64_t{offsets[step]} * 16 + byte,
+                     offsets[step] != kMissing && own_byte + byte < bytes);
+        }
       }
     }
   }
+
+ private:
+  static constexpr int kLanesPerRow = 8;
+  static constexpr int kRowsPerStep = kWarpSize / kLanesPerRow;
+  static constexpr uint32_t kMissing = ~0U;
+
+  FOVEAL_DEVICE static uint32_t lane() { return threadIdx.x % kWarpSize; }
+  FOVEAL_DEVICE static int own_key(int first_key) {
+    return first_key +
+           static_cast<int>(lane() % kLanesPerRow * kRowsPerStep + lane() / kLanesPerRow);
+  }
+
+  FOVEAL_DEVICE int page_of(const TmaArguments& args, int first_key) const {
+    const int key = own_key(first_key);
+    const std::byte* entry = table_ + static_cast<uint32_t>(args.page_size.quotient(key)) *
+                                          args.problem.page_table.strides[1];
+    return (key >= keys_.lo) & (key < keys_.hi) ? load<int32_t>(entry) : kNowhere;
+  }
+
+  const std::byte* table_;
+  KeyRange keys_;
+  /// A lookup queues behind the copies before it, so it is made well ahead.
+  int pages_[RunsAhead];
+};
+
+/// The barrier's phase ends once the warp's copies have landed. Their readers fence them for wgmma.
+FOVEAL_DEVICE void announce_rows(Barrier& landed) {
+  landed.expect_pieces();
+  __syncwarp();
+  if (elected()) landed.arrive();
 }
 
 }  // namespace foveal::cuda::sm90

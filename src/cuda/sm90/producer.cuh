@@ -135,42 +135,31 @@ FOVEAL_DEVICE void load_values(const TmaArguments& args, Storage<C>& shared) {
       });
 }
 
-/// Takes the place of `load_keys` or `load_values` for small pages. wgmma may read what cp.async
-/// wrote only after a fence, so the warp waits for its own copies. With slots to spare it first
-/// starts the next block's.
+/// Takes the place of `load_keys` or `load_values` for small pages.
 template <class C, bool OfKeys>
 FOVEAL_DEVICE void gather_blocks(const TmaArguments& args, Storage<C>& shared) {
   const Problem& p = args.problem;
   auto& ring = OfKeys ? shared.key_ring : shared.value_ring;
-  int stage_in_flight = -1;
-  int page = kNowhere;
-  const auto announce = [&](int stage) {
+  RowGatherer<C::kKeys == 64 || C::kSlabs == 1 ? C::kKeys / kWarpSize : 1> rows;
+  const auto gather = [&](const Tile& tile, const auto& block, Cursor<C::kKeyStages> at) {
+    const int first_key = block.first_key();
+    const int kv_head = tile.kv_head;
+    if (first_key == tile.first_key) rows = {args, tile, first_key};
+    ring.await_empty(at);
+    if constexpr (OfKeys) {
+      rows.copy(shared.keys[at.stage], p.k, kv_head, 2 * p.d, args, first_key, block.next_key());
+    } else {
+      rows.copy(shared.values[at.stage].rows, p.v, kv_head, 2 * p.dv, args, first_key,
+                block.next_key());
+    }
+    if constexpr (C::kFencesGathers) return announce_rows(ring.full[at.stage]);
+    commit_copies();
+    await_copies<0>();
     fence_async_proxy();
     __syncwarp();
-    if (elected()) ring.full[stage].arrive();
+    if (elected()) ring.full[at.stage].arrive();
   };
-  for_each_block<C, OfKeys>(args, shared,
-                            [&](const Tile& tile, const auto& block, Cursor<C::kKeyStages> at) {
-                              const int first_key = block.first_key();
-                              if (first_key == tile.first_key)
-                                page = page_of_lane(args, tile, first_key);
-                              ring.await_empty(at);
-                              if constexpr (OfKeys) {
-                                gather_rows(shared.keys[at.stage], p.k, 2 * p.d, args, tile,
-                                            first_key, block.next_key(), page);
-                              } else {
-                                gather_rows(shared.values[at.stage].rows, p.v, 2 * p.dv, args, tile,
-                                            first_key, block.next_key(), page);
-                              }
-                              commit_copies();
-                              await_copies<1>();
-                              if (stage_in_flight >= 0) announce(stage_in_flight);
-                              stage_in_flight = at.stage;
-                              if (C::kKeyStages > 2 && !block.is_last()) return;
-                              await_copies<0>();
-                              announce(at.stage);
-                              stage_in_flight = -1;
-                            });
+  for_each_block<C, OfKeys>(args, shared, gather);
 }
 
 }  // namespace foveal::cuda::sm90

@@ -21,6 +21,8 @@ constexpr int kMaxBiasedHeadSize = 128;
 
 /// TMA is too slow for shorter runs of keys, which are gathered with cp.async instead.
 constexpr int kLeastBoxKeys = 8;
+/// The share of the memory's rate that two warps reach that way.
+constexpr double kGatheredShare = 0.87;
 
 // What a tile costs beside its blocks, fitted on an H100 to short prompts.
 constexpr double kTileSeconds = 0.8e-6;
@@ -73,15 +75,10 @@ Kernel kernel_for(const Problem& p, int shape, bool shares_prefixes = false) {
 }
 
 bool gathers(const Problem& p, const Shape& shape) {
-  // The loaders keep a row's offset in 32 bits, counted in pieces of 16 bytes.
-  const auto is_in_reach = [](const Rows& rows) {
-    return 1.0 * rows.outer_count * rows.outer_stride + 1.0 * rows.token_count * rows.token_stride <
-           0x1p36;
-  };
   const bool has_whole_pieces =
       row_bytes(p.k.dtype, p.d) % 16 == 0 && row_bytes(p.v.dtype, p.dv) % 16 == 0;
-  return box_keys(p, shape.block_keys) < kLeastBoxKeys && has_whole_pieces && is_in_reach(p.k) &&
-         is_in_reach(p.v);
+  return box_keys(p, shape.block_keys) < kLeastBoxKeys && has_whole_pieces &&
+         is_in_reach_of_gathers(p);
 }
 
 int key_alignment(const Problem& p, const Shape& shape) {
@@ -161,7 +158,7 @@ struct Kernels : ScheduledKernels {
         .tile_seconds = (shape.has_spare_queries() || shape.slabs == 1 ? kTileSeconds
                                                                        : kUnoverlappedTileSeconds) +
                         shape.slabs * (shape.dv + shape.block_keys) * kSecondsPerColumn,
-        .memory_share = 1,
+        .memory_share = gathers(p, shape) ? kGatheredShare : 1,
         .skips_blocks = skips_blocks,
         .can_split_evenly = shape.splits_evenly(),
         .can_share_prefixes = shape.serves(scores_of(p, shape), Blocks::cascaded)};
@@ -182,12 +179,13 @@ struct Kernels : ScheduledKernels {
 
 template <Family F>
 Route route(std::string_view name, std::string_view summary, Features further) {
-  return scheduled_route<Kernels<F>>({.name = name,
-                                      .summary = summary,
-                                      .evidence = Evidence::hardware,
-                                      .serves = kMasksAndScores | kRaggedBatches | further,
-                                      .wrappers = {kOutputPass},
-                                      .unavailable = unavailable});
+  return scheduled_route<Kernels<F>>(
+      {.name = name,
+       .summary = summary,
+       .evidence = Evidence::hardware,
+       .serves = kMasksAndScores | kRaggedBatches | kTreeMask | further,
+       .wrappers = {kOutputPass},
+       .unavailable = unavailable});
 }
 
 }  // namespace

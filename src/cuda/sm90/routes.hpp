@@ -8,6 +8,7 @@ Route prefill_route();
 Route decode_route();
 Route fp8_route();
 Route wide_route();
+Route stream_route();
 
 Refusal unavailable(Device device);
 

@@ -35,6 +35,9 @@ struct Config {
                                 : kShapes[Index].splits_evenly() ? Walk::splits_evenly
                                                                  : Walk::plain;
   static constexpr bool kPingPongs = kSlabs > 1 && kFp8 != Fp8::all;
+  /// wgmma may read what cp.async wrote only after a fence, which waits for all of a warp's copies.
+  /// So a decode, which needs many in flight, leaves the fence to its consumers.
+  static constexpr bool kFencesGathers = kSlabs == 1 && kFp8 == Fp8::none;
   /// Whether a block's keys share their values' slot of `value_ring`.
   static constexpr bool kHasOneRing = kFp8 == Fp8::all;
   /// Whether the next tile's queries can be there before this tile ends.

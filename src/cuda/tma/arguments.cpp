@@ -82,6 +82,14 @@ bool has_plain_scores(const Problem& p, bool has_mask_bits) {
   return !has_options && p.scale >= 0x1p-30F && p.scale <= 0x1p30F;
 }
 
+bool is_in_reach_of_gathers(const Problem& p) {
+  return std::ranges::all_of(std::array{&p.k, &p.v}, [](const Rows* rows) {
+    return 1.0 * rows->outer_count * rows->outer_stride +
+               1.0 * rows->token_count * rows->token_stride <
+           0x1p36;
+  });
+}
+
 int box_keys(const Problem& p, int block_keys) {
   return p.page_table ? std::gcd(p.k.token_count, block_keys) : block_keys;
 }

@@ -51,6 +51,9 @@ Refusal misfit(const Problem& p, bool has_fp8_cache = false);
 /// nothing else is done to a score. A mask that comes as bits counts as nothing.
 bool has_plain_scores(const Problem& p, bool has_mask_bits = false);
 
+/// Whether the offsets of the cache's rows fit in 32 bits, counted in pieces of 16 bytes.
+bool is_in_reach_of_gathers(const Problem& p);
+
 /// The longest run of keys in a block that stays within a page.
 int box_keys(const Problem& p, int block_keys);
 

@@ -80,7 +80,7 @@ Route wide_route() {
       {.name = "cuda.sm90.wide",
        .summary = "TMA and wgmma for head sizes above 256, shared keys and values, and indices",
        .evidence = Evidence::hardware,
-       .serves = kMasksAndScores | kRaggedBatches | kBatchInvariance | kListedKeys |
+       .serves = kMasksAndScores | kRaggedBatches | kTreeMask | kBatchInvariance | kListedKeys |
                  kOutputTransforms | Features{Feature::fp8_bf16},
        .wrappers = {kOutputPassUnless<cuda::wide::transforms_output>},
        .unavailable = unavailable});

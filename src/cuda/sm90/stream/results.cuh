@@ -1,0 +1,111 @@
+// The end of a job: a team's warps leave their results in shared memory, and join them from there.
+// The loops are rolled and visit only rows that exist, since a short call is bound by fetching its
+// instructions.
+#pragma once
+
+#include "cuda/epilogue/epilogue.cuh"
+#include "cuda/epilogue/partial.cuh"
+#include "cuda/sm90/stream/walk.cuh"
+
+namespace foveal::cuda::sm90::stream {
+
+/// One warp's rows over its own keys and channels.
+template <class C>
+class Results {
+ public:
+  static constexpr int kChannels = C::kShape.channels;
+
+  FOVEAL_DEVICE explicit Results(std::byte* ring) : rows_(ring) {}
+
+  /// `IsInterleaved` says that the output's columns are as `add_values` leaves those of fp8.
+  template <bool IsInterleaved>
+  FOVEAL_DEVICE void keep(const Fragment<kChannels>& output, const RowStats (&stats)[2]) const {
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      std::byte* own = at(row_in_warp(row), first_column() * (IsInterleaved ? 2 : 1));
+      FOVEAL_UNROLL
+      for (int n = 0; n < output.kPerRow; n += IsInterleaved ? 4 : 2) {
+        if constexpr (IsInterleaved) {
+          store(own + 16 * n,
+                float4{output(row, n), output(row, n + 2), output(row, n + 1), output(row, n + 3)});
+        } else {
+          store(own + 16 * n, float2{output(row, n), output(row, n + 1)});
+        }
+      }
+      if (first_column() == 0) store(at(row_in_warp(row), kChannels), stats[row]);
+    }
+  }
+
+  /// Computes the rows again that a hidden NaN has spoiled. `job` has the warp's own keys.
+  __device__ __noinline__ static void repair(const Arguments& args, Results results, Job job,
+                                             int channel_part) {
+    const Problem& p = args.problem;
+    const int first_channel = channel_part * kChannels;
+    if (first_channel >= p.dv) return;
+    __syncwarp();
+    Fragment<kChannels> output;
+    output.for_each([&](int row, int n, float& x) {
+      x = load<float>(results.at(row_in_warp(row), first_column() + column_step(n)));
+    });
+    RowStats stats[2] = {results.partial(row_in_warp(0), 0).stats,
+                         results.partial(row_in_warp(1), 0).stats};
+    const Tile tile{.sequence = job.sequence,
+                    .window = first_window(p, job.sequence),
+                    .kv_head = job.kv_head,
+                    .keys = job.keys,
+                    .first_member = job.first_member};
+    Recomputation(p, args.schedule, tile,
+                  {job.row(args, row_in_warp(0)), job.row(args, row_in_warp(1))}, first_channel,
+                  min(p.dv - first_channel, kChannels), output.values)
+        .run<false>(stats, p.dv > kChannels);
+    __syncwarp();
+    results.template keep<false>(output, stats);
+  }
+
+  FOVEAL_DEVICE Partial partial(int row, int channel) const {
+    return {load<RowStats>(at(row, kChannels)), load<float4>(at(row, channel))};
+  }
+
+ private:
+  FOVEAL_DEVICE std::byte* at(int row, int channel) const {
+    return rows_ + row * C::kShape.result_pitch() + 4 * channel;
+  }
+
+  std::byte* rows_;
+};
+
+/// Writes four channels of a row, to the output or as a partial result.
+template <class T>
+FOVEAL_DEVICE void write(const Arguments& args, const Job& job, const Row& row, int channel,
+                         const Partial& whole) {
+  const Problem& p = args.problem;
+  const float4 sum = whole.sum;
+  if (job.first_partial >= 0) {
+    const Partials& partials = args.schedule.partials;
+    const int64_t index = job.first_partial + (row.query * p.heads + row.head);
+    *reinterpret_cast<float4*>(partials.outputs + index * partials.stride + channel) = sum;
+    if (channel == 0) partial_stats(partials, index) = whole.stats;
+    return;
+  }
+  const Normalizer normalizer(p, row.head, whole.stats);
+  const float factor = normalizer.factor;
+  const Slot slot = query_slot(p, job.sequence, row.query);
+  store(p.out.row(slot, row.head) + 2 * channel,
+        pack_four<T>({sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor}));
+  if (p.lse && channel == 0) store(p.lse.at(slot.outer, slot.token, row.head), normalizer.lse());
+}
+
+/// Zeroes the rows of a packed batch that belong to no sequence.
+FOVEAL_DEVICE void zero_padding(const Problem& p, int warp, int warps) {
+  const int first = first_padding_token(p) * p.heads;
+#pragma unroll 1
+  for (int row = first + warp; row < p.q.token_count * p.heads; row += warps) {
+    const auto [head, token] = take_digit(row, p.heads);
+#pragma unroll 1
+    for (int channel = lane_index() * 8; channel < p.dv; channel += kWarpSize * 8)
+      store(p.out.row({0, token}, head) + 2 * channel, uint4{});
+    if (p.lse) store(p.lse.at(0, token, head), -kInfinity);
+  }
+}
+
+}  // namespace foveal::cuda::sm90::stream
