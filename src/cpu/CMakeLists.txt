@@ -16,6 +16,7 @@ target_sources(foveal_objects PRIVATE
   routes.cpp
   schedule.cpp
   sum.cpp
+  tables.cpp
   task_feed.cpp
   thread_pool.cpp
   unfused_scores.cpp

@@ -17,6 +17,7 @@ class StreamReader {
       : cache_(cache),
         channels_(channels),
         staged_(staged),
+        halves_(is_blocked(cache.dtype) ? f16_values().data() : nullptr),
         can_read_in_place_(cache.has_adjacent_channels() && channels % kPairChannels == 0 &&
                            (!cache.scales || cache.channels_per_scale % kPairChannels == 0)) {
     for (int j = 0; j < kStreamKeys; ++j) staged_rows_[j] = reinterpret_cast<std::byte*>(staged[j]);
@@ -59,7 +60,8 @@ class StreamReader {
                   .offset = head * cache_.head_stride,
                   .tokens = tokens_ + first,
                   .ahead = ahead_ + first,
-                  .factors = staged_.data};
+                  .factors = staged_.data,
+                  .halves = halves_};
     if (!is_in_place()) {
       stage(stream, tile, first, head);
     } else if (cache_.dtype == DType::fp8) {
@@ -106,13 +108,17 @@ class StreamReader {
   void read_factors(const KeyTile& tile, int first, int head) const {
     const int pairs = channels_ / kPairChannels;
     const int per_scale = cache_.scales ? cache_.channels_per_scale / kPairChannels : pairs;
+    const bool is_shared = cache_.scales.strides[0] == 0 && cache_.scales.strides[1] == 0;
+    const auto factor = [&](Slot slot, int block) HWY_ATTR {
+      if (!cache_.scales) return kFp8OverF16;
+      return kFp8OverF16 * load<float>(cache_.scales.at(slot.outer, slot.token, head, block));
+    };
     for (int pair = 0, block = 0; pair < pairs; ++block) {
       float factors[kStreamKeys];
-      for (int j = 0; j < kStreamKeys; ++j) {
-        const Slot slot = slot_of(tile, first + j);
-        factors[j] = kFp8OverF16;
-        if (cache_.scales)
-          factors[j] *= load<float>(cache_.scales.at(slot.outer, slot.token, head, block));
+      if (is_shared) {
+        std::fill_n(factors, kStreamKeys, factor({}, block));
+      } else {
+        for (int j = 0; j < kStreamKeys; ++j) factors[j] = factor(slot_of(tile, first + j), block);
       }
       for (int i = 0; i < per_scale; ++i, ++pair) {
         std::copy_n(factors, kStreamKeys, staged_.data + pair * kStreamKeys);
@@ -123,6 +129,7 @@ class StreamReader {
   const Rows& cache_;
   int channels_;
   Matrix staged_;
+  const float* halves_;
   bool can_read_in_place_;
   bool clears_non_finite_ = false;
   const std::byte* staged_rows_[kStreamKeys];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/simd.hpp"
+#include "cpu/tables.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
@@ -68,15 +69,23 @@ HWY_INLINE int64_t offset_of(int channel) {
   return int64_t{channel} * stride_bytes(T);
 }
 
-/// The unscaled values of a block, from channel `within` on.
+/// The values of a block with this scale, from channel `within` on.
 template <DType T>
-HWY_INLINE Vec block_codes(const std::byte* block, int within) {
+HWY_INLINE Vec block_values(const std::byte* block, int within, Vec scale) {
   if constexpr (T == DType::q8_0) {
-    return hn::ConvertTo(Floats(), hn::PromoteTo(Ints(), get_as<int8_t>(block + 2 + within)));
+    return scale *
+           hn::ConvertTo(Floats(), hn::PromoteTo(Ints(), get_as<int8_t>(block + 2 + within)));
   } else {
     const IntVec bytes = hn::PromoteTo(Ints(), get_as<uint8_t>(block + 2 + (within & 15)));
-    const IntVec codes = within < 16 ? bytes & splat_int(15) : hn::ShiftRight<4>(bytes);
-    return hn::ConvertTo(Floats(), codes - splat_int(8));
+    const IntVec codes = within < 16 ? bytes : hn::ShiftRight<4>(bytes);
+#if HWY_TARGET == HWY_AVX3
+    // One vector holds the values of all 16 codes, and a lookup reads only an index's low 4 bits.
+    const Vec values = scale * hn::ConvertTo(Floats(), counting_from(-8));
+    return Vec{_mm512_maskz_permutexvar_ps(0xFFFF, codes.raw, values.raw)};
+#else
+    const IntVec low_bits = within < 16 ? codes & splat_int(15) : codes;
+    return scale * hn::ConvertTo(Floats(), low_bits - splat_int(8));
+#endif
   }
 }
 
@@ -87,11 +96,7 @@ HWY_INLINE Vec block_scale(const std::byte* block) {
 template <DType T>
 HWY_INLINE Pair get_pair(const std::byte* row, int channel) {
   const std::byte* from = row + offset_of<T>(channel);
-  if constexpr (is_blocked(T)) {
-    const Vec scale = block_scale(from);
-    const int within = channel & (kBlockChannels - 1);
-    return {scale * block_codes<T>(from, within), scale * block_codes<T>(from, within + kLanes)};
-  } else if constexpr (T == DType::fp8) {
+  if constexpr (T == DType::fp8) {
     return widen_fp8_pair(from, splat(kFp8OverF16));
   } else {
     return {widen<T>(from), widen<T>(from + offset_of<T>(kLanes))};
@@ -105,7 +110,7 @@ HWY_INLINE void read_numbers_as(const std::byte* from, int64_t stride, int count
     for (; c < count; c += kBlockChannels, from += kBlockBytes<T>) {
       const Vec scale = block_scale(from);
       for (int i = 0; i < kBlockChannels; i += kLanes) {
-        put(to + c + i, scale * block_codes<T>(from, i));
+        put(to + c + i, block_values<T>(from, i, scale));
       }
     }
   } else {
@@ -173,12 +178,16 @@ HWY_NOINLINE inline void read_with_scale_bytes(const Rows& rows, Slot slot, int 
                                                float* to) {
   const std::byte* row = rows.row(slot, head);
   const int width = rows.channels_per_scale;
+  if (rows.dtype == DType::nvfp4) {
+    const auto& pairs = fp4_pairs();
+    for (int c = 0; c < channels; c += 2) {
+      memcpy(to + c, pairs[load<uint8_t>(row + c / 2)].data(), 2 * sizeof(float));
+    }
+  }
   for (int c = 0, block = 0; c < channels; c += width, ++block) {
     if (rows.dtype == DType::fp8_bf16) {
       const DType codes = block < rows.scales_per_row ? DType::fp8 : DType::bf16;
       read_numbers(row + c, codes, stride_bytes(codes), width, to + c);
-    } else {
-      for (int i = c; i < c + width; ++i) to[i] = rows.code(row, i);
     }
     scale_floats(to + c, width, rows.factor(slot, head, block));
   }

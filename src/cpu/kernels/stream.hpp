@@ -23,6 +23,8 @@ struct Stream {
   const std::byte* const* ahead = nullptr;
   /// For fp8: [channel / kPairChannels][key], each times `kFp8OverF16`.
   const float* factors = nullptr;
+  /// For q8_0 and q4_0: `f16_values`. To look a scale up leaves the vector units to the products.
+  const float* halves = nullptr;
 };
 
 /// Rows are read in steps of channels that share a scale.
@@ -34,14 +36,16 @@ inline constexpr int64_t kStepBytes = is_blocked(T) ? kBlockBytes<T>
 
 /// The pair that starts `within` channels into a step.
 template <DType T>
-HWY_INLINE Pair stream_pair(const std::byte* step, int within, const float* factor) {
-  if constexpr (T == DType::fp8) return widen_fp8_pair(step, splat(*factor));
-  return get_pair<T>(step, within);
-}
-
-template <DType T>
-HWY_INLINE Pair unscaled_pair(const std::byte* block, int within) {
-  return {block_codes<T>(block, within), block_codes<T>(block, within + kLanes)};
+HWY_INLINE Pair stream_pair(const std::byte* step, int within, const float* factor,
+                            const float* halves) {
+  if constexpr (is_blocked(T)) {
+    const Vec scale = splat(halves[load<uint16_t>(step)]);
+    return {block_values<T>(step, within, scale), block_values<T>(step, within + kLanes, scale)};
+  } else if constexpr (T == DType::fp8) {
+    return widen_fp8_pair(step, splat(*factor));
+  } else {
+    return get_pair<T>(step, within);
+  }
 }
 
 /// Prefetches one of `shares` equal parts of a step in `Keys` rows. Spread among the products, the
@@ -85,7 +89,7 @@ void dot_keys(const Stream& keys, Matrix queries, float* scores) {
         Vec key[2][kKeys];
         FOVEAL_UNROLL
         for (int j = 0; j < kKeys; ++j) {
-          const auto [low, high] = stream_pair<T>(rows[j] + at, within, factors + j);
+          const auto [low, high] = stream_pair<T>(rows[j] + at, within, factors + j, keys.halves);
           key[0][j] = low;
           key[1][j] = high;
         }
@@ -115,44 +119,10 @@ void dot_keys(const Stream& keys, Matrix queries, float* scores) {
   }
 }
 
-/// A block of values shares its scale, so that multiplies the probabilities instead of every
-/// channel.
+/// O += P V, with P in `probabilities[row][key]`.
 template <DType T, int Rows>
-struct ScaledProbabilities {
-  static constexpr int kStride = std::max(kStreamKeys, kLanes);
-
-  HWY_INLINE ScaledProbabilities(const Stream& values, const float* probabilities) {
-    const int blocks = values.channels / kBlockChannels;
-    uint16_t scales[kMostBlocks][kStride];
-    for (int b = 0; b < blocks; ++b) {
-      FOVEAL_UNROLL
-      for (int j = 0; j < kStride; ++j) {
-        scales[b][j] = j < kStreamKeys
-                           ? load<uint16_t>(values.tokens[j] + values.offset + b * kBlockBytes<T>)
-                           : 0;
-      }
-    }
-    for (int b = 0; b < blocks; ++b) {
-      for (int j = 0; j < kStride; j += kLanes) {
-        const Vec scale = widen<DType::f16>(reinterpret_cast<const std::byte*>(scales[b] + j));
-        FOVEAL_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          put(data + (b * Rows + r) * kStride + j,
-              scale * get(probabilities + r * kScoreStride + j));
-        }
-      }
-    }
-  }
-
-  static constexpr int kMostBlocks = kMaxHeadSize / kBlockChannels;
-  /// [block][row][key].
-  alignas(kCacheLine) float data[kMostBlocks * Rows * kStride];
-};
-
-/// `probabilities` is [row][key] with rows `Stride` apart, and moves on by `Advance` with each
-/// step.
-template <DType T, int Rows, int Stride, int Advance>
-HWY_INLINE void add_products(const Stream values, Matrix outs, const float* probabilities) {
+void add_values(const Stream& stream, Matrix outs, float* probabilities) {
+  const Stream values = stream;
   constexpr bool kStepsAreLines = kStepBytes<T> >= kCacheLine;
   const int64_t bytes = offset_of<T>(values.channels);
   const int64_t end = values.offset + bytes;
@@ -160,8 +130,7 @@ HWY_INLINE void add_products(const Stream values, Matrix outs, const float* prob
   const std::byte* tokens[kStreamKeys];
   int64_t fetched = values.offset;
   std::copy_n(values.tokens, kStreamKeys, tokens);
-  for (int64_t at = values.offset; at < end;
-       at += kStepBytes<T>, factors += kStreamKeys, probabilities += Advance) {
+  for (int64_t at = values.offset; at < end; at += kStepBytes<T>, factors += kStreamKeys) {
     if (!kStepsAreLines && at >= fetched) {
       fetch_share<T, kStreamKeys>(values.ahead, tokens, at, bytes, 0, 1);
       fetched = at + kCacheLine - kStepBytes<T> + 1;
@@ -173,13 +142,11 @@ HWY_INLINE void add_products(const Stream values, Matrix outs, const float* prob
       for (Vec& sum : sums) sum = zero();
       FOVEAL_UNROLL
       for (int j = 0; j < kStreamKeys; ++j) {
-        const std::byte* step = tokens[j] + at;
-        const auto [low, high] = is_blocked(T) ? unscaled_pair<T>(step, within)
-                                               : stream_pair<T>(step, within, factors + j);
+        const auto [low, high] = stream_pair<T>(tokens[j] + at, within, factors + j, values.halves);
         FOVEAL_UNROLL
         for (int r = 0; r < Rows; ++r) {
           if (kStepsAreLines) fetch_share<T, 1>(values.ahead + j, tokens + j, at, bytes, r, Rows);
-          const Vec p = splat(probabilities[r * Stride + j]);
+          const Vec p = splat(probabilities[r * kScoreStride + j]);
           sums[2 * r] = hn::MulAdd(p, low, sums[2 * r]);
           sums[2 * r + 1] = hn::MulAdd(p, high, sums[2 * r + 1]);
         }
@@ -191,18 +158,6 @@ HWY_INLINE void add_products(const Stream values, Matrix outs, const float* prob
       }
       outs.data += kPairChannels;
     }
-  }
-}
-
-/// O += P V, with P in `probabilities[row][key]`.
-template <DType T, int Rows>
-void add_values(const Stream& values, Matrix outs, float* probabilities) {
-  if constexpr (is_blocked(T)) {
-    const ScaledProbabilities<T, Rows> scaled(values, probabilities);
-    add_products<T, Rows, ScaledProbabilities<T, Rows>::kStride,
-                 Rows * ScaledProbabilities<T, Rows>::kStride>(values, outs, scaled.data);
-  } else {
-    add_products<T, Rows, kScoreStride, 0>(values, outs, probabilities);
   }
 }
 
