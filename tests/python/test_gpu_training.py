@@ -105,6 +105,19 @@ def test_tiles_that_a_mask_hides(route, d, form):
 
 
 @on_each_route
+@pytest.mark.parametrize("d", [64, 80, 256])
+def test_documents_as_key_ranges(route, d):
+    inputs = operands(1, 9000, 9000, 2, 1, d)
+    i, j = positions(9000, 9000)
+    ends = ints([0, 70, 90, 1500, 1600, 5000, 9000], "cuda")
+    document = torch.bucketize(i, ends, right=True)
+    first, end = ends[document - 1], ends[document]
+    ranges = torch.cat([first, end], 1)[None]
+    exact = in_f32(*inputs, (j >= first) & (j < end))
+    assert_right_and_repeatable(backward(*inputs, route, key_ranges=ranges), exact)
+
+
+@on_each_route
 @pytest.mark.parametrize("shape", [(1, 4, 392, 392), (1, 1, 392, 392), (70, 4, 1, 392)], ids=str)
 @pytest.mark.parametrize("d", [32, 128])
 def test_a_shared_bias(route, shape, d):

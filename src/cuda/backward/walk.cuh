@@ -151,19 +151,18 @@ class Walk {
  public:
   FOVEAL_DEVICE Walk(const Job& job, const Tile& tile)
       : job_(job), tile_(tile), first_row_(job.first_row(tile.sequence)) {
-    const Sequence& s = tile.sequence;
     if constexpr (Own == Axis::keys) {
-      const KeyRange seeing =
-          queries_seeing(job.problem, s, {tile.first_token, tile.first_token + Keys});
+      const KeyRange blocks = query_blocks();
       // A block of queries stays with one part in all tiles.
       const int parts = job.deal.parts;
-      const int skipped = ceil_div(max(seeing.lo / Queries - tile.part, 0), parts);
-      const int end = ceil_div(max(ceil_div(seeing.hi, Queries) - tile.part, 0), parts);
+      const int skipped = ceil_div(max(blocks.lo - tile.part, 0), parts);
+      const int end = ceil_div(max(blocks.hi - tile.part, 0), parts);
       start_ = (end - 1) * parts + tile.part;
-      candidates_ = seeing.empty() ? 0 : (end - skipped) * job.problem.group();
+      candidates_ = blocks.empty() ? 0 : (end - skipped) * job.problem.group();
     } else {
       const KeyRange blocks =
-          Sight<Queries, Keys>(job, s, first_row_, tile.head, tile.first_token).blocks();
+          Sight<Queries, Keys>(job, tile.sequence, first_row_, tile.head, tile.first_token)
+              .blocks();
       start_ = blocks.lo;
       candidates_ = blocks.size();
     }
@@ -211,6 +210,25 @@ class Walk {
   static constexpr int kPartial = 2;
   static constexpr int kCoarse = 4;
   static constexpr int kTurn = 8;
+
+  /// From the first to the last that may see the tile's keys. Under `key_ranges` one quick scan
+  /// spares every head the search through other documents.
+  FOVEAL_DEVICE KeyRange query_blocks() const {
+    const Sequence& s = tile_.sequence;
+    const KeyRange queries =
+        queries_seeing(job_.problem, s, {tile_.first_token, tile_.first_token + Keys});
+    if (queries.empty()) return {};
+    const KeyRange blocks{queries.lo / Queries, ceil_div(queries.hi, Queries)};
+    if (!job_.problem.key_ranges) return blocks;
+    KeyRange found{kMaxCount, 0};
+#pragma unroll 4
+    for (int block = blocks.lo + lane_index(); block < blocks.hi; block += kWarpSize) {
+      const Sight<Queries, Keys> sight(job_, s, first_row_, 0, block * Queries);
+      if (sight.blocks().contains(tile_.first_token / Keys))
+        found = {min(found.lo, block), block + 1};
+    }
+    return {__reduce_min_sync(kWholeWarp, found.lo), __reduce_max_sync(kWholeWarp, found.hi)};
+  }
 
   FOVEAL_DEVICE void find_more() {
 #pragma unroll 1

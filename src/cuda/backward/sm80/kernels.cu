@@ -103,9 +103,7 @@ class Worker {
     if (step.turn > 0) earlier.read(d_q, [](float& x, float sum) { x = sum; });
     d_scores.add_weighted(d_k_, stage.queries);  // dK += dS^T Q
 
-    Weights<T, C::kKeys> by_query;
-    by_query.read_transposed(shared_.d_scores, warp / 2 * 16);
-    by_query.add_weighted(d_q, shared_.keys, warp % 2 * kShare);  // dQ += dS K
+    add_query_gradient(d_q, warp / 2 * 16, warp % 2 * kShare);  // dQ += dS K
     if (step.is_last_turn) {
       write_gradient<T>(
           job_, d_q,
@@ -113,6 +111,17 @@ class Worker {
                           tile_.chunk * C::kWidth + warp % 2 * kShare));
     } else {
       earlier.write(d_q);
+    }
+  }
+
+  FOVEAL_DEVICE void add_query_gradient(Fragment<kShare>& d_q, int first_query,
+                                        int first_channel) const {
+    constexpr int kRun = 32;
+    FOVEAL_UNROLL
+    for (int run = 0; run < C::kKeys / kRun; ++run) {
+      Weights<T, kRun> d_scores;
+      d_scores.read_transposed(shared_.d_scores.template part<kRun>(run), first_query);
+      d_scores.add_weighted(d_q, shared_.keys.template part<kRun>(run), first_channel);
     }
   }
 

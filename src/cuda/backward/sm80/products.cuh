@@ -19,6 +19,12 @@ struct alignas(16) PaddedTile {
 
   FOVEAL_DEVICE Matrix matrix() const { return {rows[0], sizeof(rows[0])}; }
 
+  /// The `index`th run of `Height` rows.
+  template <int Height>
+  FOVEAL_DEVICE const PaddedTile<T, Height, Channels>& part(int index) const {
+    return reinterpret_cast<const PaddedTile<T, Height, Channels>*>(this)[index];
+  }
+
   /// Starts to copy `tokens` rows of `channels`, or as many as fit. The rest become zeros.
   template <int Threads>
   FOVEAL_DEVICE void fetch(const std::byte* first, int64_t stride, int tokens, int channels) {

@@ -272,7 +272,7 @@ Kernel kernel_of() {
             .shared_bytes = sizeof(OnePassStorage<C>),
             .queries = C::kQueries,
             .keys = C::kKeys,
-            .channels = Channels,
+            .channels = C::kSumChannels,
             .scores = Kind,
             .launch = launch_with_maps};
   }
@@ -282,6 +282,9 @@ template <class T, Scores Kind>
 Kernel search(int channels) {
   if constexpr (Kind != Scores::general) {
     if (channels <= 32) return kernel_of<T, 32, Kind>();
+  }
+  if constexpr (Kind == Scores::plain) {
+    if (channels > 64 && channels <= 96) return kernel_of<T, 96, Kind>();
   }
   return channels <= 64 ? kernel_of<T, 64, Kind>() : kernel_of<T, 128, Kind>();
 }

@@ -118,7 +118,7 @@ FOVEAL_DEVICE void pass_on_query_sums(const Job& job, OnePassStorage<C>& shared,
   for (uint32_t parity = 0; const Work* work = shared.queue.await(at); parity ^= 1) {
     const int turn = uniform(work->step.turn);
     const bool is_last = uniform(work->step.is_last_turn);
-    float* sums = job.query_sums + int64_t{work->step.row} * C::kChannels;
+    float* sums = job.query_sums + int64_t{work->step.row} * C::kSumChannels;
     int* turns = job.deal.query_turns + work->step.row / kSpanQueries;
     shared.queue.release(at);
     at.advance();

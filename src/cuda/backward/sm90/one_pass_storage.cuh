@@ -16,7 +16,9 @@ struct OnePass {
   static constexpr int kQueries = Channels > 64 ? 64 : 128;
   /// Each warpgroup computes 64 queries of dQ, or all of them and 64 channels.
   static constexpr bool kSplitsQueries = kQueries > kSlabRows;
-  static constexpr int kShare = kSplitsQueries ? Channels : Channels / 2;
+  static constexpr int kShare = kSplitsQueries ? Channels : kPanelChannels;
+  /// Of a row of `Job::query_sums`.
+  static constexpr int kSumChannels = kSplitsQueries ? kShare : 2 * kShare;
 
   /// A bias arrives where dS will be, and so needs a second buffer there.
   static constexpr int kScoreStages = Kind == Scores::biased ? 2 : 1;
