@@ -92,6 +92,17 @@ TEST_P(BackwardRoutes, ScoresFarBelowZero) {
   }
 }
 
+/// Equal keys have equal weights, which an `lse` of this size has lost.
+TEST_P(BackwardRoutes, HugeScoresWithoutABias) {
+  for (const double sign : {1, -1}) {
+    check_edited({.queries = 20, .keys = 70, .d = 16}, [&](Sample& s) {
+      fill(s.call.k, 1);
+      fill(slice(s.call.q, 3, 0, 1), 0x1p15);
+      fill(slice(s.call.k, 3, 0, 1), sign * 0x1p15);
+    });
+  }
+}
+
 TEST_P(BackwardRoutes, ABiasThatSwampsTheScoresLeavesEqualWeights) {
   for (const double bias : {-1e9, double{std::numeric_limits<float>::lowest()}}) {
     check_edited({.queries = 20, .keys = 200, .d = 16, .bias = "qk"},
@@ -144,10 +155,14 @@ TEST_P(BackwardRoutes, HiddenKeysNeverMatter) {
     });
     Case biased = plain;
     biased.bias = "qk";
-    check_edited(biased, [&](Sample& s) {
-      fill(slice(*s.call.bias, 1, 21, 3), -kInfinity);
-      spoil(s);
-    });
+    // Whole tiles of keys too, which nothing but the bias hides.
+    for (const int keys : {40, 128}) {
+      biased.keys = keys;
+      check_edited(biased, [&](Sample& s) {
+        fill(slice(*s.call.bias, 1, 21, 3), -kInfinity);
+        spoil(s);
+      });
+    }
   }
 }
 

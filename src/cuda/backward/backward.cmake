@@ -1,8 +1,13 @@
 # CUDA's backward pass. The main kernels are compiled once for each dtype.
-target_sources(foveal_objects PRIVATE src/cuda/backward/pipeline.cpp src/cuda/backward/routes.cpp)
+target_sources(foveal_objects PRIVATE
+  src/cuda/backward/bias_sum.cpp
+  src/cuda/backward/dealing.cpp
+  src/cuda/backward/pipeline.cpp
+  src/cuda/backward/routes.cpp)
 target_sources(foveal_cuda PRIVATE
   src/cuda/backward/row_terms.cu
   src/cuda/backward/sm80/bias.cu
+  src/cuda/backward/sm80/coarse_rows.cu
   src/cuda/backward/staging.cu
   src/cuda/backward/tile_map.cu
   src/cuda/backward/zeros.cu)

@@ -50,6 +50,16 @@ FOVEAL_DEVICE bool find_step(Step& step, const Job& job, BlockPlace place, int s
   return true;
 }
 
+/// From `member` on, the first that is not past its sequence's end. In a packed batch nearly all
+/// are.
+FOVEAL_DEVICE int64_t next_member(const Job& job, const BiasSum& sum, int64_t member) {
+  const BlockPlace place = own_block(sum).plus(member, sum.members);
+  const Sequence s = sequence_of(job.problem, place.at[0]);
+  const int64_t of_keys = sum.members[3];
+  if (place.at[2] * sum.side >= s.queries) return round_up(member + 1, sum.members[2] * of_keys);
+  return place.at[3] * sum.side >= s.keys ? round_up(member + 1, of_keys) : member;
+}
+
 /// Calls `visit(sequence, step)` on this thread block's members. A warp finds 32 at a time.
 template <class Visit>
 FOVEAL_DEVICE void for_each_member(const Job& job, const BiasSum& sum, Visit visit) {
@@ -57,7 +67,7 @@ FOVEAL_DEVICE void for_each_member(const Job& job, const BiasSum& sum, Visit vis
   int64_t first = blockIdx.x / sum.block_count() * share;
 #pragma unroll 1
   for (const int64_t end = min(first + share, sum.member_count()); first < end;
-       first += kWarpSize) {
+       first = next_member(job, sum, first + kWarpSize)) {
     const BlockPlace place = own_block(sum).plus(first + lane_index(), sum.members);
     Step own{};
     const bool is_found = first + lane_index() < end && find_step(own, job, place, sum.side);

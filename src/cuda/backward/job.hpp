@@ -32,13 +32,15 @@ struct TileMap {
   int heads = 1;
   int spans = 1;
   int words_per_span = 0;
+  /// The query heads that share each of `heads`.
+  int group = 1;
 
   FOVEAL_SHARED explicit operator bool() const { return words_per_span > 0; }
   [[nodiscard]] FOVEAL_SHARED int64_t size() const {
     return int64_t{sequences} * heads * spans * words_per_span;
   }
   [[nodiscard]] FOVEAL_SHARED Columns* of(int sequence, int head, int span) const {
-    const int64_t plane = int64_t{sequences == 1 ? 0 : sequence} * heads + (heads == 1 ? 0 : head);
+    const int64_t plane = int64_t{sequences == 1 ? 0 : sequence} * heads + head / group;
     return words + (plane * spans + (spans == 1 ? 0 : span)) * words_per_span;
   }
 };
@@ -108,10 +110,15 @@ struct Deal {
   }
 };
 
+/// What a kernel does to the dot products: only scale them, add a 16-bit bias that TMA brings, or
+/// apply any of the options. Every kind applies masks.
+enum class Scores { plain, biased, general };
+
 struct Flags {
   /// An index array is out of range. That has been reported, and nothing is computed.
   int has_bad_layout;
-  /// A gradient came out not finite, perhaps only because 0 met a hidden NaN in a product.
+  /// The careful run is needed. As a rule a gradient came out not finite, perhaps only because 0
+  /// met a hidden NaN in a product.
   int is_spoiled;
 };
 
@@ -122,7 +129,7 @@ struct Job {
   Blocks query_blocks;
   int rows = 0;
   /// By head and row: P = exp2((S - max) log2(e) - log2_sum), and dS = P (dP - delta). A blank
-  /// row's P is 0. Only a bias needs `maxes`, which are 0 outside the spans that `is_coarse` marks.
+  /// row's P is 0. `maxes` are 0 outside the spans that `is_coarse` marks.
   float* log2_sums = nullptr;
   float* deltas = nullptr;
   float* maxes = nullptr;
@@ -141,6 +148,8 @@ struct Job {
   int* counters = nullptr;
   int64_t counter_count = 0;
 
+  /// Those of the main kernel.
+  Scores scores = Scores::general;
   Deal deal;
   /// For the second run, which does nothing unless the first was spoiled.
   bool is_careful = false;
@@ -153,11 +162,12 @@ struct Job {
     return sequence_of(problem,
                        query_blocks.sequence_at(row / query_blocks.size - 1, problem.batch));
   }
+  /// The kernels for plain scores know no `maxes`, and leave a call with coarse rows to the careful
+  /// run. So there a row is coarse only once the rounding of its `lse` reaches that of bf16.
+  [[nodiscard]] FOVEAL_SHARED bool is_coarse_row(float lse) const {
+    return is_coarse_lse(scores == Scores::plain ? lse / 64 : lse, problem.q.dtype);
+  }
   [[nodiscard]] FOVEAL_SHARED int spans() const { return rows / kSpanQueries; }
 };
-
-/// What a kernel does to the dot products: only scale them, add a 16-bit bias that TMA brings, or
-/// apply any of the options. Every kind applies masks.
-enum class Scores { plain, biased, general };
 
 }  // namespace foveal::cuda::backward

@@ -22,7 +22,7 @@ struct Kernel {
   int channels = 0;
   Scores scores = Scores::general;
   int blocks_per_multiprocessor = 1;
-  /// Whether its thread blocks draw tickets. Otherwise each has that of its number.
+  /// Whether its thread blocks draw tickets. Otherwise a block's number is its ticket.
   bool is_persistent = true;
   int cluster = 0;
   /// For a kernel that takes more than `Arguments`.

@@ -13,7 +13,7 @@ std::unique_ptr<Passes> staging_passes(const Problem& p, Arena& arena);
 void queue_tile_map(const Job&, const Context&);
 /// Finds the rows' terms and the spans' keys, and zeroes the counters.
 void queue_row_terms(const Job&, const Context&);
-/// Sums the rows again whose `lse` a bias has made too coarse.
+/// Sums the rows again whose `lse` is too coarse.
 void queue_coarse_rows(const Job&, const Context&);
 /// Zeroes the gradients that no tile reaches, or all of them.
 void queue_zeros(const Job&, bool clears_all, const Context&);

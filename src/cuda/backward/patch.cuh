@@ -51,11 +51,11 @@ class Patch {
     if (step_.is_partial) hide(scores);
   }
 
-  /// The same for the kernels of a bias, whose gradient does not go through the softcap.
+  /// The same where no gradient goes through the softcap.
   FOVEAL_DEVICE void apply_options(Fragment<N>& scores) const {
     scale_and_cap<T>(scores, p_);
     if (p_.alibi) add_alibi(scores);
-    add_bias(scores);
+    if (p_.bias) add_bias(scores);
     subtract_maxes(scores);
     if (step_.is_partial) hide(scores);
   }
@@ -66,10 +66,13 @@ class Patch {
                                               : hide_by_window(scores, hidden);
   }
 
-  /// For scores with a bias, before they are exponentiated.
+  /// For scores that are not plain, before they are exponentiated.
   FOVEAL_DEVICE void subtract_maxes(Fragment<N>& scores) const {
     if (!step_.is_coarse) return;
-    by_query(scores, job_.maxes + step_.row, [](float& x, float max) { x -= max; });
+    by_query(scores, job_.maxes + step_.row, [](float& x, float max) {
+      // At such sizes a last bit of a dot product could lift a score far above the maximum.
+      x = max == 0 ? x : fminf(x - max, 0);
+    });
   }
 
   /// P = exp(S - lse). `log2_sums` are the step's. Plain scores are still to be scaled.
@@ -217,11 +220,10 @@ class Patch {
         const int key = Place{}.key_at(row, n);
         const std::byte* at = first + query * p_.bias.strides[2] + key * p_.bias.strides[3];
         // No branch, so that all loads are in flight together.
-        const float bias = decode((query < room.query) & (key < room.key)
-                                      ? __ldg(reinterpret_cast<const Bits*>(at))
-                                      : zero);
+        const bool exists = (query < room.query) & (key < room.key);
+        const float bias = decode(exists ? __ldg(reinterpret_cast<const Bits*>(at)) : zero);
         // -inf hides even a NaN.
-        x = bias == -kInfinity ? bias : __fadd_rn(x, bias);
+        x = !exists | (bias == -kInfinity) ? -kInfinity : __fadd_rn(x, bias);
       });
     };
     if (p_.bias.dtype == DType::f32) return add(0.0F, [](float bias) { return bias; });

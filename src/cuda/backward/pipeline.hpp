@@ -15,9 +15,6 @@ struct Kernels {
   Kernel careful;
 };
 
-/// How many parts of the queries are estimated fastest for a kernel over keys.
-int best_parts(const Problem& p, const Kernel& kernel);
-
 class Pipeline {
  public:
   Pipeline(const BackwardProblem& p, const Kernels& kernels, int parts, Arena& arena);
@@ -25,7 +22,6 @@ class Pipeline {
   void queue(const Context& context) const;
 
  private:
-  [[nodiscard]] Deal deal_for(const Kernel& kernel, bool owns_keys, int parts) const;
   void lay_out_rows(Arena& arena);
   void lay_out_sums(Arena& arena);
   void queue_kernel(const Kernel& kernel, const Job& job, int blocks, const Context& context) const;

@@ -7,9 +7,14 @@
 
 namespace foveal::cuda::backward {
 
+FOVEAL_DEVICE int acquire(const int* from) {
+  int value;
+  asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
 FOVEAL_DEVICE void await_turn(const int* turns, int turn) {
-  for (int taken = 0; taken < turn;) {
-    asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(taken) : "l"(turns) : "memory");
+  while (turn > 0 && acquire(turns) < turn) {
   }
 }
 

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/fail.hpp"
+#include "cuda/backward/dealing.hpp"
 #include "cuda/backward/passes.hpp"
 #include "cuda/backward/pipeline.hpp"
 #include "cuda/backward/sm80/kernels.hpp"
@@ -64,6 +65,8 @@ struct Hopper {
 
   static Scores scores_of(const Problem& p) {
     if (has_only_a_scale(p)) return Scores::plain;
+    // The two kinds round differently, and the bias's alignment can follow the batch.
+    if (p.batch_invariant) return Scores::general;
     const bool has_only_a_bias = p.bias && p.softcap == 0 && !p.alibi && !p.dropout;
     return has_only_a_bias && p.bias.dtype == p.q.dtype && !misfit("bias", bias_rows(p))
                ? Scores::biased

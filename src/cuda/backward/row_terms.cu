@@ -54,7 +54,7 @@ class Span {
     const float dot = find_dot(head);
     const bool is_blank = lse == -kInfinity;
     const float delta = is_blank ? 0 : dot - d_lse;
-    const bool is_coarse = p_.bias && is_coarse_lse(lse, p_.q.dtype);
+
     // The careful run clears a NaN out of dO, so the weights have to carry it.
     const float log2_sum = is_blank ? kInfinity : isfinite(delta) ? lse * kLog2E : NAN;
 
@@ -62,10 +62,8 @@ class Span {
     const int row = span * kSpanQueries + lane_index();
     job_.log2_sums[row] = log2_sum;
     job_.deltas[row] = delta;
-    if (p_.bias) {
-      job_.maxes[row] = 0;
-      job_.is_coarse[span] = __any_sync(kWholeWarp, is_coarse);
-    }
+    job_.maxes[row] = 0;
+    job_.is_coarse[span] = __any_sync(kWholeWarp, job_.is_coarse_row(lse));
     if (p_.d_sinks) {
       const float sink = p_.sinks.number(head);
       job_.sink_terms[span] =

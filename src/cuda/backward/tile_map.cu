@@ -2,12 +2,11 @@
 // read the mask only in the last.
 #include "cuda/backward/passes.hpp"
 #include "cuda/backward/shown.cuh"
-#include "cuda/runtime/runtime.hpp"
+#include "cuda/ops/row_kernel.cuh"
 
 namespace foveal::cuda::backward {
 namespace {
 
-/// A thread block makes one word: it has a warp for each column, and a lane for each query.
 constexpr int kThreads = 32 * kWarpSize;
 static_assert(kSpanQueries == kWarpSize);
 
@@ -43,24 +42,36 @@ FOVEAL_DEVICE Seen sort_bias(const Problem& p, int sequence, int head, KeyRange 
   return seen;
 }
 
-__global__ void __launch_bounds__(kThreads) tile_map_kernel(const __grid_constant__ Job job) {
+/// What a word of the map stands for, and one of its columns.
+struct Place {
+  int sequence;
+  int head;
+  KeyRange queries;
+  KeyRange keys;
+
+  FOVEAL_DEVICE Place(const Job& job, int64_t word, int column) {
+    const TileMap& map = job.tile_map;
+    const int64_t span = word / map.words_per_span;
+    const int first_query = static_cast<int>(span % map.spans) * kSpanQueries;
+    const int first_key = (static_cast<int>(word % map.words_per_span) * 32 + column) * kColumnKeys;
+    sequence = static_cast<int>(span / map.spans / map.heads);
+    head = static_cast<int>(span / map.spans % map.heads) * map.group;
+    queries = {first_query, min(first_query + kSpanQueries, job.problem.max_queries)};
+    keys = {first_key, min(first_key + kColumnKeys, job.problem.max_keys)};
+  }
+};
+
+/// A thread block makes a word: it has a warp for each column, and a lane for each query.
+__global__ void __launch_bounds__(kThreads) dense_kernel(const __grid_constant__ Job job) {
   __shared__ uint8_t any[32];
   __shared__ uint8_t all[32];
   const Problem& p = job.problem;
-  const TileMap& map = job.tile_map;
   await_previous_kernel();
-  for (int64_t word = blockIdx.x; word < map.size(); word += gridDim.x) {
-    const int64_t span = word / map.words_per_span;
-    const auto sequence = static_cast<int>(span / map.spans / map.heads);
-    const auto head = static_cast<int>(span / map.spans % map.heads);
-    const int first_query = static_cast<int>(span % map.spans) * kSpanQueries;
-    const int first_key =
-        (static_cast<int>(word % map.words_per_span) * 32 + warp_index()) * kColumnKeys;
-    const KeyRange queries{first_query, min(first_query + kSpanQueries, p.max_queries)};
-    const KeyRange keys{first_key, min(first_key + kColumnKeys, p.max_keys)};
+  for (int64_t word = blockIdx.x; word < job.tile_map.size(); word += gridDim.x) {
+    const auto [sequence, head, queries, keys] = Place(job, word, warp_index());
     Seen seen;
-    if (p.mask || p.block_mask) {
-      seen = sort_mask(p, sequence, head, min(first_query + lane_index(), queries.hi - 1), keys);
+    if (p.mask) {
+      seen = sort_mask(p, sequence, head, min(queries.lo + lane_index(), queries.hi - 1), keys);
     } else if (!keys.empty()) {
       seen = sort_bias(p, sequence, head, queries, keys);
     }
@@ -69,8 +80,22 @@ __global__ void __launch_bounds__(kThreads) tile_map_kernel(const __grid_constan
     __syncthreads();
     const Columns columns{__ballot_sync(kWholeWarp, any[lane_index()]),
                           __ballot_sync(kWholeWarp, all[lane_index()])};
-    if (threadIdx.x == 0) map.words[word] = columns;
+    if (threadIdx.x == 0) job.tile_map.words[word] = columns;
     __syncthreads();
+  }
+}
+
+/// A warp makes a word, from a block mask's blocks alone.
+__global__ void __launch_bounds__(kRowThreads) blocks_kernel(const __grid_constant__ Job job) {
+  await_previous_kernel();
+  for (int64_t word = row_warp(); word < job.tile_map.size(); word += row_warps()) {
+    const auto [sequence, head, queries, keys] = Place(job, word, lane_index());
+    const Cover cover = keys.empty()
+                            ? Cover::hidden
+                            : job.problem.block_mask.cover(sequence, head, queries.lo,
+                                                           queries.hi - 1, keys.lo, keys.hi - 1);
+    job.tile_map.words[word] = {__ballot_sync(kWholeWarp, cover != Cover::hidden),
+                                __ballot_sync(kWholeWarp, cover == Cover::full)};
   }
 }
 
@@ -78,9 +103,11 @@ __global__ void __launch_bounds__(kThreads) tile_map_kernel(const __grid_constan
 
 void queue_tile_map(const Job& job, const Context& context) {
   const Device device = job.problem.device;
-  const int64_t most = 16 * gpu(device).multiprocessors;
-  launch(tile_map_kernel, job, {static_cast<int>(std::min(job.tile_map.size(), most)), kThreads},
-         device, context);
+  const int64_t words = job.tile_map.size();
+  if (job.problem.block_mask)
+    return launch(blocks_kernel, job, grid_for_rows(words, device), device, context);
+  launch(dense_kernel, job, {grid_for_rows(words * kRowWarps, device).blocks, kThreads}, device,
+         context);
 }
 
 }  // namespace foveal::cuda::backward

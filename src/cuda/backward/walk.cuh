@@ -65,6 +65,7 @@ class Sight {
   /// `row` is that of the sequence's first query in any head.
   FOVEAL_DEVICE Sight(const Job& job, const Sequence& s, int row, int head, int first_query)
       : map_(job.tile_map),
+        has_mask_(job.problem.mask || job.problem.block_mask),
         spans_(min(Queries / kSpanQueries, ceil_div(s.queries - first_query, kSpanQueries))) {
     const int first_span = (row + first_query) / kSpanQueries;
     FOVEAL_UNROLL
@@ -73,7 +74,8 @@ class Sight {
       const SpanKeys keys = job.span_keys[span];
       any_ = {min(any_.lo, keys.any.lo), max(any_.hi, keys.any.hi)};
       all_ = {max(all_.lo, keys.all.lo), min(all_.hi, keys.all.hi)};
-      if (job.problem.bias) is_coarse_ |= job.is_coarse[head * job.spans() + span] != 0;
+      if (job.scores != Scores::plain || job.is_careful)
+        is_coarse_ |= job.is_coarse[head * job.spans() + span] != 0;
     }
     if (map_) words_ = map_.of(s.index, head, first_query / kSpanQueries);
     if (map_.spans == 1) spans_ = 1;
@@ -87,9 +89,10 @@ class Sight {
 
   FOVEAL_DEVICE bool sees_all_of(int block) const {
     if (block * Keys < all_.lo || (block + 1) * Keys > all_.hi) return false;
+    if (!map_) return !has_mask_;
     constexpr uint32_t kOwn = (1U << kColumns) - 1;
     const int column = block * kColumns;
-    return !map_ || (word(column / 32).all >> column % 32 & kOwn) == kOwn;
+    return (word(column / 32).all >> column % 32 & kOwn) == kOwn;
   }
 
   /// How many blocks it sees from `first` up to `end`.
@@ -122,6 +125,7 @@ class Sight {
   }
 
   const TileMap& map_;
+  bool has_mask_;
   int spans_;
   const Columns* words_ = nullptr;
   KeyRange any_{kMaxCount, 0};

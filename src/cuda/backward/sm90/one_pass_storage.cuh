@@ -24,7 +24,7 @@ struct OnePass {
   static constexpr int kScoreStages = Kind == Scores::biased ? 2 : 1;
   static constexpr int kKeyStages = Channels <= 64 && Kind != Scores::biased ? 2 : 1;
   static constexpr int kQueryStages = 2;
-  /// The walk spills with 24, which only long steps hide.
+  /// 24 leave the consumers the 240 that they need here, but make the walking warp spill.
   static constexpr int kProducerRegisters = Channels == 128 || Kind == Scores::general ? 24 : 40;
 };
 

@@ -38,7 +38,8 @@ struct Tiles {
   Spill<kSide> inbox[kWarpgroupWarps];
 };
 
-struct Channel {
+/// How the operands of S, or of dP, arrive.
+struct Feed {
   /// `log2_sums` with S, and `deltas` with dP.
   float terms[kStages][kSide];
   Barrier own_landed;
@@ -51,7 +52,7 @@ struct Storage {
   Tiles<C::kD> of_scores;
   Tiles<C::kDv> of_gradients;
   SharedTile<kSide, C::kD> buffers[2][kStages];
-  alignas(16) Channel channels[2];
+  alignas(16) Feed feeds[2];
   WorkQueue queue;
   Barrier weights_written;
   /// The second warpgroup of the block that this one writes to has emptied its inboxes.
@@ -66,12 +67,12 @@ struct Storage {
 
   FOVEAL_DEVICE void init() {
     queue.ring.init(kConsumerWarps + 2);
-    for (Channel& channel : channels) {
-      channel.own_landed.init(1);
-      channel.inbox_landed.init(kWarpgroupWarps);
+    for (Feed& feed : feeds) {
+      feed.own_landed.init(1);
+      feed.inbox_landed.init(kWarpgroupWarps);
     }
-    channels[0].ring.init(kConsumerWarps);
-    channels[1].ring.init(C::kOwnsKeys ? kConsumerWarps : kWarpgroupWarps);
+    feeds[0].ring.init(kConsumerWarps);
+    feeds[1].ring.init(C::kOwnsKeys ? kConsumerWarps : kWarpgroupWarps);
     weights_written.init(kWarpgroupWarps);
     inboxes_free.init(kWarpgroupWarps);
     fence_async_proxy();
@@ -83,7 +84,7 @@ FOVEAL_DEVICE void load_operands(const Problem& p, Storage<C>& shared, Tiles<Cha
                                  const CUtensorMap& of_queries, const CUtensorMap& of_keys,
                                  const float* terms) {
   WorkQueue& queue = shared.queue;
-  Channel& channel = shared.channels[Side];
+  Feed& feed = shared.feeds[Side];
   Cursor<kStages> stage_at;
   bool is_first = true;
   for (WorkCursor at; const Work* work = queue.await(at); queue.release(at), is_first = false) {
@@ -95,16 +96,16 @@ FOVEAL_DEVICE void load_operands(const Problem& p, Storage<C>& shared, Tiles<Cha
                          : query_coord(p, *work, first_channel),
                 landed);
     };
-    shared.channels[1 - Side].ring.await_empty(stage_at);
+    shared.feeds[1 - Side].ring.await_empty(stage_at);
     if (elected()) {
       if (is_first) {
-        channel.own_landed.arrive_expecting(sizeof(tiles.own));
-        copy(tiles.own, C::kOwnsKeys, channel.own_landed);
+        feed.own_landed.arrive_expecting(sizeof(tiles.own));
+        copy(tiles.own, C::kOwnsKeys, feed.own_landed);
       }
-      Barrier& landed = channel.ring.full[stage_at.stage];
-      landed.arrive_expecting(sizeof(tiles.own) + sizeof(channel.terms[0]));
+      Barrier& landed = feed.ring.full[stage_at.stage];
+      landed.arrive_expecting(sizeof(tiles.own) + sizeof(feed.terms[0]));
       copy(shared.template streamed<Side>(stage_at), !C::kOwnsKeys, landed);
-      copy_in(channel.terms[stage_at.stage], terms + work->step.row, landed);
+      copy_in(feed.terms[stage_at.stage], terms + work->step.row, landed);
     }
     stage_at.advance();
   }
@@ -141,7 +142,7 @@ class Consumer {
       Fragment<kSide> slopes;
       slopes.for_each([](int, int, float& x) { x = 1; });
       patch.template finish_scores<C::kScores>(scores, slopes);
-      patch.template exponentiate<C::kScores>(scores, shared_.channels[0].terms[stage_at_.stage]);
+      patch.template exponentiate<C::kScores>(scores, shared_.feeds[0].terms[stage_at_.stage]);
       multiply(slopes, scores);
       hand_on(slopes);
       if constexpr (C::kOwnsKeys && C::kScores == Scores::general) patch.drop(scores, patch.kept());
@@ -155,7 +156,7 @@ class Consumer {
     Fragment<C::kD> sums;
     const auto find_d_scores = [&](const Own& patch, Fragment<kSide>& gradients) {
       if constexpr (C::kScores == Scores::general) patch.drop(gradients, patch.kept());
-      patch.subtract_deltas(gradients, shared_.channels[1].terms[stage_at_.stage]);
+      patch.subtract_deltas(gradients, shared_.feeds[1].terms[stage_at_.stage]);
       multiply_by_weights(gradients);
     };
     if (!walk<1, true>(shared_.of_gradients, sums, find_d_scores)) return;
@@ -178,18 +179,18 @@ class Consumer {
   template <int Side, bool Sums, int Depth, int Width, class Weigh>
   FOVEAL_DEVICE bool walk(Tiles<Depth>& own, Fragment<Width>& sums, Weigh weigh) {
     WorkQueue& queue = shared_.queue;
-    Channel& channel = shared_.channels[Side];
+    Feed& feed = shared_.feeds[Side];
     WorkCursor at;
     if (queue.await(at) == nullptr) return false;
     Fragment<kSide> dots;
-    channel.own_landed.wait(0);
+    feed.own_landed.wait(0);
     // A warpgroup without sums has the registers to hold its rows, which halves its reads.
     Operand<T, Depth> held;
     FOVEAL_UNROLL
     for (int c = 0; !Sums && c < Depth; c += 16)
       load_matrices(&held.pairs[c / 4], own.own.matrix_address(warp_ * 16, c));
     const auto start_dots = [&](Cursor<kStages> stage) {
-      channel.ring.await_full(stage);
+      feed.ring.await_full(stage);
       if constexpr (Sums) {
         start_scores<T>(dots, own.own, shared_.template streamed<Side>(stage));
       } else {
@@ -202,10 +203,10 @@ class Consumer {
     while (true) {
       const Work& work = queue.slots[at.stage];
       const bool ends_tile = uniform(work.step.ends_tile);
-      if constexpr (C::kBlocks > 1) add_other_share(dots, own.inbox[warp_], channel.inbox_landed);
+      if constexpr (C::kBlocks > 1) add_other_share(dots, own.inbox[warp_], feed.inbox_landed);
       weigh(Own(job_, work.tile.sequence, work.step, warp_ * 16), dots);
-      // That P was written tells the second warpgroup as much.
-      if (Sums && Side == 0) shared_.channels[1].ring.await_full(stage_at_);
+      // The second warpgroup needs no such wait: the first had those rows before it wrote P.
+      if (Sums && Side == 0) shared_.feeds[1].ring.await_full(stage_at_);
       release(Side);
       Operand<T, kSide> weights;
       if constexpr (Sums) {
@@ -256,9 +257,9 @@ class Consumer {
                     : shared_.inboxes_free.arrive_in_block(1 - rank_in_cluster());
   }
 
-  FOVEAL_DEVICE void release(int channel) {
+  FOVEAL_DEVICE void release(int side) {
     __syncwarp();
-    if (elected()) shared_.channels[channel].ring.empty[stage_at_.stage].arrive();
+    if (elected()) shared_.feeds[side].ring.empty[stage_at_.stage].arrive();
   }
 
   const Job& job_;
@@ -269,7 +270,8 @@ class Consumer {
   uint32_t parity_ = 0;
 };
 
-/// A cluster takes one tile, and the GPU starts clusters in the order of their numbers.
+/// A cluster takes the tile of its number. A part can wait for the one before it, since NVIDIA's
+/// GPUs start clusters in that order.
 template <class C>
 __global__ void __launch_bounds__(kThreads, 1) wide_pass(const __grid_constant__ TmaJob args) {
   extern __shared__ __align__(1024) std::byte memory[];
