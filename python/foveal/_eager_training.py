@@ -13,7 +13,7 @@ from foveal._schema import Options
 from foveal._torch_library import is_intercepted
 
 _DIFFERENTIABLE = foveal.Gradients._fields
-_CONSTANTS = (type(None), bool, int, float, str)
+_CONSTANTS = (type(None), bool, int, float, str, foveal.BlockMask)
 
 
 def serves(options: Options) -> bool:
@@ -27,12 +27,11 @@ def serves(options: Options) -> bool:
     return options.get("out_format") is None
 
 
-def attend(compute: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-    """`compute(q, k, v, options)` is the forward pass."""
+def attend(compute: Callable[..., Any], qkv: list[Tensor], options: Options) -> Any:
+    """`(out, lse)`. `compute(q, k, v, options)` is the forward pass."""
     tensors = {name: x for name, x in options.items() if isinstance(x, Tensor)}
     constants = {name: x for name, x in options.items() if x is not None and name not in tensors}
-    out, lse = _Attention.apply(compute, constants, tuple(tensors), q, k, v, *tensors.values())
-    return (out, lse) if options.get("return_lse") else out
+    return _Attention.apply(compute, constants, tuple(tensors), *qkv, *tensors.values())
 
 
 class _Attention(torch.autograd.Function):  # type: ignore[misc]

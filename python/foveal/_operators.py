@@ -36,8 +36,7 @@ def attend(q: Any, k: Any, v: Any, options: Options, heads_first: bool = False) 
     if not _needs_dispatcher(q, k, v, options):
         return _compute(q, k, v, options, heads_first)
     if _only_trains(q, k, v) and _eager_training.serves(options):
-        compute = functools.partial(_compute, heads_first=heads_first)
-        return _eager_training.attend(compute, q, k, v, options)
+        return _attend_eagerly({**options, "q": q, "k": k, "v": v}, heads_first)
     out = options.get("out")
     given = _schema.flatten({**options, "q": q, "k": k, "v": v, "out": None})
     if out is not None:
@@ -56,6 +55,17 @@ def attend(q: Any, k: Any, v: Any, options: Options, heads_first: bool = False) 
             given["return_lse"] = True  # For the backward pass.
         out, lse = torch.ops.foveal.attention(heads_first=heads_first, **given)
     return (out, lse) if options.get("return_lse") else out
+
+
+def _attend_eagerly(given: Options, heads_first: bool) -> Any:
+    q = given["q"]
+    is_cast = torch.is_autocast_enabled(q.device.type)
+    dtype = _cast_for_autocast(given) if is_cast else q.dtype
+    operands = [given.pop(name) for name in "qkv"]
+    compute = functools.partial(_compute, heads_first=heads_first)
+    out, lse = _eager_training.attend(compute, operands, given)
+    out = out.to(dtype) if is_cast else out
+    return (out, lse) if given.get("return_lse") else out
 
 
 def _draw_seed(device: torch.device) -> Tensor:
@@ -82,10 +92,9 @@ def _needs_dispatcher(q: Any, k: Any, v: Any, options: Options) -> bool:
 
 
 def _only_trains(q: Any, k: Any, v: Any) -> bool:
-    """Whether gradients are all that the dispatcher would be needed for."""
-    if is_intercepted() or not type(q) is type(k) is type(v) is Tensor or q.is_meta:
-        return False
-    return not torch.is_autocast_enabled("cpu" if q.is_cpu else "cuda")
+    """Whether gradients, perhaps under autocast, are all that the dispatcher is needed for."""
+    is_plain = type(q) is type(k) is type(v) is Tensor and not q.is_meta
+    return is_plain and not is_intercepted() and torch.is_grad_enabled()
 
 
 def _tensors_in(inputs: Sequence[Any]) -> list[Tensor]:
@@ -207,10 +216,10 @@ def _listed_shape(lists: Tensor, counts: Tensor | None, sizes: Sequence[int]) ->
     return lists.new_empty((*lists.shape[:3], columns), dtype=torch.bool)
 
 
-def _autocast_attention(*arguments: Any) -> Any:
-    """The result takes the autocast type. f32 biases, slopes and sinks keep their precision."""
-    given = dict(zip(_schema.NAMES, arguments, strict=False))
-    q, k = arguments[:2]
+def _cast_for_autocast(given: Options) -> torch.dtype:
+    """Replaces the arguments, and returns the result's dtype, which is the autocast type. f32
+    biases, slopes and sinks keep their precision."""
+    q, k = given["q"], given["k"]
     operands = [
         name for name in ("q", "k", "v", "extra_k", "extra_v") if given.get(name) is not None
     ]
@@ -226,9 +235,15 @@ def _autocast_attention(*arguments: Any) -> Any:
     for name, x in given.items():
         if name not in operands and isinstance(x, Tensor) and x.dtype in _HALVES:
             given[name] = x if x.dtype == dtype else x.float()
-    with torch.autocast(q.device.type, enabled=False):
+    return result_dtype
+
+
+def _autocast_attention(*arguments: Any) -> Any:
+    given = dict(zip(_schema.NAMES, arguments, strict=False))
+    dtype = _cast_for_autocast(given)
+    with torch.autocast(given["q"].device.type, enabled=False):
         out, lse = torch.ops.foveal.attention(*given.values())
-    return (out if dtype == result_dtype else out.to(result_dtype)), lse
+    return (out if out.dtype == dtype else out.to(dtype)), lse
 
 
 register(
