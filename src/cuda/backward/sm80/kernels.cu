@@ -49,6 +49,7 @@ class Worker {
     Walk<Axis::keys, C::kQueries, C::kKeys> walk(job_, tile_);
     const Step first = walk.take();
     fetch_keys<C::kThreads>(shared_.keys, shared_.values, p_, tile_.sequence, first, tile_.chunk);
+    if (threadIdx.x == 0) shared_.stages[0].step = first;
     fetch(shared_.stages[0], first);
     d_k_.clear();
     d_v_.clear();
@@ -56,8 +57,15 @@ class Worker {
     for (int n = 0;; n ^= 1) {
       Stage& stage = shared_.stages[n];
       const bool ends_tile = !walk;
-      if (!ends_tile) fetch(shared_.stages[n ^ 1], walk.take());
-      step(stage);
+      Stage& next = shared_.stages[n ^ 1];
+      if (!ends_tile) {
+        const Step coming = walk.take();
+        if (threadIdx.x == 0) next.step = coming;
+        if (!fetches_late()) fetch(next, coming);
+      }
+      step(stage, [&] {
+        if (!ends_tile && fetches_late()) fetch(next, next.step);
+      });
       await_stage();
       // The same thread is the next to write this step's place.
       if (threadIdx.x == 0 && !stage.step.is_last_turn)
@@ -74,7 +82,12 @@ class Worker {
   /// A warp's part of dQ is 16 queries by half of the channels.
   static constexpr int kShare = C::kWidth / 2;
 
-  FOVEAL_DEVICE void step(Stage& stage) {
+  /// Half of the warps start their copies in the middle of a step. Then each half does so under the
+  /// other's products.
+  FOVEAL_DEVICE bool fetches_late() const { return first_row_ >= C::kKeys / 2; }
+
+  template <class Midway>
+  FOVEAL_DEVICE void step(Stage& stage, Midway midway) {
     const Step& step = stage.step;
     // In another warp than the one that ends the last turn, so that their waits overlap.
     if (threadIdx.x == kWarpSize) await_turn(turns_of(step), step.turn);
@@ -94,6 +107,7 @@ class Worker {
     d_scores.assign(gradients);
     d_scores.write(shared_.d_scores, first_row_);
     __syncthreads();
+    midway();
 
     const int warp = first_row_ / 16;
     auto& earlier = reinterpret_cast<Spill<kShare>*>(
@@ -165,7 +179,6 @@ class Worker {
       };
       copy(stage.log2_sums, job_.log2_sums);
       copy(stage.deltas, job_.deltas);
-      if (row == 0) stage.step = step;
     }
     commit_copies();
   }
