@@ -12,6 +12,7 @@
 #include "cuda/runtime/memory.hpp"
 #include "cuda/runtime/runtime.hpp"
 #include "cuda/sm100/routes.hpp"
+#include "cuda/sm80/batched.hpp"
 #include "cuda/sm80/routes.hpp"
 #include "cuda/sm90/routes.hpp"
 #include "cuda/timer.hpp"
@@ -35,7 +36,7 @@ class CudaBackend final : public Backend {
                     {sm100::decode_route(), sm100::prefill_route(), sm100::wide_route()});
 #endif
       listed.insert(listed.end(), {sm80::prefill_route(), sm80::decode_route(), sm80::short_route(),
-                                   sm80::gather_route()});
+                                   sm80::gather_route(), sm80::batched_route()});
       listed.push_back(decomposed_route());
       for (Route& route : listed) route.wrappers.push_back(kBiasPasses);
       std::ranges::move(backward::routes(), std::back_inserter(listed));

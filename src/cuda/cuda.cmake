@@ -60,7 +60,9 @@ target_sources(foveal_objects PRIVATE
 foveal_add_kernels(foveal_cuda SOURCES
   src/cuda/schedule/balance.cu
   src/cuda/ops/append.cu
-    src/cuda/schedule/block_lists.cu
+  src/cuda/schedule/block_lists.cu
+  src/cuda/schedule/block_mask_lists.cu
+  src/cuda/schedule/faint_keys.cu
   src/cuda/schedule/shared_prefixes.cu
   src/cuda/ops/block_mask.cu
   src/cuda/ops/cache.cu
@@ -69,11 +71,13 @@ foveal_add_kernels(foveal_cuda SOURCES
   src/cuda/ops/qkv_bias.cu
   src/cuda/ops/sum.cu
   src/cuda/sm80/gather.cu
+  src/cuda/sm80/batched.cu
   src/cuda/timer.cu
   src/cuda/decomposed/platform.cu)
 target_link_libraries(foveal_cuda PRIVATE foveal_decomposed)
 
 target_sources(foveal_objects PRIVATE
+  src/cuda/sm80/batched_route.cpp
   src/cuda/sm80/layout.cpp
   src/cuda/sm80/routes.cpp
   src/cuda/sm80/configs.cpp)

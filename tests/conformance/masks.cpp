@@ -1,4 +1,5 @@
 // Masks with structure, whose hidden tiles a route may skip and whose full tiles it need not mask.
+#include "conformance/spoil.hpp"
 #include "conformance/sweep.hpp"
 
 namespace foveal::verify {
@@ -150,6 +151,14 @@ TEST_P(Routes, BlockMaskInRaggedBatches) {
     make_ragged(sweep, add_block_masked(sweep, sweep.random.pick({1, 31, 150}), 640));
   }
   check(sweep.cases);
+}
+
+TEST_P(Routes, HiddenByBlockMask) {
+  Sweep sweep(127);
+  for (int n = 0; n < (is_fast() ? 20 : 4); ++n) {
+    add_block_masked(sweep, sweep.random.pick({1, 40, 150}), sweep.random.pick({50, 400}));
+  }
+  check(sweep.cases, spoil_hidden);
 }
 
 /// More keys than a pass over the mask takes at a time, and enough to split them.

@@ -306,6 +306,29 @@ TEST_F(CAbi, TakesASegmentAndTransformsTheOutput) {
   EXPECT_TRUE(wanted == (std::array{placed.collect(*call.out), placed.collect(*call.out_scales)}));
 }
 
+TEST_F(CAbi, MakesBlockMasks) {
+  const Tensor dense = array(boolean, {100, 300});
+  fill(dense, [](const Index& at) { return at[1] < 130 + at[0] ? 1 : 0; });
+  const Tensor blocks = array(i32, {1, 1, 1, 3});
+  const auto entry = [&](int block) { return load<int>(address_of(blocks, {0, 0, 0, block})); };
+  foveal_block_mask mask{sizeof(mask), 100, 300, 128, 128, to_(blocks), nullptr};
+  int64_t partial_blocks = 0;
+  ASSERT_EQ(foveal_sort_blocks(to_(dense), &mask, nullptr, &partial_blocks), FOVEAL_OK);
+  EXPECT_EQ(partial_blocks, 1);
+  EXPECT_EQ((std::array{entry(0), entry(1), entry(2)}), (std::array{1, 2, 0}));
+  EXPECT_THAT(refusal(foveal_pack_blocks(to_(dense), &mask, nullptr)), HasSubstr("bits"));
+  mask.bits = to_(array(i32, {1, 128, 4}));
+  ASSERT_EQ(foveal_pack_blocks(to_(dense), &mask, nullptr), FOVEAL_OK);
+  call_.block_mask = &mask;
+  ASSERT_EQ(foveal_attention(&call_, nullptr), FOVEAL_OK) << foveal_last_error();
+  sample_.call.mask = dense;
+  EXPECT_EQ(faults(), "");
+
+  ASSERT_EQ(foveal_list_blocks(to_(array(i32, {1, 1, 1, 1}, 2)), nullptr, &mask, nullptr),
+            FOVEAL_OK);
+  EXPECT_EQ((std::array{entry(0), entry(1), entry(2)}), (std::array{0, 0, 1}));
+}
+
 TEST_F(CAbi, HandsItsStepToCalls) {
   size_t bytes = 0;
   ASSERT_EQ(foveal_step_bytes(4, &bytes), FOVEAL_OK);

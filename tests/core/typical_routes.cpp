@@ -97,6 +97,7 @@ TEST_F(TypicalRoutes, OnCudaWithAnH100) {
   if (std::ranges::none_of(devices(), is_h100)) GTEST_SKIP() << "no H100";
   expect_routes({DeviceKind::cuda, 0}, {
       {.route = "cuda.sm90.prefill", .queries = 8192, .keys = 8192},
+      {.route = "cuda.sm80.batched", .batch = 2048, .queries = 49, .keys = 49, .heads = 6, .kv_heads = 6, .d = 32},
       {.route = "cuda.sm90.prefill", .batch = 2, .queries = 1024, .keys = 8192, .page = 16},
       {.route = "cuda.sm90.prefill", .batch = 64, .keys = 4096, .page = 16, .batch_invariant = true},
       {.route = "cuda.sm90.decode", .batch = 64, .keys = 4096},

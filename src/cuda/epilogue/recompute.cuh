@@ -139,7 +139,16 @@ class Recomputation {
     }
 
     if (p_.qkv_bias.key_dots) add_key_dots(scores, p_, s, rows_);
-    apply_score_options<float>(scores, p_, s, rows_, first_key, DenseReads(p_));
+    // In line, a block mask would take so many registers that every kernel's main loop spills.
+    DenseReads reads(p_);
+    reads.block_mask = false;
+    apply_score_options<float>(scores, p_, s, rows_, first_key, reads);
+    if (p_.block_mask) {
+      scores.for_each([&](int row, int n, float& x) {
+        const int key = min(first_key + first_column() + column_step(n), tile_.keys.hi - 1);
+        if (!shows(p_.block_mask, s.index, rows_[row].head, rows_[row].query, key)) x = -kInfinity;
+      });
+    }
     if (p_.bias) {
       for_each_entry(scores, p_.bias, s, rows_, first_key, [&](float& x, const std::byte* entry) {
         if (load_number(entry, p_.bias.dtype) == -kInfinity) x = -kInfinity;
@@ -192,6 +201,11 @@ class Recomputation {
   /// One copy of the decoders for all formats keeps this code small.
   __device__ __noinline__ static float read(const Rows& rows, Slot slot, int head, int channel) {
     return rows.number(slot, head, channel);
+  }
+
+  __device__ __noinline__ static bool shows(const MaskBlocks& mask, int sequence, int head,
+                                            int query, int key) {
+    return mask.shows(sequence, head, query, key);
   }
 
   const Problem& p_;

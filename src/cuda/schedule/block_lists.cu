@@ -1,27 +1,24 @@
-// The pass that writes `BlockLists`. A thread block takes one list.
+// The pass that writes `BlockLists` from a dense mask or bias.
 #include "cuda/runtime/runtime.hpp"
-#include "cuda/schedule/tiles.cuh"
+#include "cuda/schedule/block_list.cuh"
 
 namespace foveal::cuda {
 namespace {
 
 constexpr int kThreads = 512;
-/// The keys that are sorted at a time, and the fewest in a block.
-constexpr int kSpanKeys = 32768;
-constexpr int kLeastBlockKeys = 16;
 /// The rows whose loads a thread has in flight together.
 constexpr int kBurst = 8;
 constexpr int kPieceBytes = sizeof(uint4);
 
-/// What has been found in a block so far. One that has both is partial.
-constexpr uint32_t kShowsAKey = 1;
-constexpr uint32_t kChangesAScore = 2;
-constexpr uint32_t kPartial = kShowsAKey | kChangesAScore;
+/// A finding in a bias: an entry that is neither hidden nor faint.
+constexpr uint32_t kIsStrong = 4;
 
 /// Reads rows in pieces of 16 bytes. In an aligned array they are whole, and one load each.
 template <bool IsAligned>
 struct MaskReader {
   static constexpr int kPieceKeys = kPieceBytes;
+  static constexpr bool kIsBias = false;
+  static constexpr uint32_t kAllFindings = kPartial;
 
   /// Keys past the end repeat the last one.
   FOVEAL_DEVICE static uint4 read(const Problem& p, const std::byte* row, int key) {
@@ -45,10 +42,12 @@ struct MaskReader {
   }
 };
 
-/// `Hidden` is a word of -inf.
-template <int ElementBytes, uint32_t Hidden>
+/// `Hidden` is a word of -inf, and `Faint` one of `faint_bias`.
+template <int ElementBytes, uint32_t Hidden, uint32_t Faint>
 struct BiasReader {
   static constexpr int kPieceKeys = kPieceBytes / ElementBytes;
+  static constexpr bool kIsBias = true;
+  static constexpr uint32_t kAllFindings = kPartial | kIsStrong;
 
   FOVEAL_DEVICE static uint4 read(const Problem& /*p*/, const std::byte* row, int key) {
     return load<uint4>(row + int64_t{key} * ElementBytes);
@@ -56,28 +55,27 @@ struct BiasReader {
 
   FOVEAL_DEVICE static uint32_t findings(uint32_t word) {
     constexpr uint32_t kMagnitudes = ElementBytes == 2 ? 0x7FFF7FFFU : 0x7FFFFFFFU;
-    return (word != Hidden ? kShowsAKey : 0) | ((word & kMagnitudes) != 0 ? kChangesAScore : 0);
+    // As unsigned numbers, the faint ones lie between those two.
+    const bool is_faint = ElementBytes == 2 ? __vminu2(__vmaxu2(word, Faint), Hidden) == word
+                                            : word >= Faint && word <= Hidden;
+    return (word != Hidden ? kShowsAKey : 0) | ((word & kMagnitudes) != 0 ? kChangesAScore : 0) |
+           (is_faint ? 0 : kIsStrong);
   }
 };
 
 /// One list: the rows of the mask that a row tile reads, against all keys.
 template <class Reader>
-class Sorter {
+class Sorter : ListedRows {
  public:
   FOVEAL_DEVICE Sorter(const Problem& p, const Schedule& schedule, int list)
-      : p_(p), lists_(schedule.block_lists), block_keys_(schedule.tiling.block_keys), list_(list) {
-    const auto [row_tile, head_of_batch] = take_digit(list, lists_.row_tiles);
-    const auto [kv_head, sequence] = take_digit(head_of_batch, lists_.kv_heads);
-    const Tiling& tiling = schedule.tiling;
-    sequence_ = sequence;
-    heads_ = lists_.heads / lists_.kv_heads;
-    first_head_ = kv_head * heads_;
-    first_query_ = tiling.first_query(row_tile * tiling.slabs);
-    queries_ = tiling.last_query({.queries = lists_.queries}, row_tile) + 1 - first_query_;
-  }
+      : ListedRows(schedule, list),
+        p_(p),
+        lists_(schedule.block_lists),
+        block_keys_(schedule.tiling.block_keys),
+        writer_(schedule, warp_index() == 0 ? list : lists_.lists() + list) {}
 
   FOVEAL_DEVICE void run() {
-    __shared__ uint32_t findings[kSpanKeys / kLeastBlockKeys];
+    __shared__ uint32_t findings[kSpanBlocks];
     for (int first_key = 0; first_key < p_.max_keys; first_key += kSpanKeys) {
       const int keys = min(p_.max_keys - first_key, kSpanKeys);
       const int blocks = ceil_div(keys, block_keys_.value());
@@ -85,8 +83,14 @@ class Sorter {
       __syncthreads();
       sort_blocks(findings, first_key, keys);
       __syncthreads();
-      if (warp_index() == 0) list_blocks(findings, first_key, blocks);
-      if constexpr (Reader::kPieceKeys == kPieceBytes) pack_bits(findings, first_key, keys);
+      if (warp_index() == 0) writer_.add(findings, first_key, blocks, kShowsAKey);
+      if constexpr (!Reader::kIsBias) {
+        pack_span(findings, first_key, keys);
+      } else if (lists_.magnitudes != nullptr) {
+        const bool may_skip = all_rows_see_a_zero(findings, first_key, blocks);
+        if (warp_index() == 1)
+          writer_.add(findings, first_key, blocks, may_skip ? kIsStrong : kShowsAKey);
+      }
       __syncthreads();
     }
   }
@@ -95,24 +99,24 @@ class Sorter {
   FOVEAL_DEVICE static int thread() { return static_cast<int>(threadIdx.x); }
 
   FOVEAL_DEVICE const std::byte* row(int head, int query) const {
-    return sorted_array(p_).at(sequence_, first_head_ + head, first_query_ + query, 0);
+    return sorted_array(p_).at(sequence, first_head + head, first_query + query, 0);
   }
 
   /// A block that is known to be partial is not read further, so a real bias costs little.
   FOVEAL_DEVICE void sort_blocks(uint32_t* findings, int first_key, int keys) const {
     const int pieces = ceil_div(keys, Reader::kPieceKeys);
-    const int bursts = ceil_div(queries_, kBurst);
-    for (int head = 0; head < heads_; ++head) {
+    const int bursts = ceil_div(queries, kBurst);
+    for (int head = 0; head < heads; ++head) {
       for (int item = thread(); item < pieces * bursts; item += kThreads) {
         const auto [piece, burst] = take_digit(item, pieces);
         const int key = piece * Reader::kPieceKeys;
         uint32_t& known = findings[block_keys_.quotient(key)];
         const uint32_t before = *static_cast<volatile uint32_t*>(&known);
-        if (before == kPartial) continue;
+        if (before == Reader::kAllFindings) continue;
         uint4 loaded[kBurst];
         FOVEAL_UNROLL
         for (int n = 0; n < kBurst; ++n) {
-          const int query = min(burst * kBurst + n, queries_ - 1);
+          const int query = min(burst * kBurst + n, queries - 1);
           loaded[n] = Reader::read(p_, row(head, query), first_key + key);
         }
         uint32_t found = 0;
@@ -125,30 +129,49 @@ class Sorter {
     }
   }
 
-  /// One warp compacts the blocks that show a key.
-  FOVEAL_DEVICE void list_blocks(const uint32_t* findings, int first_key, int blocks) {
-    BlockEntry* entries = lists_.entries + list_ * lists_.blocks;
-    int32_t* ranks = lists_.ranks + list_ * (lists_.blocks + 1) + block_keys_.quotient(first_key);
-    for (int first = 0; first < blocks; first += kWarpSize) {
-      const int block = first + lane_index();
-      const uint32_t found = block < blocks ? findings[block] : 0;
-      const uint32_t shown = __ballot_sync(kWholeWarp, (found & kShowsAKey) != 0);
-      const int rank = listed_ + __popc(shown & ((1U << lane_index()) - 1));
-      if (block < blocks) ranks[block] = rank;
-      if ((found & kShowsAKey) != 0) {
-        entries[rank] =
-            first_key + block * block_keys_.value() + (found == kPartial ? kPartialBlock : 0);
-      }
-      listed_ += __popc(shown);
+  /// Whether each row has a bias of 0 at a key that it sees, in this span or an earlier one. A
+  /// thread takes a row. Without faint blocks the answer does not matter, and nothing is read.
+  FOVEAL_DEVICE bool all_rows_see_a_zero(const uint32_t* findings, int first_key, int blocks) {
+    bool has_faint = false;
+    for (int block = thread(); block < blocks; block += kThreads) {
+      has_faint |= findings[block] == kPartial;
     }
-    if (lane_index() == 0) ranks[blocks] = listed_;
-    __syncwarp();
+    if (__syncthreads_or(has_faint ? 1 : 0) == 0) return false;
+    if (thread() >= queries) sees_a_zero_ = true;
+    const KeyRange seen = window_of(p_, sequence_of(p_, sequence), first_query + thread());
+    for (int block = 0; block < blocks && !sees_a_zero_; ++block) {
+      if ((findings[block] & kIsStrong) == 0) continue;
+      const int start = first_key + block * block_keys_.value();
+      const int lo = max(start, seen.lo);
+      const int hi = min(start + block_keys_.value(), seen.hi);
+      // Padding is at one end of a block, so the other end is tried first.
+      const auto is_zero = [&](int key) {
+        return p_.bias.number(sequence, first_head, first_query + thread(), key) == 0;
+      };
+      sees_a_zero_ = lo < hi && is_zero(hi - 1);
+#pragma unroll 8
+      for (int key = sees_a_zero_ ? hi : lo; key < hi; ++key) sees_a_zero_ |= is_zero(key);
+    }
+    return __syncthreads_and(sees_a_zero_ ? 1 : 0) != 0;
+  }
+
+  FOVEAL_DEVICE void pack_span(const uint32_t* findings, int first_key, int keys) const {
+    __shared__ uint32_t seen[kSpanKeys / kWordKeys];
+    const int words = round_up(keys, kBitGroupKeys) / kWordKeys;
+    for (int word = thread(); word < words; word += kThreads) seen[word] = 0;
+    __syncthreads();
+    pack_bits(findings, first_key, keys, seen);
+    __syncthreads();
+    uint32_t* kept =
+        keys_seen_by_list(lists_, static_cast<int>(blockIdx.x)) + first_key / kWordKeys;
+    for (int word = thread(); word < words; word += kThreads) kept[word] = seen[word];
   }
 
   /// Warps share out the rows of each group of keys that has a partial block, a row a lane.
-  FOVEAL_DEVICE void pack_bits(const uint32_t* findings, int first_key, int keys) const {
+  FOVEAL_DEVICE void pack_bits(const uint32_t* findings, int first_key, int keys,
+                               uint32_t* seen) const {
     constexpr int kWarps = kThreads / kWarpSize;
-    const int rows = heads_ * queries_;
+    const int rows = heads * queries;
     const int runs = ceil_div(rows, kWarpSize);
     int runs_before = 0;
     for (int first = 0; first < keys; first += kWarpSize * kBitGroupKeys) {
@@ -161,31 +184,29 @@ class Sorter {
         const int key = first_key + first + (__ffs(static_cast<int>(left)) - 1) * kBitGroupKeys;
         for (int run = (warp_index() - runs_before) & (kWarps - 1); run < runs; run += kWarps) {
           const int index = run * kWarpSize + lane_index();
-          if (index < rows) pack_group(index / queries_, index % queries_, key);
+          uint32_t words[4] = {};
+          if (index < rows) pack_group(index / queries, index % queries, key, words);
+          FOVEAL_UNROLL
+          for (int word = 0; word < 4; ++word) {
+            const uint32_t any = __reduce_or_sync(kWholeWarp, words[word]);
+            if (lane_index() == 0) atomicOr(&seen[(key - first_key) / kWordKeys + word], any);
+          }
         }
         runs_before += runs;
       }
     }
   }
 
-  FOVEAL_DEVICE void pack_group(int head, int query, int first_key) const {
-    uint32_t words[4] = {};
+  FOVEAL_DEVICE void pack_group(int head, int query, int first_key, uint32_t (&words)[4]) const {
     FOVEAL_UNROLL
     for (int piece = 0; piece < kBitGroupKeys / kPieceBytes; ++piece) {
       const int key = first_key + piece * kPieceBytes;
       const auto [x, y, z, w] =
           key < p_.max_keys ? Reader::read(p_, row(head, query), key) : uint4{};
-      const uint32_t flags[4] = {x, y, z, w};
-      FOVEAL_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        // Of every 8 keys, each lane of a quad has two.
-        const uint32_t four = bits_of(flags[i]);
-        const int place = (piece * 2 + i / 2) * 2;
-        words[i % 2 * 2] |= (four & 3) << place;
-        words[i % 2 * 2 + 1] |= four >> 2 << place;
-      }
+      const uint32_t shown = bits_of(x) | bits_of(y) << 4 | bits_of(z) << 8 | bits_of(w) << 12;
+      words[piece / 2] |= shown << piece % 2 * kPieceBytes;
     }
-    const int first = lists_.first_word(sequence_, first_head_ + head, first_query_ + query);
+    const int first = lists_.first_word(sequence, first_head + head, first_query + query);
     reinterpret_cast<uint4*>(lists_.bits + first)[first_key / kBitGroupKeys] = {words[0], words[1],
                                                                                 words[2], words[3]};
   }
@@ -193,22 +214,16 @@ class Sorter {
   const Problem& p_;
   const BlockLists& lists_;
   const Divisor& block_keys_;
-  int list_;
-  int sequence_;
-  int first_head_;
-  int heads_;
-  int first_query_;
-  int queries_;
-  int listed_ = 0;
+  /// Warp 0 writes the list, and warp 1 its twin without faint blocks.
+  ListWriter writer_;
+  bool sees_a_zero_ = false;
 };
 
 template <class Reader>
 __global__ void __launch_bounds__(kThreads, 2)
     sort_kernel(const __grid_constant__ ScheduledProblem args) {
   Sorter<Reader> sorter(args.problem, args.schedule, static_cast<int>(blockIdx.x));
-  await_previous_kernel();
-  uint32_t* const counter = args.schedule.counter;
-  if (blockIdx.x == 0 && threadIdx.x == 0 && counter != nullptr) *counter = 0;
+  begin_lists(args.schedule);
   sorter.run();
 }
 
@@ -231,13 +246,23 @@ double distinct_elements(const Problem& p) {
 
 }  // namespace
 
-bool has_use_for_block_lists(const Problem& p) {
+bool has_use_for_block_lists(const Problem& p, int tile_rows, int block_keys) {
   // The lists and the bits are indexed in 31 bits, also where rows are padded to whole groups.
   constexpr double kMostKeys = 0x1p33;
   // A real bias gains nothing from the pass, so the call has to be long enough not to notice it.
   constexpr double kLeastBiasedProducts = 1e11;
   if (!sorted_array(p) || p.lists_keys() || p.batch == 0 || p.max_queries == 0 || p.max_keys == 0)
     return false;
+  if (p.block_mask) {
+    const auto extent = [&](int axis, int full) {
+      return sorted_array(p).strides[axis] == 0 ? 1.0 : full;
+    };
+    // GQA packing may leave some rows of a tile idle.
+    const double row_tiles = 1.25 * p.group() * (1.0 * p.max_queries / tile_rows + 1);
+    return extent(0, p.batch) * extent(1, p.kv_heads) * row_tiles *
+               (1.0 * p.max_keys / block_keys + 2) <
+           0x1p31;
+  }
   const double padding = 1.0 * round_up(p.max_keys, kBitGroupKeys) / p.max_keys;
   if (distinct_elements(p) * padding > kMostKeys) return false;
   // A mask that hides whole rows would take quadratic memory as bits.
@@ -250,17 +275,23 @@ bool has_use_for_block_lists(const Problem& p) {
 
 double block_lists_seconds(const Problem& p) {
   constexpr double kLeastSeconds = 4e-6;
+  if (p.block_mask) return kLeastSeconds;
   const double bytes = distinct_elements(p) * stride_bytes(sorted_array(p).dtype);
   return kLeastSeconds + bytes / gpu(p.device).memory_rate;
 }
 
 void write_block_lists(const Problem& p, const Schedule& schedule, const Context& context) {
+  if (p.block_mask) return list_masked_blocks(p, schedule, context);
   auto* kernel =
       has_whole_pieces(p) ? sort_kernel<MaskReader<true>> : sort_kernel<MaskReader<false>>;
-  if (!p.mask && p.bias.dtype == DType::f32) kernel = sort_kernel<BiasReader<4, 0xFF800000U>>;
-  if (!p.mask && p.bias.dtype == DType::f16) kernel = sort_kernel<BiasReader<2, 0xFC00FC00U>>;
-  if (!p.mask && p.bias.dtype == DType::bf16) kernel = sort_kernel<BiasReader<2, 0xFF80FF80U>>;
+  if (!p.mask && p.bias.dtype == DType::f32)
+    kernel = sort_kernel<BiasReader<4, 0xFF800000U, 0xCE000000U>>;
+  if (!p.mask && p.bias.dtype == DType::f16)
+    kernel = sort_kernel<BiasReader<2, 0xFC00FC00U, 0xFBC0FBC0U>>;
+  if (!p.mask && p.bias.dtype == DType::bf16)
+    kernel = sort_kernel<BiasReader<2, 0xFF80FF80U, 0xCE00CE00U>>;
   launch(kernel, {p, schedule}, {schedule.block_lists.lists(), kThreads}, p.device, context);
+  if (schedule.block_lists.magnitudes != nullptr) bound_operands(p, schedule, context);
 }
 
 }  // namespace foveal::cuda

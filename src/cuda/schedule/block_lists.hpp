@@ -1,5 +1,10 @@
-// Block-sparse attention from a dense mask. One pass sorts each row tile's blocks of keys into
-// hidden, partial and full, and lists those that are not hidden.
+// Block-sparse attention from a mask. One pass sorts each row tile's blocks of keys into hidden,
+// partial and full, and lists those that are not hidden.
+//
+// A bias is faint where it is hugely negative, as padding that is written as a dtype's lowest
+// value. That hides nothing. But beside a key whose bias is 0 its weight is exactly 0, unless the
+// scores are huge too or something is not finite. So such a bias gets a second set of lists without
+// its faint blocks, and a second pass bounds q, k and v to tell whether those may be used.
 #pragma once
 
 #include "core/problem.hpp"
@@ -9,18 +14,45 @@ namespace foveal::cuda {
 /// A row of a boolean mask is packed in groups of this many keys.
 inline constexpr int kBitGroupKeys = 128;
 
-/// A listed block: its first key, plus `kPartialBlock` if the mask or bias changes a score in it.
+/// A bias is faint from here down: f16's lowest value, and -1e9 in wider types.
+FOVEAL_SHARED constexpr float faint_bias(DType dtype) {
+  return dtype == DType::f16 ? -0x1.fp15F : -0x1p29F;
+}
+
+/// The largest magnitudes in the operands, as the bits of q's type.
+struct Magnitudes {
+  uint32_t q;
+  uint32_t k;
+  uint32_t v;
+
+  [[nodiscard]] FOVEAL_SHARED bool leave_faint_keys_out(const Problem& p) const {
+    const auto number = [&](uint32_t bits) {
+      return p.q.dtype == DType::f16 ? from_f16(bits) : from_bf16(bits);
+    };
+    // Two scores differ by twice the bound, and exp(-gap) is 0 from a gap of about 104 on.
+    const float dot = number(q) * number(k) * static_cast<float>(p.d);
+    const float score = dot * (p.scale < 0 ? -p.scale : p.scale);
+    return dot < 0x1p120F && 2.1F * score < -faint_bias(p.bias.dtype) && number(v) < kInfinity;
+  }
+};
+
+/// A listed block: its first key, plus `kPartialBlock` if the mask or bias changes a score in it,
+/// plus its run: how many full blocks follow it without a gap.
 using BlockEntry = int32_t;
 inline constexpr BlockEntry kPartialBlock = kMaxCount;
+inline constexpr BlockEntry kLongestRun = 15;
+
+FOVEAL_SHARED int key_of(BlockEntry entry) { return entry & ~(kPartialBlock | kLongestRun); }
 
 struct BlockLists {
   /// `blocks` places a list. Null if the kernel takes every block.
   BlockEntry* entries = nullptr;
   /// `blocks + 1` a list: how many entries come before each block.
   int32_t* ranks = nullptr;
-  /// A boolean mask in its partial blocks: four words for each row and group of keys. Word `n` has
-  /// the keys that lane `n` of a quad holds in a `Fragment`, in that order.
+  /// A boolean mask in its partial blocks: four words for each row and group of keys.
   uint32_t* bits = nullptr;
+  /// Null, or there are twice as many lists: those without faint blocks follow the others.
+  Magnitudes* magnitudes = nullptr;
   int blocks = 0;
   int bit_groups = 0;
   /// The mask's extents. Each is 1 where the mask is broadcast, so tiles share their lists.
@@ -48,11 +80,21 @@ struct BlockLists {
   }
 };
 
-/// The array whose blocks are sorted: the boolean mask, or else the bias.
-FOVEAL_SHARED const View<4>& sorted_array(const Problem& p) { return p.mask ? p.mask : p.bias; }
+/// The array whose blocks are sorted: a mask, or else the bias.
+FOVEAL_SHARED const View<4>& sorted_array(const Problem& p) {
+  return p.mask ? p.mask : p.block_mask ? p.block_mask.blocks : p.bias;
+}
+
+/// Whether a kernel that follows lists reads the mask of a partial block as aligned words.
+FOVEAL_SHARED bool has_mask_bits(const Problem& p) {
+  return p.mask || (p.block_mask && p.block_mask.block_keys.value() % kWordKeys == 0);
+}
 
 /// Whether the pass can serve this problem and is worth its time.
-bool has_use_for_block_lists(const Problem& p);
+bool has_use_for_block_lists(const Problem& p, int tile_rows, int block_keys);
+
+/// The same for the lists without faint blocks, in a problem that has lists.
+bool has_use_for_faint_lists(const Problem& p);
 
 /// The pass's estimated time.
 double block_lists_seconds(const Problem& p);

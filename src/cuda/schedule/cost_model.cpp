@@ -141,6 +141,9 @@ double soft_max(double one, double other) {
 
 Estimate estimate(const Problem& p, const TileShape& shape) {
   Estimate best = best_split(p, shape);
+  // How much a block mask shows is known only on the device. Few are made to show most.
+  constexpr double kShownShare = 0.25;
+  if (shape.skips_blocks && p.block_mask) best.seconds *= kShownShare;
   if (shape.skips_blocks) best.seconds += block_lists_seconds(p);
   return best;
 }

@@ -32,7 +32,8 @@ void lay_out_plan(const Problem& p, Schedule& schedule, Arena& arena, bool share
 
 BlockLists lay_out_block_lists(const Problem& p, const Tiling& tiling, Arena& arena) {
   const auto extent = [&](int axis, int full) {
-    return sorted_array(p).strides[axis] == 0 ? 1 : full;
+    // The rows of a block mask's one block may differ in their bits.
+    return sorted_array(p).strides[axis] == 0 && !(p.block_mask && axis == 2) ? 1 : full;
   };
   BlockLists lists{.blocks = ceil_div(p.max_keys, tiling.block_keys.value()),
                    .bit_groups = ceil_div(p.max_keys, kBitGroupKeys),
@@ -41,11 +42,14 @@ BlockLists lay_out_block_lists(const Problem& p, const Tiling& tiling, Arena& ar
                    .heads = extent(1, p.heads),
                    .row_tiles = extent(2, tiling.row_tiles(p.max_queries)),
                    .queries = extent(2, p.max_queries)};
-  lists.ranks = arena.take<int32_t>(size_t{1} * lists.lists() * (lists.blocks + 1));
-  lists.entries = arena.take<BlockEntry>(size_t{1} * lists.lists() * lists.blocks);
-  if (p.mask)
-    lists.bits = arena.take<uint32_t>(size_t{4} * lists.sequences * lists.heads * lists.queries *
-                                      lists.bit_groups);
+  const size_t sets = has_use_for_faint_lists(p) ? 2 : 1;
+  lists.ranks = arena.take<int32_t>(sets * lists.lists() * (lists.blocks + 1));
+  lists.entries = arena.take<BlockEntry>(sets * lists.lists() * lists.blocks);
+  if (sets == 2) lists.magnitudes = arena.take<Magnitudes>(1);
+  if (p.mask) {
+    const size_t rows = size_t{1} * lists.sequences * lists.heads * lists.queries + lists.lists();
+    lists.bits = arena.take<uint32_t>(4 * rows * lists.bit_groups);
+  }
   return lists;
 }
 
@@ -190,7 +194,8 @@ bool shares_values(const Problem& p) {
 /// Keys past a sequence's end, and those that a query does not list, arrive as zeros.
 bool loads_hidden_keys(const Problem& p) {
   const bool has_window = p.before != kUnbounded || p.after != kUnbounded;
-  return !p.lists_keys() && (has_window || p.key_ranges || p.mask || p.tree_mask || p.bias);
+  return !p.lists_keys() &&
+         (has_window || p.key_ranges || p.mask || p.block_mask || p.tree_mask || p.bias);
 }
 
 Refusal too_many_rows(const Problem& p) {

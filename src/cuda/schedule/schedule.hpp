@@ -216,6 +216,9 @@ void finish_schedule(const Problem& p, const Schedule& schedule, const Context& 
 /// Queues the pass over the mask or bias. It also zeroes the counter.
 void write_block_lists(const Problem& p, const Schedule& schedule, const Context& context);
 
+/// Queues the pass that writes `BlockLists::magnitudes`.
+void bound_operands(const Problem& p, const Schedule& schedule, const Context& context);
+
 /// Queues the kernel that writes `schedule.prefixes`.
 void find_prefixes(const Problem& p, const Schedule& schedule, const Context& context);
 

@@ -1,6 +1,7 @@
 // The persistent grid's loop: from a job's number to its tiles.
 #pragma once
 
+#include "cuda/schedule/block_list.cuh"
 #include "cuda/schedule/even_split.cuh"
 #include "cuda/schedule/leavers.cuh"
 #include "cuda/schedule/tiles.cuh"
@@ -24,7 +25,7 @@ class TileWalk {
         in_turn_(in_turn || schedule.counter == nullptr),
         totals_{schedule.jobs, 0} {
     // Equal sequences let the first tile be found while the previous kernel still runs.
-    if (schedule.metadata.totals != nullptr || p.key_ranges || p.is_ragged() || has_lists())
+    if (schedule.metadata.totals != nullptr || p.key_ranges || p.is_ragged())
       await_previous_kernel();
     if (schedule.metadata.totals != nullptr) totals_ = *schedule.metadata.totals;
     if constexpr (kShares) entries_ = entry_count(p, schedule);
@@ -135,10 +136,13 @@ class TileWalk {
   }
 
   FOVEAL_DEVICE void drop_hidden_blocks(Tile& tile) const {
+    await_previous_kernel();
     const BlockLists& lists = schedule_.block_lists;
     const Tiling& tiling = schedule_.tiling;
     const int list =
-        lists.list_of(tile.sequence.index, tile.kv_head, tile.first_slab / tiling.slabs);
+        lists.list_of(tile.sequence.index, tile.kv_head, tile.first_slab / tiling.slabs) +
+        (lists.magnitudes != nullptr && lists.magnitudes->leave_faint_keys_out(p_) ? lists.lists()
+                                                                                   : 0);
     const int32_t* ranks =
         lists.ranks + list * (lists.blocks + 1) + tiling.block_keys.quotient(tile.first_key);
     const int listed = ranks[tile.blocks] - ranks[0];
@@ -150,7 +154,8 @@ class TileWalk {
     }
     tile.first_entry = list * lists.blocks + ranks[0];
     const BlockEntry first = lists.entries[tile.first_entry];
-    tile.first_key = first & ~kPartialBlock;
+    tile.first_key = key_of(first);
+    tile.first_run = first & kLongestRun;
     tile.starts_partial = (first & kPartialBlock) != 0;
   }
 
@@ -231,6 +236,8 @@ class TileWalk {
 
     if (!has_metadata) {
       sequence = tiling.kv_heads.quotient(head);
+      if (has_lists() && schedule_.splits == 1)
+        sequence = in_falling_order(schedule_.block_lists, sequence);
       allotment = allotment_of(p_, schedule_, sequence);
     }
     const int shared_keys = open_sequence(tile, sequence);

@@ -42,6 +42,7 @@ struct alignas(16) Tile {
   /// No other tile reads its keys.
   bool is_only_reader;
   bool starts_partial;
+  uint8_t first_run;
 
   FOVEAL_DEVICE bool is_partial() const { return pauses | (first_partial >= 0); }
 };

@@ -164,9 +164,10 @@ class Attention {
       if (p_.qkv_bias.key_dots) add_key_dots(scores[0], p_, tile_.sequence, rows_[0].places);
       apply_score_options<typename C::T>(scores[0], p_, tile_.sequence, rows_[0].places, first_key,
                                          DenseReads(p_, lists, block.is_partial()));
-      if (block.is_partial() && p_.mask) {
-        MaskBits bits(lists, tile_.sequence, rows_[0].places);
-        bits.fetch(lists, first_key);
+      if (block.is_partial() && has_mask_bits(p_)) {
+        MaskBits<C::kKeys> bits(lists, tile_.sequence, rows_[0].places);
+        bits.fetch(p_, lists, tile_.sequence, first_key,
+                   [&](int row) { return rows_[0].places[row]; });
         bits.hide(scores[0], first_key);
       }
     }

@@ -152,7 +152,8 @@ TileShape tile_shape(const Problem& p, const WorkerConfig& config, Family family
       .block_seconds = launches * std::max(flops / (share * rate), kMemoryLatency / shape.stages),
       .tile_seconds = launches * 4 * kMemoryLatency,
       .skips_blocks = family == Family::prefill && shape.can_skip_blocks() &&
-                      p.max_keys >= kLeastListedKeys && has_use_for_block_lists(p)};
+                      p.max_keys >= kLeastListedKeys &&
+                      has_use_for_block_lists(p, rows, shape.block_keys)};
 }
 
 }  // namespace foveal::cuda::sm80

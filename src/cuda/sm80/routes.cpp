@@ -14,8 +14,8 @@ constexpr int kWarpThreads = 32;
 constexpr int kMostDecodeRows = 64;
 constexpr int kLongestShortSequence = 32;
 
-constexpr Features kServes = kMasksAndScores | kRaggedBatches | kEveryFormat | kDsMlaCache |
-                             kTreeMask | Features{Feature::capped_key_bias};
+constexpr Features kServes = kMasksAndScores | kBlockMask | kRaggedBatches | kEveryFormat |
+                             kDsMlaCache | kTreeMask | Features{Feature::capped_key_bias};
 
 /// `Variant::tile` is a `WorkerConfig`'s number.
 template <Family F>

@@ -146,7 +146,8 @@ class Consumer {
       rows_[row] = row_of(schedule_.tiling, *tile_, first_row_ + row_in_warp(row));
       visible_[row] = visible_keys(p_, *tile_, rows_[row]);
     }
-    if constexpr (kIsListed) mask_ = MaskBits(schedule_.block_lists, tile_->sequence, rows_);
+    if constexpr (kIsListed)
+      mask_ = MaskBits<C::kKeys>(schedule_.block_lists, tile_->sequence, rows_);
     fetch_mask();
     if constexpr (C::kDrops) dropout_ = RowDropout(p_.dropout, tile_->sequence, rows_);
     query_at_.advance();
@@ -154,12 +155,17 @@ class Consumer {
     if constexpr (kHasFp8) find_dot_scales();
   }
 
-  FOVEAL_DEVICE bool has_mask_bits() const {
-    const bool has_mask = C::kScores == Scores::plain || (C::kScores == Scores::general && p_.mask);
+  FOVEAL_DEVICE bool reads_mask_bits() const {
+    const bool has_mask =
+        C::kScores == Scores::plain || (C::kScores == Scores::general && has_mask_bits(p_));
     return has_mask && block_.is_partial();
   }
   FOVEAL_DEVICE void fetch_mask() {
-    if (has_mask_bits()) mask_.fetch(schedule_.block_lists, block_.first_key());
+    if (!reads_mask_bits()) return;
+    // Only a block mask asks for the rows, so they are not worth their registers.
+    mask_.fetch(p_, schedule_.block_lists, tile_->sequence, block_.first_key(), [&](int row) {
+      return row_of(schedule_.tiling, *tile_, first_row_ + row_in_warp(row));
+    });
   }
 
   /// The call's scale, unless `finish_scores` applies it.
@@ -214,7 +220,9 @@ class Consumer {
     } else if constexpr (C::kScores == Scores::biased) {
       add_staged_bias();
     }
-    if (has_mask_bits()) mask_.hide(scores_, block_.first_key());
+    if constexpr (kIsListed) {
+      if (reads_mask_bits()) mask_.hide(scores_, block_.first_key());
+    }
     hide_outside(scores_, visible_, block_.first_key());
   }
 
@@ -222,10 +230,10 @@ class Consumer {
     if (kIsListed && !block_.is_partial()) {
       scores_.for_each([&](int, int, float& x) { x = __fmul_rn(x, p_.scale); });
     } else {
-      shared_.value_ring.await_full(value_at_);
-      scale_and_add<T>(scores_, p_.scale, shared_.values[value_at_.stage].bias[slab_],
+      scale_and_add<T>(scores_, p_.scale, shared_.bias[key_at_.stage][slab_],
                        first_row_ % kSlabRows);
     }
+    shared_.key_ring.release(key_at_);
   }
 
   FOVEAL_DEVICE void multiply_keys() {
@@ -236,7 +244,7 @@ class Consumer {
   template <int LaterProducts>
   FOVEAL_DEVICE void await_scores() {
     await_product<LaterProducts>(scores_);
-    shared_.key_ring.release(key_at_);
+    if constexpr (C::kScores != Scores::biased) shared_.key_ring.release(key_at_);
     if (!C::kStagesOutput && block_.is_last()) shared_.query_rings[slab_].release(output_at_);
   }
 
@@ -275,7 +283,7 @@ class Consumer {
   // The tile that `scores_` belongs to.
   const Tile* tile_ = nullptr;
   typename C::BlockCursor block_;
-  MaskBits mask_;
+  MaskBits<C::kKeys> mask_;
   Row rows_[2];
   KeyRange visible_[2];
   DotScales dot_scales_;

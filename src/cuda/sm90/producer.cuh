@@ -1,6 +1,7 @@
 // The producer warps of the warp-specialized kernel that draw tiles, load keys and load values.
 #pragma once
 
+#include "cuda/schedule/block_list.cuh"
 #include "cuda/schedule/key_blocks.cuh"
 #include "cuda/schedule/tile_walk.cuh"
 #include "cuda/sm90/gather.cuh"
@@ -81,32 +82,60 @@ FOVEAL_DEVICE void for_each_block(const TmaArguments& args, Storage<C>& shared, 
 }
 
 template <class C>
-FOVEAL_DEVICE void load_keys(const TmaArguments& args, Storage<C>& shared) {
-  for_each_block<C, true>(
-      args, shared, [&](const Tile& tile, const auto& block, Cursor<C::kKeyStages> at) {
-        const int first_key = block.first_key();
-        load_block(shared.keys[at.stage], shared.key_ring, at, shared.key_ring.full[at.stage],
-                   args.k, args, tile, first_key, first_box_slot<C::kKeys>(args, tile, first_key));
-      });
-}
-
-/// A block's bias shares its values' slot, which is the one in use during the softmax.
-template <class C>
 FOVEAL_DEVICE void load_bias(const TmaArguments& args, Storage<C>& shared, const Tile& tile,
                              int first_key, Cursor<C::kKeyStages> at) {
   const Tiling& tiling = args.schedule.tiling;
-  Barrier& landed = shared.value_ring.full[at.stage];
-  shared.value_ring.await_empty(at);
+  Barrier& landed = shared.key_ring.full[at.stage];
+  shared.key_ring.await_empty(at);
   if (elected()) {
     landed.expect(tile.slabs * args.slab_bytes<C::kKeys>());
     for (int slab = tile.first_slab; slab < tile.first_slab + tile.slabs; ++slab) {
-      copy_rows(shared.values[at.stage].bias[slab - tile.first_slab], 0, args.bias,
+      copy_rows(shared.bias[at.stage][slab - tile.first_slab], 0, args.bias,
                 {tile.sequence.index, tiling.first_query(slab),
                  tiling.first_head(tile.kv_head, slab), first_key},
                 landed);
     }
   }
   __syncwarp();
+}
+
+template <class C>
+FOVEAL_DEVICE void load_keys(const TmaArguments& args, Storage<C>& shared) {
+  for_each_block<C, true>(
+      args, shared, [&](const Tile& tile, const auto& block, Cursor<C::kKeyStages> at) {
+        const int first_key = block.first_key();
+        const Slot slot = first_box_slot<C::kKeys>(args, tile, first_key);
+        if constexpr (C::kScores == Scores::biased) {
+          if (!block.kCanSkip || block.is_partial()) load_bias(args, shared, tile, first_key, at);
+        }
+        load_block(shared.keys[at.stage], shared.key_ring, at, shared.key_ring.full[at.stage],
+                   args.k, args, tile, first_key, slot);
+      });
+}
+
+/// The keys of a block that a boolean mask hides from the whole tile: word `n` in lane `n`. They
+/// may be padding that nobody wrote, and zeroing their values is far cheaper than recomputing the
+/// tile.
+template <class C>
+FOVEAL_DEVICE uint32_t unseen_keys(const TmaArguments& args, const Tile& tile,
+                                   const typename C::BlockCursor& block) {
+  if (!block.is_partial() || !args.problem.mask || lane_index() >= C::kKeys / kWordKeys) return 0;
+  const BlockLists& lists = args.schedule.block_lists;
+  const int list = lists.list_of(tile.sequence.index, tile.kv_head, tile.first_slab / C::kSlabs);
+  return ~keys_seen_by_list(lists, list)[block.first_key() / kWordKeys + lane_index()];
+}
+
+template <int Keys, int Channels>
+FOVEAL_DEVICE void zero_unseen_rows(SharedTile<Keys, Channels>& values, uint32_t own_word) {
+#pragma unroll 1
+  for (int word = 0; word < Keys / kWordKeys; ++word) {
+    if ((__shfl_sync(kWholeWarp, own_word, word) >> lane_index() & 1) == 0) continue;
+#pragma unroll 1
+    for (int piece = lane_index(); piece < lane_index() + 8; ++piece) {
+      for (auto& panel : values.panels)
+        reinterpret_cast<uint4*>(panel[word * kWordKeys + lane_index()])[piece % 8] = {};
+    }
+  }
 }
 
 template <class C>
@@ -117,18 +146,18 @@ FOVEAL_DEVICE void load_values(const TmaArguments& args, Storage<C>& shared) {
       args, shared, [&](const Tile& tile, const auto& block, Cursor<C::kKeyStages> at) {
         const int first_key = block.first_key();
         const KeyRange written = written_rows(p, tile, first_key);
+        const uint32_t unseen = unseen_keys<C>(args, tile, block);
         // Past the end of a dense array TMA writes the zeros itself.
-        const bool has_tail =
-            (p.kv_lengths || p.kv_offsets || p.key_ranges) && !is_whole_block<C::kKeys>(written);
+        const bool has_tail = ((p.kv_lengths || p.kv_offsets || p.key_ranges) &&
+                               !is_whole_block<C::kKeys>(written)) ||
+                              (block.is_partial() && __any_sync(kWholeWarp, unseen != 0));
         Barrier& full = shared.value_ring.full[at.stage];
-        if constexpr (C::kScores == Scores::biased) {
-          if (!block.kCanSkip || block.is_partial()) load_bias(args, shared, tile, first_key, at);
-        }
         load_block(shared.values[at.stage].rows, shared.value_ring, at,
                    has_tail ? shared.tail_landed : full, args.v, args, tile, first_key,
                    first_box_slot<C::kKeys>(args, tile, first_key));
         if (has_tail) {
           shared.tail_landed.wait(tails++ % 2);
+          if (block.is_partial()) zero_unseen_rows(shared.values[at.stage].rows, unseen);
           for (auto& panel : shared.values[at.stage].rows.panels) zero_rows_outside(panel, written);
           if (elected()) full.arrive();
         }

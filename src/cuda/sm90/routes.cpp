@@ -35,9 +35,15 @@ constexpr double kSecondsPerColumn = 2e-9;
 /// their rate is counted, between the 1 of smooth masks and the 0.5 of scattered squares.
 constexpr double kStraddlingShare = 0.85;
 
+/// With four heads in a slab a tile has only 48 queries. That tips the choice, unless the mask is
+/// known to be squares.
+bool straddles_squares(const Problem& p) {
+  return p.group() % 4 != 0 || (p.block_mask && p.block_mask.partial_blocks == 0);
+}
+
 bool has_only_a_bias_for_tma(const Problem& p) {
   return p.bias && p.bias.dtype == p.q.dtype && p.softcap == 0 && !p.alibi && !p.mask &&
-         !p.tree_mask && p.batch > 0 && p.max_queries > 0 && p.max_keys > 0 &&
+         !p.block_mask && !p.tree_mask && p.batch > 0 && p.max_queries > 0 && p.max_keys > 0 &&
          !misfit("bias", bias_rows(p)) && (!p.page_table || p.k.token_count % kBiasAlignment == 0);
 }
 
@@ -49,7 +55,9 @@ Fp8 fp8_of(const Problem& p) {
 /// A decode step would spend more on sorting its mask than it could save.
 Blocks blocks_of(const Problem& p, const Shape& shape) {
   const bool can_skip = shape.slabs > 1 && shape.fp8 == Fp8::none;
-  return can_skip && has_use_for_block_lists(p) ? Blocks::listed : Blocks::all;
+  return can_skip && has_use_for_block_lists(p, shape.slabs * kSlabRows, shape.block_keys)
+             ? Blocks::listed
+             : Blocks::all;
 }
 
 Scores scores_of(const Problem& p, const Shape& shape) {
@@ -58,7 +66,7 @@ Scores scores_of(const Problem& p, const Shape& shape) {
       has_only_a_bias_for_tma(p)) {
     return Scores::biased;
   }
-  const bool applies_mask = blocks_of(p, shape) == Blocks::listed;
+  const bool applies_mask = blocks_of(p, shape) == Blocks::listed && has_mask_bits(p);
   return has_plain_scores(p, applies_mask) ? Scores::plain : Scores::general;
 }
 
@@ -127,7 +135,10 @@ struct Kernels : ScheduledKernels {
   /// The family's shapes for the smallest head sizes that hold the problem's.
   static std::vector<int> tiles(const Problem& p) {
     std::vector<int> found;
-    const auto width = [](int index) { return kShapes[index].d + kShapes[index].dv; };
+    // Up to head size 64 the exponentials set the pace, so a better tile outweighs a narrower one.
+    const auto width = [](int index) {
+      return std::max(kShapes[index].d + kShapes[index].dv, 128);
+    };
     for (int index = 0; index < std::ssize(kShapes); ++index) {
       const Shape& shape = kShapes[index];
       const bool fits = is_in_family(p, shape, F) && shape.fp8 == fp8_of(p) && shape.d >= p.d &&
@@ -145,8 +156,8 @@ struct Kernels : ScheduledKernels {
     const Shape& shape = kShapes[index];
     const double flops = 2.0 * shape.slabs * kSlabRows * shape.block_keys * (shape.d + shape.dv);
     const bool skips_blocks = blocks_of(p, shape) == Blocks::listed;
-    const double efficiency =
-        shape.efficiency * (skips_blocks && shape.slabs == 3 ? kStraddlingShare : 1);
+    const bool straddles = skips_blocks && shape.slabs == 3 && straddles_squares(p);
+    const double efficiency = shape.efficiency * (straddles ? kStraddlingShare : 1);
     const double bytes = 1.0 * stride_bytes(p.k.dtype) * shape.block_keys * (p.d + p.dv);
     return {
         .slab_rows = kSlabRows,
@@ -183,7 +194,7 @@ Route route(std::string_view name, std::string_view summary, Features further) {
       {.name = name,
        .summary = summary,
        .evidence = Evidence::hardware,
-       .serves = kMasksAndScores | kRaggedBatches | kTreeMask | further,
+       .serves = kMasksAndScores | kBlockMask | kRaggedBatches | kTreeMask | further,
        .wrappers = {kOutputPass},
        .unavailable = unavailable});
 }

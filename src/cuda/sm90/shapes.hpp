@@ -74,6 +74,12 @@ inline constexpr std::array kShapes{
     Shape{256, 256, 2,    48,  3, 1,   0.70F, Scores::both, Fp8::cache},
     Shape{128, 128, 1,    128, 3, 2,   0.50F, Scores::both, Fp8::cache},
     Shape{256, 256, 1,    64,  3, 1,   0.50F, Scores::both, Fp8::cache},
+    Shape{48,  48,  4,    64,  6, 3,   0.51F},
+    Shape{160, 160, 2,    80,  2, 2,   0.74F},
+    Shape{32,  32,  3,    128, 2, 2,   0.25F, Scores::biased},
+    Shape{32,  32,  4,    64,  3, 2,   0.24F, Scores::biased},
+    Shape{80,  80,  2,    128, 2, 1,   0.42F, Scores::biased},
+    Shape{80,  80,  3,    64,  2, 2,   0.36F, Scores::biased},
 };
 // clang-format on
 

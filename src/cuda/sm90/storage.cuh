@@ -58,12 +58,6 @@ struct ValueSlot {
   SharedTile<C::kKeys, C::kValueWidth> rows;
 };
 
-template <class C>
-struct ValueSlot<C, Scores::biased> {
-  SharedTile<C::kKeys, C::kDv> rows;
-  SharedTile<kSlabRows, C::kKeys> bias[C::kSlabs];
-};
-
 template <class C, Scores Kind>
 requires(C::kFp8 == Fp8::all) struct ValueSlot<C, Kind> {
   SharedTile<C::kKeys, C::kValueWidth> rows;
@@ -71,8 +65,18 @@ requires(C::kFp8 == Fp8::all) struct ValueSlot<C, Kind> {
   SharedTile<8, kPanelChannels> ones;
 };
 
+template <class C, Scores = C::kScores>
+struct BiasSlots {};
+
+/// A block's bias shares its keys' place in their ring. That of its values is given back a step
+/// later, which would leave the next load too little time.
 template <class C>
-struct Storage : TileQueue {
+struct BiasSlots<C, Scores::biased> {
+  SharedTile<kSlabRows, C::kKeys> bias[C::kKeyStages][C::kSlabs];
+};
+
+template <class C>
+struct Storage : BiasSlots<C>, TileQueue {
   SharedTile<kSlabRows, C::kD> queries[C::kQueryStages][C::kSlabs];
   SharedTile<C::kKeys, C::kQueryWidth> keys[C::kKeyStages];
   ValueSlot<C> values[C::kKeyStages];

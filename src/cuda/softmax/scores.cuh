@@ -37,7 +37,34 @@ FOVEAL_DEVICE void hide_outside(Fragment<Keys>& scores, const KeyRange (&visible
   }
 }
 
-/// A lane's part of `BlockLists::bits` for its two rows.
+/// The words of a mask that cover a block of keys. Lane `n` of a quad loads the `n`th.
+template <int Keys>
+inline constexpr int kMaskWords = ceil_div(Keys, kWordKeys);
+
+template <int Keys>
+FOVEAL_DEVICE int own_mask_word() {
+  return min(lane_register() % 4, kMaskWords<Keys> - 1);
+}
+
+/// Sets the scores of a row to -inf where the quad's words have no bit.
+template <int Keys>
+FOVEAL_DEVICE void hide_unset(Fragment<Keys>& scores, int row, uint32_t own_word) {
+  static_assert(kMaskWords<Keys> <= 4);
+  // Of each byte a lane needs two bits. In one word, their tests become a few moves to predicates.
+  uint32_t shown = 0;
+  FOVEAL_UNROLL
+  for (int word = 0; word < kMaskWords<Keys>; ++word) {
+    const uint32_t all = __shfl_sync(kWholeWarp, own_word, word, 4);
+    shown |= (all >> first_column() & 0x03030303U) << 2 * word;
+  }
+  FOVEAL_UNROLL
+  for (int n = 0; n < Fragment<Keys>::kPerRow; ++n) {
+    if ((shown & 1U << (column_step(n % 8) + n / 8 * 2)) == 0) scores(row, n) = -kInfinity;
+  }
+}
+
+/// The mask of a listed block that is partial, for problems that `has_mask_bits`.
+template <int Keys>
 class MaskBits {
  public:
   MaskBits() = default;
@@ -45,34 +72,59 @@ class MaskBits {
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
       first_words_[row] =
-          lists.first_word(s.index, rows[row].head, rows[row].query) + lane_index() % 4;
+          lists.first_word(s.index, rows[row].head, rows[row].query) + own_mask_word<Keys>();
     }
   }
 
-  /// Starts the loads for a partial block. Best done before its product, which hides their latency.
-  FOVEAL_DEVICE void fetch(const BlockLists& lists, int first_key) {
-    const uint32_t* group = lists.bits + static_cast<uint32_t>(first_key) / kBitGroupKeys * 4;
-    words_[0] = group[first_words_[0]];
-    words_[1] = group[first_words_[1]];
-  }
-
-  template <int Keys>
-  FOVEAL_DEVICE void hide(Fragment<Keys>& scores, int first_key) const {
-    const uint32_t skipped = static_cast<uint32_t>(first_key) % kBitGroupKeys / 4;
-    const uint32_t shown[2] = {words_[0] >> skipped, words_[1] >> skipped};
+  /// Starts the loads. Best done before the block's product, which hides their latency.
+  /// `place(row)` is the lane's `Row`.
+  template <class Place>
+  FOVEAL_DEVICE void fetch(const Problem& p, const BlockLists& lists, const Sequence& s,
+                           int first_key, Place place) {
+    if (!p.block_mask) {
+      const uint32_t* words = lists.bits + static_cast<uint32_t>(first_key) / kWordKeys;
+      words_[0] = words[first_words_[0]];
+      words_[1] = words[first_words_[1]];
+      return;
+    }
+    const MaskBlocks& mask = p.block_mask;
+    const int key = min(first_key + own_mask_word<Keys>() * kWordKeys, mask.keys - 1);
+    const Row rows[2] = {place(0), place(1)};
+    int entries[2];
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
-      FOVEAL_UNROLL
-      for (int n = 0; n < min(Fragment<Keys>::kPerRow, 32); ++n) {
-        if ((shown[row] & 1U << n) == 0) scores(row, n) = -kInfinity;
-      }
+      entries[row] = mask.entry(mask.row_of(s.index, rows[row].head, rows[row].query),
+                                mask.block_keys.quotient(key));
     }
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      words_[row] =
+          mask.word(entries[row], rows[row].query, mask.block_keys.remainder(key) / kWordKeys);
+    }
+  }
+
+  FOVEAL_DEVICE void hide(Fragment<Keys>& scores, int first_key) const {
+    const int skipped = Keys < kWordKeys ? first_key % kWordKeys : 0;
+    hide_unset(scores, 0, words_[0] >> skipped);
+    hide_unset(scores, 1, words_[1] >> skipped);
   }
 
  private:
   int first_words_[2];
   uint32_t words_[2];
 };
+
+/// Applies a block mask to keys that start anywhere.
+template <int Keys>
+FOVEAL_DEVICE void hide_masked_blocks(Fragment<Keys>& scores, const MaskBlocks& mask,
+                                      const Sequence& s, const Row (&rows)[2], int first_key) {
+  FOVEAL_UNROLL
+  for (int row = 0; row < 2; ++row) {
+    hide_unset(scores, row,
+               mask.shown_from(s.index, rows[row].head, rows[row].query,
+                               first_key + own_mask_word<Keys>() * kWordKeys));
+  }
+}
 
 /// Calls `apply(score, address)` with each score's element of a bias or mask.
 template <int Keys, class Apply>
@@ -86,10 +138,10 @@ FOVEAL_DEVICE void for_each_entry(Fragment<Keys>& scores, const View<4>& table, 
   });
 }
 
-/// Adds a whole block of an aligned bias, two keys a load.
+/// `scores = factor * scores + bias` for a whole block of an aligned bias, two keys a load.
 template <class Element, int Keys>
-FOVEAL_DEVICE void add_bias_pairs(Fragment<Keys>& scores, const View<4>& bias, const Sequence& s,
-                                  const Row (&rows)[2], int first_key) {
+FOVEAL_DEVICE void add_bias_pairs(Fragment<Keys>& scores, float factor, const View<4>& bias,
+                                  const Sequence& s, const Row (&rows)[2], int first_key) {
   FOVEAL_UNROLL
   for (int row = 0; row < 2; ++row) {
     const std::byte* entries =
@@ -103,23 +155,23 @@ FOVEAL_DEVICE void add_bias_pairs(Fragment<Keys>& scores, const View<4>& bias, c
       } else {
         pair = unpack<Element>(__ldg(reinterpret_cast<const uint32_t*>(at)));
       }
-      scores(row, n) = __fadd_rn(scores(row, n), pair.x);
-      scores(row, n + 1) = __fadd_rn(scores(row, n + 1), pair.y);
+      scores(row, n) = fmaf(scores(row, n), factor, pair.x);
+      scores(row, n + 1) = fmaf(scores(row, n + 1), factor, pair.y);
     }
   }
 }
 
 template <class Element, int Keys>
-FOVEAL_DEVICE void add_bias(Fragment<Keys>& scores, const View<4>& bias, const Sequence& s,
-                            const Row (&rows)[2], int first_key) {
+FOVEAL_DEVICE void add_bias(Fragment<Keys>& scores, float factor, const View<4>& bias,
+                            const Sequence& s, const Row (&rows)[2], int first_key) {
   const auto offsets = reinterpret_cast<uint64_t>(bias.at(0, 0, 0, first_key)) | bias.strides[0] |
                        bias.strides[1] | bias.strides[2];
   const bool in_pairs = bias.strides[3] == sizeof(Element) && offsets % (2 * sizeof(Element)) == 0;
   if (in_pairs && first_key + Keys <= s.keys) {
-    add_bias_pairs<Element>(scores, bias, s, rows, first_key);
+    add_bias_pairs<Element>(scores, factor, bias, s, rows, first_key);
   } else {
-    for_each_entry(scores, bias, s, rows, first_key, [](float& x, const std::byte* entry) {
-      x = __fadd_rn(x, static_cast<float>(load<Element>(entry)));
+    for_each_entry(scores, bias, s, rows, first_key, [&](float& x, const std::byte* entry) {
+      x = fmaf(x, factor, static_cast<float>(load<Element>(entry)));
     });
   }
 }
@@ -155,22 +207,26 @@ FOVEAL_DEVICE void hide_other_branches(Fragment<Keys>& scores, const Problem& p,
   }
 }
 
-/// Which of the dense arrays a block has to read. With `BlockLists` the mask comes as bits, and a
-/// bias that was sorted is all zeros outside the partial blocks.
+/// Which of the bias and the masks a block has to read. With `BlockLists` a mask may come as bits,
+/// and whatever was sorted changes nothing outside the partial blocks.
 struct DenseReads {
   bool bias;
   bool mask;
+  bool block_mask;
 
-  FOVEAL_DEVICE explicit DenseReads(const Problem& p) : bias(p.bias), mask(p.mask) {}
+  FOVEAL_DEVICE explicit DenseReads(const Problem& p)
+      : bias(p.bias), mask(p.mask), block_mask(p.block_mask) {}
   FOVEAL_DEVICE DenseReads(const Problem& p, const BlockLists& lists, bool is_partial)
-      : bias(p.bias && (!lists || p.mask || is_partial)), mask(p.mask && !lists) {}
+      : bias(p.bias && (!lists || p.mask || p.block_mask || is_partial)),
+        mask(p.mask && !lists),
+        block_mask(p.block_mask && (!lists || (is_partial && !has_mask_bits(p)))) {}
 };
 
-/// Applies scale, softcap, alibi, bias and the masks. `T` is q's type, which a bias may have.
+/// Applies alibi, bias and masks. The bias is added to `factor` times the scores, in one rounding.
 template <class T, int Keys>
-FOVEAL_DEVICE void apply_score_options(Fragment<Keys>& scores, const Problem& p, const Sequence& s,
-                                       const Row (&rows)[2], int first_key, DenseReads reads) {
-  scale_and_cap<T>(scores, p);
+FOVEAL_DEVICE void add_score_terms(Fragment<Keys>& scores, float factor, const Problem& p,
+                                   const Sequence& s, const Row (&rows)[2], int first_key,
+                                   DenseReads reads) {
   if (p.alibi) {
     const int64_t lead = s.q_start - first_key - first_column();
     const float slopes[2] = {p.alibi.number(rows[0].head), p.alibi.number(rows[1].head)};
@@ -182,16 +238,16 @@ FOVEAL_DEVICE void apply_score_options(Fragment<Keys>& scores, const Problem& p,
   }
   if (reads.bias) {
     if (p.bias.dtype == DType::f32) {
-      add_bias<float>(scores, p.bias, s, rows, first_key);
+      add_bias<float>(scores, factor, p.bias, s, rows, first_key);
     } else if constexpr (std::is_same_v<T, float>) {
       // 16-bit queries that were widened.
       for_each_entry(scores, p.bias, s, rows, first_key, [&](float& x, const std::byte* entry) {
         const bool is_half = p.bias.dtype == DType::f16;
-        x = __fadd_rn(x,
-                      is_half ? __half2float(load<Half>(entry)) : from_bf16(load<uint16_t>(entry)));
+        x = fmaf(x, factor,
+                 is_half ? __half2float(load<Half>(entry)) : from_bf16(load<uint16_t>(entry)));
       });
     } else {
-      add_bias<T>(scores, p.bias, s, rows, first_key);
+      add_bias<T>(scores, factor, p.bias, s, rows, first_key);
     }
   }
   if (reads.mask) {
@@ -199,6 +255,16 @@ FOVEAL_DEVICE void apply_score_options(Fragment<Keys>& scores, const Problem& p,
       x = load<uint8_t>(entry) != 0 ? x : -kInfinity;
     });
   }
+  if (reads.block_mask) hide_masked_blocks(scores, p.block_mask, s, rows, first_key);
+}
+
+/// Applies scale, softcap, alibi, bias and masks. `T` is q's type, which a bias may have.
+template <class T, int Keys>
+FOVEAL_DEVICE void apply_score_options(Fragment<Keys>& scores, const Problem& p, const Sequence& s,
+                                       const Row (&rows)[2], int first_key, DenseReads reads) {
+  const bool scales_with_bias = reads.bias && p.softcap == 0 && !p.alibi;
+  if (!scales_with_bias) scale_and_cap<T>(scores, p);
+  add_score_terms<T>(scores, scales_with_bias ? p.scale : 1, p, s, rows, first_key, reads);
   if (p.tree_mask && first_key + Keys > s.q_start) [[unlikely]]
     hide_other_branches(scores, p, s, rows, first_key);
 }

@@ -76,9 +76,9 @@ Refusal misfit(const Problem& p, bool has_fp8_cache) {
   return std::nullopt;
 }
 
-bool has_plain_scores(const Problem& p, bool has_mask_bits) {
-  const bool has_options =
-      p.softcap != 0 || p.alibi || p.bias || p.tree_mask || (p.mask && !has_mask_bits);
+bool has_plain_scores(const Problem& p, bool reads_mask_bits) {
+  const bool has_mask = (p.mask || p.block_mask) && !reads_mask_bits;
+  const bool has_options = p.softcap != 0 || p.alibi || p.bias || p.tree_mask || has_mask;
   return !has_options && p.scale >= 0x1p-30F && p.scale <= 0x1p30F;
 }
 

@@ -49,7 +49,7 @@ Refusal misfit(const Problem& p, bool has_fp8_cache = false);
 
 /// Whether the scale can be folded into the exponential, which needs a moderate, positive one, and
 /// nothing else is done to a score. A mask that comes as bits counts as nothing.
-bool has_plain_scores(const Problem& p, bool has_mask_bits = false);
+bool has_plain_scores(const Problem& p, bool reads_mask_bits = false);
 
 /// Whether the offsets of the cache's rows fit in 32 bits, counted in pieces of 16 bytes.
 bool is_in_reach_of_gathers(const Problem& p);

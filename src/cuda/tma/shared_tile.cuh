@@ -133,8 +133,8 @@ FOVEAL_DEVICE void scale_and_add(Fragment<Keys>& scores, float scale,
     FOVEAL_UNROLL
     for (int i = 0; i < 4; ++i) {
       float* pair = &scores.values[key / 2 + i * 2];
-      pair[0] = __fadd_rn(__fmul_rn(pair[0], scale), unpack<T>(pairs[i]).x);
-      pair[1] = __fadd_rn(__fmul_rn(pair[1], scale), unpack<T>(pairs[i]).y);
+      pair[0] = fmaf(pair[0], scale, unpack<T>(pairs[i]).x);
+      pair[1] = fmaf(pair[1], scale, unpack<T>(pairs[i]).y);
     }
   }
 }

@@ -51,7 +51,7 @@ Refusal beyond_limits(const Problem& p) {
     return fmt::format("it needs head sizes up to {} and {}, not {} and {}", kMaxD, kMaxDv, p.d,
                        p.dv);
   }
-  if (p.lists_keys() && (p.alibi || p.bias || p.mask || p.tree_mask))
+  if (p.lists_keys() && (p.alibi || p.bias || p.mask || p.block_mask || p.tree_mask))
     return "it takes no alibi, bias or mask with indices or extra";
   return std::nullopt;
 }

@@ -80,8 +80,8 @@ Route wide_route() {
       {.name = "cuda.sm90.wide",
        .summary = "TMA and wgmma for head sizes above 256, shared keys and values, and indices",
        .evidence = Evidence::hardware,
-       .serves = kMasksAndScores | kRaggedBatches | kTreeMask | kBatchInvariance | kListedKeys |
-                 kOutputTransforms | Features{Feature::fp8_bf16},
+       .serves = kMasksAndScores | kBlockMask | kRaggedBatches | kTreeMask | kBatchInvariance |
+                 kListedKeys | kOutputTransforms | Features{Feature::fp8_bf16},
        .wrappers = {kOutputPassUnless<cuda::wide::transforms_output>},
        .unavailable = unavailable});
 }
