@@ -4,16 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import foveal
 from foveal.bench import timing
 from foveal.bench.contender import enter_foveal
 from foveal.bench.cpu_rig import CpuRig
-from foveal.bench.operands import dense_mask, random_operands, stored, working_set
+from foveal.bench.operands import CAPTURE, dense_mask, random_operands, stored, working_set
 from foveal.bench.race import contenders_on, race_row
 from foveal.bench.workload_table import SHIPPED_TABLE, load
 
-GROUPS = ("gpu-engine", "gpu-masks", "gpu-scores")
+GROUPS = ("gpu-engine", "gpu-masks", "gpu-block-masks", "gpu-scores")
 ROWS = {w.row: w for w in load(SHIPPED_TABLE) if w.group in GROUPS}
 
 
@@ -103,6 +104,13 @@ def test_every_copy_of_a_cache_keeps_its_layout():
     last = working_set(shrunk("mla-fp8"), CpuRig())[-1]
     assert last.k.scales.size == 1
     assert np.shares_memory(stored(last.k), stored(last.v))
+
+
+def test_a_captured_row_has_the_layer_in_each_sequence():
+    w = replace(next(w for w in load(SHIPPED_TABLE) if w.captured), b=2)
+    call, layer = random_operands(w, CpuRig()), load_file(CAPTURE)
+    assert (call.q == layer["q"]).all()
+    assert (call.k == layer["k"]).all()
 
 
 def test_other_scores_change_only_what_they_name():

@@ -1,7 +1,7 @@
 """What the benchmark asks of an attention implementation, and Foveal's own answer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,9 @@ def enter_foveal(w: Workload, sets: Sequence[Operands], route: str | None = None
     settings: dict[str, Any] = {"route": route, "batch_invariant": w.batch_invariant}
     if w.out_format:
         settings["out_format"] = w.out_format
+    if w.block_mask:
+        settings["block_mask"] = foveal.BlockMask.from_dense(sets[0].options["mask"])
+        sets = [replace(s, options=s.options | {"mask": None}) for s in sets]
     chosen = chosen_route(sets[0], **settings)
     if w.engine:
         settings["step"] = foveal.Step()

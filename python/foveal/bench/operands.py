@@ -3,16 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors.numpy import load_file
 
 import foveal
+from foveal.bench.dtypes import DTYPES
 from foveal.bench.patterns import draft_tree
 from foveal.bench.rig import Array, Rig
 from foveal.bench.timing import input_sets
 from foveal.bench.workload import Workload
+
+CAPTURE = Path(foveal.__file__).with_name("cli") / "capture" / "smollm2.safetensors"
 
 _MASK_ROWS_AT_ONCE = 64
 _COPIES_ALWAYS_ALLOWED = 3
@@ -58,6 +63,8 @@ def random_operands(w: Workload, rig: Rig) -> Operands:
     k = rig.normal((*kv_rows, w.hkv, w.d), w.dtype, seed=1)
     if w.q_gain or w.rising:
         q, k = map(rig.upload, _with_other_scores(w, rig.download(q), rig.download(k)))
+    if w.captured:
+        q, k = map(rig.upload, _captured(w))
     k = _as_cache(w, k, rig)
     if w.kv_shared:
         v = _values_in(w, k)
@@ -140,6 +147,12 @@ def _with_other_scores(w: Workload, q: NDArray[Any], k: NDArray[Any]) -> list[ND
     if w.rising:
         q[..., 0], k[..., 0] = 16, np.linspace(-32, 32, w.sk, dtype=np.float32)[:, None]
     return [q, k]
+
+
+def _captured(w: Workload) -> list[NDArray[Any]]:
+    """A real layer's queries and keys, in every sequence."""
+    arrays = load_file(CAPTURE)
+    return [arrays[name].astype(DTYPES[w.dtype]).repeat(w.b, 0) for name in "qk"]
 
 
 def _as_cache(w: Workload, values: Array, rig: Rig) -> Array:

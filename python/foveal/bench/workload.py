@@ -72,6 +72,8 @@ class Workload:
     rising: bool = False
     train: bool = False
     deterministic: bool = False
+    block_mask: bool = False
+    captured: bool = False
 
     @property
     def name(self) -> str:
@@ -166,11 +168,15 @@ class Workload:
         cache = (int(keys.sum()) - shared) * self.hkv * key_bytes
         bias = prod(self.bias_shape()[:3]) * self.sk * size if self.bias else 0
         mask = self.masks * self.sq * self.sk if self.pattern or self.tree else 0
+        if self.block_mask:
+            mask = 0
         return (int(rows + cache) + bias + mask) * (3 if self.train else 1)
 
     def held_bytes(self) -> int:
         """What the row's arrays take before they are quantized, read or not."""
-        whole = replace(self.plain(), topk=None, window=None, sk=self.key_capacity)
+        whole = replace(
+            self.plain(), topk=None, window=None, sk=self.key_capacity, block_mask=False
+        )
         return whole.traffic() + 4 * self.b * self.sq * (self.topk or 0)
 
 

@@ -12,6 +12,7 @@ from foveal.bench.patterns import MOST_SPANS, PADDINGS, PATTERNS
 from foveal.bench.workload import CACHE_FORMATS, OUT_FORMATS, Workload
 
 SHIPPED_TABLE = Path(__file__).with_name("workloads.toml")
+CAPTURED_SIZES = (384, 384, 9, 3, 64)
 
 _REQUIRED = ("b", "sq", "sk", "h", "d", "dtype")
 _LENGTH = 1 << 24
@@ -21,6 +22,7 @@ _LIMITS |= dict.fromkeys(("prefix", "prefixes", "span"), _LENGTH)
 _SWITCHES = (
     *("causal", "kv_shared", "ragged", "fp8_q", "batch_invariant"),
     *("engine", "heads_first", "tree", "sinks", "sdpa", "rising", "train", "deterministic"),
+    *("block_mask", "captured"),
 )
 _CHOICES = {
     "dtype": list(DTYPES),
@@ -30,12 +32,14 @@ _CHOICES = {
     "bias": ["true", "false", "heads", "all"],
 }
 _NEEDS = {"heads_first": "page", "prefix": "page", "prefixes": "prefix", "span": "pattern"}
-_NEEDS |= {"tree": "page", "deterministic": "train"}
+_NEEDS |= {"tree": "page", "deterministic": "train", "block_mask": "pattern"}
 _NOT_DENSE = ("ragged", "prompt", "page", "engine")
 _EXCLUDES = {
     "topk": ("ragged", "causal", "window", "tree", "pattern"),
     "tree": ("window", "prompt"),
     "rising": _NOT_DENSE,
+    "captured": (*_NOT_DENSE, "rising", "q_gain"),
+    "block_mask": ("sdpa",),
     "pattern": (*_NOT_DENSE, "causal", "window", "bias"),
     "train": (
         *("prompt", "page", "engine", "pattern", "sdpa", "kv_shared", "topk", "batch_invariant"),
@@ -156,6 +160,8 @@ def _check_keys(w: Workload) -> None:
         raise ValueError(f"sq is {w.sq}, expected at most the fewest keys, {fewest}, with tree")
     if w.train and w.ragged and w.sq > w.sk:
         raise ValueError(f"sq is {w.sq}, expected at most sk, {w.sk}, with train and ragged")
+    if w.captured and (w.sq, w.sk, w.h, w.hkv, w.d) != CAPTURED_SIZES:
+        raise ValueError(f"the row has captured, whose sq, sk, h, hkv and d are {CAPTURED_SIZES}")
     if w.pattern and w.sq != w.sk:
         raise ValueError(f"sq is {w.sq}, expected sk, {w.sk}, with pattern")
     if w.pattern in PADDINGS and w.span:

@@ -12,13 +12,11 @@ from numpy.typing import NDArray
 
 import foveal
 from foveal.bench.dtypes import short_name
-from foveal.bench.operands import Operands
+from foveal.bench.operands import CAPTURE, Operands
 from foveal.cli import array_files, run_summary, shared, terminal
 from foveal.cli.run_arguments import add_arguments, open_sources, read_call, swap_layout
 
 __all__ = ["add_arguments", "execute"]
-
-CAPTURE = Path(__file__).with_name("capture") / "smollm2.safetensors"
 
 _TIMING_SECONDS = 0.2
 _MOST_CALLS = 101
