@@ -65,3 +65,15 @@ class BlockMask:
                 torch.ops.foveal.list_blocks(lists, counts, sizes), lengths, block_size
             )
         return BlockMask(_core.list_blocks(lists, counts, sizes), lengths, block_size)
+
+    @staticmethod
+    def from_flex(mask: Any, batch: int | None = None, heads: int | None = None) -> "BlockMask":
+        """From FlexAttention's `BlockMask`, as its `mask_mod` stands now. It waits for the device.
+
+        `batch` and `heads` are the queries'. Each is needed only if the mask was made for one, and
+        its `mask_mod` reads that index all the same.
+        """
+        from foveal._flex_mask import from_flex  # It imports PyTorch.
+
+        converted: BlockMask = from_flex(mask, batch, heads)
+        return converted

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import foveal
 from foveal import _cache_operators, _export, _sdpa
+from foveal._flex import flex_attention
 from foveal._operators import attend, refuse_tangents
 from foveal._switch import disable, enable, is_enabled
 from foveal._torch_library import EAGER
@@ -19,6 +20,7 @@ __all__ = [
     "copy_pages",
     "disable",
     "enable",
+    "flex_attention",
     "is_enabled",
     "merge",
     "move_tokens",

@@ -8,7 +8,7 @@ import torch
 import transformers
 from any_inputs import images
 from model_support import assert_rows_match, recorded_calls
-from tiny_models import IS_OLDEST, batch, tiny
+from tiny_models import batch, tiny
 
 CLASSES = shrink.model_classes()
 
@@ -31,14 +31,6 @@ def test_a_model_that_would_never_call_foveal_is_refused(name, cause):
     with pytest.raises(ValueError, match=f"{CLASSES[name]} cannot take .*{cause}"):
         model.set_attn_implementation("foveal")
     assert model.config._attn_implementation == "eager"
-
-
-def test_an_indexer_that_makes_no_mask_for_foveal_is_refused():
-    config = build("minimax_m3_vl_text", "eager").config
-    kind = "minimax_m3_sparse" if IS_OLDEST else "indexed_attention"
-    config.layer_types = [kind] * config.num_hidden_layers
-    with pytest.raises(ValueError, match="its indexer makes masks only for sdpa"):
-        transformers.AutoModel.from_config(config, attn_implementation="foveal")
 
 
 def test_a_saved_model_is_refused(tmp_path):

@@ -66,6 +66,17 @@ MODELS = {
         "index_n_heads": 16,
         "index_topk": 3,
     },
+    "minimax_m3_vl_text": {
+        "layer_types": ["minimax_m3_sparse" if IS_OLDEST else "indexed_attention"] * 2,
+        "mlp_layer_types": ["dense"] * 2,
+        "head_dim": 16,
+        "rotary_dim": 8,
+        "dense_intermediate_size": 32,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "index_block_size": 4,
+        "index_topk_blocks": 3,
+    },
 }
 # PhiMoE's window and StableLM's `is_causal` reach only their masks.
 OTHERS = {"phimoe": {"sliding_window": 6, "num_local_experts": 2}, "stablelm": {"is_causal": False}}

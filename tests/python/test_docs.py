@@ -4,7 +4,7 @@ import pytest
 from support import run_examples
 
 PAGES = ["attention", "python", "torch", "flash-attn", "onnx", "tuning", "settings", "training"]
-PAGES += ["switch", "trace", "jax"]
+PAGES += ["switch", "trace", "jax", "masks"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/guide/{name}.md" for name in PAGES)])

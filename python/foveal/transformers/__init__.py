@@ -14,6 +14,7 @@ from transformers.utils.import_utils import is_tracing
 
 from foveal._operators import Options, attend, split_mask
 from foveal.transformers._batching import attend_pages, keep_for_batching, update_cache, window_of
+from foveal.transformers._blocks import add_chosen_blocks
 from foveal.transformers._calls import NAME, is_packing, sequences_of
 from foveal.transformers._loading import check_at_load
 from foveal.transformers._mask import Mask, make_mask
@@ -62,6 +63,13 @@ def _attend(
     if (indices := given.get("indices")) is not None:
         listed, mask = _listed_keys(indices, sizes[2]), options.get("mask")
         options["mask"] = listed if mask is None else listed & mask
+    if given.get("block_indices") is not None:
+        if sequences is not None or has_offsets or _has_documents(attention_mask):
+            raise NotImplementedError(
+                f"{type(module).__name__} chooses blocks of keys across packed sequences: expected "
+                "a row for each sequence"
+            )
+        add_chosen_blocks(module, options, given, sizes, q.dtype)
     options.update(scale=scaling, softcap=given.get("softcap"))
     if dropout:
         options["dropout"] = dropout
@@ -79,11 +87,6 @@ def _attend(
 
 
 def _check_keywords(module: torch.nn.Module, given: Options) -> None:
-    if given.get("block_indices") is not None:
-        raise NotImplementedError(
-            f"{type(module).__name__} passes block_indices, which Foveal does not serve: "
-            'load the model with attn_implementation="eager"'
-        )
     if given.get("output_attentions"):
         _logger.warning_once(
             "`foveal` attention does not support `output_attentions=True`, since it never stores "

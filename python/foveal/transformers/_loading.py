@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
+from foveal.transformers._blocks import watch_indexed_layers
 from foveal.transformers._calls import NAME, watch
 from foveal.transformers._towers import pack_towers
 
@@ -75,12 +76,8 @@ def _refusal(model: Any, cause: str) -> ValueError:
 
 def _refuse_unless_served(model: Any, parts: list[Any]) -> None:
     """`parts` are the modules of `model` that are to use Foveal."""
-    layers = [part for part in parts if _uses_interface(part.__class__)]
-    if not layers:
+    if not any(_uses_interface(part.__class__) for part in parts):
         raise _refusal(model, "none of its layers calls an AttentionInterface")
-    # MiniMax M3 hands any other attention `block_indices` in place of a mask.
-    if any(hasattr(getattr(layer, "indexer", None), "topk_blocks") for layer in layers):
-        raise _refusal(model, "its indexer makes masks only for sdpa and eager attention")
 
 
 def _refuse_own_table(model: Any, part: Any) -> None:
@@ -106,6 +103,7 @@ def _adopt(model: Any) -> None:
     for part in _models_in(model):
         watch(part)
     pack_towers(model)
+    watch_indexed_layers(model)
 
 
 def check_at_load() -> None:
