@@ -110,8 +110,14 @@ set_property(SOURCE src/cuda/backend.cpp src/cuda/runtime/runtime.cpp APPEND
   PROPERTY COMPILE_DEFINITIONS FOVEAL_WITH_SM100=$<IN_LIST:100,${foveal_architectures}>)
 if(100 IN_LIST foveal_architectures)
   target_sources(foveal_objects PRIVATE src/cuda/sm100/routes.cpp)
+  # From CUDA 12.9 on, one machine code serves the B200 and the B300.
+  set(foveal_sm100_target 100a)
+  if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.9)
+    set(foveal_sm100_target 100f)
+    set_property(SOURCE src/cuda/sm100/routes.cpp APPEND PROPERTY COMPILE_DEFINITIONS FOVEAL_SM100_FAMILY)
+  endif()
   foreach(shape RANGE 2)
     foveal_add_kernels(foveal_sm100_${shape} SOURCES src/cuda/sm100/kernels.cu
-      ARCHITECTURES 100a-real DEFINITIONS FOVEAL_PART=${shape} FOVEAL_HAS_FP4_CONVERSION)
+      ARCHITECTURES ${foveal_sm100_target}-real DEFINITIONS FOVEAL_PART=${shape} FOVEAL_HAS_FP4_CONVERSION)
   endforeach()
 endif()

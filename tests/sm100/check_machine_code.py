@@ -1,4 +1,4 @@
-"""Checks the sm_100a machine code in the given libraries. cuobjdump has to be on the path."""
+"""Checks the Blackwell machine code in the given libraries. cuobjdump has to be on the path."""
 
 import re
 import subprocess
@@ -22,9 +22,7 @@ UNWANTED = {
 
 
 def kernels_in(library):
-    listing = subprocess.check_output(
-        ["cuobjdump", "-sass", "-arch", "sm_100a", library], text=True
-    )
+    listing = subprocess.check_output(["cuobjdump", "-sass", library], text=True)
     return dict(part.split("\n", 1) for part in listing.split("Function : ")[1:])
 
 
@@ -39,7 +37,7 @@ def without_recomputation(code):
 def faults_in(library):
     kernels = kernels_in(library)
     if not kernels:
-        yield f"{library} has no kernel for sm_100a"
+        yield f"{library} has no kernel"
     for name, code in kernels.items():
         yield from (
             f"{name} lacks {what}" for what, it in WANTED.items() if not re.search(it, code)

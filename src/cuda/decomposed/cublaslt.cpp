@@ -59,7 +59,14 @@ struct CublasLt {
 }  // namespace
 
 std::unique_ptr<GemmLibrary> open_cublaslt() {
-  const std::string file = fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR);
+  // The process's PyTorch may be for another CUDA than this build, and these functions are the
+  // same.
+  std::string file = fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR);
+  if (platform::SharedLibrary(file).failure()) {
+    for (const char* other : {"libcublasLt.so.13", "libcublasLt.so.12"}) {
+      if (!platform::SharedLibrary(other).failure()) file = other;
+    }
+  }
   return std::make_unique<LtLibrary<CublasLt>>(file.c_str());
 }
 

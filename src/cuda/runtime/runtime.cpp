@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/fail.hpp"
+#include "cuda/runtime/versions.hpp"
 
 namespace foveal::cuda {
 namespace {
@@ -47,7 +48,13 @@ Refusal absent(Device device) {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status == cudaSuccess) return fmt::format("there is no {}", name(device));
-  return fmt::format("there is no usable CUDA device: {}", cudaGetErrorString(status));
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  const bool is_too_old =
+      status == cudaErrorInsufficientDriver && driver / 1000 < CUDART_VERSION / 1000;
+  return fmt::format(
+      "there is no usable CUDA device: {}",
+      is_too_old ? driver_shortfall(driver, CUDART_VERSION) : cudaGetErrorString(status));
 }
 
 const Gpu& gpu(Device device) {
@@ -107,7 +114,7 @@ void launch(const void* kernel, const void* argument, Grid grid, Device device,
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
   // Only a GPU's own machine code is sure to hold the wait; another GPU may run older PTX.
-  const int architecture = gpu(device).architecture;
+  const int architecture = family_of(gpu(device).architecture);
   if ((FOVEAL_WITH_SM90 && architecture == 90) || (FOVEAL_WITH_SM100 && architecture == 100)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "cuda/runtime/versions.hpp"
 #include "cuda/schedule/route.hpp"
 #include "cuda/sm100/arguments.hpp"
 #include "cuda/tma/wide_rules.hpp"
@@ -121,7 +122,14 @@ Refusal unavailable(Device device) {
   if (Refusal reason = absent(device)) return reason;
   const int architecture = find_kernel<kOneSlab>(DType::bf16, false).architecture;
   if (gpu(device).architecture == architecture) return std::nullopt;
-  return fmt::format("it needs a Blackwell GPU of compute capability 10.0, not {}",
+  if (family_of(gpu(device).architecture) == architecture) {
+#ifdef FOVEAL_SM100_FAMILY
+    return std::nullopt;
+#else
+    return fmt::format("on {} it needs a build with CUDA 12.9 or newer", gpu(device).name);
+#endif
+  }
+  return fmt::format("it needs a Blackwell GPU of compute capability 10.0 or 10.3, not {}",
                      gpu(device).name);
 }
 
