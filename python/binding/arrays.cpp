@@ -203,6 +203,21 @@ DType float_dtype_named(nb::handle dtype) {
   refuse(PyExc_TypeError, "dtype is {}, expected float32, float16 or bfloat16", dtype);
 }
 
+Memory Arrays::open_exported(std::string_view name, const Framework& framework, nb::handle array) {
+  const nb::object stream = nb::steal(PyLong_FromVoidPtr(stream_));
+  Memory memory =
+      from_capsule(name, kept_.emplace_back(framework.adapter.attr("export")(array, stream)));
+  if (memory.tensor.device.kind != DeviceKind::metal) return memory;
+  if (!nb::cast<bool>(framework.adapter.attr("awaits_metal"))) {
+    refuse(PyExc_ValueError,
+           "{} is in a Metal buffer that may yet be written, expected PyTorch's mps tensor, or a "
+           "host array and backend='metal'",
+           name);
+  }
+  loans_.push_back(std::move(memory.loan));
+  return memory;
+}
+
 Memory Arrays::open_admitted(std::string_view name, const Framework& framework, nb::handle array) {
   const bool is_first = !first_;
   if (is_first) {
@@ -218,9 +233,9 @@ Memory Arrays::open_admitted(std::string_view name, const Framework& framework, 
   if (framework.exchange != nullptr && (on_host_ || framework.exchange == framework_->exchange)) {
     Memory memory = from_exchange(name, array, *framework.exchange);
     const Device device = memory.tensor.device;
-    if (!is_first || (device.kind != DeviceKind::cuda && device.kind != DeviceKind::hip)) {
-      return memory;
-    }
+    // On Metal it waits for no writes, and PyTorch's has garbled the buffers of views.
+    if (device.kind == DeviceKind::metal) return open_exported(name, framework, array);
+    if (!is_first || device.kind == DeviceKind::cpu) return memory;
     const DLDeviceType type = device.kind == DeviceKind::cuda ? kDLCUDA : kDLROCM;
     if (framework.exchange->current_work_stream(type, device.index, &stream_) != 0) {
       throw nb::python_error();
@@ -228,8 +243,7 @@ Memory Arrays::open_admitted(std::string_view name, const Framework& framework, 
     return memory;
   }
   if (is_first) stream_ = PyLong_AsVoidPtr(framework.adapter.attr("stream")(array).ptr());
-  const nb::object stream = nb::steal(PyLong_FromVoidPtr(stream_));
-  return from_capsule(name, kept_.emplace_back(framework.adapter.attr("export")(array, stream)));
+  return open_exported(name, framework, array);
 }
 
 Memory Arrays::open(std::string_view name, nb::handle array, Access access) {

@@ -76,6 +76,7 @@ class Arrays {
 
  private:
   Memory open(std::string_view name, nb::handle array, Access access);
+  Memory open_exported(std::string_view name, const Framework& framework, nb::handle array);
   Memory open_admitted(std::string_view name, const Framework& framework, nb::handle array);
   nb::object empty(DType dtype, std::span<const std::int64_t> shape);
   Context context();
@@ -89,6 +90,8 @@ class Arrays {
   bool on_host_ = true;
   void* stream_ = nullptr;
   std::vector<nb::object> kept_;
+  /// Of the Metal buffers that `kept_` keeps alive.
+  std::vector<std::shared_ptr<std::byte>> loans_;
   /// Those of `kept_` that the call writes, if their framework wants to know.
   std::vector<nb::handle> written_;
 };

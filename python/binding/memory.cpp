@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "errors.hpp"
+#include "foveal/metal.hpp"
 
 namespace foveal::python {
 namespace {
@@ -25,9 +26,7 @@ Device device_of(std::string_view name, DLDevice device) {
     case kDLROCM:
       return {DeviceKind::hip, device.device_id};
     case kDLMetal:
-      // DLPack names a buffer, and says nothing of the commands that are still to write it.
-      refuse(PyExc_ValueError, "{} is in a Metal buffer, expected a host array and backend='metal'",
-             name);
+      return {DeviceKind::metal, 0};
     default:
       refuse(PyExc_ValueError, "{} is on a device of DLPack type {}, expected the host or a GPU",
              name, static_cast<int>(device.device_type));
@@ -75,6 +74,17 @@ Memory from_dlpack(std::string_view name, const DLTensor& source) {
   return {tensor, dtype_name(source.dtype)};
 }
 
+/// On Metal, DLPack's `data` is the MTLBuffer itself. An empty tensor may have none.
+Memory from_managed(std::string_view name, DLTensor source) {
+  if (source.device.device_type != kDLMetal || source.data == nullptr)
+    return from_dlpack(name, source);
+  std::shared_ptr<std::byte> loan = metal::borrow(source.data);
+  source.data = loan.get();
+  Memory memory = from_dlpack(name, source);
+  memory.loan = std::move(loan);
+  return memory;
+}
+
 }  // namespace
 
 Memory from_buffer(std::string_view name, nb::handle array, std::string_view dtype) {
@@ -93,7 +103,7 @@ Memory from_buffer(std::string_view name, nb::handle array, std::string_view dty
 
 Memory from_capsule(std::string_view name, nb::handle capsule) {
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
-    return from_dlpack(
+    return from_managed(
         name, static_cast<DLManagedTensor*>(nb::borrow<nb::capsule>(capsule).data())->dl_tensor);
   }
   const auto* source = static_cast<DLManagedTensorVersioned*>(
@@ -102,7 +112,7 @@ Memory from_capsule(std::string_view name, nb::handle capsule) {
   if (source->version.major != DLPACK_MAJOR_VERSION) {
     refuse(PyExc_TypeError, "{} has DLPack version {}, expected 1", name, source->version.major);
   }
-  Memory memory = from_dlpack(name, source->dl_tensor);
+  Memory memory = from_managed(name, source->dl_tensor);
   memory.writable =
       (source->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) == 0;
   return memory;

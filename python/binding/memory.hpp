@@ -4,6 +4,7 @@
 #include <dlpack.h>
 #include <nanobind/nanobind.h>
 
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -17,6 +18,8 @@ struct Memory {
   /// As NumPy names it. It may be one that Foveal does not know.
   std::string dtype;
   bool writable = true;
+  /// A tensor in a Metal buffer can be used while this lives.
+  std::shared_ptr<std::byte> loan{};
 };
 
 /// The strides must be whole elements.

@@ -35,6 +35,8 @@ class Adapter:
     """Whether memory that `empty` gave may be dropped once its work is queued."""
     screens = False
     """Whether an array that is neither `requires_grad` nor `is_neg()` needs no `admit`."""
+    awaits_metal = False
+    """Whether `export` waits for the writes to a Metal buffer, for which DLPack has no stream."""
     exchange: object = None
     """A DLPack C exchange API, which then replaces `stream` and `export`."""
 
@@ -134,6 +136,7 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 class PyTorch(Adapter):
     screens = True
     lends_workspace = True
+    awaits_metal = True
 
     def __init__(self, torch: Any) -> None:
         self.torch = torch
@@ -157,6 +160,12 @@ class PyTorch(Adapter):
         return bool(array.is_cuda and self.torch.cuda.is_current_stream_capturing())
 
     def export(self, array: Array, stream: int) -> object:
+        if array.is_mps:
+            version = self.torch.__version__
+            # Until then a view's offset was added to the address of the MTLBuffer object.
+            if tuple(map(int, version.split(".")[:2])) < (2, 10):
+                raise BufferError(f"it is an mps tensor of PyTorch {version}, expected 2.10 on")
+            self.torch.mps.synchronize()
         with self.torch.cuda.device_of(array):
             return super().export(array.detach(), stream)
 

@@ -4,6 +4,7 @@
 
 #include "core/backend.hpp"
 #include "core/fail.hpp"
+#include "foveal/metal.hpp"
 #ifndef __EMSCRIPTEN__
 #include "cpu/backend.hpp"
 #endif
@@ -63,5 +64,9 @@ const Backend& backend_for(DeviceKind kind) {
   }
   refuse_left_out(kind);
 }
+
+#ifndef FOVEAL_WITH_METAL
+std::shared_ptr<std::byte> metal::borrow(void* /*buffer*/) { refuse_left_out(DeviceKind::metal); }
+#endif
 
 }  // namespace foveal

@@ -12,6 +12,7 @@ class HipBackend final : public shader::Backend {
  public:
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::hip; }
   [[nodiscard]] std::span<const Gpu> gpus() const override { return hip::gpus(); }
+  [[nodiscard]] std::string absence() const override { return hip::absence(); }
 
   [[nodiscard]] std::span<const Route> routes() const override {
     static const std::vector<Route> all = [] {

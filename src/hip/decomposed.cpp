@@ -49,7 +49,8 @@ class HipPlatform final : public Platform {
 
   /// The one that goes with the runtime.
   [[nodiscard]] std::unique_ptr<GemmLibrary> open_library() const override {
-    return open_hipblaslt(HIP_VERSION_MAJOR >= 7 ? "libhipblaslt.so.1" : "libhipblaslt.so.0");
+    return open_hipblaslt(
+        locate(HIP_VERSION_MAJOR >= 7 ? "libhipblaslt.so.1" : "libhipblaslt.so.0").c_str());
   }
 };
 

@@ -26,7 +26,7 @@ FOVEAL_ATTEND(attend_bf16_64, kernels::bfloat, 64)
 FOVEAL_ATTEND(attend_bf16_128, kernels::bfloat, 128)
 FOVEAL_ATTEND(attend_bf16_any, kernels::bfloat, kernels::kAnyWidth)
 FOVEAL_ATTEND(attend_f32_any, float, kernels::kAnyWidth)
-#ifdef __gfx942__
+#ifdef __GFX9__
 FOVEAL_ATTEND(attend_f16_256, kernels::half, 256)
 FOVEAL_ATTEND(attend_bf16_256, kernels::bfloat, 256)
 FOVEAL_ATTEND(attend_f32_64, float, 64)

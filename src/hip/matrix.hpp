@@ -91,17 +91,28 @@ using Shorts [[gnu::vector_size(sizeof(Operand<half>))]] = short;
 #define FOVEAL_MULTIPLY_F16(a, b, c) __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, c, 0, 0, 0)
 #define FOVEAL_MULTIPLY_BF16(a, b, c) __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, c, 0, 0, 0)
 
-FOVEAL_INLINE Sums multiply(const Operand<float>& a, const Operand<float>& b, Sums sums) {
+/// On the f32 instruction, four terms at a time.
+template <class T>
+FOVEAL_INLINE Sums multiply_widened(const Operand<T>& a, const Operand<T>& b, Sums sums) {
   FOVEAL_UNROLL
   for (int i = 0; i < kPerLane; ++i) {
     sums = __builtin_amdgcn_mfma_f32_16x16x4f32(a.get(i), b.get(i), sums, 0, 0, 0);
   }
   return sums;
 }
+
+FOVEAL_INLINE Sums multiply(const Operand<float>& a, const Operand<float>& b, Sums sums) {
+  return multiply_widened<float>(a, b, sums);
+}
 #endif
 
 FOVEAL_INLINE Sums multiply(const Operand<half>& a, const Operand<half>& b, Sums sums) {
+#ifdef __gfx90a__
+  // Its f16 instruction takes all below 2^-14 for 0, and so would drop a long row's small weights.
+  return multiply_widened<half>(a, b, sums);
+#else
   return FOVEAL_MULTIPLY_F16(as_type<Halves>(a), as_type<Halves>(b), sums);
+#endif
 }
 
 FOVEAL_INLINE Sums multiply(const Operand<bfloat>& a, const Operand<bfloat>& b, Sums sums) {

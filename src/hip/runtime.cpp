@@ -8,6 +8,7 @@
 
 #include "core/fail.hpp"
 #include "hip/backend.hpp"
+#include "platform/environment.hpp"
 #include "platform/shared_library.hpp"
 
 // Each line of the file is FOVEAL_CODE_OBJECT(architecture, "its path").
@@ -29,9 +30,9 @@ const std::map<std::string, const void*>& code_objects() {
   return all;
 }
 
-/// By this name it is the copy that PyTorch has loaded, if any, whose streams and memory it knows.
 const platform::SharedLibrary& library() {
-  static const platform::SharedLibrary runtime(fmt::format("libamdhip64.so.{}", HIP_VERSION_MAJOR));
+  static const platform::SharedLibrary runtime(
+      locate(fmt::format("libamdhip64.so.{}", HIP_VERSION_MAJOR)));
   return runtime;
 }
 
@@ -83,6 +84,25 @@ hipFunction_t function_of(const std::string& kernel, int device) {
 }
 
 }  // namespace
+
+std::string locate(const std::string& library) {
+  if (platform::SharedLibrary::is_loaded(library)) return library;
+  const std::string root = platform::variable("ROCM_PATH");
+  if (root.empty() && !platform::SharedLibrary(library).failure()) return library;
+  const std::string file = fmt::format("{}/lib/{}", root.empty() ? "/opt/rocm" : root, library);
+  std::error_code unreadable;
+  return std::filesystem::exists(file, unreadable) ? file : library;
+}
+
+std::string absence() {
+  if (library().failure()) {
+    return fmt::format("ROCm {} cannot be loaded ({}); ROCM_PATH names its folder",
+                       HIP_VERSION_MAJOR, *library().failure());
+  }
+  int count = 0;
+  const hipError_t status = FOVEAL_HIP(hipGetDeviceCount)(&count);
+  return fmt::format("HIP finds no GPU ({})", FOVEAL_HIP(hipGetErrorString)(status));
+}
 
 void* runtime_symbol(const char* name) {
   void* symbol = library().find(name);

@@ -16,6 +16,14 @@ std::span<const Gpu> gpus();
 /// Throws if there is no such device, or the build has no kernels for it.
 const Gpu& gpu(Device device);
 
+/// Why `gpus` is empty.
+std::string absence();
+
+/// What to load for a library of ROCm: the copy that PyTorch has loaded, whose streams and memory
+/// it knows, else ROCM_PATH's, the loader's or /opt/rocm's. An installed package's run path leads
+/// the loader to pip's ROCm.
+std::string locate(const std::string& library);
+
 /// Throws if the runtime or the function is missing.
 void* runtime_symbol(const char* name);
 /// The header renames some functions by macros, which have to be expanded first.

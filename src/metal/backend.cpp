@@ -9,6 +9,7 @@
 
 #include "core/fail.hpp"
 #include "foveal/metal.h"
+#include "foveal/metal.hpp"
 #include "metal/driver.hpp"
 
 namespace foveal::metal {
@@ -32,7 +33,7 @@ void expect_complete(const foveal_metal_stream& stream) {
 }
 
 /// The GPU has an address space of its own, so a buffer and a host array may have the same number.
-/// `copy` tells them apart by this bit, which neither space uses and `allocate` sets.
+/// `copy` tells them apart by this bit, which neither space uses and `allocate` and `borrow` set.
 constexpr uintptr_t kOwnMark = uintptr_t{1} << 54;
 
 uintptr_t unmarked(const void* address) { return reinterpret_cast<uintptr_t>(address) & ~kOwnMark; }
@@ -47,24 +48,56 @@ bool holds(Handle buffer, const void* address) {
   return offset_in(extent, address) < extent.bytes;
 }
 
+/// The first with version 3.1 of the kernels' language.
+constexpr int kOldestSystem = 14;
+
+std::vector<shader::Gpu> find_usable_gpus() {
+  std::vector<shader::Gpu> all = driver::find_gpus();
+  if (const int version = driver::system_version(); version < kOldestSystem) {
+    for (shader::Gpu& found : all) {
+      found.refusal =
+          fmt::format("it needs macOS {} or later, and this is macOS {}", kOldestSystem, version);
+    }
+  }
+  return all;
+}
+
+std::byte* marked_start(Handle buffer) {
+  return reinterpret_cast<std::byte*>(driver::extent(buffer).gpu_address | kOwnMark);
+}
+
 class MetalBackend final : public shader::Backend {
  public:
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::metal; }
   [[nodiscard]] std::span<const Route> routes() const override { return routes_; }
 
   [[nodiscard]] std::span<const shader::Gpu> gpus() const override {
-    static const std::vector<shader::Gpu> all = driver::find_gpus();
+    static const std::vector<shader::Gpu> all = find_usable_gpus();
     return all;
+  }
+  [[nodiscard]] std::string absence() const override { return "Metal finds no GPU"; }
+
+  /// Lists a caller's buffer among Foveal's own, once for each loan.
+  [[nodiscard]] std::shared_ptr<std::byte> borrow(Handle buffer) const {
+    std::ignore = gpu({DeviceKind::metal, 0});
+    if (buffer == nullptr) bad_value("the buffer is null, expected an MTLBuffer");
+    std::byte* start = marked_start(buffer);
+    std::unique_lock lock(mutex_);
+    const auto entry = buffers_.emplace(start, driver::Object(buffer, [](Handle) {}));
+    lock.unlock();
+    return {start, [this, entry](std::byte*) {
+              const std::scoped_lock ending(mutex_);
+              buffers_.erase(entry);
+            }};
   }
 
   [[nodiscard]] std::byte* allocate(size_t bytes, Device device, const Context&) const override {
     std::ignore = gpu(device);
     const driver::Object buffer = driver::new_buffer(std::max<size_t>(bytes, 1));
     if (!buffer) fail(ErrorKind::out_of_memory, "Metal could not allocate {} bytes", bytes);
-    auto* address =
-        reinterpret_cast<std::byte*>(driver::extent(buffer.get()).gpu_address | kOwnMark);
+    std::byte* address = marked_start(buffer.get());
     const std::scoped_lock lock(mutex_);
-    buffers_[address] = buffer;
+    buffers_.emplace(address, buffer);
     return address;
   }
 
@@ -134,7 +167,7 @@ class MetalBackend final : public shader::Backend {
   }
 
  private:
-  /// Null unless `allocate` gave the memory there.
+  /// Null unless `allocate` or `borrow` gave the memory there.
   Handle own_buffer_at(const void* address) const {
     const std::scoped_lock lock(mutex_);
     auto found = buffers_.upper_bound(address);
@@ -146,7 +179,12 @@ class MetalBackend final : public shader::Backend {
   void* on_host(const void* address) const {
     Handle buffer = own_buffer_at(address);
     if (buffer == nullptr) return const_cast<void*>(address);
-    return driver::contents(buffer) + offset_in(driver::extent(buffer), address);
+    std::byte* contents = driver::contents(buffer);
+    if (contents == nullptr) {
+      fail(ErrorKind::unsupported,
+           "the call has to read a private MTLBuffer, expected a shared one");
+    }
+    return contents + offset_in(driver::extent(buffer), address);
   }
 
   Handle buffer_at(const void* address, const foveal_metal_stream* stream) const {
@@ -171,7 +209,7 @@ class MetalBackend final : public shader::Backend {
 
   std::vector<Route> routes_ = shader::fused_routes(DeviceKind::metal);
   mutable std::mutex mutex_;
-  mutable std::map<const void*, driver::Object> buffers_;
+  mutable std::multimap<const void*, driver::Object> buffers_;
   mutable std::map<std::pair<std::string, driver::Constants>, driver::Object> pipelines_;
 
   mutable std::once_flag fault_word_made_;
@@ -187,6 +225,10 @@ const Backend& backend() {
   // Never destroyed: at exit the driver may be gone, and kernels may still write the fault word.
   static const auto* const instance = new MetalBackend;
   return *instance;
+}
+
+std::shared_ptr<std::byte> borrow(void* buffer) {
+  return static_cast<const MetalBackend&>(backend()).borrow(buffer);
 }
 
 }  // namespace foveal::metal

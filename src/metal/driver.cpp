@@ -43,17 +43,24 @@ MTL::Library* compile() {
   options->setFastMathEnabled(false);
   NS::Error* error = nullptr;
   MTL::Library* library = device->newLibrary(text(kSource), options.get(), &error);
-  check(library != nullptr, error, "compile the kernels, which need macOS 14");
+  check(library != nullptr, error, "compile the kernels");
   return library;
 }
 
 }  // namespace
 
+int system_version() {
+  const auto pool = autorelease_pool();
+  return static_cast<int>(NS::ProcessInfo::processInfo()->operatingSystemVersion().majorVersion);
+}
+
 std::vector<shader::Gpu> find_gpus() {
   const auto pool = autorelease_pool();
   const auto all = NS::TransferPtr(MTL::CopyAllDevices());
-  if (all->count() == 0) return {};
-  device = all->object<MTL::Device>(0)->retain();
+  // The list can be empty where there still is a default device.
+  device =
+      all->count() > 0 ? all->object<MTL::Device>(0)->retain() : MTL::CreateSystemDefaultDevice();
+  if (device == nullptr) return {};
   queue = device->newCommandQueue();
   Refusal refusal;
   if (!device->supportsFamily(MTL::GPUFamilyApple7)) refusal = "it needs an Apple M1 or later";
@@ -66,6 +73,7 @@ Object new_buffer(size_t bytes) {
 }
 
 std::byte* contents(Handle buffer) {
+  if (as_buffer(buffer)->storageMode() != MTL::StorageModeShared) return nullptr;
   return static_cast<std::byte*>(as_buffer(buffer)->contents());
 }
 

@@ -29,12 +29,15 @@ struct Encoding {
   std::map<Handle, bool> buffers;
 };
 
+/// As in 14 for macOS 14.5.
+int system_version();
+
 /// One GPU or none. The functions below need one.
 std::vector<shader::Gpu> find_gpus();
 
 /// Null if there is not that much memory.
 Object new_buffer(size_t bytes);
-/// The host's address of what `new_buffer` gave.
+/// The host's address of a buffer. Null for a private one, which `new_buffer` never gives.
 std::byte* contents(Handle buffer);
 Extent extent(Handle buffer);
 bool tracks_hazards(Handle buffer);

@@ -32,6 +32,10 @@ SharedLibrary::SharedLibrary(const std::string& file) : file_(file) {
   if (handle_ == nullptr) failure_ = fmt::format("{}: Windows error {}", file, GetLastError());
 }
 
+bool SharedLibrary::is_loaded(const std::string& file) {
+  return GetModuleHandleW(path_of(file).make_preferred().c_str()) != nullptr;
+}
+
 std::string SharedLibrary::file_name(std::string_view name) { return fmt::format("{}.dll", name); }
 
 void* SharedLibrary::find(const char* name) const {
@@ -54,6 +58,10 @@ void* SharedLibrary::find(const char* name) const {
 SharedLibrary::SharedLibrary(const std::string& file)
     : file_(file), handle_(dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL)) {
   if (handle_ == nullptr) failure_ = dlerror();
+}
+
+bool SharedLibrary::is_loaded(const std::string& file) {
+  return dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL | RTLD_NOLOAD) != nullptr;
 }
 
 std::string SharedLibrary::file_name(std::string_view name) {

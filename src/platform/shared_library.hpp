@@ -26,6 +26,9 @@ class SharedLibrary {
   /// The program and the libraries that it is linked with.
   static SharedLibrary of_process() { return {}; }
 
+  /// Whether the process has a library of that name already.
+  static bool is_loaded(const std::string& file);
+
   /// What this system calls the library `name`, as in libname.so.
   static std::string file_name(std::string_view name);
 

@@ -27,7 +27,7 @@ kernels::Transfer transfer(Launcher& launcher, const Transfer& rows) {
 
 Refusal Backend::unavailable(Device device) const {
   if (device.index >= 0 && device.index < std::ssize(gpus())) return gpus()[device.index].refusal;
-  return fmt::format("there is no {}", name(device));
+  return fmt::format("there is no {}{}", name(device), gpus().empty() ? ": " + absence() : "");
 }
 
 const Gpu& Backend::gpu(Device device) const {

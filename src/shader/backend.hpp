@@ -39,6 +39,8 @@ class Backend : public foveal::Backend {
  public:
   /// By device index. Empty when there is no device or no driver.
   [[nodiscard]] virtual std::span<const Gpu> gpus() const = 0;
+  /// Why that is empty.
+  [[nodiscard]] virtual std::string absence() const = 0;
   /// Queues a kernel, and copies its arguments.
   virtual void dispatch(const Dispatch&, Device, const Context&) const = 0;
   /// Where a kernel that is about to be queued may leave a `FaultCode` for `take_fault`.

@@ -68,7 +68,10 @@ TEST_F(Platform, AFileOfTheCacheIsReplacedWhole) {
 }
 
 TEST_F(Platform, ALibraryGivesItsFunctionsAndNamesThoseThatItLacks) {
-  const SharedLibrary library(text_of(copy_of_module("loaded")));
+  const std::string file = text_of(copy_of_module("loaded"));
+  EXPECT_FALSE(SharedLibrary::is_loaded(file));
+  const SharedLibrary library(file);
+  EXPECT_TRUE(SharedLibrary::is_loaded(file));
   int (*const count_calls)() = library["foveal_count_calls"];
   EXPECT_EQ(count_calls(), 1);
   EXPECT_EQ(library.find("absent"), nullptr);

@@ -1,5 +1,5 @@
-// The builtins of an AMD GPU, on the model. Define the compiler's macro for one: `__GFX11__`,
-// `__GFX12__` or `__gfx942__`.
+// The builtins of an AMD GPU, on the model. Define the compiler's macros for one: `__GFX11__`,
+// `__GFX12__`, or `__GFX9__` with `__gfx90a__`, `__gfx942__` or `__gfx950__`.
 #pragma once
 
 #include <algorithm>
@@ -22,8 +22,18 @@
 namespace foveal::model {
 
 inline float widen(float x) { return x; }
-inline float widen(_Float16 x) { return x; }
-inline float widen(short bf16) { return from_bf16(static_cast<uint16_t>(bf16)); }
+
+/// The MI200's matrix instructions flush subnormal operands of 16 bits.
+inline float as_operand(float x, [[maybe_unused]] float least_normal) {
+#ifdef __gfx90a__
+  if (std::abs(x) < least_normal) return 0;
+#endif
+  return x;
+}
+inline float widen(_Float16 x) { return as_operand(x, 0x1p-14F); }
+inline float widen(short bf16) {
+  return as_operand(from_bf16(static_cast<uint16_t>(bf16)), 0x1p-126F);
+}
 
 /// One lane's registers in a matrix instruction with the lane layout `L`.
 template <class L, class Element, class Sums>

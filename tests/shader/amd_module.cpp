@@ -15,15 +15,14 @@ model::Counts launch(void* kernel, const void* arguments, kernels::Features /*in
 }  // namespace
 
 #if defined(__GFX11__)
-FOVEAL_MODULE_EXPORT const model::Module foveal_module{"gfx1100", DeviceKind::hip, shader::kRdna3,
-                                                       launch};
+constexpr shader::Family kFamily = shader::kRdna3;
 #elif defined(__GFX12__)
-FOVEAL_MODULE_EXPORT const model::Module foveal_module{"gfx1201", DeviceKind::hip, shader::kRdna4,
-                                                       launch};
+constexpr shader::Family kFamily = shader::kRdna4;
 #else
-FOVEAL_MODULE_EXPORT const model::Module foveal_module{"gfx942", DeviceKind::hip, shader::kCdna3,
-                                                       launch};
+constexpr shader::Family kFamily = shader::kCdna3;
 #endif
+FOVEAL_MODULE_EXPORT const model::Module foveal_module{FOVEAL_GPU, DeviceKind::hip, kFamily,
+                                                       launch};
 
 #include "hip/decomposed.hip"
 #include "hip/kernels.hip"

@@ -21,7 +21,7 @@ pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_
 
 
 class Tensor:
-    device, is_cuda, requires_grad = DEVICE, True, False
+    device, is_cuda, is_mps, requires_grad = DEVICE, True, False, False
 
     def __init__(self, shape, dtype):
         size, memory = math.prod(shape) * np.dtype(dtype).itemsize, ctypes.c_void_p()

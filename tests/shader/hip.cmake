@@ -17,14 +17,28 @@ endif()
 target_sources(foveal_model_tests PRIVATE hip_host_test.cpp)
 target_link_libraries(foveal_model_tests PRIVATE amdhip64 hipblaslt)
 
+# foveal_add_amd_gpu(NAME GENERATION SHARD), if the build has its code object.
+function(foveal_add_amd_gpu name generation shard)
+  if(name IN_LIST FOVEAL_HIP_ARCHITECTURES)
+    foveal_add_gpu(${name} hip amd_module.cpp
+      "__${name}__;__GFX${generation}__;FOVEAL_GPU=\"${name}\"" ${shard} 3)
+  endif()
+endfunction()
+
 # gfx1151 has the instructions of gfx1100.
-foveal_add_gpu(gfx1100 hip amd_module.cpp __GFX11__ 0 3)
-foveal_add_gpu(gfx1201 hip amd_module.cpp __GFX12__ 1 3)
-foveal_add_gpu(gfx942 hip amd_module.cpp __gfx942__ 2 3)
+foveal_add_amd_gpu(gfx1100 11 0)
+foveal_add_amd_gpu(gfx1201 12 1)
+foveal_add_amd_gpu(gfx90a 9 0)
+foveal_add_amd_gpu(gfx942 9 2)
+foveal_add_amd_gpu(gfx950 9 1)
 foveal_add_model_test(Hip.Host hip gfx1100 "HipHost.*")
 foveal_add_model_test(Hip.Decomposed hip gfx1100 "*/hip_decomposed-*65536*")
 foveal_add_python_test(Hip.Python hip gfx1201 check_python.py hip)
 foveal_add_python_test(Hip.Tensors hip gfx1201 check_rocm_tensors.py $<TARGET_FILE:amdhip64>)
+add_test(NAME Hip.Loading COMMAND Python::Interpreter
+  ${CMAKE_CURRENT_SOURCE_DIR}/check_rocm_loading.py $<TARGET_SONAME_FILE:amdhip64>)
+set_tests_properties(Hip.Loading PROPERTIES LABELS hip
+  ENVIRONMENT "FOVEAL_MODEL=$<TARGET_FILE:gfx1100>;PYTHONPATH=${package}/..")
 foveal_plant_faults(hip hip/matrix.hpp "\\(row & 7\\) << 1 \\| \\(row >> 3 & 1\\)" "(row & 15)")
 
 foreach(architecture IN LISTS FOVEAL_HIP_ARCHITECTURES)

@@ -138,7 +138,7 @@ hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKin
 /// Takes only a code object for the modelled GPU, by the number that LLVM gives that.
 hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
   const std::map<std::string, unsigned> kMachines{
-      {"gfx1100", 0x41}, {"gfx1201", 0x4E}, {"gfx942", 0x4C}};
+      {"gfx1100", 0x41}, {"gfx1201", 0x4E}, {"gfx90a", 0x3F}, {"gfx942", 0x4C}, {"gfx950", 0x4F}};
   const auto* header = static_cast<const Elf64_Ehdr*>(image);
   if (header->e_machine != EM_AMDGPU || header->e_type != ET_DYN ||
       (header->e_flags & 0xFF) != kMachines.at(Gpu::instance().module().gpu)) {

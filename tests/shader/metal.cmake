@@ -13,6 +13,7 @@ endif()
 foveal_add_model_test(apple.traffic metal apple "Traffic.*")
 foveal_add_model_test(Metal.Host metal apple "MetalHost.*")
 foveal_add_python_test(Metal.Python metal apple check_python.py metal)
+foveal_add_python_test(Metal.Tensors metal apple check_mps_tensors.py $<TARGET_FILE:foveal>)
 foveal_plant_faults(metal metal/matrix.h "\\(lane >> 2 & 4\\) \\+ \\(lane >> 1 & 3\\)" "lane / 4")
 
 set(generated ${PROJECT_BINARY_DIR}/metal)

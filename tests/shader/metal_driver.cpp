@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/fail.hpp"
+#include "platform/environment.hpp"
 #include "shader/gpu.hpp"
 
 namespace foveal {
@@ -34,7 +35,17 @@ void run(const Pipeline& pipeline, const void* arguments, const model::Launch& l
 
 int model::pipelines_built() { return pipeline_count; }
 
+/// For a test in Python: a buffer that is never released, whose first field points to its memory.
+extern "C" FOVEAL_API void* foveal_new_metal_buffer(size_t bytes) {
+  return (new metal::driver::Object(metal::driver::new_buffer(bytes)))->get();
+}
+
 namespace metal::driver {
+
+int system_version() {
+  const std::string version = platform::variable("FOVEAL_MODEL_MACOS");
+  return version.empty() ? 14 : std::stoi(version);
+}
 
 std::vector<shader::Gpu> find_gpus() {
   const model::Module& module = Gpu::instance().module();
