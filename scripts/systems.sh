@@ -6,7 +6,7 @@ windows_python=$root/build/windows-python
 use_wine() {
   [[ $(uname -m) == x86_64 ]] || skip "Wine needs an x86-64 machine."
   need_packages g++-mingw-w64-x86-64-posix wine wine64 googletest
-  export WINEPREFIX=$root/build/wine WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml,winemenubuilder.exe='
+  export WINEPREFIX=$root/build/wine WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml,winemenubuilder.exe,winedbg.exe='
   # Wine names files in the locale's encoding.
   export LC_ALL=C.UTF-8
   [[ -d $WINEPREFIX ]] || { wine winecfg -v win10 && wineserver --wait; } &>/dev/null
@@ -44,9 +44,33 @@ test_windows() {
   local version packages=$windows_python/Lib/site-packages
   need_windows_python
   configure_windows -DSKBUILD=ON -DFOVEAL_PYTHON=ON -DPython_EXECUTABLE="$python" \
-    -DPython_INCLUDE_DIR="$windows_python/include" \
+    -DNB_SUFFIX=.pyd -DPython_INCLUDE_DIR="$windows_python/include" \
     -DPython_LIBRARY="$windows_python/libs/python${version/./}.lib"
-  build windows
+  build windows -k 0
+  wine build/windows/tests/platform/foveal_platform_tests.exe --gtest_brief=1
+  # CpuIsas runs each instruction set of this machine.
+  FOVEAL_TEST_SCALE=${FOVEAL_TEST_SCALE:-0.05} wine build/windows/tests/foveal_tests.exe \
+    --gtest_brief=1 --gtest_filter='-*webgpu*:WebGpu*:*65536*'
+  rm -rf "$packages/foveal"
+  git ls-files python/foveal | tar -cT - | tar -xC "$packages" --strip-components 1
+  cmake --install build/windows --component python --prefix "$packages" >/dev/null
+  test_package_under_wine
+}
+
+test_package_under_wine() {
+  # Wine 8 lacks parts of the C runtime that NumPy calls, and the random bytes that Rust asks for.
+  WINEDLLOVERRIDES+=';ucrtbase=n,b'
+  printf 'EXPORTS\nProcessPrng=advapi32.SystemFunction036\n' >build/windows/random.def
+  x86_64-w64-mingw32-gcc-posix -shared build/windows/random.def -o "$windows_python/bcryptprimitives.dll"
+  # Python cannot use the pipes and terminals of Linux, so it gets pipes of its own.
+  windows() { : | wine "$windows_python/python.exe" "$@" 2>&1 | cat; }
+  windows -m foveal run --check
+  windows -m foveal bench edge/tiny --output build/windows/bench
+  windows -m pytest -q -p no:cacheprovider tests/python/test_{doctor,errors,onnx_library,options,stored_formats}.py
+  cmake -S examples/c -B build/windows/example --toolchain "$root/cmake/mingw.cmake" \
+    --log-level=WARNING --no-warn-unused-cli -Dfoveal_DIR="$packages/foveal/cmake"
+  cmake --build build/windows/example
+  [[ $(WINEPATH=$packages/foveal wine build/windows/example/example.exe) == "out: 3 30"* ]]
 }
 
 # Zig brings clang, a linker and the C and C++ libraries of macOS, but none of Apple's frameworks.
@@ -67,7 +91,7 @@ test_macos() {
       xargs ninja -C build/macos -j "$CMAKE_BUILD_PARALLEL_LEVEL"
     return
   fi
-  build macos
+  build macos -k 0
   # The stand-ins for the frameworks are empty, so only their names may be left to the loader.
   ! llvm-nm-22 -mu build/macos/libfoveal.dylib | grep 'dynamically looked up' |
     grep -vE ' _(MTL|NS|objc_|sel_)'

@@ -12,6 +12,10 @@ endif()
 add_library(foveal_onnxruntime_objects OBJECT built_in.cpp library.cpp runtime.cpp)
 target_include_directories(foveal_onnxruntime_objects SYSTEM PUBLIC ${headers})
 target_link_libraries(foveal_onnxruntime_objects PUBLIC foveal::foveal)
+if(MINGW)
+  # The header uses two of Microsoft's words that MinGW lacks.
+  target_compile_definitions(foveal_onnxruntime_objects PUBLIC _stdcall=__stdcall _Frees_ptr_opt_=)
+endif()
 
 function(foveal_add_operator_library target domains)
   add_library(${target} MODULE entry.cpp)

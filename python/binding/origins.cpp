@@ -30,12 +30,14 @@ template <class Value>
 class ArrayMap {
  public:
   void put(nb::handle array, const Tensor& tensor, Value value) {
-    if (bytes_of(tensor) == 0 || !PyType_SUPPORTS_WEAKREFS(Py_TYPE(array.ptr()))) return;
+    if (bytes_of(tensor) == 0) return;
     const Address start = address_of(tensor);
     const auto forget = [this, start](nb::handle) { entries_.extract(start); };
+    nb::object watch = nb::steal(PyWeakref_NewRef(array.ptr(), nb::cpp_function(forget).ptr()));
+    // Not every type has weak references.
+    if (!watch) return PyErr_Clear();
     // Dropping an entry can run `forget` for others, so none is dropped in the midst of a change.
     const auto replaced = entries_.extract(start);
-    nb::object watch = nb::weakref(array, nb::cpp_function(forget));
     entries_.emplace(start, Entry{tensor, std::move(value), std::move(watch)});
   }
 

@@ -1,7 +1,9 @@
 """The rig for the CPU, whose arrays are NumPy's."""
 
+import ctypes
 import os
 import platform
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,16 +22,17 @@ class CpuRig:
 
     def __init__(self) -> None:
         self.device_name = next(d.name for d in foveal.devices() if d.device == "cpu")
-        self.memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        self.memory_bytes = _physical_bytes()
 
     def settings(self) -> dict[str, str]:
-        load, cpus = os.getloadavg()[0], os.cpu_count() or 1
-        is_busy = load > cpus - foveal.num_threads() + 1
-        return {
-            "threads": f"{foveal.num_threads()} for every contender, of {cpus} CPUs",
-            "load average": f"{load:.1f} at the start"
-            + (": other work is running, which distorts the times" if is_busy else ""),
-        }
+        cpus = os.cpu_count() or 1
+        settings = {"threads": f"{foveal.num_threads()} for every contender, of {cpus} CPUs"}
+        if sys.platform != "win32":
+            load = os.getloadavg()[0]
+            settings["load average"] = f"{load:.1f} at the start"
+            if load > cpus - foveal.num_threads() + 1:
+                settings["load average"] += ": other work is running, which distorts the times"
+        return settings
 
     def normal(self, shape: Sequence[int], dtype: str, seed: int) -> Array:
         values = np.random.default_rng(seed).standard_normal(tuple(shape), np.float32)
@@ -63,6 +66,14 @@ class CpuRig:
         before = _peak_resident_bytes()
         call()
         return max(_peak_resident_bytes() - before, 0)
+
+
+def _physical_bytes() -> int:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its own size, then the total.
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[1])
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _peak_resident_bytes() -> int:
