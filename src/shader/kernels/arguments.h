@@ -29,6 +29,8 @@ enum class Fault : uint32_t {
   page_table,
   indices,
   extra_indices,
+  listed_block,
+  block_count,
   append_offsets,
   append_capacity,
   append_page,
