@@ -1,6 +1,6 @@
 """Converts FlexAttention's block masks. Importing Flex takes as long as PyTorch itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ _SCORES_AT_ONCE = 1 << 24
 _FIRST_PARTIAL = 2
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def from_flex(mask: Any, batch: int | None, heads: int | None) -> BlockMask:
     """Flex applies its `mask_mod` in the partial blocks only, and so does this."""
     if not isinstance(mask, flex.BlockMask):
@@ -52,7 +52,7 @@ def from_flex(mask: Any, batch: int | None, heads: int | None) -> BlockMask:
 
 
 def _mapped(
-    function: Callable[..., Tensor], axes: list[tuple[int | None, ...]], *indices: Tensor
+    function: Callable[..., Tensor], axes: Sequence[tuple[int | None, ...]], *indices: Tensor
 ) -> Tensor:
     """`function` under a `vmap` for each of `axes`, the innermost first."""
     for in_dims in axes:
