@@ -23,6 +23,13 @@ from foveal.transformers._rules import COMPILER_READS_CLOSURES
 with_each_model = pytest.mark.parametrize("name", MODELS)
 
 
+def skip_if_padding_chooses_keys(name, run):
+    if IS_OLDEST and name == "minimax_m3_vl_text":
+        with pytest.raises(NotImplementedError, match="lets padding choose"):
+            run()
+        pytest.skip("this version of the model is refused under left padding")
+
+
 def check_masks(name, calls):
     # Their indexers choose keys for each query, and hand them over as a square.
     if name not in ("deepseek_v32", "deepseek_v4"):
@@ -35,6 +42,8 @@ def check_masks(name, calls):
 def test_padded_prompts(device, name, padding):
     model, inputs = tiny(name, device), batch(padding, device)
     is_real = inputs["attention_mask"].bool()
+    if padding == "left":
+        skip_if_padding_chooses_keys(name, lambda: model(**inputs))
     ours, eager, calls = both_ways(model, lambda: model(**inputs).logits[is_real])
     assert_rows_match(ours, eager)
     check_masks(name, calls)
@@ -47,6 +56,7 @@ def test_generation(device, name, cache):
     model, inputs = tiny(name, device), batch("left", device)
     if cache and IS_OLDEST and name in ("deepseek_v4", "llama4_text"):
         pytest.skip("this version of the model has no static cache")
+    skip_if_padding_chooses_keys(name, lambda: greedy(model, 8, **inputs))
     options = {"cache_implementation": cache, "disable_compile": True}
     ours, eager, calls = both_ways(model, lambda: greedy(model, 8, **inputs, **options))
     assert_rows_match(ours, eager)

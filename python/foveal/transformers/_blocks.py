@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from foveal import BlockMask
 from foveal._operators import Options
@@ -41,13 +40,17 @@ def add_chosen_blocks(
     options["block_mask"] = BlockMask.from_lists(
         given["block_indices"].int(), sizes[1:], (1, block_size)
     )
-    shown = options.pop("mask", None)
-    if (counts := given.get(_COUNTS)) is not None:
-        # A static cache's unused room shows as negative counts at the start.
-        unused = counts[:, :1]
-        options.update(causal=True, q_start=(counts.shape[1] - 1 - sizes[1] + unused[:, 0]).int())
-        places = torch.arange(sizes[2], device=counts.device) - unused
-        shown = (counts.diff().gather(1, places.clamp(max=counts.shape[1] - 2)) > 0)[:, None, None]
-    if shown is not None:  # A call takes only one mask.
-        zero: Tensor = shown.new_zeros((), dtype=dtype)
-        options["bias"] = zero.where(shown, -torch.inf)
+    if (counts := given.get(_COUNTS)) is None:
+        if any(options.get(name) is not None for name in ("key_ranges", "mask", "bias")):
+            raise NotImplementedError(
+                f"this version of {type(module).__name__} lets padding choose its blocks of keys: "
+                "pad on the right, or upgrade transformers"
+            )
+        return
+    # A static cache's unused room shows as negative counts at the start.
+    unused = counts[:, :1]
+    options.update(causal=True, q_start=(counts.shape[1] - 1 - sizes[1] + unused[:, 0]).int())
+    places = torch.arange(sizes[2], device=counts.device) - unused
+    is_real = counts.diff().gather(1, places.clamp(max=counts.shape[1] - 2)) > 0
+    # A call takes only one mask, so the padding is a bias.
+    options["bias"] = counts.new_zeros((), dtype=dtype).where(is_real[:, None, None], -torch.inf)
