@@ -127,10 +127,10 @@ def _compute(q: Any, k: Any, v: Any, options: Options, heads_first: bool) -> Any
     return foveal.attention(q, k, v, **with_threads(options, _stored(q)))
 
 
-def _step_with_room(number: int, batch: int, like: Tensor) -> foveal.Step | None:
+def _step_with_room(name: str, batch: int, like: Tensor) -> foveal.Step | None:
     """A compiler warms its CUDA graphs up in a pool of memory where nothing may outlive the run.
     That pool serves one thread, so another takes the step's memory, with a call on no tokens."""
-    step = STEPS.get(number)
+    step = STEPS.get(name)
     if step is None or not like.is_cuda or batch <= step._room:
         return step
     if torch.cuda.is_current_stream_capturing():

@@ -13,7 +13,7 @@ from foveal._options import KINDS, PARTS, join_parts
 
 Options = dict[str, Any]
 
-_KINDS = KINDS | {"return_lse": "flag", "out_swizzle": "flag", "step": "integer"}
+_KINDS = KINDS | {"return_lse": "flag", "out_swizzle": "flag", "step": "text"}
 _TYPES = {
     "flag": "bool {}=False",
     "real": "float? {}=None",
@@ -73,7 +73,7 @@ def flatten(options: Options) -> Options:
         elif name == "step":
             if not isinstance(value, Step):
                 raise TypeError("step has the wrong type, expected a foveal.Step")
-            flat[name] = value._number
+            flat[name] = value._name
         elif kind == "blocks":
             if not isinstance(value, BlockMask):
                 raise TypeError(f"{name} has the wrong type, expected a foveal.BlockMask")

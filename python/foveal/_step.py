@@ -6,8 +6,8 @@ import weakref
 from foveal import _core
 
 _NUMBERS = itertools.count()
-#: A compiled graph can hold a number, but not a step.
-STEPS: "weakref.WeakValueDictionary[int, Step]" = weakref.WeakValueDictionary()
+#: By name. A compiled graph holds that as a constant, so it never runs on another step's memory.
+STEPS: "weakref.WeakValueDictionary[str, Step]" = weakref.WeakValueDictionary()
 
 
 class Step(_core.Step):
@@ -15,7 +15,7 @@ class Step(_core.Step):
 
     def __init__(self) -> None:
         super().__init__()
-        self._number = next(_NUMBERS)
+        self._name = str(next(_NUMBERS))
         #: The batch that an operator has made room for.
         self._room = 0
-        STEPS[self._number] = self
+        STEPS[self._name] = self
