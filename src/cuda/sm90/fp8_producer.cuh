@@ -29,10 +29,10 @@ FOVEAL_DEVICE void load_fp8_block(const TmaArguments& args, Storage<C>& shared, 
   const Problem& p = args.problem;
   RowGatherer<> rows(args, tile, first_key);
   key_ring.await_empty(at);
-  rows.copy<kFirst, kStep>(keys, p.k, tile.kv_head, p.d, args, first_key, first_key);
+  rows.copy<kFirst, kStep>(keys, p.k, tile.kv_head, p.d, args, first_key, first_key, [] {});
   announce_rows(keys_landed);
   shared.value_ring.await_empty(at);
-  rows.copy<kFirst, kStep>(values, p.v, tile.kv_head, p.dv, args, first_key, first_key);
+  rows.copy<kFirst, kStep>(values, p.v, tile.kv_head, p.dv, args, first_key, first_key, [] {});
   announce_rows(values_landed);
 }
 

@@ -23,9 +23,10 @@ class RowGatherer {
 
   /// Starts to copy a block's rows of `bytes` bytes into the panels `First`, `First + Step` and so
   /// on. Keys that the tile does not need become zeros. The next block starts at `next_key`.
-  template <int First = 0, int Step = 1, int Keys, int Channels>
+  /// `before()` runs once the first addresses are ready.
+  template <int First = 0, int Step = 1, int Keys, int Channels, class Before>
   FOVEAL_DEVICE void copy(SharedTile<Keys, Channels>& to, const Rows& rows, int kv_head, int bytes,
-                          const TmaArguments& args, int first_key, int next_key) {
+                          const TmaArguments& args, int first_key, int next_key, Before before) {
     static_assert(RunsAhead == 1 || RunsAhead * kWarpSize == Keys);
     const uint32_t own_byte = lane() % kLanesPerRow * 16;
     auto own_column = reinterpret_cast<uint64_t>(rows.row({}, kv_head)) + own_byte;
@@ -43,27 +44,33 @@ class RowGatherer {
                                  ? page * static_cast<uint32_t>(rows.outer_stride >> 4) +
                                        token * static_cast<uint32_t>(rows.token_stride >> 4)
                                  : kMissing;
-      uint32_t offsets[kLanesPerRow];
-      FOVEAL_UNROLL
-      for (int step = 0; step < kLanesPerRow; ++step)
-        offsets[step] = __shfl_sync(kWholeWarp, found, step, kLanesPerRow);
+      const bool is_whole =
+          __all_sync(kWholeWarp, found != kMissing) && bytes == to.kPanels / Step * kPanelRowBytes;
+      if (run == 0) before();
       const int next_run = run + kWarpSize < Keys ? first_key + run + kWarpSize : next_key;
       page = page_of(args, RunsAhead > 1 ? next_key + run : next_run);
 
-      FOVEAL_UNROLL
-      for (int step = 0; step < kLanesPerRow; ++step) {
-        if (Keys % kWarpSize != 0 && step * kRowsPerStep == Keys % kWarpSize &&
-            run + kWarpSize > Keys)
-          break;
-        const uint32_t place = places[step % 2] + (run + step / 2 * 8) * kPanelRowBytes;
+      const auto copy_step = [&](int step, uint32_t place, bool checks) {
+        const uint32_t offset = __shfl_sync(kWholeWarp, found, step, kLanesPerRow);
         FOVEAL_UNROLL
         for (int panel = First, byte = 0; panel < to.kPanels;
              panel += Step, byte += kPanelRowBytes) {
-          copy_piece(place + panel * to.kPanelBytes,
-                     own_column + uint64_t{offsets[step]} * 16 + byte,
-                     offsets[step] != kMissing && own_byte + byte < bytes);
+          copy_piece(place + (run + step / 2 * 8) * kPanelRowBytes + panel * to.kPanelBytes,
+                     own_column + uint64_t{offset} * 16 + byte,
+                     !checks || (offset != kMissing && own_byte + byte < bytes));
         }
-      }
+      };
+      const auto copy_run = [&](bool checks) {
+        FOVEAL_UNROLL
+        for (int step = 0; step < kLanesPerRow; ++step) {
+          if (Keys % kWarpSize != 0 && step * kRowsPerStep == Keys % kWarpSize &&
+              run + kWarpSize > Keys)
+            break;
+          copy_step(step, places[step % 2], checks);
+        }
+      };
+      // The checks are nearly half of the instructions.
+      is_whole ? copy_run(false) : copy_run(true);
     }
   }
 
@@ -82,7 +89,12 @@ class RowGatherer {
     const int key = own_key(first_key);
     const std::byte* entry = table_ + static_cast<uint32_t>(args.page_size.quotient(key)) *
                                           args.problem.page_table.strides[1];
-    return (key >= keys_.lo) & (key < keys_.hi) ? load<int32_t>(entry) : kNowhere;
+    // After a branch ptxas may move the result to another register, and so wait for it.
+    int page = kNowhere;
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b32 %0, [%1]; }"
+                 : "+r"(page)
+                 : "l"(entry), "r"(static_cast<int>((key >= keys_.lo) & (key < keys_.hi))));
+    return page;
   }
 
   const std::byte* table_;

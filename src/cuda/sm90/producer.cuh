@@ -170,23 +170,32 @@ FOVEAL_DEVICE void gather_blocks(const TmaArguments& args, Storage<C>& shared) {
   const Problem& p = args.problem;
   auto& ring = OfKeys ? shared.key_ring : shared.value_ring;
   RowGatherer<C::kKeys == 64 || C::kSlabs == 1 ? C::kKeys / kWarpSize : 1> rows;
+  int stage_in_flight = -1;
+  const auto finish_copies = [&] {
+    if (C::kFencesGathers || stage_in_flight < 0) return;
+    await_copies<0>();
+    fence_async_proxy();
+    __syncwarp();
+    if (elected()) ring.full[stage_in_flight].arrive();
+    stage_in_flight = -1;
+  };
   const auto gather = [&](const Tile& tile, const auto& block, Cursor<C::kKeyStages> at) {
     const int first_key = block.first_key();
     const int kv_head = tile.kv_head;
     if (first_key == tile.first_key) rows = {args, tile, first_key};
     ring.await_empty(at);
     if constexpr (OfKeys) {
-      rows.copy(shared.keys[at.stage], p.k, kv_head, 2 * p.d, args, first_key, block.next_key());
+      rows.copy(shared.keys[at.stage], p.k, kv_head, 2 * p.d, args, first_key, block.next_key(),
+                finish_copies);
     } else {
       rows.copy(shared.values[at.stage].rows, p.v, kv_head, 2 * p.dv, args, first_key,
-                block.next_key());
+                block.next_key(), finish_copies);
     }
     if constexpr (C::kFencesGathers) return announce_rows(ring.full[at.stage]);
     commit_copies();
-    await_copies<0>();
-    fence_async_proxy();
-    __syncwarp();
-    if (elected()) ring.full[at.stage].arrive();
+    stage_in_flight = at.stage;
+    // With slots to spare, the copies land while the next block's addresses are worked out.
+    if (C::kKeyStages <= 2 || block.is_last()) finish_copies();
   };
   for_each_block<C, OfKeys>(args, shared, gather);
 }
