@@ -17,20 +17,20 @@ endif()
 target_sources(foveal_model_tests PRIVATE hip_host_test.cpp)
 target_link_libraries(foveal_model_tests PRIVATE amdhip64 hipblaslt)
 
-# foveal_add_amd_gpu(NAME GENERATION SHARD), if the build has its code object.
 function(foveal_add_amd_gpu name generation shard)
-  if(name IN_LIST FOVEAL_HIP_ARCHITECTURES)
-    foveal_add_gpu(${name} hip amd_module.cpp
-      "__${name}__;__GFX${generation}__;FOVEAL_GPU=\"${name}\"" ${shard} 3)
-  endif()
+  foveal_add_gpu(${name} hip amd_module.cpp
+    "__${name}__;__GFX${generation}__;FOVEAL_GPU=\"${name}\"" ${shard} 3)
 endfunction()
 
 # gfx1151 has the instructions of gfx1100.
 foveal_add_amd_gpu(gfx1100 11 0)
 foveal_add_amd_gpu(gfx1201 12 1)
-foveal_add_amd_gpu(gfx90a 9 0)
 foveal_add_amd_gpu(gfx942 9 2)
-foveal_add_amd_gpu(gfx950 9 1)
+foreach(name gfx90a gfx950)
+  if(name IN_LIST FOVEAL_HIP_ARCHITECTURES)
+    foveal_add_amd_gpu(${name} 9 0)
+  endif()
+endforeach()
 foveal_add_model_test(Hip.Host hip gfx1100 "HipHost.*")
 foveal_add_model_test(Hip.Decomposed hip gfx1100 "*/hip_decomposed-*65536*")
 foveal_add_python_test(Hip.Python hip gfx1201 check_python.py hip)
