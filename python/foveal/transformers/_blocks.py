@@ -41,7 +41,9 @@ def add_chosen_blocks(
         given["block_indices"].int(), sizes[1:], (1, block_size)
     )
     if (counts := given.get(_COUNTS)) is None:
-        if any(options.get(name) is not None for name in ("key_ranges", "mask", "bias")):
+        # A static cache's step has ranges without any padding. Its prompt has been checked.
+        has_ranges = "key_ranges" in options and sizes[1] > 1
+        if has_ranges or options.get("mask") is not None or options.get("bias") is not None:
             raise NotImplementedError(
                 f"this version of {type(module).__name__} lets padding choose its blocks of keys: "
                 "pad on the right, or upgrade transformers"
