@@ -76,11 +76,18 @@ std::map<Operation, Examiner>& examiners() {
 
 Refusal refusal_of(const Route& route, Device device, const Sample& sample) {
   // Routes judge addresses only by their alignment, which placing keeps.
-  const auto posed = examiners().at(route.operation).pose(sample, [&](Tensor array) {
+  const auto as_if_placed = [&](Tensor array) {
     array.device = device;
     return array;
-  });
-  return posed ? refusal(route, *posed) : "it computes another operation";
+  };
+  try {
+    const auto posed = examiners().at(route.operation).pose(sample, as_if_placed);
+    return posed ? refusal(route, *posed) : "it computes another operation";
+  } catch (const Error& error) {
+    // A whole back end can refuse a dtype.
+    if (error.kind() != ErrorKind::unsupported) throw;
+    return error.what();
+  }
 }
 
 std::vector<Variant> variants_of(const Route& route, const Problem& problem, Depth depth) {

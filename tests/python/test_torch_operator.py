@@ -40,6 +40,8 @@ def calls(device):
         (q, k, v, {"window": (1, 2), "key_ranges": ranges, "softcap": 2.0, "sinks": heads}),
         (q, k, v, {"mask": scores > 0, "bias": scores, "batch_invariant": True}),
         (q, k, v, {"indices": ranges}),
+        (q, k, v, {"dropout": 0.25, "dropout_seed": ints([1, 2], device)}),
+        (q, k, v, {"tree_mask": scores[:, 0, :, :5] > 0}),
         (q, k, v, {"block_mask": foveal.BlockMask.from_dense(scores > 0, (2, 4))}),
         (*flat, {**packed, "kv_offsets": ints([0, 8, 18], device), "return_lse": True}),
         (flat[0], k, v, {**packed, **pages}),

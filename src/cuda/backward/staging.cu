@@ -4,11 +4,11 @@
 
 #include "cuda/backward/passes.hpp"
 #include "cuda/ops/row_kernel.cuh"
+#include "cuda/runtime/alignment.hpp"
 
 namespace foveal::cuda::backward {
 namespace {
 
-constexpr int kAlignment = 16;
 constexpr int kChannelMultiple = 8;
 /// TMA's limit.
 constexpr int64_t kStrideLimit = int64_t{1} << 40;
@@ -36,13 +36,9 @@ __global__ void __launch_bounds__(kRowThreads) copy_kernel(const __grid_constant
 }
 
 bool is_usable(const Rows& rows, DType dtype, int channels) {
-  bool fits = rows.dtype == dtype && channels % kChannelMultiple == 0 &&
-              rows.has_adjacent_channels() &&
-              reinterpret_cast<std::uintptr_t>(rows.data) % kAlignment == 0;
-  for (const int64_t stride : {rows.outer_stride, rows.token_stride, rows.head_stride}) {
-    fits = fits && stride >= 0 && stride < kStrideLimit && stride % kAlignment == 0;
-  }
-  return fits;
+  const auto [least, most] = std::minmax({rows.outer_stride, rows.token_stride, rows.head_stride});
+  return rows.dtype == dtype && channels % kChannelMultiple == 0 && has_whole_pieces(rows) &&
+         least >= 0 && most < kStrideLimit;
 }
 
 class Staging final : public Passes {

@@ -144,10 +144,11 @@ TileShape tile_shape(const Problem& p, const WorkerConfig& config, Family family
       .slab_rows = rows,
       .slabs = 1,
       .block_keys = shape.block_keys,
-      // Eight entries of a bias are loaded together.
-      .key_alignment = p.dropout ? 2 * kPatchStep
-                       : p.bias  ? 8
-                                 : 1,
+      // Dropout goes by whole patches where a block is made of them. Eight entries of a bias are
+      // loaded together.
+      .key_alignment = p.dropout && shape.block_keys % (2 * kPatchStep) == 0 ? 2 * kPatchStep
+                       : p.bias                                              ? 8
+                                                                             : 1,
       .workers = resident_workers * device.multiprocessors,
       .block_seconds = launches * std::max(flops / (share * rate), kMemoryLatency / shape.stages),
       .tile_seconds = launches * 4 * kMemoryLatency,

@@ -305,11 +305,11 @@ __global__ void __launch_bounds__(kThreads, 1) wide_pass(const __grid_constant__
 
 template <class T, int D, int Dv, Scores Kind, Axis Own>
 Kernel kernel_of() {
-  using C = Config<T, D, Dv, Kind, Own>;
-  static_assert(sizeof(Storage<C>) <= kSharedLimit);
   if constexpr (FOVEAL_SAMPLE_KERNELS && (D != 512 || Kind != Scores::plain)) {
     return {};
   } else {
+    using C = Config<T, D, Dv, Kind, Own>;
+    static_assert(sizeof(Storage<C>) <= kSharedLimit);
     return {.function = reinterpret_cast<const void*>(wide_pass<C>),
             .threads = kThreads,
             .shared_bytes = sizeof(Storage<C>),
