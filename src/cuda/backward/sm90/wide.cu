@@ -184,14 +184,15 @@ class Consumer {
     if (queue.await(at) == nullptr) return false;
     Fragment<kSide> dots;
     feed.own_landed.wait(0);
-    // A warpgroup without sums has the registers to hold its rows, which halves its reads.
+    // Its own rows stay in registers where the sums leave room, which halves the reads.
+    constexpr bool kHolds = Depth / 4 + (Sums ? Width / 2 : 0) <= 128;
     Operand<T, Depth> held;
     FOVEAL_UNROLL
-    for (int c = 0; !Sums && c < Depth; c += 16)
+    for (int c = 0; kHolds && c < Depth; c += 16)
       load_matrices(&held.pairs[c / 4], own.own.matrix_address(warp_ * 16, c));
     const auto start_dots = [&](Cursor<kStages> stage) {
       feed.ring.await_full(stage);
-      if constexpr (Sums) {
+      if constexpr (!kHolds) {
         start_scores<T>(dots, own.own, shared_.template streamed<Side>(stage));
       } else {
         start_scores(dots, held, shared_.template streamed<Side>(stage));
