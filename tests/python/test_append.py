@@ -103,7 +103,7 @@ FIXED_SCALES = foveal.Quantized(zeros(V).astype(np.uint8), "fp8", read_only(norm
         ({"v_cache": FIXED_SCALES}, ValueError, "v_cache.scales cannot be written"),
         ({"v": None}, ValueError, "only one of v and v_cache"),
         ({"kv_lengths": int32([1, 6])}, ValueError, r"kv_lengths\[1\] is 6 with 3 new keys"),
-        ({"kv_lengths": [1, 5]}, TypeError, "kv_lengths has type list"),
+        ({"kv_lengths": "1, 5"}, TypeError, "kv_lengths has type str"),
         ({"rotary": COS}, TypeError, "rotary has type .*ndarray"),
         ({"rotary": (COS,)}, ValueError, "rotary has length 1"),
         ({"rotary": (COS, SIN, "yes")}, TypeError, "interleaved has type str"),
