@@ -15,7 +15,8 @@ from pathlib import Path
 def clang_command(nvcc_command: str, source: str) -> str:
     nvcc, *flags = shlex.split(nvcc_command.replace("-isystem ", "-isystem="))
     toolkit = Path(nvcc).resolve().parents[1]
-    architecture = re.findall(r"sm_\d+[af]?", nvcc_command)[-1]
+    # clang knows no families of architectures, so it takes the first member's own target.
+    architecture = re.findall(r"sm_\d+[af]?", nvcc_command)[-1].replace("f", "a")
     kept = [
         flag.replace("-isystem=", "-isystem")
         for flag in flags

@@ -30,7 +30,8 @@ function(add_sources folder)
   list(TRANSFORM ARGN REPLACE .+ ${root}/src/${folder}/\\0.cpp)
   set(sources ${sources} ${ARGN} PARENT_SCOPE)
 endfunction()
-add_sources(dispatch append attention backends convert devices move planner staging step_plans)
+add_sources(dispatch append attention backends block_mask convert devices host_prefixes move planner
+  staging step_plans)
 add_sources(platform environment)
 add_sources(verify case draw judge memory placement sample values)
 
