@@ -132,7 +132,9 @@ struct Storage {
   /// Calls `work(tile, blocks)` on each of the block's tiles.
   template <class Work>
   FOVEAL_DEVICE void for_each_tile(Work work) {
-    for (Cursor<kTileStages> at;; at.advance()) {
+    // A count takes one register where a cursor takes two, and the wide kernel has none to spare.
+    for (uint32_t count = 0;; ++count) {
+      const Cursor<kTileStages> at{static_cast<int>(count % kTileStages), count / kTileStages % 2};
       await(tile_ring.full[at.stage], at.parity);
       const int blocks = uniform(tiles[at.stage].blocks);
       if (blocks == 0) return;
