@@ -42,7 +42,7 @@ class EarlyLaunch : public Routes {
  protected:
   /// Whether `read_early` saw what `write_late` wrote, with `between` queued between them.
   static bool sees_the_write(const std::function<void()>& between) {
-    static const cudaLibrary_t library = [] {
+    static auto* const library = [] {
       cudaLibrary_t loaded = nullptr;
       cuda::check(cudaLibraryLoadData(&loaded, kForeignKernels, {}, {}, 0, {}, {}, 0), "load PTX");
       return loaded;

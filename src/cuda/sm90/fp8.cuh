@@ -108,7 +108,7 @@ FOVEAL_DEVICE void transpose_values(SharedTile<kFp8Channels, kPanelChannels>& bl
 
 /// The power of two that suits a row of bf16 to f16's range, from the largest magnitudes in each
 /// lane of its quad. Multiplies `factor` by what undoes it.
-FOVEAL_DEVICE float scale_for_f16(__nv_bfloat162 largest, float& factor) {
+FOVEAL_DEVICE float scale_for_f16(const __nv_bfloat162& largest, float& factor) {
   constexpr int kHighestExponent = 14;
   const float2 both = unpack<BFloat>(same_bits<uint32_t>(largest));
   const int field =

@@ -7,7 +7,7 @@
 namespace foveal::cuda::sm90::stream {
 
 /// Why no shape takes a problem, if none does.
-Refusal beyond_limits(const Problem& p);
+Refusal beyond_limits(const Problem& source);
 
 /// Whether an even split in a `Step` looks for `SharedPrefixes`.
 bool can_share_prefixes(const Problem& p);
