@@ -11,6 +11,7 @@ namespace {
 
 /// Kernels may read the terms of a whole block from any span on.
 constexpr int kSlackRows = 128;
+
 TileMap tile_map_for(const Problem& p) {
   const View<4>& sorted = p.block_mask ? p.block_mask.blocks : p.mask ? p.mask : p.bias;
   // A map of a mask that is the same for all keys could be far larger than the mask.
@@ -93,8 +94,8 @@ void Pipeline::queue(const Context& context) const {
   job.fault_flag = fault_flag(p.device);
   if (job.tile_map) queue_tile_map(job, context);
   queue_row_terms(job, context);
-  if (has_scores_) queue_coarse_rows(job, context);
   if (has_scores_) {
+    queue_coarse_rows(job, context);
     queue_tiles(kernels_.over_keys, over_keys_, false, context);
     if (kernels_.over_queries.function != nullptr) {
       queue_tiles(kernels_.over_queries, over_queries_, false, context);
