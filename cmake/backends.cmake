@@ -90,10 +90,14 @@ function(foveal_report_backends)
   if(SKBUILD)
     file(WRITE ${PROJECT_BINARY_DIR}/backends.txt "\n${report}\n")
     # pip shows a build's output only with -v, so the report also goes to the terminal, if any.
+    set(terminal /dev/tty)
+    if(CMAKE_HOST_WIN32)
+      set(terminal CON)
+    endif()
     install(CODE "
       set(show \"${CMAKE_COMMAND}\" -E cat \"${PROJECT_BINARY_DIR}/backends.txt\")
       execute_process(COMMAND \${show})
-      execute_process(COMMAND \${show} OUTPUT_FILE $<IF:$<PLATFORM_ID:Windows>,CON,/dev/tty>)"
+      execute_process(COMMAND \${show} OUTPUT_FILE ${terminal})"
       COMPONENT python)
   endif()
 endfunction()
