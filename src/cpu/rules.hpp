@@ -10,6 +10,7 @@
 #include "cpu/isa.hpp"
 #include "cpu/prices.hpp"
 #include "cpu/schedule.hpp"
+#include "platform/x86.hpp"
 
 namespace foveal::cpu {
 
@@ -168,7 +169,7 @@ struct Avx512Bf16 : EveryCpu {
 
   static Prices prices(const Problem& p) {
     Prices prices = Prefill::prices(p);
-    prices.product *= __builtin_cpu_is("amd") ? kAmdBf16ProductRatio : kIntelBf16ProductRatio;
+    prices.product *= platform::is_amd() ? kAmdBf16ProductRatio : kIntelBf16ProductRatio;
     prices.key_multiple *= 2;
     return prices;
   }

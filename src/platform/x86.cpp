@@ -84,6 +84,11 @@ bool has_amx() {
   return has_avx512bf16() && has_all(Cpuid(7).edx, {kAmxBf16, kAmxTiles}) && may_use_tiles();
 }
 
+bool is_amd() {
+  static const bool amd = Cpuid(0).ebx == signature_AMD_ebx;
+  return amd;
+}
+
 }  // namespace foveal::platform
 
 #endif

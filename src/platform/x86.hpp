@@ -12,4 +12,6 @@ bool has_avx512bf16();
 /// On Linux this also asks for leave to use the tiles.
 bool has_amx();
 
+bool is_amd();
+
 }  // namespace foveal::platform

@@ -2,6 +2,7 @@
 // a call that falls to a slower one.
 #include "core/support.hpp"
 #include "cpu/isa.hpp"
+#include "platform/x86.hpp"
 
 namespace foveal::verify {
 namespace {
@@ -73,7 +74,7 @@ TEST_F(TypicalRoutes, OnEachInstructionSet) {
     const std::string_view prompt = has_amx ? "cpu.amx" : "cpu.prefill";
     std::string_view bf16_prompt = prompt;
 #ifdef FOVEAL_X86_UNITS
-    if (isa.units == cpu::Units::avx512bf16 && __builtin_cpu_is("amd")) bf16_prompt = "cpu.avx512bf16";
+    if (isa.units == cpu::Units::avx512bf16 && platform::is_amd()) bf16_prompt = "cpu.avx512bf16";
 #endif
     expect_routes({}, {
         {.route = prompt, .queries = 1024, .keys = 1024, .dtype = f32},
