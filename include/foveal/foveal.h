@@ -80,8 +80,12 @@ typedef struct foveal_step foveal_step;
 
 /* The memory that one kind of call takes with `batch` sequences. */
 FOVEAL_API foveal_status foveal_step_bytes(int64_t batch, size_t* bytes);
+/* The further memory that one kind of call takes for a mask that the step holds. */
+FOVEAL_API foveal_status foveal_step_mask_bytes(const foveal_tensor* mask, size_t* bytes);
 /* `memory` is on the calls' device. The caller keeps it until their work is done. */
 FOVEAL_API foveal_status foveal_step_create(void* memory, size_t bytes, foveal_step** step);
+/* Says that a dense mask or bias stays as it is until the reset, or until it is held again. */
+FOVEAL_API foveal_status foveal_step_hold(foveal_step* step, const foveal_tensor* mask);
 /* A hint that the lengths have changed. Without it calls may be slower, and are still right. */
 FOVEAL_API foveal_status foveal_step_reset(foveal_step* step);
 /* Null is fine. */

@@ -5,7 +5,7 @@
 #include <memory>
 #include <span>
 
-#include "foveal/export.h"
+#include "foveal/tensor.hpp"
 
 namespace foveal {
 
@@ -18,6 +18,8 @@ class FOVEAL_API Step {
  public:
   /// The memory that one kind of call takes with `batch` sequences.
   static std::size_t bytes(std::int64_t batch);
+  /// The further memory that one kind of call takes for a mask that the step holds.
+  static std::size_t mask_bytes(const Tensor& mask);
 
   /// `memory` is on the calls' device. The caller keeps it until their work is done. Calls that
   /// find it full schedule for themselves.
@@ -26,9 +28,13 @@ class FOVEAL_API Step {
   Step(Step&&) noexcept;
   Step& operator=(Step&&) noexcept;
 
+  /// Says that a dense `mask` or `bias` stays as it is until `reset`, or until it is held again.
+  /// Among the calls that name it, only the first of each kind then sorts its blocks.
+  void hold(const Tensor& mask);
+
   /// A hint that the lengths have changed, so the next call balances its work anew. Without it
-  /// calls may be slower, and are still right. The memory is reused, so on another stream the next
-  /// step must wait for this one's work.
+  /// calls may be slower, and are still right. It lets go of the masks. The memory is reused, so on
+  /// another stream the next step must wait for this one's work.
   void reset();
 
   struct State;

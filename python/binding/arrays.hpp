@@ -71,6 +71,8 @@ class Arrays {
     }
     mark_written();
   }
+  /// What keeps the memory of the viewed arrays alive.
+  [[nodiscard]] const std::vector<nb::object>& kept() const { return kept_; }
   /// What to return for a result whose work has been queued.
   nb::object finish(const Result& result);
 

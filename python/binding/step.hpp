@@ -11,11 +11,23 @@ class OwnedStep {
   OwnedStep(const OwnedStep&) = delete;
   OwnedStep& operator=(const OwnedStep&) = delete;
 
-  /// The step for a call, with room for its batch. Null on the host, where nothing is scheduled.
+  /// The step for a call, with room for its batch and the masks. Null on the host, where nothing is
+  /// scheduled.
   Step* prepare(Request& request);
+  void hold(nb::handle mask);
   void reset();
 
  private:
+  struct HeldMask {
+    nb::object array;
+    /// Its memory, so that no other array gets the address.
+    std::vector<nb::object> kept;
+    Tensor tensor;
+    /// PyTorch's count of the writes to it, or None.
+    nb::object version;
+  };
+
+  std::vector<HeldMask> masks_;
   std::optional<Step> step_;
   Tensor memory_;
   /// Outgrown memory stays too: queued work or a captured graph may still read it.

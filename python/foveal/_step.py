@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from typing import Any
 
 from foveal import _core
 
@@ -19,3 +20,11 @@ class Step(_core.Step):
         #: The batch that an operator has made room for.
         self._room = 0
         STEPS[self._name] = self
+
+    def hold(self, mask: Any, /) -> None:
+        """Lets the layers share the pass over a dense `mask` or `bias`, until `reset`.
+
+        A write that PyTorch counts is noticed. After any other, hold the array again.
+        """
+        super().hold(mask)
+        self._room = 0

@@ -83,12 +83,20 @@ foveal_status foveal_step_bytes(int64_t batch, size_t* bytes) {
   return guarded([&] { required("bytes", bytes) = Step::bytes(batch); });
 }
 
+foveal_status foveal_step_mask_bytes(const foveal_tensor* mask, size_t* bytes) {
+  return guarded([&] { required("bytes", bytes) = Step::mask_bytes(tensor_from("mask", mask)); });
+}
+
 foveal_status foveal_step_create(void* memory, size_t bytes, foveal_step** step) {
   return guarded([&] {
     foveal_step*& created = required("step", step);
     if (memory == nullptr && bytes > 0) bad_value("memory is null, expected {} bytes", bytes);
     created = new foveal_step{Step({static_cast<std::byte*>(memory), bytes})};
   });
+}
+
+foveal_status foveal_step_hold(foveal_step* step, const foveal_tensor* mask) {
+  return guarded([&] { required("step", step).step.hold(tensor_from("mask", mask)); });
 }
 
 foveal_status foveal_step_reset(foveal_step* step) {

@@ -338,6 +338,11 @@ TEST_F(CAbi, HandsItsStepToCalls) {
   context.struct_size = sizeof(context);
   ASSERT_EQ(foveal_step_create(memory.data(), bytes, &context.step), FOVEAL_OK);
   EXPECT_EQ(c::CallersContext(&context).step, &context.step->step);
+  const Tensor mask = array(DType::boolean, {3, 200});
+  ASSERT_EQ(foveal_step_mask_bytes(to_(mask), &bytes), FOVEAL_OK);
+  EXPECT_EQ(bytes, Step::mask_bytes(mask));
+  EXPECT_EQ(foveal_step_hold(context.step, to_(mask)), FOVEAL_OK);
+  EXPECT_THAT(refusal(foveal_step_hold(context.step, nullptr)), HasSubstr("mask is null"));
   EXPECT_EQ(foveal_step_reset(context.step), FOVEAL_OK);
   foveal_step_destroy(context.step);
   foveal_step_destroy(nullptr);

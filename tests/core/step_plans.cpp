@@ -47,6 +47,27 @@ TEST_F(StepPlans, ServeTheSameCallOnOtherArraysUntilTheReset) {
   EXPECT_TRUE(plans_anew(next_layer));
 }
 
+TEST(Step, HoldsOnlyWhatItWasGivenUntilTheReset) {
+  const Sample sample({.batch = 2, .queries = 5, .keys = 40, .mask = "b1qk"});
+  const Problem p = validate(sample.call);
+  Step step({});
+  const auto hold = [&] { return step.state().hold_of(p, p.mask); };
+  EXPECT_FALSE(hold());
+  step.hold(*sample.call.mask);
+  const std::optional<int> first = hold();
+  step.hold(*sample.call.mask);
+  ASSERT_TRUE(first && hold());
+  EXPECT_NE(hold(), first);
+
+  Tensor some_rows = *sample.call.mask;
+  some_rows.shape[2] = 4;
+  step.hold(some_rows);
+  EXPECT_FALSE(hold());
+  step.hold(*sample.call.mask);
+  step.reset();
+  EXPECT_FALSE(hold());
+}
+
 TEST_F(StepPlans, AreNotSharedByCallsThatARouteCanTellApart) {
   const std::vector<void (*)(Call&)> changes{
       [](Call&) {},

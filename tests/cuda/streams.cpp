@@ -239,6 +239,39 @@ TEST_P(CudaRoutes, LayersShareTheirStepsSchedule) {
   }
 }
 
+TEST_P(CudaRoutes, LayersShareThePassOverAHeldMask) {
+  constexpr int kLayers = 3;
+  if (!route().name.ends_with("prefill") || route().name.starts_with("cuda.sm100")) return;
+  const Sample sample(
+      {.batch = 2, .queries = 300, .keys = 900, .heads = 8, .kv_heads = 2, .mask = "b1qk"});
+  const Stream stream;
+  const Context alone{.stream = stream.handle};
+  const Placement placed(sample.memory, device(), alone);
+  const Call call = forced(placed, sample);
+  const size_t bytes = Step::bytes(2) + 2 * Step::mask_bytes(*call.mask);
+  const Buffer memory = allocate(backend(), bytes, device(), alone);
+  Step step({memory.get(), bytes});
+  const Context shared{.stream = stream.handle, .step = &step};
+  const auto check_layers = [&](int first_key, bool holds) {
+    fill(*sample.call.mask,
+         [&](const Index& at) { return at[3] >= first_key && at[3] <= first_key + at[2] ? 1 : 0; });
+    placed.refresh(*sample.call.mask);
+    if (holds) step.hold(*call.mask);
+    for (int layer = 0; layer < kLayers; ++layer) attention(call, shared);
+    expect_right(sample, placed.collect(sample.call));
+  };
+  check_layers(0, false);
+  check_layers(500, false);
+  check_layers(200, true);
+  check_layers(550, true);
+
+  step.reset();
+  const auto kernels = [&] { return Graph(call, shared, kLayers).count(cudaGraphNodeTypeKernel); };
+  const int each_sorts = kernels();
+  step.hold(*call.mask);
+  EXPECT_EQ(kernels(), each_sorts - (kLayers - 1));
+}
+
 /// Sequences grow, shrink, appear and vanish in place, and nobody resets the step.
 TEST_P(CudaRoutes, AStaleStepCostsOnlyTime) {
   for (const int queries : {2, 8, 300}) {

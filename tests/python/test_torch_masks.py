@@ -129,3 +129,33 @@ def test_padding_of_the_lowest_value_is_left_out_only_where_that_changes_nothing
     scores = (q[0, :, 0].double() @ k[0, :, 0].double().T * 128**-0.5 + bias).float()
     right = scores.double().softmax(-1) @ v[0, :, 0].double()
     assert ((out[0, :, 0] - right).norm(dim=-1) / right.norm(dim=-1)).max() < 0.02
+
+
+@on_each_device
+@pytest.mark.parametrize("is_bias", [False, True])
+def test_a_held_mask_follows_writes_and_the_reset(device, is_bias):
+    length = 4096 if device == "cuda" else 200
+    q, k, v = qkv(sq=length, sk=length, h=16, d=128, device=device, dtype=torch.float16)
+    place = torch.arange(length, device=device)
+
+    def documents(span):
+        shown = place[:, None] // span == place // span
+        return torch.where(shown, 0, torch.finfo(q.dtype).min).half() if is_bias else shown
+
+    def check():
+        options = {"bias" if is_bias else "mask": mask}
+        alone = foveal.attention(q, k, v, **options)
+        for _ in range(2):
+            assert_same(foveal.attention(q, k, v, step=step, **options), alone)
+
+    step, mask = foveal.Step(), documents(length // 8)
+    step.hold(mask)
+    check()
+    mask.copy_(documents(length // 3))
+    check()
+    step.reset()
+    for span in length // 5, length // 2:
+        mask.data.copy_(documents(span))
+        check()
+    with pytest.raises(TypeError, match="mask has dtype"):
+        step.hold(place.int())

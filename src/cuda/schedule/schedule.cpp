@@ -145,9 +145,9 @@ enum class InStep { no_room, is_new, is_known };
 
 /// Moves the arrays that `lay_out(schedule, arena)` places into the step's memory.
 template <class LayOut>
-InStep move_to_step(const Problem& p, Schedule& schedule, const Context& context, LayOut lay_out) {
+InStep move_to_step(const Step::State::Kind& kind, Schedule& schedule, const Context& context,
+                    LayOut lay_out) {
   Step::State& step = context.step->state();
-  const Step::State::Kind kind = kind_of(p, schedule, context);
   auto known = step.schedules.find(kind);
   const bool is_new = known == step.schedules.end();
   if (is_new) {
@@ -176,12 +176,31 @@ void queue_for_step(const Context& context, Queue queue) {
 
 void balance_once(const Problem& p, Schedule& schedule, const Context& context) {
   const bool shares_prefixes{schedule.prefixes};
-  const InStep found = move_to_step(p, schedule, context, [&](Schedule& moved, Arena& arena) {
-    lay_out_plan(p, moved, arena, shares_prefixes);
-  });
+  const InStep found = move_to_step(
+      kind_of(p, schedule, context), schedule, context,
+      [&](Schedule& moved, Arena& arena) { lay_out_plan(p, moved, arena, shares_prefixes); });
   if (found == InStep::is_known) return;
   schedule.metadata.is_reused = found == InStep::is_new;
   queue_for_step(context, [&] { balance(p, schedule, context); });
+}
+
+/// Returns false unless the step holds the mask and has room for its lists.
+bool list_blocks_once(const Problem& p, Schedule& schedule, const Context& context) {
+  if (context.step == nullptr || p.block_mask) return false;
+  const View<4>& array = sorted_array(p);
+  const std::optional<int> hold = context.step->state().hold_of(p, array);
+  if (!hold) return false;
+  Step::State::Kind kind = kind_of(p, schedule, context);
+  kind.insert(kind.end(), {*hold, array.axes(), has_use_for_faint_lists(p)});
+  const InStep found = move_to_step(kind, schedule, context, [&](Schedule& moved, Arena& arena) {
+    moved.block_lists = lay_out_block_lists(p, moved.tiling, arena);
+  });
+  if (found == InStep::is_new)
+    queue_for_step(context, [&] { write_block_lists(p, schedule, context); });
+  // The bound then covers the operands of all layers so far.
+  if (found == InStep::is_known && schedule.block_lists.magnitudes != nullptr)
+    bound_operands(p, schedule, context);
+  return found != InStep::no_room;
 }
 
 }  // namespace
@@ -211,9 +230,9 @@ size_t schedule_bytes(const Problem& p, const TileShape& shape, int splits) {
 }
 
 bool find_prefixes_once(const Problem& p, Schedule& schedule, const Context& context) {
-  const InStep found = move_to_step(p, schedule, context, [&](Schedule& moved, Arena& arena) {
-    lay_out_prefixes(p, moved, arena);
-  });
+  const InStep found =
+      move_to_step(kind_of(p, schedule, context), schedule, context,
+                   [&](Schedule& moved, Arena& arena) { lay_out_prefixes(p, moved, arena); });
   if (found == InStep::is_new)
     queue_for_step(context, [&] { find_prefixes(p, schedule, context); });
   return found == InStep::is_new;
@@ -225,8 +244,9 @@ Schedule begin_schedule(const Problem& p, const TileShape& shape, int splits, st
   Schedule schedule = lay_out(p, shape, splits, context.step != nullptr, arena);
   schedule.loads_hidden_keys = loads_hidden_keys(p);
   schedule.fault_flag = fault_flag(p.device);
-  if (shape.skips_blocks) write_block_lists(p, schedule, context);
-  if (schedule.counter == nullptr || (shape.skips_blocks && schedule.jobs > 0)) return schedule;
+  const bool lists_alone = shape.skips_blocks && !list_blocks_once(p, schedule, context);
+  if (lists_alone) write_block_lists(p, schedule, context);
+  if (schedule.counter == nullptr || (lists_alone && schedule.jobs > 0)) return schedule;
   if (context.step == nullptr) {
     balance(p, schedule, context);
   } else {
