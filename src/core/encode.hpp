@@ -230,7 +230,9 @@ FOVEAL_SHARED void encode_channels(const Rows& to, Slot slot, int head, int firs
           largest = clamp(finite_magnitude(read(i)), largest, kInfinity);
         store(scale_at, fp8_scale(largest));
       }
-      for (const auto scale = load<float>(scale_at); c < stop; ++c) {
+      // Zeros stay zeros under a scale of 0, which calibrating on them gives.
+      const float scale = load<float>(scale_at) == 0 ? 1 : load<float>(scale_at);
+      for (; c < stop; ++c) {
         store(row + c * to.channel_stride, to_fp8(rounded_quotient(read(c), scale)));
       }
     }

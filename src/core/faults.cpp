@@ -78,6 +78,7 @@ std::string describe(const Fault& f) {
     case append_key_range:
     case append_value_range:
     case quantize_range:
+    case unusable_scale:
     case none:
       break;
   }
@@ -130,6 +131,8 @@ std::string_view cause_of(FaultKind kind) {
       return "v was too large or too small for v_cache's format and scales";
     case quantize_range:
       return "x was too large or too small for the format and its scales";
+    case unusable_scale:
+      return "there was a scale of 0, infinity or NaN";
     case move_source:
       return "sources had a value that is neither -1 nor in the cache";
     case move_destination:
@@ -170,6 +173,10 @@ Consequence consequence_of(FaultKind kind) {
       "it was not stored right: use bf16, fp8 with a scale for each token, or calibrated scales "
       "that may saturate (may_saturate in C++ and C)";
   if (kind >= move_source) return {"copy_pages or move_tokens", "entry", "the copy is wrong"};
+  if (kind == unusable_scale) {
+    return {"append, quantize or quantized result", "token",
+            "every value under it was lost: give finite scales other than 0"};
+  }
   if (kind == quantize_range) return {"quantize", "token", kLost};
   if (kind >= append_key_range) return {"append", "token", kLost};
   if (kind >= append_slot) return {"append", "token", "it was not rotated and stored right"};

@@ -33,6 +33,7 @@ enum class FaultKind : uint32_t {
   append_key_range,
   append_value_range,
   quantize_range,
+  unusable_scale,
   move_source,
   move_destination,
   move_repeated_destination,

@@ -22,9 +22,12 @@ class OutputPass final : public Passes {
   }
 
   void queue_after(const Context& context) const override {
-    const Transfer rows{inner_.out, p_.out, p_.dv, p_.out.dtype == DType::fp8};
-    if (p_.device.kind == DeviceKind::cpu) expect_usable_scales(rows, p_.heads, "the result");
-    backend_for(p_.device.kind).convert({p_.device, p_.heads, rows, p_.out_rotation}, context);
+    const ConvertProblem last{p_.device,
+                              p_.heads,
+                              {inner_.out, p_.out, p_.dv, p_.out.dtype == DType::fp8},
+                              p_.out_rotation};
+    if (p_.device.kind == DeviceKind::cpu) expect_in_range(last);
+    backend_for(p_.device.kind).convert(last, context);
   }
 
  private:

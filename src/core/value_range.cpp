@@ -65,6 +65,8 @@ class RangeCheck {
 
   /// `rotation` has no pairs unless the token is a key that is turned, by its row `angles`.
   void check_token(Slot from, Slot to, const Rotation& rotation = {}, int angles = 0) const {
+    expect_usable_scales(from, to, rotation, angles);
+    if (!rows_.checks_range) return;
     float faint = 0;
     uint32_t findings = 0;
     for (int head = 0; head < heads_; ++head) {
@@ -84,6 +86,18 @@ class RangeCheck {
   }
 
  private:
+  void expect_usable_scales(Slot from, Slot to, const Rotation& rotation, int angles) const {
+    for (int head = 0; head < heads_; ++head) {
+      const auto read = [&](int c) { return rows_.from.number(from, head, c); };
+      const auto turned = [&](int c) { return rotated(rotation, angles, c, read); };
+      if (!is_lost_to_scale(rows_, to, head, turned)) continue;
+      bad_value(
+          "{} has a scale of 0, infinity or NaN, which would lose every value under it: expected "
+          "a finite number other than 0",
+          target_);
+    }
+  }
+
   /// The largest finite magnitude among the channels that share a scale with `first`.
   [[nodiscard]] float largest_in(Slot slot, int head, int first, const Rotation& rotation,
                                  int angles, MagnitudeRange range) const {
@@ -128,7 +142,7 @@ void for_each_slot(const Rows& rows, const Visit& visit) {
 
 void check_new_tokens(const AppendProblem& p, const Transfer& rows, const Rotation& rotation,
                       std::string_view source, std::string_view target) {
-  if (!rows.checks_range || p.heads == 0) return;
+  if (!needs_check(rows) || p.heads == 0) return;
   const RangeCheck check(rows, p.heads, source, target);
   for_each_slot(rows.from, [&](Slot from) {
     const Destination to = destination_of(p, from);
@@ -175,35 +189,13 @@ void limit_range(Transfer& rows, Device device, std::string_view target, bool ma
   if (may_underflow) rows.range.least = 0;
 }
 
-void expect_usable_scales(const Transfer& rows, int heads, std::string_view target) {
-  const Rows& to = rows.to;
-  if (rows.fits_scales || slot_count(to) == 0) return;
-  const auto expect_usable = [&](float scale, std::string_view kind) {
-    if (scale != 0 && std::isfinite(scale)) return;
-    bad_value(
-        "{} has {} of {}, which would lose every value: expected a finite number other than 0",
-        target, kind, scale);
-  };
-  if (to.dtype == nvfp4) expect_usable(to.divisor(), "a global scale");
-  // Scales of single pages or tokens may be 0 where those hold nothing.
-  const bool is_shared_by_all = to.scales.strides[0] == 0 && to.scales.strides[1] == 0;
-  if (to.dtype != fp8 || !to.scales || !is_shared_by_all) return;
-  for (int head = 0; head < heads; ++head) {
-    for (int block = 0; block * to.channels_per_scale < rows.channels; ++block) {
-      expect_usable(to.scales.number(0, 0, head, block), "a scale");
-    }
-  }
-}
-
 void expect_in_range(const AppendProblem& p) {
-  expect_usable_scales(p.k, p.heads, "k_cache");
-  expect_usable_scales(p.v, p.heads, "v_cache");
   check_new_tokens(p, p.k, p.rotation, "k", "k_cache");
   check_new_tokens(p, p.v, {}, "v", "v_cache");
 }
 
 void expect_in_range(const ConvertProblem& p) {
-  if (!p.rows.checks_range || p.heads == 0) return;
+  if (!needs_check(p.rows) || p.heads == 0) return;
   const RangeCheck check(p.rows, p.heads, "x", "the result");
   for_each_slot(p.rows.from, [&](Slot slot) { check.check_token(slot, slot); });
 }

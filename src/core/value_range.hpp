@@ -5,7 +5,7 @@
 
 #include <string_view>
 
-#include "core/cache_problem.hpp"
+#include "core/faults.hpp"
 
 namespace foveal {
 
@@ -39,6 +39,37 @@ FOVEAL_SHARED bool judges_each_head(DType format) {
   return format == DType::fp8 || format == DType::nvfp4;
 }
 
+FOVEAL_SHARED bool is_unusable(float scale) { return finite_magnitude(scale) == 0; }
+
+/// Whether rows are written under scales that were there before, and so may be unusable.
+FOVEAL_SHARED bool keeps_scales(const Transfer& rows) {
+  if (rows.to.dtype == DType::nvfp4) return rows.to.global_scale != nullptr;
+  return rows.to.dtype == DType::fp8 && rows.to.scales && !rows.fits_scales;
+}
+
+FOVEAL_SHARED bool needs_check(const Transfer& rows) {
+  return rows.checks_range || keeps_scales(rows);
+}
+
+/// Whether a scale of 0, infinity or NaN loses numbers of a row, which `read(channel)` gives. That
+/// is more than saturating, so no scale may. Only fp8's zeros survive a scale of 0.
+template <class Read>
+FOVEAL_SHARED bool is_lost_to_scale(const Transfer& rows, Slot slot, int head, const Read& read,
+                                    Searcher searcher = {}) {
+  const Rows& to = rows.to;
+  if (!keeps_scales(rows)) return false;
+  if (to.dtype == DType::nvfp4) return is_unusable(to.divisor());
+  const int width = to.channels_per_scale;
+  for (int block = searcher.index; block * width < rows.channels; block += searcher.count) {
+    const float scale = to.scales.number(slot.outer, slot.token, head, block);
+    if (!is_unusable(scale)) continue;
+    for (int c = block * width; c < (block + 1) * width; ++c) {
+      if (scale != 0 || read(c) != 0) return true;
+    }
+  }
+  return false;
+}
+
 /// Has `rows` checked if its format has limits. `target` is the name of `rows.to`.
 void limit_range(Transfer& rows, Device device, std::string_view target, bool may_underflow);
 
@@ -48,7 +79,7 @@ MagnitudeRange range_of(DType format);
 float least_for_tensor(DType format);
 
 /// For values in host memory.
-void expect_usable_scales(const Transfer& rows, int heads, std::string_view target);
+
 void expect_in_range(const AppendProblem& p);
 void expect_in_range(const ConvertProblem& p);
 /// One number of the whole tensor has to reach the format's lower limit, unless all are zeros.

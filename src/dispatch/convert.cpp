@@ -111,8 +111,8 @@ void quantize(const Tensor& x, const Cache& out, Scaling scaling, const Context&
     limit_range(p.rows, p.device, "the result", /*may_underflow=*/judges_whole);
   }
   const bool is_on_host = p.device.kind == DeviceKind::cpu;
-  if (is_on_host && scaling == Scaling::keep) expect_usable_scales(p.rows, p.heads, "the result");
-  if (is_on_host) expect_in_range(p);
+  // Shared scales that are yet to be fitted hold anything.
+  if (is_on_host && !p.fits_shared_scales) expect_in_range(p);
   if (is_on_host && judges_whole) expect_not_faint(p);
   const Backend& backend = backend_for(p.device.kind);
   raise_reported_fault(backend, p.device);

@@ -4,6 +4,7 @@
 #include "core/fail.hpp"
 #include "core/overlap_search.hpp"
 #include "core/sum_problem.hpp"
+#include "core/value_range.hpp"
 #include "shader/launch.hpp"
 
 namespace foveal::shader {
@@ -77,7 +78,7 @@ void Backend::convert(const ConvertProblem& p, const Context& context) const {
       {launcher.array(p.rotation.cos), launcher.array(p.rotation.sin), p.rotation.pairs, 0, 1},
       launcher.rows(p.measured, Access::write),
       {},
-      p.rows.checks_range ? launcher.fault_word() : nullptr};
+      needs_check(p.rows) ? launcher.fault_word() : nullptr};
   if (p.fits_shared_scales) {
     std::ranges::copy(p.scale_counts, c.scale_counts);
     constexpr int kThreads = 64;

@@ -13,7 +13,7 @@ static_assert(agree(kernels::Format::bf16, DType::bf16) &&
               agree(kernels::Format::fp8, DType::fp8) &&
               agree(kernels::Format::fp8_bf16, DType::fp8_bf16));
 static_assert(agree(kernels::Fault::extra_indices, FaultKind::extra_indices) &&
-              agree(kernels::Fault::quantize_range, FaultKind::quantize_range) &&
+              agree(kernels::Fault::unusable_scale, FaultKind::unusable_scale) &&
               kernels::kFaultBits == kFaultKindBits);
 
 /// A lane writes up to eight channels at once.

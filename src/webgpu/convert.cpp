@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "core/value_range.hpp"
 #include "webgpu/faults.hpp"
 #include "webgpu/gpu.hpp"
 #include "webgpu/pass.hpp"
@@ -77,6 +78,8 @@ struct Conversion {
     launch.set("fits_scales", rows.fits_scales);
     launch.set("has_own_scales", rows.fits_scales || is_packed(rows.to.dtype));
     launch.set("zero", 0U);
+    launch.set("checks_range", rows.checks_range);
+    launch.set("scale_fault", static_cast<uint32_t>(FaultKind::unusable_scale));
     launch.set("least", rows.range.least);
     launch.set("most", rows.range.most);
     launch.set("range_fault", static_cast<uint32_t>(range_fault));
@@ -117,7 +120,7 @@ struct Conversion {
                                  &Box::kv_heads};
     for (const Box& box : cut(whole, axes, excess)) {
       std::vector<Launch> work{launch(box)};
-      if (rows.checks_range) work.push_back(checking().launch(box));
+      if (step == Step::encode && needs_check(rows)) work.push_back(checking().launch(box));
       if (search != nullptr) {
         search->submit_after(std::move(work));
       } else {

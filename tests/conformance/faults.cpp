@@ -1,7 +1,9 @@
 // A value in an index array that the host would have refused becomes an error on a device too: the
 // next call raises it, or `check` does. Legal padding raises nothing.
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
+#include "conformance/spoil.hpp"
 #include "conformance/sweep.hpp"
 #include "foveal/cache.hpp"
 
@@ -182,6 +184,85 @@ TEST_P(Backends, FaultInAppendIsRaisedOnce) {
   expect_fault("page_table", 8, [](const AppendSample& s) { set(s.table, {1, 1}, 4); });
   expect_fault("page_table", 8, [](const AppendSample& s) { set(s.table, {0, 1}, 0); });
   expect_fault("rotary", 7, [](const AppendSample& /*s*/) {});
+}
+
+constexpr std::array kUnusableScales{0.0F, kInfinity, std::numeric_limits<float>::quiet_NaN()};
+
+/// Two pages of ones, to be written under scales of 1 that may saturate: in fp8, one for each page,
+/// head and half row.
+struct ScaledSample {
+  explicit ScaledSample(DType format)
+      : keys(memory.input(f32, {2, 3, 2, 32})),
+        codes(memory.output(format, {2, 3, 2, 32})),
+        given(memory.input(f32, format == fp8 ? Shape{2, 1, 2, 2} : Shape{})),
+        block_scales(memory.output(fp8, {2, 3, 2, 2})),
+        lengths(memory.integers(std::array{0, 0})) {
+    fill(keys, 1);
+    fill(given, 1);
+  }
+
+  void set_last_scale(float scale) const {
+    store(address_of(given, codes.dtype == fp8 ? Index{1, 0, 1, 1} : Index{}), scale);
+  }
+
+  [[nodiscard]] foveal::Cache on(const Placement& placed) const {
+    if (codes.dtype == fp8) return {placed(codes), placed(given), {}, /*may_saturate=*/true};
+    return {placed(codes), placed(block_scales), placed(given), /*may_saturate=*/true};
+  }
+
+  Memory memory;
+  Tensor keys;
+  Tensor codes;
+  Tensor given;
+  Tensor block_scales;
+  Tensor lengths;
+};
+
+TEST_P(Backends, FaultInAGivenScaleIsRaisedOnce) {
+  for (const DType format : {fp8, nvfp4}) {
+    for (const float scale : kUnusableScales) {
+      SCOPED_TRACE(fmt::format("{} under {}", name(format), scale));
+      const ScaledSample sample(format);
+      sample.set_last_scale(scale);
+      const Placement placed(sample.memory, device());
+      const auto wait = [&] { std::ignore = placed.collect(sample.lengths); };
+      const Tensor keys = placed(sample.keys);
+      expect_raised_once(
+          device(), "a scale of 0", [&] { quantize(keys, sample.on(placed), Scaling::keep); },
+          wait);
+      const Append call{
+          .k_cache = sample.on(placed), .k = keys, .kv_lengths = placed(sample.lengths)};
+      expect_raised_once(
+          device(), "a scale of 0", [&] { append(call); }, wait);
+    }
+  }
+}
+
+TEST_P(Backends, FaultIsNotRaisedForZerosUnderAScaleOfZero) {
+  const ScaledSample sample(fp8);
+  sample.set_last_scale(0);
+  fill(slice(sample.keys, 0, 1, 1), 0);
+  const Placement placed(sample.memory, device());
+  quantize(placed(sample.keys), sample.on(placed), Scaling::keep);
+  EXPECT_EQ(reported_fault(), "");
+  const Output codes = placed.collect(sample.codes);
+  EXPECT_EQ(load<uint8_t>(address_of(codes.view(sample.codes), {1, 2, 1, 31})), 0);
+}
+
+TEST_P(Routes, FaultInTheScaleOfAResultIsRaisedOnce) {
+  for (const float scale : kUnusableScales) {
+    for (const Case& c : {kShapes.front(), kShapes.back()}) {
+      Sample sample(c);
+      ask_for_quantized_output(sample, nvfp4, ScaleOrder::plain);
+      fill(*sample.call.out_global_scale, scale);
+      if (!accepts(sample)) continue;
+      const Placement placed(sample.memory, device());
+      expect_raised_once(
+          device(), "a scale of 0", [&] { attention(forced(placed, sample)); },
+          [&] { std::ignore = placed.collect(*sample.call.out_scales); });
+      break;
+    }
+  }
 }
 
 TEST_P(Backends, FaultIsNotRaisedForAnAppendThatJustFits) {

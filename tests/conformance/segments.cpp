@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "conformance/spoil.hpp"
 #include "conformance/suite.hpp"
 #include "core/argument.hpp"
 #include "core/footprint.hpp"
@@ -173,22 +174,6 @@ std::string quantization_fault(const Problem& p, const Rows& out) {
     }
   }
   return "";
-}
-
-void ask_for_quantized_output(Sample& sample, DType format, ScaleOrder order) {
-  Call& call = sample.call;
-  call.out_format = format;
-  const auto like = [&](const Tensor& layout, Layout how) {
-    return sample.memory.output(layout.dtype, {layout.sizes().begin(), layout.sizes().end()}, how);
-  };
-  const Tensor layout = result_layout(call);
-  call.out = like(layout, sample.spec.out_layout);
-  call.out_scales =
-      like(scales_layout(layout, order),
-           order == ScaleOrder::plain ? sample.spec.option_layout : Layout::contiguous);
-  if (format != nvfp4) return;
-  call.out_global_scale = sample.memory.input(f32, {});
-  fill(*call.out_global_scale, 300);
 }
 
 TEST_P(Routes, QuantizedOutput) {

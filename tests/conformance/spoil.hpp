@@ -1,7 +1,8 @@
-// Changes the values in samples: NaN and infinities, and pages that sequences share.
+// Changes samples: NaN and infinities, pages that sequences share, and quantized results.
 #pragma once
 
 #include "core/problem.hpp"
+#include "foveal/cache.hpp"
 #include "verify/sample.hpp"
 
 namespace foveal::verify {
@@ -16,5 +17,7 @@ void spoil_hidden(Sample& sample);
 /// Gives `follower` the pages that hold the first `keys` keys of `leader`, as far as both fill
 /// them.
 void share_pages(const Sample& sample, int leader, int follower, int keys);
+
+void ask_for_quantized_output(Sample& sample, DType format, ScaleOrder order);
 
 }  // namespace foveal::verify

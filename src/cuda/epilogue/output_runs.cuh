@@ -1,8 +1,10 @@
 // Runs of a warp's output rows, turned back and quantized straight from the registers.
 #pragma once
 
+#include "core/value_range.hpp"
 #include "cuda/ptx/encoders.cuh"
 #include "cuda/ptx/fragment.cuh"
+#include "cuda/schedule/faults.cuh"
 
 namespace foveal::cuda {
 
@@ -104,6 +106,13 @@ FOVEAL_DEVICE Nvfp4Block block_of_lane(Nvfp4Block block, int lane_in_quad) {
   const uint64_t bits = __shfl_sync(kWholeWarp, same_bits<uint64_t>(block), lane_in_quad, 4);
   memcpy(static_cast<void*>(&block), &bits, sizeof(block));
   return block;
+}
+
+/// For a warp of each kernel that calls `store_nvfp4`, once it has nothing else to do.
+FOVEAL_DEVICE void report_unusable_scale(const Rows& out, FaultCode* flag) {
+  if (out.global_scale == nullptr) return;
+  await_previous_kernel();
+  if (is_unusable(out.divisor())) report({FaultKind::unusable_scale}, flag);
 }
 
 /// Each lane of a quad fits the scales of two blocks.

@@ -55,10 +55,8 @@ FOVEAL_DEVICE void append_row(const AppendArguments& p, Operand operand, Slot so
     return is_value ? read(c) : rotated(p.rotation, angles, c, read);
   });
   write_row(rows, to.slot, head, x);
-  if (is_out_of_range(rows, p.heads, source, to.slot, head, x)) {
-    const FaultKind kind = is_value ? FaultKind::append_value_range : FaultKind::append_key_range;
-    report({kind, number_of(rows.from, source)}, p.fault_flag);
-  }
+  const FaultKind outside = is_value ? FaultKind::append_value_range : FaultKind::append_key_range;
+  report(find_value_fault(rows, p.heads, source, to.slot, head, x, outside), p.fault_flag);
 }
 
 /// The rows that have the most tokens.

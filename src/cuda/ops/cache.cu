@@ -23,9 +23,8 @@ __global__ void __launch_bounds__(kRowThreads)
                      [&](int pair) { unrotate_pair(p.rotation, slot, pair, x + p.rows.channels); });
     __syncwarp();
     write_row(p.rows, slot, head, x);
-    if (is_out_of_range(p.rows, p.heads, slot, slot, head, x)) {
-      report({FaultKind::quantize_range, number_of(p.rows.from, slot)}, p.fault_flag);
-    }
+    report(find_value_fault(p.rows, p.heads, slot, slot, head, x, FaultKind::quantize_range),
+           p.fault_flag);
   });
 }
 
@@ -92,7 +91,7 @@ void convert(const ConvertProblem& p, const Context& context) {
     launch(measure_kernel, p, grid, p.device, context);
     launch(scales_kernel<true>, p, for_scales, p.device, context);
   }
-  FaultCode* flag = p.rows.checks_range ? fault_flag(p.device) : nullptr;
+  FaultCode* flag = needs_check(p.rows) ? fault_flag(p.device) : nullptr;
   launch(convert_kernel, {p, flag}, grid, p.device, context);
 }
 

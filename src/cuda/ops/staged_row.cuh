@@ -82,4 +82,15 @@ FOVEAL_DEVICE bool is_out_of_range(const Transfer& rows, int heads, Slot from, S
   return (findings & kOverflows) != 0 || is_faint(findings);
 }
 
+/// What is wrong with that row, if anything. `outside` is the fault of a token outside the range.
+FOVEAL_DEVICE Fault find_value_fault(const Transfer& rows, int heads, Slot from, Slot to, int head,
+                                     const float* x, FaultKind outside) {
+  const int token = number_of(rows.from, from);
+  const auto read = [x](int c) { return x[c]; };
+  if (__any_sync(kWholeWarp, is_lost_to_scale(rows, to, head, read, {lane_index(), kWarpSize}))) {
+    return {FaultKind::unusable_scale, token};
+  }
+  return is_out_of_range(rows, heads, from, to, head, x) ? Fault{outside, token} : Fault{};
+}
+
 }  // namespace foveal::cuda

@@ -36,6 +36,7 @@ __global__ void __launch_bounds__(C::kMostThreads, 1)
   if (warp == kDrawingWarp) {
     draw_tiles(args, shared);
     report_layout_faults(args.source, blockIdx.x, gridDim.x, args.schedule.fault_flag);
+    report_unusable_scale(args.source.out, args.schedule.fault_flag);
   } else if (warp == kIssuingWarp) {
     Issuer<C>(args, shared, tensor_memory.address()).run();
   } else if (warp == kKeyWarp || warp == kValueWarp) {

@@ -43,6 +43,7 @@ enum class Fault : uint32_t {
   append_key_range,
   append_value_range,
   quantize_range,
+  unusable_scale,
 };
 FOVEAL_CONSTANT int kFaultBits = 5;
 

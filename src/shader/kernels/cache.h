@@ -29,6 +29,22 @@ FOVEAL_INLINE float range_scale(const constant Rows& to, Slot slot, int head, in
   return fabs(fp8_factor(to, slot, head, channel));
 }
 
+/// As `is_lost_to_scale` in core/value_range.hpp.
+FOVEAL_INLINE bool is_lost_to_scale(const constant Transfer& rows, Slot to, int head, StagedRow x) {
+  const Format format = rows.to.values.format;
+  if (format == Format::nvfp4) return finite_magnitude(global_scale(rows.to)) == 0;
+  if (format != Format::fp8 || rows.to.scales.data == nullptr || rows.fits_scales != 0)
+    return false;
+  const int width = rows.to.channels_per_scale;
+  for (int first = 0; first < rows.channels; first += width) {
+    const float scale = fp8_factor(rows.to, to, head, first);
+    for (int c = first; c < first + width && finite_magnitude(scale) == 0; ++c) {
+      if (magnitude_bits(scale) != 0 || magnitude_bits(x[c]) != 0) return true;
+    }
+  }
+  return false;
+}
+
 /// The rule of core/value_range.hpp for a row that `write_row` has written. The threads share the
 /// search for overflows. The first also looks for a strong number, which is seldom far.
 FOVEAL_INLINE bool is_out_of_range(const constant Transfer& rows, int heads, Slot from, Slot to,
@@ -54,6 +70,17 @@ FOVEAL_INLINE bool is_out_of_range(const constant Transfer& rows, int heads, Slo
 
 FOVEAL_INLINE int number_of(const constant Rows& rows, Slot slot) {
   return slot.outer * rows.token_count + slot.token;
+}
+
+/// `outside` is the fault of a token outside the range.
+FOVEAL_INLINE void report_value_faults(Address fault_word, const constant Transfer& rows, int heads,
+                                       Slot from, Slot to, int head, StagedRow x, Thread t,
+                                       Fault outside) {
+  if (is_lost_to_scale(rows, to, head, x)) {
+    report(fault_word, Fault::unusable_scale, number_of(rows.from, from));
+  } else if (is_out_of_range(rows, heads, from, to, head, x, t)) {
+    report(fault_word, outside, number_of(rows.from, from));
+  }
 }
 
 FOVEAL_INLINE void turn(StagedRow x, int first, int second, float cos, float sin) {
@@ -89,9 +116,8 @@ FOVEAL_INLINE void convert(const constant Convert& p, Thread t) {
          -number(p.rotation.sin, row.slot.outer, row.slot.token, pair));
   }
   write_row(p.rows, row.slot, row.head, x, t);
-  if (is_out_of_range(p.rows, p.heads, row.slot, row.slot, row.head, x, t)) {
-    report(p.fault_word, Fault::quantize_range, number_of(p.rows.from, row.slot));
-  }
+  report_value_faults(p.fault_word, p.rows, p.heads, row.slot, row.slot, row.head, x, t,
+                      Fault::quantize_range);
 }
 
 // Scales that several rows share take three kernels before `convert`.
@@ -177,10 +203,8 @@ FOVEAL_INLINE void append(const constant Append& p, Thread t) {
   const StagedRow x = read_row(rows, source.slot, head, t);
   if (!is_value) turn_row(p, is_query ? p.q_positions : p.positions, source.slot, place, x, t);
   write_row(rows, slot, head, x, t);
-  if (is_out_of_range(rows, p.heads, source.slot, slot, head, x, t)) {
-    report(p.fault_word, is_value ? Fault::append_value_range : Fault::append_key_range,
-           number_of(rows.from, source.slot));
-  }
+  report_value_faults(p.fault_word, rows, p.heads, source.slot, slot, head, x, t,
+                      is_value ? Fault::append_value_range : Fault::append_key_range);
 }
 
 }  // namespace kernels

@@ -152,7 +152,9 @@ FOVEAL_INLINE void encode_piece(const constant Transfer& rows, Slot slot, int he
     if (rows.fits_scales != 0) {
       store(scale_at(to, slot, head, piece), fp8_scale(largest_finite(x, count)));
     }
-    const float scale = fp8_factor(to, slot, head, first);
+    // Zeros stay zeros under a scale of 0.
+    const float given = fp8_factor(to, slot, head, first);
+    const float scale = given == 0 ? 1.0F : given;
     for (int c = 0; c < count; ++c) {
       store(row + (first + c) * to.values.strides[3], to_fp8(x[c] / scale));
     }

@@ -118,7 +118,11 @@ fn settle_scale(piece: Piece, block_at: u32, extremes: vec2f) -> f32 {
     return bitcast<f32>((254u - scale) << 23u);
   }
   if (dtype != FP8 || p.to.scales.bank == 0u) { return 1.0; }
-  if (p.fits_scales == 0u) { return bitcast<f32>(side_bits(p.to.scales.bank, at)); }
+  if (p.fits_scales == 0u) {
+    // Zeros stay zeros under a scale of 0.
+    let given = bitcast<f32>(side_bits(p.to.scales.bank, at));
+    return select(given, 1.0, magnitude_bits(given) == 0u);
+  }
   atomicStore(&aux_data[at >> 2u], bitcast<u32>(fp8_scale(extremes.y)));
   return fp8_scale(extremes.y);
 }
@@ -149,6 +153,22 @@ fn write_channel(row: u32, block_at: u32, c: u32, x: f32, factor: f32) {
 
 fn finite_magnitude(x: f32) -> f32 {
   return bitcast<f32>(select(0u, magnitude_bits(x), magnitude_bits(x) < INFINITY_BITS));
+}
+
+// As in core/value_range.hpp, for a piece that is a whole row.
+fn is_lost_to_scale(piece: Piece) -> bool {
+  if (p.to.data.dtype == NVFP4) { return finite_magnitude(divisor_of(p.to)) == 0.0; }
+  if (p.to.scales.bank == 0u) { return false; }
+  let width = p.to.channels_per_scale;
+  for (var first = 0u; first < piece.end; first += width) {
+    let at = scale_address(p.to, piece.to, piece.head, first / width);
+    let scale = side_bits(p.to.scales.bank, at) & 0x7FFFFFFFu;
+    if (scale >= INFINITY_BITS) { return true; }
+    for (var c = first; c < first + width && scale == 0u; c++) {
+      if (magnitude_bits(channel_of(piece, c)) != 0u) { return true; }
+    }
+  }
+  return false;
 }
 
 // The rule of core/value_range.hpp, for a piece that is a whole row.
@@ -204,8 +224,11 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   if (piece.to.x < 0) { return; }
   if (p.step == CHECK) {
     let token_number = u32(piece.source.x * p.source.token_count + piece.source.y);
-    let code = (token_number << KIND_BITS) | p.range_fault;
-    if (is_out_of_range(piece)) { atomicMax(&out_data[0], ~code); }
+    if (is_lost_to_scale(piece)) {
+      atomicMax(&out_data[0], ~((token_number << KIND_BITS) | p.scale_fault));
+    } else if (p.checks_range != 0u && is_out_of_range(piece)) {
+      atomicMax(&out_data[0], ~((token_number << KIND_BITS) | p.range_fault));
+    }
     return;
   }
 

@@ -47,6 +47,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (warp == 0) {
       draw_tiles<Kind != Loads::boxes>(args, shared);
       report_layout_faults(args.source, blockIdx.x, gridDim.x, args.schedule.fault_flag);
+      report_unusable_scale(args.source.out, args.schedule.fault_flag);
     } else {
       for_each_load(args, shared, [&](const Load& load) {
         if constexpr (Kind == Loads::mixed_rows) {
