@@ -8,13 +8,6 @@
 namespace foveal::cuda::backward {
 namespace {
 
-FOVEAL_DEVICE float warp_sum(float x, int lanes = kWarpSize) {
-  for (int distance = lanes / 2; distance > 0; distance /= 2) {
-    x += __shfl_xor_sync(kWholeWarp, x, distance);
-  }
-  return x;
-}
-
 template <class T>
 FOVEAL_DEVICE float add_dot(float sum, uint4 a, uint4 b) {
   const uint32_t left[] = {a.x, a.y, a.z, a.w};

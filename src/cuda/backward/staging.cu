@@ -5,13 +5,12 @@
 #include "cuda/backward/passes.hpp"
 #include "cuda/ops/row_kernel.cuh"
 #include "cuda/runtime/alignment.hpp"
+#include "cuda/tma/layout.hpp"
 
 namespace foveal::cuda::backward {
 namespace {
 
 constexpr int kChannelMultiple = 8;
-/// TMA's limit.
-constexpr int64_t kStrideLimit = int64_t{1} << 40;
 
 /// Channels that only `to` has become zeros.
 struct Copy {
@@ -38,7 +37,7 @@ __global__ void __launch_bounds__(kRowThreads) copy_kernel(const __grid_constant
 bool is_usable(const Rows& rows, DType dtype, int channels) {
   const auto [least, most] = std::minmax({rows.outer_stride, rows.token_stride, rows.head_stride});
   return rows.dtype == dtype && channels % kChannelMultiple == 0 && has_whole_pieces(rows) &&
-         least >= 0 && most < kStrideLimit;
+         least >= 0 && most < kTmaStrideLimit;
 }
 
 class Staging final : public Passes {

@@ -40,4 +40,19 @@ FOVEAL_DEVICE void for_each_channel(int channels, Visit visit) {
   for (int channel = lane_index(); channel < channels; channel += kWarpSize) visit(channel);
 }
 
+/// Joins the values of each run of `lanes` lanes, and gives all of them the result.
+template <class Combine>
+FOVEAL_DEVICE float across_warp(float x, Combine combine, int lanes = kWarpSize) {
+  FOVEAL_UNROLL
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+    x = combine(x, __shfl_xor_sync(kWholeWarp, x, distance));
+  }
+  return x;
+}
+
+FOVEAL_DEVICE float warp_sum(float x, int lanes = kWarpSize) {
+  return across_warp(
+      x, [](float a, float b) { return a + b; }, lanes);
+}
+
 }  // namespace foveal::cuda

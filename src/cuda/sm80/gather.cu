@@ -11,19 +11,6 @@
 namespace foveal::cuda::sm80 {
 namespace {
 
-template <class Combine>
-FOVEAL_DEVICE float across_warp(float x, Combine combine) {
-  FOVEAL_UNROLL
-  for (int step = 1; step < kWarpSize; step *= 2) {
-    x = combine(x, __shfl_xor_sync(kWholeWarp, x, step));
-  }
-  return x;
-}
-
-FOVEAL_DEVICE float warp_sum(float x) {
-  return across_warp(x, [](float a, float b) { return a + b; });
-}
-
 /// The sequence whose queries hold `slot`, if any does.
 FOVEAL_DEVICE Sequence sequence_at(const Problem& p, Slot slot) {
   int index = slot.outer;

@@ -9,7 +9,6 @@ namespace foveal::cuda {
 namespace {
 
 constexpr int64_t kAlignment = 16;
-constexpr int64_t kStrideLimit = int64_t{1} << 40;
 
 CUtensorMap slab_map(const TmaArguments& args, const Rows& rows, int channels, int queries) {
   return tensor_map(rows, args.problem.heads, channels, queries,
@@ -49,7 +48,7 @@ Refusal misfit(const char* name, const Rows& rows) {
   bool fits =
       rows.has_adjacent_channels() && reinterpret_cast<std::uintptr_t>(rows.data) % kAlignment == 0;
   for (const int64_t stride : {rows.outer_stride, rows.token_stride, rows.head_stride}) {
-    fits = fits && stride >= 0 && stride < kStrideLimit && stride % kAlignment == 0;
+    fits = fits && stride >= 0 && stride < kTmaStrideLimit && stride % kAlignment == 0;
   }
   if (fits) return std::nullopt;
   return fmt::format("it needs contiguous, 16-byte aligned rows and no negative stride in {}",

@@ -11,5 +11,7 @@ inline constexpr int kSlabRows = 64;
 inline constexpr int kPanelChannels = 64;
 inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kSharedLimit = 227 * 1024;
+/// A tensor map takes strides below this many bytes.
+inline constexpr int64_t kTmaStrideLimit = int64_t{1} << 40;
 
 }  // namespace foveal::cuda
