@@ -81,5 +81,34 @@ TEST_F(CpuBackward, OneKeyHeadIsSharedAmongThreadsInLinearMemory) {
   }
 }
 
+TEST_F(CpuBackward, OneWorkspaceServesAnyLengths) {
+  std::vector<int32_t> offsets{0, 2000, 4000};
+  std::vector<int32_t> lengths(2);
+  std::vector<float> memory(size_t{9} * 4000 * 8);
+  const auto array = [&](size_t index, std::initializer_list<int64_t> shape) {
+    return Tensor::contiguous(&memory[index * 4000 * 8], f32, shape);
+  };
+  const auto rows = [&](size_t index) { return array(index, {4000, 1, 8}); };
+  const Call call{.q = rows(0),
+                  .k = rows(1),
+                  .v = rows(2),
+                  .out = rows(3),
+                  .lse = array(4, {4000, 1}),
+                  .kv_lengths = Tensor::contiguous(lengths.data(), i32, {2}),
+                  .q_offsets = Tensor::contiguous(offsets.data(), i32, {3}),
+                  .kv_offsets = Tensor::contiguous(offsets.data(), i32, {3})};
+  const auto bytes_at = [&](int first, int second) {
+    lengths[0] = first;
+    lengths[1] = second;
+    return backward_workspace_bytes(call,
+                                    {.out = rows(5), .q = rows(6), .k = rows(7), .v = rows(8)});
+  };
+  for (const int threads : {1, 2, 4}) {
+    set_num_threads(threads);
+    EXPECT_EQ(bytes_at(0, 0), bytes_at(2000, 2000)) << threads << " threads";
+    EXPECT_EQ(bytes_at(2000, 1), bytes_at(2000, 2000)) << threads << " threads";
+  }
+}
+
 }  // namespace
 }  // namespace foveal::verify

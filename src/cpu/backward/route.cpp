@@ -59,6 +59,12 @@ struct Pass {
   }
 };
 
+/// Plans are made for this, so that one workspace serves any `kv_lengths`.
+BackwardProblem with_all_keys(BackwardProblem p) {
+  p.kv_lengths = {};
+  return p;
+}
+
 int most_keys(const Problem& p) {
   if (!p.kv_offsets) return p.max_keys;
   int most = 0;
@@ -100,21 +106,22 @@ double busiest_share(const BackwardProblem& p, int threads) {
                   longest / (total + 1) / pass.kv_heads.pieces());
 }
 
-std::vector<Variant> variants(const Problem& p, const Context& context) {
+std::vector<Variant> variants(const Problem& problem, const Context& context) {
+  const BackwardProblem p = with_all_keys(as_backward(problem));
   const int threads = threads_worth(seconds_of(p), pool_of(context).size());
   const Variant one{kOnePass, 1, threads};
   const Variant two{kTwoPasses, 1, threads};
-  const int64_t regions = first_pass(as_backward(p), kTwoPasses).size();
+  const int64_t regions = first_pass(p, kTwoPasses).size();
   const double share =
       0.5 / threads + 0.5 / static_cast<double>(std::min<int64_t>(threads, regions));
-  if (kTwoPassCost * share < busiest_share(as_backward(p), threads)) return {two, one};
+  if (kTwoPassCost * share < busiest_share(p, threads)) return {two, one};
   return {one, two};
 }
 
 Workspace workspace_of(const BackwardProblem& p, Variant variant, std::byte* memory) {
   if (variant.tile != kOnePass) return {p, kRegionKeys, variant.threads, memory};
   const int64_t workers = std::min<int64_t>(variant.threads, first_pass(p, kOnePass).size());
-  return {p, most_keys(p), static_cast<int>(workers), memory};
+  return {p, most_keys(with_all_keys(p)), static_cast<int>(workers), memory};
 }
 
 Kernel current_kernel() {
