@@ -6,6 +6,7 @@
 #include "core/interrupt.hpp"
 #include "core/read_biased.hpp"
 #include "reference/scores.hpp"
+#include "reference/wide_inputs.hpp"
 
 namespace foveal {
 namespace {
@@ -53,6 +54,12 @@ int64_t bias_number(const BackwardProblem& p, const std::array<int, 4>& at) {
   return number;
 }
 
+double lse_gradient(const BackwardProblem& p, Slot slot, int head) {
+  if (!p.d_lse) return 0;
+  const std::byte* at = p.d_lse.at(slot.outer, slot.token, head);
+  return p.d_lse.dtype == DType::f64 ? load<double>(at) : load<float>(at);
+}
+
 /// A row's softmax over the keys that it sees.
 struct Softmax {
   Vector capped;
@@ -81,7 +88,7 @@ class HeadGradients {
     const Slot slot = query_slot(p_, s_, query);
     const Operand q(p_.q, slot, head, p_.d);
     const Operand d_out(p_.d_out, slot, head, p_.dv);
-    const double d_lse = p_.d_lse ? p_.d_lse.number(slot.outer, slot.token, head) : 0;
+    const double d_lse = lse_gradient(p_, slot, head);
     const std::vector<int> seen = keys_seen(p_, s_, query, head);
     const Softmax softmax = softmax_of(q, seen, query, head);
     Vector out(p_.dv);
@@ -213,9 +220,16 @@ void reference_backward(const Call& call, const Gradients& gradients, const Cont
   if (call.q.device.kind != DeviceKind::cpu) {
     bad_value("q is on {}, expected cpu for the reference", name(call.q.device));
   }
-  const BackwardProblem p = validate(call, gradients, Precision::f64);
+  Gradients narrow = gradients;
+  if (call.q.dtype == DType::f64) narrow.out = as_f32(gradients.out);
+  if (gradients.lse) narrow.lse = as_f32(*gradients.lse);
+  BackwardProblem p = validate(as_f32(call), narrow, Precision::f64);
+  const WideInputs wide(call, p);
+  p.d_out.dtype = gradients.out.dtype;
+  if (gradients.lse) p.d_lse.dtype = gradients.lse->dtype;
   InterruptCheck interrupt(context);
-  const ExactGradients exact = differentiate_exactly(p, 0, &interrupt);
+  ExactGradients exact = differentiate_exactly(p, 0, &interrupt);
+  for (double& x : exact.q.values) x *= wide.query_factor();
   const std::vector written = exact.written(p);
   auto next = written.begin();
   for_each_written(gradients, [&](std::string_view /*name*/, const Tensor& to) {

@@ -12,6 +12,7 @@
 #include "core/read_biased.hpp"
 #include "core/validate.hpp"
 #include "reference/scores.hpp"
+#include "reference/wide_inputs.hpp"
 
 namespace foveal {
 namespace {
@@ -32,42 +33,6 @@ void write(const Problem& p, Slot slot, int head, const ExactRow& row) {
     store(p.out.row(slot, head) + c * p.out.channel_stride, row.out[c]);
   }
   if (p.lse) store(p.lse.at(slot.outer, slot.token, head), row.lse);
-}
-
-/// Validation knows no f64 inputs, so it sees the first half of each number as an f32.
-Problem validate_with_f64(const Call& call) {
-  Call narrow = call;
-  for (Tensor* x : {&narrow.q, &narrow.k, &narrow.v}) {
-    if (x->dtype != DType::f64) continue;
-    x->dtype = DType::f32;
-    for (int64_t& stride : x->strides) stride *= 2;
-  }
-  Problem p = validate(narrow, Precision::f64);
-  p.q.dtype = call.q.dtype;
-  p.k.dtype = call.k.dtype;
-  p.v.dtype = call.v.dtype;
-  return p;
-}
-
-/// A problem's scale is an f32. A copy of f64 queries takes over what it lost in rounding.
-std::vector<double> keep_exact_scale(double scale, Problem& p) {
-  if (p.q.dtype != DType::f64 || p.scale == 0) return {};
-  const Rows given = p.q;
-  std::vector<double> copy(p.query_tokens() * p.heads * p.d);
-  p.q.data = reinterpret_cast<std::byte*>(copy.data());
-  p.q.channel_stride = sizeof(double);
-  p.q.head_stride = p.q.channel_stride * p.d;
-  p.q.token_stride = p.q.head_stride * p.heads;
-  p.q.outer_stride = p.q.token_stride * p.q.token_count;
-  for (int64_t row = 0; row < p.query_tokens() * p.heads; ++row) {
-    const int64_t token = row / p.heads;
-    const Slot slot{static_cast<int>(token / p.q.token_count),
-                    static_cast<int>(token % p.q.token_count)};
-    read_biased(given, {}, slot, static_cast<int>(row % p.heads),
-                std::span(copy).subspan(row * p.d, p.d));
-  }
-  for (double& x : copy) x *= scale / p.scale;
-  return copy;
 }
 
 }  // namespace
@@ -156,8 +121,8 @@ void reference(const Call& call, const Context& context) {
   if (call.q.device.kind != DeviceKind::cpu) {
     bad_value("q is on {}, expected cpu for the reference", name(call.q.device));
   }
-  Problem p = validate_with_f64(call);
-  const std::vector queries = keep_exact_scale(call.scale.value_or(1 / std::sqrt(p.d)), p);
+  Problem p = validate(as_f32(call), Precision::f64);
+  const WideInputs wide(call, p);
   constexpr Features kDefined = kMasksAndScores | kBlockMask | kRaggedBatches | kEveryFormat |
                                 kListedKeys | kQkvBias | kOutputTransforms | kBatchInvariance |
                                 kDropout | kTreeMask | kDsMlaCache;

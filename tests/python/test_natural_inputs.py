@@ -93,6 +93,18 @@ def test_the_reference_keeps_all_of_float64():
         assert np.allclose(actual, exact, rtol=0, atol=1e-13)
 
 
+def test_the_references_gradients_keep_all_of_float64():
+    arrays = operands(d=24, dtype="float64")
+    q, k, v = inputs = [torch.from_numpy(x).requires_grad_() for x in arrays]
+    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    scores = torch.einsum("bihd,bjhd->bihj", q, k) * 24**-0.5
+    results = torch.einsum("bihj,bjhd->bihd", scores.softmax(-1), v), scores.logsumexp(-1)
+    incoming = [x.detach().sin() for x in results]
+    ours = foveal.reference_backward(*arrays, *incoming)
+    for actual, exact in zip(ours[:3], torch.autograd.grad(results, inputs, incoming), strict=True):
+        assert np.allclose(actual, exact.numpy(), rtol=0, atol=1e-13)
+
+
 @pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="needs PyTorch 2.8")
 def test_pytorchs_own_narrow_dtypes():
     x = torch.from_numpy(normal(1, 3, 2, 128))
