@@ -22,6 +22,7 @@ endif()
 nanobind_add_module(foveal_python ${abi} NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/accuracy.cpp
   binding/arrays.cpp
+  binding/attention.cpp
   binding/backward.cpp
   binding/block_mask.cpp
   binding/cache.cpp
@@ -34,6 +35,7 @@ nanobind_add_module(foveal_python ${abi} NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/origins.cpp
   binding/step.cpp
   binding/torch.cpp
+  binding/torch_sdpa.cpp
   binding/trace.cpp
   binding/tuning.cpp)
 target_include_directories(foveal_python SYSTEM PRIVATE ${dlpack_headers})

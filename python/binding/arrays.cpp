@@ -230,7 +230,7 @@ Memory Arrays::open_admitted(std::string_view name, const Framework& framework, 
     return from_buffer(name, array, nb::cast<std::string_view>(dtype));
   }
   // The exchange API orders no streams, so it only serves arrays that share the first one's.
-  if (framework.exchange != nullptr && (on_host_ || framework.exchange == framework_->exchange)) {
+  if (framework.exchange != nullptr && (on_host() || framework.exchange == framework_->exchange)) {
     Memory memory = from_exchange(name, array, *framework.exchange);
     const Device device = memory.tensor.device;
     // On Metal it waits for no writes, and PyTorch's has garbled the buffers of views.
@@ -250,7 +250,9 @@ Memory Arrays::open(std::string_view name, nb::handle array, Access access) {
   const Framework& framework = framework_of(array.type());
   const bool is_first = !first_;
   if (is_first) kept_.reserve(8);
-  const nb::handle admitted = kept_.emplace_back(framework.admitted(name, array));
+  const bool is_screened = framework.screens && tensors_ == Tensors::screened;
+  const nb::handle admitted =
+      kept_.emplace_back(is_screened ? nb::borrow(array) : framework.admitted(name, array));
   Memory memory;
   try {
     memory = open_admitted(name, framework, admitted);
@@ -259,7 +261,7 @@ Memory Arrays::open(std::string_view name, nb::handle array, Access access) {
     const nb::object first_line = nb::str(error.value()).attr("partition")("\n")[0];
     refuse(PyExc_ValueError, "{} has no memory that Foveal can read: {}", name, first_line);
   }
-  if (is_first) on_host_ = memory.tensor.device.kind == DeviceKind::cpu;
+  if (is_first) device_ = memory.tensor.device;
   if (access == Access::write && !(memory.writable && framework.is_mutable && admitted.is(array))) {
     refuse(PyExc_ValueError, "{} cannot be written in place, expected a writable array", name);
   }
@@ -303,7 +305,7 @@ Cache Arrays::view_cache(std::string_view name, nb::handle array, Access access)
     cache.global_scale = view({std::string(name) + ".global_scale", "f32"}, global);
   }
   check_wrapping(name, cache);
-  if (!on_host_ && has_fitted_scales(cache) &&
+  if (!on_host() && has_fitted_scales(cache) &&
       nb::cast<bool>(framework_->adapter.attr("is_capturing")(first_))) {
     note_capture(cache);
   }
@@ -337,23 +339,33 @@ Result Arrays::allocate(DType dtype, std::span<const std::int64_t> shape) {
           is_bytes(dtype) ? formatted("the result", memory, dtype) : typed({"the result"}, memory)};
 }
 
-Result Arrays::allocate_like_first() {
-  nb::object array = framework_->empty_like(first_);
-  const Tensor tensor = typed({"the result"}, open_admitted("the result", *framework_, array));
-  return {std::move(array), tensor};
+Result Arrays::allocate_like(nb::handle array) {
+  nb::object result = framework_->empty_like(array);
+  const Tensor tensor = typed({"the result"}, open_admitted("the result", *framework_, result));
+  return {std::move(result), tensor};
+}
+
+Tensor Arrays::scratch(DType dtype, std::span<const std::int64_t> shape) {
+  Tensor tensor = Tensor::contiguous(nullptr, dtype, shape, device_);
+  if (framework_->exchange != nullptr) {
+    const std::int64_t bytes = row_bytes(dtype, tensor.elements());
+    tensor.data = loans_.emplace_back(borrow_bytes(*framework_->exchange, bytes, device_)).get();
+    if (tensor.data != nullptr) return tensor;
+  }
+  // This way is slower, and raises the framework's own error if there is no memory left.
+  const nb::gil_scoped_acquire locked;
+  const Result result = allocate(dtype, shape);
+  kept_.push_back(result.array);
+  return result.tensor;
 }
 
 Context Arrays::context() {
   Context context{.stream = stream_};
-  if (on_host_) context.check_interrupt = check_interrupt;
-  if (on_host_ || !framework_->lends_workspace) return context;
+  if (on_host()) context.check_interrupt = check_interrupt;
+  if (on_host() || !framework_->lends_workspace) return context;
   // A framework's allocator orders reuse on the stream, and knows when a graph is being captured.
   context.allocate = [this](std::size_t bytes) {
-    const nb::gil_scoped_acquire locked;
-    const auto words = static_cast<std::int64_t>((bytes + 3) / 4);
-    const Result workspace = allocate(i32, {&words, 1});
-    kept_.push_back(workspace.array);
-    return workspace.tensor.data;
+    return scratch(i32, std::array{static_cast<std::int64_t>((bytes + 3) / 4)}).data;
   };
   return context;
 }
@@ -363,7 +375,7 @@ void Arrays::mark_written() const {
 }
 
 nb::object Arrays::finish(const Result& result) {
-  if (on_host_ || framework_->is_mutable) return result.array;
+  if (on_host() || framework_->is_mutable) return result.array;
   return framework_->adapter.attr("adopt")(result.array);
 }
 

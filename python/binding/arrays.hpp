@@ -33,6 +33,13 @@ struct Result {
   Tensor tensor;
 };
 
+/// [b, s, h, d] as [b, h, s, d], or back.
+inline Tensor swap_heads(Tensor x) {
+  std::swap(x.shape[1], x.shape[2]);
+  std::swap(x.strides[1], x.strides[2]);
+  return x;
+}
+
 /// Whether it is a `foveal.Quantized`.
 bool is_quantized(nb::handle array);
 nb::handle quantized_type();
@@ -42,6 +49,11 @@ nb::handle quantized_type();
 class Arrays {
  public:
   enum class Access { read, write };
+  /// Of `screened` ones the caller has seen that they are not negated views, and it tends to their
+  /// gradients.
+  enum class Tensors { any, screened };
+
+  explicit Arrays(Tensors tensors = Tensors::any) : tensors_(tensors) {}
 
   Tensor view(const Parameter& parameter, nb::handle array, Access access = Access::read);
   /// None is nothing.
@@ -55,8 +67,10 @@ class Arrays {
   void return_numpy();
   /// An uninitialized result. Block formats are arrays of bytes.
   Result allocate(DType dtype, std::span<const std::int64_t> shape);
-  /// One with the first array's dtype, shape and order of axes. Only PyTorch has it.
-  Result allocate_like_first();
+  /// One with an array's dtype, shape and order of axes. Only PyTorch has it.
+  Result allocate_like(nb::handle array);
+  /// Memory for the work that this call queues. It needs no GIL.
+  Tensor scratch(DType dtype, std::span<const std::int64_t> shape);
   /// Runs `work(context)` without the GIL.
   template <class Work>
   void run(const Work& work) {
@@ -81,18 +95,20 @@ class Arrays {
   Memory open_exported(std::string_view name, const Framework& framework, nb::handle array);
   Memory open_admitted(std::string_view name, const Framework& framework, nb::handle array);
   nb::object empty(DType dtype, std::span<const std::int64_t> shape);
+  [[nodiscard]] bool on_host() const { return device_.kind == DeviceKind::cpu; }
   Context context();
   void mark_written() const;
 
   InCall call_;
+  Tensors tensors_;
   nb::handle first_;
   /// Set once the first array is known to be a plain one.
   std::optional<Tensor> first_layout_;
   const Framework* framework_ = nullptr;
-  bool on_host_ = true;
+  Device device_;
   void* stream_ = nullptr;
   std::vector<nb::object> kept_;
-  /// Of the Metal buffers that `kept_` keeps alive.
+  /// Of the Metal buffers that `kept_` keeps alive, and of scratch memory.
   std::vector<std::shared_ptr<std::byte>> loans_;
   /// Those of `kept_` that the call writes, if their framework wants to know.
   std::vector<nb::handle> written_;

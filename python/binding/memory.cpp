@@ -140,4 +140,21 @@ Memory from_description(std::string_view name, nb::handle description) {
   return {tensor, nb::str(nb::object(description[3])).c_str()};
 }
 
+std::shared_ptr<std::byte> borrow_bytes(const DLPackExchangeAPI& api, std::int64_t bytes,
+                                        Device device) {
+  using enum DeviceKind;
+  if (device.kind != cpu && device.kind != cuda && device.kind != hip) return {};
+  const DLDeviceType type = device.kind == cpu ? kDLCPU : device.kind == cuda ? kDLCUDA : kDLROCM;
+  DLTensor wanted{};
+  wanted.device = {type, device.index};
+  wanted.dtype = {kDLUInt, 8, 1};
+  wanted.ndim = 1;
+  wanted.shape = &bytes;
+  DLManagedTensorVersioned* made = nullptr;
+  const auto ignore_error = [](void*, const char*, const char*) {};
+  if (api.managed_tensor_allocator(&wanted, &made, nullptr, ignore_error) != 0) return {};
+  return {static_cast<std::byte*>(made->dl_tensor.data) + made->dl_tensor.byte_offset,
+          [made](std::byte*) { made->deleter(made); }};
+}
+
 }  // namespace foveal::python

@@ -30,4 +30,8 @@ Memory from_exchange(std::string_view name, nanobind::handle array, const DLPack
 /// From (address, back end, device index, dtype, shape, strides in elements).
 Memory from_description(std::string_view name, nanobind::handle description);
 
+/// Memory from a framework's allocator, without a Python object. Null if it gives none.
+std::shared_ptr<std::byte> borrow_bytes(const DLPackExchangeAPI& api, std::int64_t bytes,
+                                        Device device);
+
 }  // namespace foveal::python

@@ -166,7 +166,9 @@ void read_option(std::string_view name, nb::handle value, Request& request) {
 
 }  // namespace
 
-Request::Request(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options) {
+Request::Request(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options,
+                 Arrays::Tensors tensors)
+    : arrays(tensors) {
   const Cache queries = arrays.view_cache("q", q);
   const Cache keys = arrays.view_cache("k", k);
   const Cache values = arrays.view_cache("v", v);

@@ -19,9 +19,12 @@ struct Request {
   nb::handle step;
   /// Not a public option: foveal.torch lends the threads of PyTorch through it.
   ThreadPool* threads = nullptr;
+  /// Nor is this, the order in memory of a result that is PyTorch's and has four axes.
+  bool is_heads_first = false;
 
   /// An option that is None keeps its default.
-  Request(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options);
+  Request(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options,
+          Arrays::Tensors tensors = Arrays::Tensors::any);
 };
 
 /// The table of options as (name, kind, dtypes), without the scales that a `Quantized` brings.

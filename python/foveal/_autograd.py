@@ -14,10 +14,7 @@ import foveal
 from foveal import _schema, _second_derivative
 from foveal._torch_library import register, with_threads
 
-_DIFFERENTIABLE = foveal.Gradients._fields
 _BIAS, _SINKS = _schema.NAMES.index("bias"), _schema.NAMES.index("sinks")
-#: They say how the forward pass runs, and not what it computes.
-_FORWARD_ONLY = ("heads_first", "return_lse", "backend", "route", "step")
 
 
 def _no_gradient(incoming: Tensor, shape: Sequence[int], what: str) -> Tensor:
@@ -30,32 +27,37 @@ def refused_gradient(incoming: Tensor, shape: Sequence[int], what: str) -> Tenso
     return refusal
 
 
-def backward_pass(
+def backward(
     out: Tensor,
     lse: Tensor | None,
     d_out: Tensor,
     d_lse: Tensor | None,
     bias_gradient: bool,
     sinks_gradient: bool,
-    given: _schema.Options,
+    call: _schema.Options,
 ) -> foveal.Gradients:
-    """`given` has the call's q, k, v and options. It loses the first three."""
-    q, k, v = given.pop("q"), given.pop("k"), given.pop("v")
-    options = with_threads({n: x for n, x in given.items() if n not in _FORWARD_ONLY}, out)
-    if lse is None:  # A graph that was traced without gradients has not kept it.
-        lse = foveal.attention(q, k, v, return_lse=True, **options)[1]
-    options |= {"bias_gradient": bias_gradient, "sinks_gradient": sinks_gradient}
-    try:
-        return foveal.attention_backward(q, k, v, out, lse, d_out, d_lse, **options)
-    except foveal.UnsupportedError as error:
-        raise NotImplementedError(str(error)) from None
+    """`foveal.attention_backward` as an operator. `call` has the forward operator's arguments."""
+    given = {name: call[name] for name in _schema.BACKWARD_NAMES if name in call}
+    q, k, v, bias, sinks = torch.ops.foveal.attention_backward(
+        out, lse, d_out, d_lse, bias_gradient, sinks_gradient, **given
+    )
+    return foveal.Gradients(
+        q, k, v, bias if bias_gradient else None, sinks if sinks_gradient else None
+    )
 
 
 def _attention_backward(out: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     """A gradient that is not asked for is empty."""
     lse, d_out, d_lse, of_bias, of_sinks = arguments[:5]
-    given = _schema.unflatten(arguments[5:])
-    gradients = backward_pass(out, lse, d_out, d_lse, of_bias, of_sinks, given)
+    options = with_threads(_schema.unflatten(arguments[5:]), out)
+    q, k, v = options.pop("q"), options.pop("k"), options.pop("v")
+    if lse is None:  # A graph that was traced without gradients has not kept it.
+        lse = foveal.attention(q, k, v, return_lse=True, **options)[1]
+    options |= {"bias_gradient": of_bias, "sinks_gradient": of_sinks}
+    try:
+        gradients = foveal.attention_backward(q, k, v, out, lse, d_out, d_lse, **options)
+    except foveal.UnsupportedError as error:
+        raise NotImplementedError(str(error)) from None
     return tuple(out.new_empty(0, dtype=torch.float32) if x is None else x for x in gradients)
 
 
@@ -91,8 +93,7 @@ def differentiate_call(
     if d_out is None:
         d_out = torch.zeros_like(out)
     asked = needs.get("bias", False), needs.get("sinks", False)
-    computed = torch.ops.foveal.attention_backward(out, lse, d_out, d_lse, *asked, *inputs)
-    gradients = dict(zip(_DIFFERENTIABLE, computed, strict=True))
+    gradients = backward(out, lse, d_out, d_lse, *asked, given)._asdict()
 
     def gradient_of(name: str) -> Tensor:
         if name not in gradients:
@@ -151,7 +152,8 @@ register(
 register(
     "foveal::attention_backward",
     "(Tensor result, Tensor? lse, Tensor d_out, Tensor? d_lse, bool bias_gradient, "
-    f"bool sinks_gradient, {_schema.ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"bool sinks_gradient, {_schema.BACKWARD_ARGUMENTS}) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _attention_backward,
     _gradient_shapes,
 )

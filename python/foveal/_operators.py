@@ -1,7 +1,6 @@
 """Foveal's entries in PyTorch's dispatcher. They are registered from Python and reach the library
 through DLPack, so one build serves every version of PyTorch."""
 
-import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Sequence, cast  # noqa: UP035  (older schemas are inferred from this one only)
@@ -11,7 +10,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 import foveal
-from foveal import Quantized, _autograd, _core, _eager_training, _schema
+from foveal import Quantized, _autograd, _core, _schema
+from foveal._eager import EAGER
+from foveal._options import PARTS
 from foveal._schema import Options as Options
 from foveal._step import STEPS
 from foveal._torch_library import is_intercepted, register, with_threads
@@ -29,14 +30,17 @@ def split_mask(attn_mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
 def attend(q: Any, k: Any, v: Any, options: Options, heads_first: bool = False) -> Any:
     """`foveal.attention`, through the dispatcher if that has anything to do. Its round trip costs
     as much as four small calls. `heads_first` is the order of the result in memory."""
-    if forward_ad._current_level >= 0:
-        refuse_tangents(q, k, v, *options.values())
     if options.get("dropout") and options.get("dropout_seed") is None:
         options = {**options, "dropout_seed": _draw_seed(_stored(q).device)}
+    if not torch.compiler.is_compiling():
+        if (result := EAGER.attention(q, k, v, options, heads_first)) is not None:
+            return result
+        if _is_eager_autocast(q, k, v, options):
+            return _attend_under_autocast({**options, "q": q, "k": k, "v": v}, heads_first)
+    if forward_ad._current_level >= 0:
+        refuse_tangents(q, k, v, *options.values())
     if not _needs_dispatcher(q, k, v, options):
         return _compute(q, k, v, options, heads_first)
-    if _only_trains(q, k, v) and _eager_training.serves(options):
-        return _attend_eagerly({**options, "q": q, "k": k, "v": v}, heads_first)
     out = options.get("out")
     given = _schema.flatten({**options, "q": q, "k": k, "v": v, "out": None})
     if out is not None:
@@ -57,15 +61,22 @@ def attend(q: Any, k: Any, v: Any, options: Options, heads_first: bool = False) 
     return (out, lse) if options.get("return_lse") else out
 
 
-def _attend_eagerly(given: Options, heads_first: bool) -> Any:
+def _is_eager_autocast(q: Any, k: Any, v: Any, options: Options) -> bool:
+    return (
+        torch._C._is_any_autocast_enabled()
+        and type(q) is type(k) is type(v) is Tensor
+        and (q.is_cpu or q.is_cuda)
+        and all(options.get(name) is None for name in ("out", "out_format", *PARTS))
+        and not is_intercepted()
+    )
+
+
+def _attend_under_autocast(given: Options, heads_first: bool) -> Any:
     q = given["q"]
-    is_cast = torch.is_autocast_enabled(q.device.type)
-    dtype = _cast_for_autocast(given) if is_cast else q.dtype
-    operands = [given.pop(name) for name in "qkv"]
-    compute = functools.partial(_compute, heads_first=heads_first)
-    out, lse = _eager_training.attend(compute, operands, given)
-    out = out.to(dtype) if is_cast else out
-    return (out, lse) if given.get("return_lse") else out
+    dtype = _cast_for_autocast(given) if torch.is_autocast_enabled(q.device.type) else q.dtype
+    with torch._C._DisableAutocast():
+        result = attend(given.pop("q"), given.pop("k"), given.pop("v"), given, heads_first)
+    return (result[0].to(dtype), result[1]) if given.get("return_lse") else result.to(dtype)
 
 
 def _draw_seed(device: torch.device) -> Tensor:
@@ -89,12 +100,6 @@ def _needs_dispatcher(q: Any, k: Any, v: Any, options: Options) -> bool:
         or torch.is_autocast_enabled("cpu" if first.is_cpu else "cuda")
         or (torch.is_grad_enabled() and _require_grad(q, k, v, *options.values()))
     )
-
-
-def _only_trains(q: Any, k: Any, v: Any) -> bool:
-    """Whether gradients, perhaps under autocast, are all that the dispatcher is needed for."""
-    is_plain = type(q) is type(k) is type(v) is Tensor and not q.is_meta
-    return is_plain and not is_intercepted() and torch.is_grad_enabled()
 
 
 def _tensors_in(inputs: Sequence[Any]) -> list[Tensor]:

@@ -37,19 +37,32 @@ def _declare(name: str, kind: str) -> str:
     return _TYPES[kind].format(name)
 
 
-#: `heads_first` is the order of the result in memory. An operator may have 64 arguments in all.
-ARGUMENTS = ", ".join(
-    [
-        "Tensor q, Tensor k, Tensor v, bool heads_first=False",
-        *(_declare(name, kind) for name, kind in _KINDS.items()),
-        *(
-            f"str? {x}_format=None, Tensor? {x}_scales=None"
-            + (f", Tensor? {x}_global_scale=None" if x != "q" else "")
-            for x in _QUANTIZABLE
-        ),
-    ]
-)
-NAMES = tuple(argument.split()[1].partition("=")[0] for argument in ARGUMENTS.split(", "))
+def _scales_of(name: str) -> str:
+    return f"Tensor? {name}_scales=None" + (f", Tensor? {name}_global_scale=None" * (name != "q"))
+
+
+def _names(arguments: list[str]) -> tuple[str, ...]:
+    return tuple(x.split()[1].partition("=")[0] for x in ", ".join(arguments).split(", "))
+
+
+#: They say how a forward pass runs or stores its result, and not what it computes.
+_FORWARD_ONLY = ("return_lse", "backend", "route", "step", "out_swizzle", "out_global_scale")
+_OF_BOTH = [
+    "Tensor q, Tensor k, Tensor v",
+    *(_declare(name, kind) for name, kind in _KINDS.items() if name not in _FORWARD_ONLY),
+    # As "k=fp8,v=q8_0". They share an argument, since an operator may have only 64.
+    "str? formats=None",
+    *map(_scales_of, _QUANTIZABLE),
+]
+#: `heads_first` is the order of the result in memory.
+_OF_FORWARD = [
+    *_OF_BOTH,
+    *(_declare(name, _KINDS[name]) for name in _FORWARD_ONLY),
+    "bool heads_first=False",
+]
+#: Those of a backward pass are the first of a forward pass's.
+ARGUMENTS, BACKWARD_ARGUMENTS = ", ".join(_OF_FORWARD), ", ".join(_OF_BOTH)
+NAMES, BACKWARD_NAMES = _names(_OF_FORWARD), _names(_OF_BOTH)
 
 
 def flatten(options: Options) -> Options:
@@ -105,7 +118,8 @@ def as_tensor(value: Any, like: Any) -> Any:
 
 def _put(flat: Options, name: str, value: Any) -> None:
     if isinstance(value, Quantized):
-        flat[f"{name}_format"] = value.format
+        earlier = flat["formats"] + "," if "formats" in flat else ""
+        flat["formats"] = f"{earlier}{name}={value.format}"
         flat[f"{name}_scales"] = value.scales
         if value.global_scale is not None:
             flat[f"{name}_global_scale"] = value.global_scale
@@ -116,10 +130,10 @@ def _put(flat: Options, name: str, value: Any) -> None:
 def unflatten(arguments: tuple[Any, ...]) -> Options:
     """`foveal.attention`'s arguments, and `heads_first`, from an operator's."""
     given = {name: x for name, x in zip(NAMES, arguments, strict=False) if x is not None}
-    for name in _QUANTIZABLE:
-        if format := given.pop(f"{name}_format", None):
-            scales = given.pop(f"{name}_scales", None), given.pop(f"{name}_global_scale", None)
-            given[name] = Quantized(given[name], format, *scales)
+    for entry in filter(None, given.pop("formats", "").split(",")):
+        name, format = entry.split("=")
+        scales = given.pop(f"{name}_scales", None), given.pop(f"{name}_global_scale", None)
+        given[name] = Quantized(given[name], format, *scales)
     for name in _INTEGERS_OR_ARRAYS:
         if f"{name}s" in given:
             given[name] = given.pop(f"{name}s")

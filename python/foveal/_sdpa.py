@@ -1,5 +1,5 @@
 """PyTorch's `scaled_dot_product_attention` in Foveal's terms: its broadcasting, its masks and the
-strides of its result. binding/torch.cpp is a short cut for the usual eager call."""
+strides of its result. binding/torch_sdpa.cpp is a short cut for the usual eager call."""
 
 import math
 from typing import Any, Literal, NamedTuple

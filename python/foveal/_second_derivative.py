@@ -12,12 +12,12 @@ from foveal import _schema
 
 #: The arguments of `attention_backward` that come before the call's.
 _LEADING = ("result", "lse", "d_out", "d_lse", "bias_gradient", "sinks_gradient")
-_NAMES = (*_LEADING, *_schema.NAMES)
+_NAMES = (*_LEADING, *_schema.BACKWARD_NAMES)
 #: What `scaled_dot_product_attention` uses, and what only says how the first pass runs.
 _SERVED = {
     *("q", "k", "v", "scale", "causal", "q_start", "mask", "bias"),
     *("dropout", "dropout_seed", "dropout_seeds"),
-    *("heads_first", "return_lse", "batch_invariant", "backend", "route", "max_q"),
+    *("batch_invariant", "max_q"),
     *("result", "lse", "d_out", "bias_gradient"),
 }
 _CHANNELS_AT_ONCE = 128

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.backends import cuda
 
 from foveal import _fast_path, _handover, _sdpa
-from foveal._torch_library import EAGER
+from foveal._eager import EAGER
 
 _aten = torch.ops.aten
 _FAST_PATH_KEYS = ("CPU", "CUDA", "NestedTensorCPU", "NestedTensorCUDA")
@@ -63,20 +63,19 @@ def _register() -> contextlib.ExitStack:
         library = torch.library.Library("aten", "IMPL")
         undo.callback(library._destroy)
 
-        def replace(operator: Any, key: str, found_at: str, kernel: Callable[..., Any]) -> None:
-            own = functools.partial(
-                torch.library.get_kernel(operator, found_at).call_boxed, _NO_KEYS
-            )
-            library.impl(operator, functools.partial(kernel, own), key)
+        def own(operator: Any, key: str) -> Callable[..., Any]:
+            return functools.partial(torch.library.get_kernel(operator, key).call_boxed, _NO_KEYS)
 
-        replace(
-            _aten.scaled_dot_product_attention.default, "CompositeImplicitAutograd", "CPU", _kernel
-        )
+        sdpa = _aten.scaled_dot_product_attention.default
+        otherwise = functools.partial(_unusual_call, own(sdpa, "CPU"))
+        kernel = functools.partial(EAGER.switched, otherwise, _pytorchs_order)
+        library.impl(sdpa, kernel, "CompositeImplicitAutograd")
+        fast_path = _aten._native_multi_head_attention.default
         for key in _FAST_PATH_KEYS:
-            if torch._C._dispatch_has_kernel_for_dispatch_key(
-                "aten::_native_multi_head_attention", key
-            ):
-                replace(_aten._native_multi_head_attention.default, key, key, _fast_path.kernel)
+            if torch._C._dispatch_has_kernel_for_dispatch_key(fast_path.name(), key):
+                library.impl(
+                    fast_path, functools.partial(_fast_path.kernel, own(fast_path, key)), key
+                )
 
         # The compiler's caches know a graph from before these kernels have rewritten it. A plain
         # assignment to the tag would hold for this thread only.
@@ -86,30 +85,20 @@ def _register() -> contextlib.ExitStack:
         return undo.pop_all()
 
 
-def _kernel(
+def _unusual_call(
     pytorchs: Callable[..., Tensor],
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
 ) -> Tensor:
     given = query, key, value, attn_mask, dropout_p, is_causal
-    if query.is_cpu and dropout_p == 0 and cuda.flash_sdp_enabled():
-        out = EAGER.sdpa(query, key, value, attn_mask, is_causal, scale, enable_gqa, None)
-        if out is not None:
-            return out
     if not (reason := _handover.reason(query, key, value, attn_mask)):
         order = _pytorchs_order(*given, enable_gqa)
-        if query.is_cuda and dropout_p == 0 and query.ndim == 4:
-            out = _empty_result(query, value, order)
-            out = EAGER.sdpa(query, key, value, attn_mask, is_causal, scale, enable_gqa, out)
-            if out is not None:
-                return out
         try:
             call = _sdpa.translate(*given, scale, enable_gqa)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -143,16 +132,6 @@ def _pytorchs_order(
             return "query"
         return "tokens" if query.ndim == 4 and query.stride(1) < query.stride(2) else "heads"
     return "tokens" if query.ndim == 4 and cuda.can_use_efficient_attention(call) else "heads"
-
-
-def _empty_result(query: Tensor, value: Tensor, order: _sdpa.Order) -> Tensor | None:
-    """None is the choice of `EAGER.sdpa`."""
-    if order == "query":
-        return None
-    b, h, sq, _ = query.shape
-    if order == "heads":
-        return query.new_empty((b, h, sq, value.shape[-1]))
-    return query.new_empty((b, sq, h, value.shape[-1])).transpose(1, 2)
 
 
 def _sizes(query: Tensor, key: Tensor, value: Tensor) -> Callable[[], list[int]]:

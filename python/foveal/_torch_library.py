@@ -11,9 +11,8 @@ from foveal import _core
 from foveal._schema import Options
 
 _GOMP_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
-_PARALLEL = ctypes.cast(_GOMP_PARALLEL, ctypes.c_void_p).value or 0
-#: The usual eager calls in C++. Each returns None for a call that it leaves to Python.
-EAGER = _core.EagerTorch(torch, _PARALLEL)
+#: Its address, or 0 for a PyTorch without OpenMP.
+PARALLEL = ctypes.cast(_GOMP_PARALLEL, ctypes.c_void_p).value or 0
 
 
 def register(name: str, schema: str, compute: Any, shapes: Any) -> None:
@@ -42,4 +41,4 @@ def with_threads(options: Options, like: Tensor) -> Options:
 @functools.cache
 def _pytorch_threads(count: int) -> _core.OpenMpPool | None:
     """None, which is Foveal's own pool, for a PyTorch without OpenMP."""
-    return _core.OpenMpPool(_PARALLEL, count) if _PARALLEL else None
+    return _core.OpenMpPool(PARALLEL, count) if PARALLEL else None

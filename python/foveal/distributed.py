@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import foveal
-from foveal import _schema
+from foveal import _autograd, _schema
 from foveal._schema import Options
 from foveal.torch import attention
 
@@ -199,8 +199,7 @@ def _gradients(rows: Sequence[Tensor], k: Tensor, v: Tensor, options: Options) -
     """Some keys' share, from the rows' results over all keys."""
     q, out, lse, d_out, d_lse = rows
     given = _schema.flatten({**options, "q": q, "k": k, "v": v})
-    backward = torch.ops.foveal.attention_backward
-    return foveal.Gradients(*backward(out, lse, d_out, d_lse, False, "sinks" in given, **given))
+    return _autograd.backward(out, lse, d_out, d_lse, False, "sinks" in given, given)
 
 
 def _chunks(length: int, rank: int, size: int) -> tuple[range, range]:

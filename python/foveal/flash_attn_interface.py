@@ -11,9 +11,9 @@ from torch import Tensor
 
 import foveal
 from foveal._cache_operators import append
+from foveal._eager import EAGER
 from foveal._flash3 import FP8, Call, places
 from foveal._flash_conventions import check_cache_arguments, read_cache
-from foveal._torch_library import EAGER
 from foveal.torch import merge
 
 __version__ = "3.0.0"

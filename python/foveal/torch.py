@@ -9,10 +9,10 @@ from torch import Tensor
 
 import foveal
 from foveal import _cache_operators, _export, _sdpa
+from foveal._eager import EAGER
 from foveal._flex import flex_attention
 from foveal._operators import attend, refuse_tangents
 from foveal._switch import disable, enable, is_enabled
-from foveal._torch_library import EAGER
 
 __all__ = [
     "append",
@@ -96,7 +96,7 @@ def scaled_dot_product_attention(
         enable_gqa: Key and value may have any number of heads that divides h.
     """
     if dropout_p == 0 and not torch.compiler.is_compiling():
-        out = EAGER.sdpa(query, key, value, attn_mask, is_causal, scale, enable_gqa, None)
+        out = EAGER.sdpa(query, key, value, attn_mask, is_causal, scale, enable_gqa)
         if out is not None:
             return out
     given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from foveal._cache_operators import append
+from foveal._eager import EAGER
 from foveal._flash_conventions import (
     UNBOUNDED,
     attend_with_slopes,
@@ -18,7 +19,6 @@ from foveal._flash_conventions import (
     read_scores,
 )
 from foveal._operators import refuse_tangents
-from foveal._torch_library import EAGER
 
 #: That of flash_attn whose interface this has. Programs choose their arguments by it.
 __version__ = "2.8.3"
