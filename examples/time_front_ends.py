@@ -1,6 +1,6 @@
 """Times each front end on a small and a large input, beside what it replaces.
 
-python examples/time_front_ends.py [torch] [jax] [onnx] [--device cuda] [--seconds S]
+python examples/time_front_ends.py [GROUP...] [--device cuda] [--seconds S]
 
 The two take turns, and each one's best round counts. A small call's time is the host's.
 """
@@ -30,6 +30,7 @@ def torch_rows(device: str) -> Iterator[Row]:
     import torch
 
     import foveal.flash_attn
+    import foveal.flash_attn_interface
     import foveal.torch
 
     theirs = torch.nn.functional.scaled_dot_product_attention
@@ -55,11 +56,15 @@ def torch_rows(device: str) -> Iterator[Row]:
     for name, (arrays, options) in list(calls.items())[::2]:
         yield row(f"Switch, SDPA, {name}", partial(theirs, *arrays, **options))
 
-    def train(x: Any) -> Any:
-        return torch.autograd.grad(theirs(x, x, x, is_causal=True), x, x)
+    def train(function: Any, *inputs: Any) -> Any:
+        out = function(*inputs, is_causal=True, enable_gqa=True)
+        return torch.autograd.grad(out, inputs, inputs[0])
 
-    for x in normal(2, 2, 19, 64), normal(2, 5, long, 64):
-        yield row(f"Switch, training, {x.shape[2]} tokens", partial(train, x.requires_grad_()))
+    for tokens, heads in (19, 4), (700, 8) if device == "cpu" else (2048, 32):
+        inputs = [normal(1, tokens, n, 64).transpose(1, 2) for n in (heads, *[heads // 4] * 2)]
+        steps = [partial(train, f, *(x.requires_grad_() for x in inputs)) for f in (theirs, ours)]
+        yield row(f"SDPA, training, {tokens} tokens", *steps)
+        yield row(f"Switch, training, {tokens} tokens", steps[0])
 
     layer = torch.nn.TransformerEncoderLayer(192, 4, 384, batch_first=True)
     encoder = torch.no_grad()(
@@ -70,29 +75,46 @@ def torch_rows(device: str) -> Iterator[Row]:
         run = partial(encoder, normal(2, tokens, 192), src_key_padding_mask=padding.to(device))
         yield row(f"Switch, TransformerEncoder, {tokens} tokens", run)
 
-    for x in k, large:
-        y = x.transpose(1, 2)
-        call = partial(foveal.flash_attn.flash_attn_func, y, y, y, causal=True)
-        yield row(
-            f"flash_attn_func, {x.shape[2]} tokens", partial(theirs, x, x, x, is_causal=True), call
-        )
+    for version, module in (2, foveal.flash_attn), (3, foveal.flash_attn_interface):
+        for x in k, large:
+            call = partial(module.flash_attn_func, *[x.transpose(1, 2)] * 3, causal=True)
+            name = f"FlashAttention-{version}, {x.shape[2]} tokens"
+            yield row(name, partial(theirs, x, x, x, is_causal=True), call)
 
     # PyTorch's side writes the new token without rotating it.
-    query, new, caches = normal(1, 1, 4, 64), normal(1, 1, 2, 64), normal(2, 1, 32, 2, 64).unbind()
-    rotary, length = (
-        normal(2, 32, 32).unbind(),
-        torch.tensor([15], dtype=torch.int32, device=device),
-    )
-
-    def by_pytorch() -> Any:
-        for cache in caches:
-            cache[:, 15:16] = new
-        used = (x[:, :16].transpose(1, 2) for x in caches)
+    def by_pytorch(query: Any, k_cache: Any, v_cache: Any, new: Any, keys: int) -> Any:
+        k_cache[:, keys - 1 : keys] = v_cache[:, keys - 1 : keys] = new
+        used = (x[:, :keys].transpose(1, 2) for x in (k_cache, v_cache))
         return theirs(query.transpose(1, 2), *used, enable_gqa=True)
 
-    given = [query, *caches, new, new, *rotary, length]
-    step = partial(foveal.flash_attn.flash_attn_with_kvcache, *given)
-    yield row("flash_attn_with_kvcache, 16 keys", by_pytorch, step)
+    for batch, keys in (1, 16), (3, 5 * long):
+        query, new = normal(batch, 1, 8, 64), normal(batch, 1, 2, 64)
+        caches, rotary = normal(2, batch, 2 * keys, 2, 64), normal(2, 2 * keys, 32)
+        lengths = torch.full((batch,), keys - 1, dtype=torch.int32, device=device)
+        given = [query, *caches, new, new, *rotary, lengths]
+        step = partial(foveal.flash_attn.flash_attn_with_kvcache, *given)
+        replaced = partial(by_pytorch, query, caches[0], caches[1], new, keys)
+        yield row(f"flash_attn_with_kvcache, {keys} keys", replaced, step)
+
+
+def transformers_rows(device: str) -> Iterator[Row]:
+    import torch
+    from transformers import AutoModel, LlamaConfig
+
+    import foveal.transformers  # noqa: F401
+
+    sizes = {"hidden_size": 384, "intermediate_size": 384, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    models = [
+        AutoModel.from_config(LlamaConfig(vocab_size=9, **sizes, **heads), attn_implementation=name)
+        for name in ("sdpa", "foveal")
+    ]
+    for tokens in 5, 700 if device == "cpu" else 5600:
+        mask = (torch.arange(tokens) >= torch.tensor([[0], [tokens // 2]])).to(device, torch.long)
+        runs = [partial(torch.no_grad()(m.to(device, dtype).forward), mask, mask) for m in models]
+        name = f"Transformers, padded Llama, {tokens} tokens"
+        yield name, Side(runs[0]), Side(runs[1]), lambda x: x[0].flatten()[0].item()
 
 
 def jax_rows(device: str) -> Iterator[Row]:
@@ -119,13 +141,19 @@ def onnx_rows(device: str) -> Iterator[Row]:
 
     import foveal.onnx
 
-    model = onnx.parser.parse_model("""
-        <ir_version: 10, opset_import: ["" : 23, "com.microsoft" : 1]>
-        layer (float[b, s, 400] x) => (float[b, s, 400] y) {
-            y = com.microsoft.MultiHeadAttention <num_heads = 5> (x, x, x)
-        }""").SerializeToString()
+    standard = "Attention <q_num_heads = 5, kv_num_heads = 5, is_causal = 1"
+    nodes = {
+        "MultiHeadAttention": "y = com.microsoft.MultiHeadAttention <num_heads = 5>",
+        "Attention": f"y = {standard}>",
+        "Attention with scores": f"y, k, v, scores = {standard}, qk_matmul_output_mode = 2>",
+    }
 
-    def side(x: Any, with_foveal: bool) -> Side:
+    def model_of(node: str) -> Any:
+        text = f"""<ir_version: 10, opset_import: ["" : 23, "com.microsoft" : 1]>
+            layer (float[b, s, 400] x) => (float[b, s, 400] y) {{ {node} (x, x, x) }}"""
+        return onnx.parser.parse_model(text).SerializeToString()
+
+    def side(model: bytes, x: Any, with_foveal: bool) -> Side:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = foveal.num_threads()
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -134,9 +162,11 @@ def onnx_rows(device: str) -> Iterator[Row]:
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         return Side(partial(session.run, None, {"x": x}))
 
-    for tokens in 3, 700:
-        x = np.random.default_rng(0).standard_normal((2, tokens, 400), np.float32)
-        yield f"ONNX Runtime, {tokens} tokens", side(x, False), side(x, True), id
+    for name, node in nodes.items():
+        for tokens in 3, 700:
+            x = np.random.default_rng(0).standard_normal((2, tokens, 400), np.float32)
+            theirs, ours = (side(model_of(node), x, with_foveal) for with_foveal in (False, True))
+            yield f"ONNX Runtime, {name}, {tokens} tokens", theirs, ours, id
 
 
 def best_seconds(sides: list[Side], wait: Callable[[Any], Any], options: Any) -> list[float]:
@@ -161,9 +191,14 @@ def best_seconds(sides: list[Side], wait: Callable[[Any], Any], options: Any) ->
 
 
 def main() -> None:
-    groups = {"torch": torch_rows, "jax": jax_rows, "onnx": onnx_rows}
+    groups = {
+        "torch": torch_rows,
+        "transformers": transformers_rows,
+        "jax": jax_rows,
+        "onnx": onnx_rows,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", metavar="GROUP", help="the default is all")
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(groups))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each row")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")

@@ -41,7 +41,9 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
             return x.transpose(1, 2) if ctx.is_sdpa else x
 
         flat = _schema.flatten(options | {"q": turned(q), "k": turned(k), "v": turned(v)})
-        gradients = _autograd.backward(turned(out), lse, turned(d_out), d_lse, *ctx.asked, flat)
+        of_bias, of_sinks = ctx.asked
+        results = turned(out), lse, turned(d_out), d_lse
+        gradients = _autograd.backward(*results, of_bias, of_sinks, flat)
         return None, *map(turned, gradients[:3]), *gradients[3:]
 
 
