@@ -17,6 +17,7 @@ namespace foveal::cpu {
 
 struct Cells;
 struct Job;
+struct Matrix;
 struct Scratch;
 struct Task;
 
@@ -36,6 +37,10 @@ struct Kernels {
   float (*map_row)(const std::byte* row, DType, KeyRange, Cells* chunks);
   /// A bound on the squared length of each head of some tokens. It is +inf if one is not finite.
   float (*largest_square)(const Rows&, std::span<const Slot>, int heads, int channels);
+  /// For scores that are kept in memory. Each rounds a row up to whole vectors.
+  void (*multiply)(Matrix a, Matrix b, Matrix c, int rows, int columns, int depth);
+  void (*cap)(float* scores, int count, float softcap);
+  void (*normalize)(float* scores, int count, float sink);
 };
 
 /// Prefill on x86's bf16 units.

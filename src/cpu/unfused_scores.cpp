@@ -1,56 +1,100 @@
 #include "cpu/unfused_scores.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <numeric>
+#include <cstring>
 
 #include "core/argument.hpp"
 #include "core/masked.hpp"
 #include "core/read_biased.hpp"
 #include "core/validate.hpp"
+#include "cpu/isa.hpp"
 #include "cpu/thread_pool.hpp"
+#include "cpu/workspace.hpp"
 
 namespace foveal::cpu {
 namespace {
 
-constexpr double kSecondsPerProduct = 0.5e-9;
-
-void normalize(std::span<float> scores, float sink) {
-  const float top = std::accumulate(scores.begin(), scores.end(), sink,
-                                    [](float a, float b) { return std::max(a, b); });
-  if (top == -kInfinity) return std::fill(scores.begin(), scores.end(), 0.0F);
-  double total = std::exp(sink - top);
-  for (float& x : scores) total += x = std::exp(x - top);
-  for (float& x : scores) x = static_cast<float>(x / total);
-}
+constexpr double kSecondsPerProduct = 0.03e-9;
+constexpr double kSecondsPerScore = 0.5e-9;
+/// The queries that are scored at once.
+constexpr int kPanelRows = 24;
 
 /// One thread's memory.
 struct Room {
+  Room(const Problem& p, int64_t columns)
+      : stride(round_up(columns, int64_t{2} * kMaxLanes) + kMaxLanes),
+        keys(stride * p.d),
+        queries(static_cast<size_t>(kPanelRows) * p.d),
+        scores(kPanelRows * stride) {}
+
+  /// Of the scores and of the keys, which are transposed.
+  int64_t stride;
   std::vector<float> keys;
-  std::vector<float> query;
+  std::vector<float> queries;
   std::vector<float> scores;
 };
 
-void write_head(const Problem& p, const Sequence& s, int head, ScoreOutput what, const View<4>& out,
-                Room& room) {
-  const auto key_row = [&](size_t key) { return std::span(room.keys).subspan(key * p.d, p.d); };
-  for (int key = 0; key < s.keys; ++key) {
-    read_biased<float>(p.k, p.qkv_bias.k, key_slot(p, s, key), head / p.group(), key_row(key));
+/// Turns a query's dot products into its scores, and all else in the row into `hidden`.
+void finish_row(const Problem& p, const Sequence& s, int head, int query, float hidden,
+                std::span<float> row) {
+  const auto [lo, hi] = visible_keys(p, s, query);
+  float* x = row.data();
+  const float scale = p.scale;
+  for (int key = lo; key < hi; ++key) x[key] *= scale;
+  if (p.softcap != 0 && lo < hi) current_isa().kernels->cap(x + lo, hi - lo, p.softcap);
+  if (p.bias && p.bias.dtype == DType::f32 && p.bias.strides[3] == sizeof(float)) {
+    const std::byte* bias = p.bias.at(s.index, head, query, 0);
+    for (int64_t key = lo; key < hi; ++key)
+      x[key] = biased(x[key], load<float>(bias + key * sizeof(float)));
+  } else if (p.bias) {
+    for (int key = lo; key < hi; ++key)
+      x[key] = biased(x[key], p.bias.number(s.index, head, query, key));
   }
-  for (int query = 0; query < s.queries; ++query) {
-    read_biased<float>(p.q, p.qkv_bias.q, query_slot(p, s, query), head, room.query);
-    std::ranges::fill(room.scores, what.is_normalized ? -kInfinity : what.hidden);
-    const KeyRange visible = visible_keys(p, s, query);
-    for (int key = visible.lo; key < visible.hi; ++key) {
-      if (p.mask && !p.mask.flag(s.index, head, query, key)) continue;
-      float score = p.scale * std::transform_reduce(room.query.begin(), room.query.end(),
-                                                    key_row(key).begin(), 0.0F);
-      if (p.softcap != 0) score = p.softcap * std::tanh(score / p.softcap);
-      room.scores[key] = p.bias ? biased(score, p.bias.number(s.index, head, query, key)) : score;
+  if (p.mask && p.mask.strides[3] == 1) {
+    const std::byte* flags = p.mask.at(s.index, head, query, 0);
+    for (int64_t key = lo; key < hi; ++key) x[key] = flags[key] != std::byte{} ? x[key] : hidden;
+  } else if (p.mask) {
+    for (int key = lo; key < hi; ++key)
+      x[key] = p.mask.flag(s.index, head, query, key) ? x[key] : hidden;
+  }
+  std::ranges::fill(row.first(lo < hi ? lo : 0), hidden);
+  std::ranges::fill(row.subspan(lo < hi ? hi : 0), hidden);
+}
+
+void write_head(const Problem& p, const Sequence& s, int head, ScoreOutput what, const View<4>& out,
+                int columns, Room& room) {
+  const Kernels& kernels = *current_isa().kernels;
+  const Matrix keys{room.keys.data(), room.stride};
+  const Matrix queries{room.queries.data(), p.d};
+  const Matrix scores{room.scores.data(), room.stride};
+  const auto query_row = [&](int n) { return std::span(queries[n], p.d); };
+  for (int key = 0; key < s.keys; ++key) {
+    read_biased<float>(p.k, p.qkv_bias.k, key_slot(p, s, key), head / p.group(), query_row(0));
+    for (int c = 0; c < p.d; ++c) keys[c][key] = queries[0][c];
+  }
+  for (int first = 0; first < s.queries; first += kPanelRows) {
+    const int rows = std::min(kPanelRows, s.queries - first);
+    KeyRange seen{s.keys, 0};
+    for (int n = 0; n < rows; ++n) {
+      read_biased<float>(p.q, p.qkv_bias.q, query_slot(p, s, first + n), head, query_row(n));
+      const KeyRange own = visible_keys(p, s, first + n);
+      if (!own.empty()) seen = {std::min(seen.lo, own.lo), std::max(seen.hi, own.hi)};
     }
-    if (what.is_normalized) normalize(room.scores, p.sinks ? p.sinks.number(head) : -kInfinity);
-    for (int key = 0; key < std::ssize(room.scores); ++key) {
-      store_number(out.at(s.index, head, query, key), out.dtype, room.scores[key]);
+    kernels.multiply(queries, keys.from(0, seen.lo), scores.from(0, seen.lo), rows, seen.size(),
+                     p.d);
+    for (int n = 0; n < rows; ++n) {
+      finish_row(p, s, head, first + n, what.is_normalized ? -kInfinity : what.hidden,
+                 std::span(scores[n], room.stride));
+      if (what.is_normalized) {
+        kernels.normalize(scores[n], columns, p.sinks ? p.sinks.number(head) : -kInfinity);
+      }
+      std::byte* to = out.at(s.index, head, first + n, 0);
+      if (out.dtype == DType::f32 && out.strides[3] == sizeof(float)) {
+        std::memcpy(to, scores[n], columns * sizeof(float));
+        continue;
+      }
+      for (int key = 0; key < columns; ++key)
+        store_number(to + key * out.strides[3], out.dtype, scores[n][key]);
     }
   }
 }
@@ -61,14 +105,15 @@ void write_scores(const Call& call, ScoreOutput what, const Tensor& out, const C
   const Problem p = validate(call);
   const View<4> view = Argument("qk", out, p.device).view<4>();
   ThreadPool& pool = pool_of(context);
-  const double seconds = kSecondsPerProduct * static_cast<double>(out.elements()) * p.d;
+  const double seconds =
+      (kSecondsPerScore + kSecondsPerProduct * p.d) * static_cast<double>(out.elements());
   const int workers = threads_worth(seconds, pool.size());
   // A worker may not throw, so its memory comes first.
-  std::vector rooms(workers, Room{std::vector<float>(static_cast<size_t>(p.max_keys) * p.d),
-                                  std::vector<float>(p.d), std::vector<float>(out.shape[3])});
+  const auto columns = static_cast<int>(out.shape[3]);
+  std::vector rooms(workers, Room(p, std::max(columns, p.max_keys)));
   parallel_for(pool, workers, int64_t{p.batch} * p.heads, 1, [&](int worker, int64_t task) {
     write_head(p, sequence_of(p, static_cast<int>(task / p.heads)),
-               static_cast<int>(task % p.heads), what, view, rooms[worker]);
+               static_cast<int>(task % p.heads), what, view, columns, rooms[worker]);
   });
 }
 

@@ -8,6 +8,7 @@
 #include "cpu/kernels/merge.hpp"
 #include "cpu/kernels/prefill.hpp"
 #include "cpu/kernels/short.hpp"
+#include "cpu/kernels/unfused.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
@@ -57,7 +58,10 @@ inline constexpr Kernels kKernels{.prefill = prefill<PrefillEngine<FloatProducts
                                   .append = append_token,
                                   .measure = measure_token,
                                   .map_row = map_row,
-                                  .largest_square = largest_square};
+                                  .largest_square = largest_square,
+                                  .multiply = multiply_matrices,
+                                  .cap = cap_scores,
+                                  .normalize = normalize_scores};
 
 }  // namespace foveal::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
