@@ -46,7 +46,7 @@ struct Outputs {
   Tensor output{};
   std::optional<Tensor> present_key{};
   std::optional<Tensor> present_value{};
-  /// The scores, for diagnosis. They take a slow pass of their own, and need host arrays.
+  /// The scores, for diagnosis. They take a pass of their own, and need host arrays.
   std::optional<Tensor> qk{};
 };
 

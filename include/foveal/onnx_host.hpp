@@ -3,6 +3,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "foveal/onnx.hpp"
 
@@ -64,6 +65,26 @@ struct Attention {
   std::int64_t qk_matmul_output_mode = 0;
   /// In opset 23 a mask's last axis broadcasts. Later, a short one hides the keys beyond it.
   int opset = 24;
+};
+
+/// The f32 weights of com.microsoft.Attention, which is `input` times those and then a
+/// MultiHeadAttention. It keeps a copy, in the order that the product reads it.
+class FOVEAL_API Projection {
+ public:
+  explicit Projection(const Tensor& weights);
+  Projection(const Projection&) = delete;
+
+  /// Of the product with a row-major [b, s, hidden]. Its rows have room beyond their columns.
+  [[nodiscard]] Tensor layout(const Tensor& input) const;
+  void apply(const Tensor& input, const Tensor& out, const Context& context) const;
+
+ private:
+  std::int64_t depth_;
+  std::int64_t columns_;
+  /// The columns of each of `strips_`, which lie in `memory_`.
+  std::int64_t strip_;
+  std::vector<float> memory_;
+  float* strips_ = nullptr;
 };
 
 FOVEAL_API Outputs output_layouts(const GroupQueryAttention& node);

@@ -7,9 +7,6 @@
 namespace foveal::ort {
 namespace {
 
-template <class T>
-using Owned = std::unique_ptr<T, void (*)(T*)>;
-
 /// Null if the node lacks it.
 Owned<OrtOpAttr> copy_attribute(const OrtApi* api, const Definition& node, const char* name) {
   OrtOpAttr* copy = nullptr;
@@ -17,6 +14,9 @@ Owned<OrtOpAttr> copy_attribute(const OrtApi* api, const Definition& node, const
     check(api, api->CreateOpAttr(name, &*integer, 1, ORT_OP_ATTR_INT, &copy));
   } else if (const auto real = node.real(name)) {
     check(api, api->CreateOpAttr(name, &*real, 1, ORT_OP_ATTR_FLOAT, &copy));
+  } else if (const std::vector list = node.integers(name); !list.empty()) {
+    const auto length = static_cast<int>(list.size());
+    check(api, api->CreateOpAttr(name, list.data(), length, ORT_OP_ATTR_INTS, &copy));
   } else if (const auto text = node.text(name)) {
     const auto length = static_cast<int>(text->size());
     check(api, api->CreateOpAttr(name, text->c_str(), length, ORT_OP_ATTR_STRING, &copy));
@@ -29,6 +29,7 @@ std::vector<std::int64_t> output_shape(const Sizes& s, std::size_t index) {
     const std::int64_t per_element = s.channels_per_element;
     return {s.batch, s.kv_heads, s.capacity, (channels + per_element - 1) / per_element};
   };
+  if (index == 1 && s.has_one_present) return {2, s.batch, s.kv_heads, s.capacity, s.d};
   if (index == 1) return present(s.d);
   if (index == 2) return present(s.dv);
   if (index == 3) return {s.batch, s.heads, s.queries, s.keys};

@@ -35,6 +35,8 @@ struct Sizes {
   bool is_heads_first = false;
   /// Of the present: 2 where a byte holds two.
   std::int64_t channels_per_element = 1;
+  /// The keys and the values are the halves of one output.
+  bool has_one_present = false;
 };
 
 class BuiltIn {

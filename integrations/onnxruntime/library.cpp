@@ -2,6 +2,7 @@
 #include "library.hpp"
 
 #include "operators.hpp"
+#include "projected.hpp"
 
 namespace foveal::ort {
 namespace {
@@ -61,6 +62,14 @@ class Kernel {
     if (has_unknown_input_) {
       throw Error(ErrorKind::unsupported, "the node has an input that is newer than this Foveal");
     }
+    if constexpr (std::is_same_v<Operator, Projected>) {
+      Projected::attend(invocation, attributes_, has_output_[1]);
+    } else {
+      bind_and_run(invocation);
+    }
+  }
+
+  void bind_and_run(Invocation& invocation) const {
     typename Operator::Node node = attributes_;
     Operator::bind(invocation, node);
     const onnx::Outputs layouts = output_layouts(node);
@@ -151,7 +160,8 @@ OrtStatus* register_operators(OrtSessionOptions* options, const OrtApiBase* base
   return guarded(api, [&] {
     // They have to outlive every session, so all sessions share them.
     static OrtCustomOpDomain* const standard = make_standard_domain(api);
-    static OrtCustomOpDomain* const microsoft = make_microsoft_domain<MultiHead, GroupQuery>(api);
+    static OrtCustomOpDomain* const microsoft =
+        make_microsoft_domain<MultiHead, GroupQuery, Projected>(api);
     check(api, api->AddCustomOpDomain(options, standard));
     if (wanted == Domains::all) check(api, api->AddCustomOpDomain(options, microsoft));
   });

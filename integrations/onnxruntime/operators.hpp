@@ -1,6 +1,6 @@
 // The operators that the library takes over: their inputs in ONNX's order, and how a node's
 // attributes and inputs fill Foveal's description of it. Their `sizes` are for the runtime's own
-// kernel, and are nothing for shapes that it cannot take either.
+// kernel, and are nothing for inputs that it cannot take either.
 #pragma once
 
 #include <algorithm>
@@ -176,11 +176,11 @@ struct Standard {
             .opset = Opset};
   }
 
-  static void bind(const Invocation& in, Node& node) {
+  static void bind(Invocation& in, Node& node) {
     node.q = in.required("Q");
     node.k = in.required("K");
     node.v = in.required("V");
-    node.attn_mask = in.input("attn_mask");
+    node.attn_mask = in.mask("attn_mask");
     node.past_key = in.input("past_key");
     node.past_value = in.input("past_value");
     node.nonpad_kv_seqlen = in.int64s("nonpad_kv_seqlen");
@@ -190,6 +190,11 @@ struct Standard {
     const Tensor q = in.shape("Q");
     const Tensor v = in.shape("V");
     if (q.rank < 3 || v.rank != q.rank) return {};
+    const auto mask = in.element("attn_mask");
+    if (in.element("V") != in.element("Q") ||
+        (mask && mask != ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL && mask != in.element("Q"))) {
+      return {};
+    }
     const std::int64_t keys = in.shape("past_key").shape[2] + v.shape[v.rank - 2];
     if (q.rank == 4) {
       return Sizes{q.shape[0], q.shape[2], keys,       keys, q.shape[1],

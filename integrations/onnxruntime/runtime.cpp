@@ -21,6 +21,8 @@ DType dtype_of(std::string_view name, ONNXTensorElementDataType element) {
       return DType::f16;
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16:
       return DType::bf16;
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE:
+      return DType::f64;
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32:
       return DType::i32;
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL:
@@ -28,8 +30,49 @@ DType dtype_of(std::string_view name, ONNXTensorElementDataType element) {
     default:
       throw Error(ErrorKind::unsupported, std::string(name) + " has ONNX data type " +
                                               std::to_string(static_cast<int>(element)) +
-                                              ", expected float, float16, bfloat16, int32 or bool");
+                                              ", expected a float type, int32 or bool");
   }
+}
+
+struct Description {
+  ONNXTensorElementDataType element = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+  std::vector<std::int64_t> shape;
+  void* data = nullptr;
+};
+
+Description describe(const OrtApi* api, const OrtValue* value) {
+  OrtTensorTypeAndShapeInfo* info = nullptr;
+  check(api, api->GetTensorTypeAndShape(value, &info));
+  const Owned<OrtTensorTypeAndShapeInfo> owner(info, api->ReleaseTensorTypeAndShapeInfo);
+  Description found;
+  std::size_t rank = 0;
+  check(api, api->GetDimensionsCount(info, &rank));
+  found.shape.resize(rank);
+  check(api, api->GetDimensions(info, found.shape.data(), rank));
+  check(api, api->GetTensorElementType(info, &found.element));
+  check(api, api->GetTensorMutableData(const_cast<OrtValue*>(value), &found.data));
+  return found;
+}
+
+/// Nothing unless the elements are integers.
+std::optional<std::vector<double>> integers_of(const Tensor& t, ONNXTensorElementDataType element) {
+  const auto as = [&]<class T>(T /*type*/) {
+    const auto* first = static_cast<const T*>(t.data);
+    return std::vector<double>(first, first + t.elements());
+  };
+  // clang-format off
+  switch (element) {
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8: return as(std::int8_t{});
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16: return as(std::int16_t{});
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32: return as(std::int32_t{});
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64: return as(std::int64_t{});
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8: return as(std::uint8_t{});
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16: return as(std::uint16_t{});
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT32: return as(std::uint32_t{});
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64: return as(std::uint64_t{});
+    default: return {};
+  }
+  // clang-format on
 }
 
 }  // namespace
@@ -50,6 +93,16 @@ std::optional<std::int64_t> Definition::integer(const char* attribute) const {
   std::int64_t value = 0;
   if (!succeeded(api_, api_->KernelInfoGetAttribute_int64(info_, attribute, &value))) return {};
   return value;
+}
+
+std::vector<std::int64_t> Definition::integers(const char* attribute) const {
+  std::size_t size = 0;
+  if (!succeeded(api_, api_->KernelInfoGetAttributeArray_int64(info_, attribute, nullptr, &size))) {
+    return {};
+  }
+  std::vector<std::int64_t> values(size);
+  check(api_, api_->KernelInfoGetAttributeArray_int64(info_, attribute, values.data(), &size));
+  return values;
 }
 
 std::optional<float> Definition::real(const char* attribute) const {
@@ -75,10 +128,20 @@ std::size_t Definition::input_count() const {
   return count;
 }
 
+std::optional<Tensor> Definition::constant_matrix(std::size_t index) const {
+  int is_constant = 0;
+  const OrtValue* value = nullptr;
+  check(api_, api_->KernelInfoGetConstantInput_tensor(info_, index, &is_constant, &value));
+  if (is_constant == 0) return {};
+  const auto [element, shape, data] = describe(api_, value);
+  if (element != ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT || shape.size() != 2) return {};
+  return Tensor::contiguous(data, DType::f32, shape);
+}
+
 ONNXTensorElementDataType Definition::first_element() const {
   OrtTypeInfo* type = nullptr;
   check(api_, api_->KernelInfo_GetInputTypeInfo(info_, 0, &type));
-  const std::unique_ptr<OrtTypeInfo, void (*)(OrtTypeInfo*)> owner(type, api_->ReleaseTypeInfo);
+  const Owned<OrtTypeInfo> owner(type, api_->ReleaseTypeInfo);
   const OrtTensorTypeAndShapeInfo* tensor = nullptr;
   check(api_, api_->CastTypeInfoToTensorInfo(type, &tensor));
   ONNXTensorElementDataType element = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
@@ -109,36 +172,37 @@ const OrtValue* Invocation::find(std::string_view name) const {
 std::optional<Invocation::Input> Invocation::read(std::string_view name) const {
   const OrtValue* value = find(name);
   if (value == nullptr) return {};
-  OrtTensorTypeAndShapeInfo* info = nullptr;
-  check(api_, api_->GetTensorTypeAndShape(value, &info));
-  const auto release = [&](OrtTensorTypeAndShapeInfo* owned) {
-    api_->ReleaseTensorTypeAndShapeInfo(owned);
-  };
-  const std::unique_ptr<OrtTensorTypeAndShapeInfo, decltype(release)> owner(info, release);
-
-  std::array<std::int64_t, Tensor::kMaxRank + 1> shape{};
-  std::size_t rank = 0;
-  check(api_, api_->GetDimensionsCount(info, &rank));
-  check(api_, api_->GetDimensions(info, shape.data(), std::min(rank, shape.size())));
-  const bool is_packed =
-      rank == shape.size() && ((name == "query" && shape[3] == 3 && !has("key")) ||
-                               (name == "key" && shape[3] == 2 && !has("value")));
-  if (is_packed) shape[--rank - 1] *= shape.back();
-  if (rank > Tensor::kMaxRank)
-    refuse(name, "has " + std::to_string(rank) + " axes and is not packed, expected at most 4");
-
-  Input input;
-  void* data = nullptr;
-  check(api_, api_->GetTensorElementType(info, &input.element));
-  check(api_, api_->GetTensorMutableData(const_cast<OrtValue*>(value), &data));
-  input.tensor = Tensor::contiguous(data, DType::f32, std::span(shape.data(), rank));
-  return input;
+  auto [element, shape, data] = describe(api_, value);
+  if (shape.size() == Tensor::kMaxRank + 1) {
+    const bool is_packed = (name == "query" && shape[3] == 3 && !has("key")) ||
+                           (name == "key" && shape[3] == 2 && !has("value"));
+    if (is_packed || (name == "past" && shape[0] == 2)) {
+      const auto first = shape.begin() + (is_packed ? 3 : 0);
+      first[1] *= first[0];
+      shape.erase(first);
+    }
+  }
+  if (shape.size() > Tensor::kMaxRank) {
+    refuse(name,
+           "has " + std::to_string(shape.size()) + " axes and is not packed, expected at most 4");
+  }
+  return Input{element, Tensor::contiguous(data, DType::f32, shape)};
 }
 
 std::optional<Tensor> Invocation::input(std::string_view name) const {
   std::optional<Input> given = read(name);
   if (!given) return {};
   given->tensor.dtype = dtype_of(name, given->element);
+  return given->tensor;
+}
+
+std::optional<Tensor> Invocation::mask(std::string_view name) {
+  std::optional<Input> given = read(name);
+  if (!given) return {};
+  integers_ = integers_of(given->tensor, given->element);
+  if (!integers_) return input(name);
+  given->tensor.data = integers_->data();
+  given->tensor.dtype = DType::f64;
   return given->tensor;
 }
 
@@ -178,8 +242,27 @@ OrtValue* Invocation::output_value(std::size_t index, std::span<const std::int64
   return value;
 }
 
+void* Invocation::output_memory(std::size_t index, std::span<const std::int64_t> shape) const {
+  void* data = nullptr;
+  check(api_, api_->GetTensorMutableData(output_value(index, shape), &data));
+  return data;
+}
+
 Tensor Invocation::output(std::size_t index, Tensor layout) const {
-  check(api_, api_->GetTensorMutableData(output_value(index, layout.sizes()), &layout.data));
+  layout.data = output_memory(index, layout.sizes());
+  return layout;
+}
+
+Tensor Invocation::scratch(Tensor layout) {
+  const OrtMemoryInfo* host = nullptr;
+  check(api_, api_->GetTensorMemoryInfo(input_value(0), &host));
+  OrtAllocator* found = nullptr;
+  check(api_, api_->KernelContext_GetAllocator(context_, host, &found));
+  const std::shared_ptr<OrtAllocator> allocator(found, api_->ReleaseAllocator);
+  const std::size_t bytes = std::max<std::int64_t>(layout.elements(), 1) * sizeof(float);
+  check(api_, api_->AllocatorAlloc(found, bytes, &layout.data));
+  if (layout.data == nullptr) throw std::bad_alloc();
+  scratch_.reset(layout.data, [allocator](void* data) { allocator->Free(allocator.get(), data); });
   return layout;
 }
 

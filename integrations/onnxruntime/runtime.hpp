@@ -3,10 +3,12 @@
 
 #include <onnxruntime_c_api.h>
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "foveal/onnx.hpp"
 
@@ -14,6 +16,9 @@ namespace foveal::ort {
 
 /// The most that an operator has: the result, the two presents and the scores.
 inline constexpr std::size_t kOutputs = 4;
+
+template <class T>
+using Owned = std::unique_ptr<T, void (*)(T*)>;
 
 /// Throws the message of a status that is not success.
 void check(const OrtApi* api, OrtStatus* status);
@@ -29,9 +34,13 @@ class Definition {
   [[nodiscard]] std::int64_t integer(const char* attribute, std::int64_t otherwise) const {
     return integer(attribute).value_or(otherwise);
   }
+  /// Empty if it is missing.
+  [[nodiscard]] std::vector<std::int64_t> integers(const char* attribute) const;
   [[nodiscard]] std::optional<float> real(const char* attribute) const;
   [[nodiscard]] std::optional<std::string> text(const char* attribute) const;
   [[nodiscard]] std::size_t input_count() const;
+  /// An input, if it is a constant in f32 with two axes.
+  [[nodiscard]] std::optional<Tensor> constant_matrix(std::size_t index) const;
   /// Of the first input.
   [[nodiscard]] ONNXTensorElementDataType first_element() const;
   [[nodiscard]] const OrtKernelInfo* info() const { return info_; }
@@ -51,13 +60,18 @@ class Invocation final : public ThreadPool {
 
   [[nodiscard]] bool has(std::string_view name) const { return find(name) != nullptr; }
   [[nodiscard]] Tensor required(std::string_view name) const;
-  /// An input of five axes comes with its last two as one.
+  /// An input of five axes comes with its last two as one, and `past` with its first two.
   [[nodiscard]] std::optional<Tensor> input(std::string_view name) const;
+  /// The same, but integers come as a copy in f64, which lasts until the next such call.
+  [[nodiscard]] std::optional<Tensor> mask(std::string_view name);
   /// An int32 input of one element.
   [[nodiscard]] std::optional<std::int64_t> scalar(std::string_view name) const;
   [[nodiscard]] std::optional<std::span<const std::int64_t>> int64s(std::string_view name) const;
   /// The layout with the output's memory.
   [[nodiscard]] Tensor output(std::size_t index, Tensor layout) const;
+  [[nodiscard]] void* output_memory(std::size_t index, std::span<const std::int64_t> shape) const;
+  /// A layout in f32 with memory of the session's, which lasts until the next such call.
+  [[nodiscard]] Tensor scratch(Tensor layout);
 
   /// An input of any dtype, for its shape. It has no axes if it is missing.
   [[nodiscard]] Tensor shape(std::string_view name) const;
@@ -85,6 +99,8 @@ class Invocation final : public ThreadPool {
   const OrtApi* api_;
   OrtKernelContext* context_;
   std::span<const std::string_view> names_;
+  std::optional<std::vector<double>> integers_;
+  std::shared_ptr<void> scratch_;
 };
 
 }  // namespace foveal::ort

@@ -4,20 +4,21 @@
 #include <limits>
 
 #include "core/fail.hpp"
-#include "foveal/onnx_host.hpp"
-#include "onnx/operands.hpp"
+#include "onnx/attention_function.hpp"
 
 namespace foveal::onnx {
 namespace {
 
 using enum DType;
 
-/// The values of `qk_matmul_output_mode`.
-enum Stage { kScaled, kCapped, kMasked, kNormalized };
-
-/// Up to this opset ONNX Runtime has a kernel of its own, and later it runs the operator's
+/// Whether ONNX Runtime has a kernel of its own for the node. For the others it runs the operator's
 /// function. They differ at the edges, and a model has to keep its result with either.
-constexpr int kLastKernelOpset = 24;
+bool has_kernel(const Attention& node) {
+  const DType dtype = node.q.dtype;
+  const DType mask = node.attn_mask ? node.attn_mask->dtype : boolean;
+  return node.opset <= 24 && (dtype == f32 || dtype == f16) && node.v.dtype == dtype &&
+         (mask == boolean || mask == dtype);
+}
 
 Operands operands_of(const Attention& node) {
   const auto by_token = [&](std::string_view name, const Tensor& t, std::string_view attribute,
@@ -30,15 +31,13 @@ Operands operands_of(const Attention& node) {
     input.expect_shape({kAny, kAny, kAny}, "three axes in Q, K and V, or four");
     return split_heads(name, t, attribute, heads);
   };
-  const Operands operands{by_token("Q", node.q, "q_num_heads", node.q_num_heads),
-                          by_token("K", node.k, "kv_num_heads", node.kv_num_heads),
-                          by_token("V", node.v, "kv_num_heads", node.kv_num_heads), node.past_key,
-                          node.past_value};
-  operands.check();
-  return operands;
+  return {by_token("Q", node.q, "q_num_heads", node.q_num_heads),
+          by_token("K", node.k, "kv_num_heads", node.kv_num_heads),
+          by_token("V", node.v, "kv_num_heads", node.kv_num_heads), node.past_key, node.past_value};
 }
 
 Outputs layouts_of(const Attention& node, const Operands& operands) {
+  operands.check();
   const int64_t keys = operands.past_capacity() + operands.new_keys();
   Outputs layouts = operands.layouts(keys, keys);
   if (node.q.rank == 4) {
@@ -49,15 +48,26 @@ Outputs layouts_of(const Attention& node, const Operands& operands) {
   return layouts;
 }
 
+Tensor output_by_token(const Attention& node, const Tensor& output, int64_t heads) {
+  return node.q.rank == 4 ? swap_heads(output) : split_heads("Y", output, "q_num_heads", heads);
+}
+
 int64_t window_side(std::string_view name, int64_t size) {
   if (size < -1) bad_value("{} is {}, expected -1 or more", name, size);
   return size == -1 ? kUnbounded : size;
 }
 
+/// A mask in a dtype that a call on queries of `dtype` takes.
+Tensor mask_for(DType dtype, const Tensor& mask, Workbench& bench) {
+  if (mask.dtype == boolean || mask.dtype == f32 || mask.dtype == dtype) return mask;
+  const Tensor copy = bench.output_or_scratch({}, Tensor::contiguous(nullptr, f32, mask.sizes()));
+  cast_mask(mask, copy);
+  return copy;
+}
+
 /// From opset 24 on, a mask whose last axis is short hides the keys beyond it.
 void add_mask(const Tensor& mask, int opset, Call& call) {
   const Argument given("attn_mask", mask, {});
-  given.expect_dtype({boolean, f32, call.q.dtype});
   const bool broadcasts = mask.rank == 0 || (opset < 24 && given.size(-1) == 1);
   const int64_t keys = std::min<int64_t>(broadcasts ? kMaxCount : given.size(-1), call.k.shape[1]);
   given.expect_broadcast(std::array{call.q.shape[0], call.q.shape[2], call.q.shape[1], keys},
@@ -135,11 +145,7 @@ void clear_masked_rows(const Call& call, const Tensor& rows) {
   }
 }
 
-}  // namespace
-
-Outputs output_layouts(const Attention& node) { return layouts_of(node, operands_of(node)); }
-
-void run(const Attention& node, const Outputs& outputs, const Context& context) {
+void run_fused(const Attention& node, const Outputs& outputs, const Context& context) {
   const int64_t stage = node.qk_matmul_output_mode;
   if (stage < kScaled || stage > kNormalized) {
     bad_value("qk_matmul_output_mode is {}, expected 0 to 3", stage);
@@ -163,19 +169,18 @@ void run(const Attention& node, const Outputs& outputs, const Context& context) 
       .v = with_past(node.past_value, operands.v, outputs.present_value, layouts.present_value),
       .scale = node.scale};
   Call capped = scaled;
-  const bool is_kernel = node.opset <= kLastKernelOpset;
+  const bool is_kernel = has_kernel(node);
   const double softcap = is_kernel ? node.softcap : std::abs(node.softcap);
   if (softcap > 0) capped.softcap = softcap;
 
   Call call = capped;
-  call.out = node.q.rank == 4 ? swap_heads(outputs.output)
-                              : split_heads("Y", outputs.output, "q_num_heads", operands.heads());
+  call.out = output_by_token(node, outputs.output, operands.heads());
   const bool is_decoding = operands.queries() == 1 && operands.past_capacity() > 0;
   call.causal = node.is_causal && !(is_kernel && is_decoding);
   call.q_start = operands.past_capacity();
   call.window = {window_side("left_window_size", node.left_window_size),
                  window_side("right_window_size", node.right_window_size)};
-  if (node.attn_mask) add_mask(*node.attn_mask, node.opset, call);
+  if (node.attn_mask) add_mask(mask_for(node.q.dtype, *node.attn_mask, bench), node.opset, call);
   UsedKeys used;
   if (node.nonpad_kv_seqlen) used.add(*node.nonpad_kv_seqlen, operands, call);
   attention(call, context);
@@ -186,6 +191,26 @@ void run(const Attention& node, const Outputs& outputs, const Context& context) 
   const std::array stages{&scaled, &capped, &call, &call};
   write_scores(*stages[stage], {.is_normalized = stage == kNormalized}, *outputs.qk, context);
   if (clears_rows && stage == kNormalized) clear_masked_rows(call, *outputs.qk);
+}
+
+}  // namespace
+
+Outputs output_layouts(const Attention& node) {
+  return (has_kernel(node) ? layouts_of : function_layouts)(node, operands_of(node));
+}
+
+void run(const Attention& node, const Outputs& outputs, const Context& context) {
+  try {
+    run_fused(node, outputs, context);
+  } catch (const Error& error) {
+    if (has_kernel(node) || error.kind() == ErrorKind::out_of_memory) throw;
+    const Operands operands = operands_of(node);
+    const Outputs layouts = function_layouts(node, operands);
+    operands.check(outputs, layouts);
+    Outputs by_token = outputs;
+    by_token.output = output_by_token(node, outputs.output, layouts.qk.value().shape[1]);
+    run_function(node, operands, by_token, error.what(), context);
+  }
 }
 
 }  // namespace foveal::onnx

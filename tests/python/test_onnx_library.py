@@ -231,13 +231,11 @@ def test_one_session_serves_many_threads():
 @pytest.mark.parametrize(
     ("change", "attributes", "message"),
     [
-        ({"attn_mask": np.ones((300, 300), np.int8)}, {}, "Foveal: attn_mask has ONNX data type 3"),
         ({"attn_mask": normal(7, 300)}, {}, r"attn_mask has shape \[7, 300\]"),
         ({"K": normal(1, 300, 128)}, {}, "K has shape"),
         ({"K": normal(1, 3, 300, 64), "V": normal(1, 3, 300, 8)}, {}, "multiple of k's 3 heads"),
         ({"nonpad_kv_seqlen": np.array([301])}, {}, "nonpad_kv_seqlen holds 301"),
         ({}, {"left_window_size": -2}, "left_window_size .* -2"),
-        ({}, {"qk_matmul_output_mode": 4, "left_window_size": 1}, "qk_matmul_output_mode is 4"),
     ],
 )
 def test_refusals_name_the_cause(change, attributes, message):

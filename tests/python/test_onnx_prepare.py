@@ -67,6 +67,51 @@ def test_a_node_with_its_projection_is_taken_over(opset, names, options):
         with foveal.trace() as calls:
             assert_all_close(open_session(prepared.model, with_foveal).run(None, feeds), expected)
         assert [bool(call.route) for call in calls] == [True] * with_foveal
+    assert served_as_it_is(model, feeds) == [True]
+
+
+def served_as_it_is(model, feeds):
+    """Which calls Foveal computes. The results are those without it."""
+    expected = open_session(model, with_foveal=False).run(None, feeds)
+    with foveal.trace() as calls:
+        assert_all_close(open_session(model, threads=2).run(None, feeds), expected, 1e-4)
+    return [bool(call.route) for call in calls]
+
+
+@pytest.mark.parametrize("unidirectional", [0, 1])
+@pytest.mark.parametrize(
+    ("mask", "is_served"),
+    [
+        ([5, 2], True),
+        ([5, 2, 0, 5, 10, 0, 5, 7], True),
+        (normal(2, 5) > 0, True),
+        (normal(2, 5, 5) > 0, True),
+        ([5, 4, 1, 2], False),
+        ([[1], [0]], False),
+    ],
+)
+def test_each_kind_of_mask_index(mask, is_served, unidirectional):
+    sizes = {"qkv_hidden_sizes": [8, 8, 32], "unidirectional": unidirectional}
+    model, feeds = fused(("mask",), **sizes)
+    model.graph.input[1].type.tensor_type.ClearField("shape")
+    assert served_as_it_is(model, feeds | {"mask": int32(mask)}) == [is_served]
+
+
+def test_a_node_with_a_past_is_handed_over():
+    model, feeds = fused(("mask", "past"), outputs=("y", "present"))
+    model.graph.input[1].type.tensor_type.ClearField("shape")
+    assert served_as_it_is(model, feeds | {"mask": int32([8, 7, 1, 2])}) == [False]
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 101])
+def test_weights_of_any_size_that_are_given_with_each_run(tokens):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 17, "com.microsoft" : 1]>
+        graph (float[2, s, 37] x, float[37, 450] w, float[450] b) => (float[2, s, 150] y) {
+            y = com.microsoft.Attention <num_heads = 5> (x, w, b)
+        }""")
+    feeds = {"x": normal(2, tokens, 37), "w": normal(37, 450) / 6, "b": normal(450)}
+    assert served_as_it_is(model, feeds) == [True]
 
 
 def test_each_node_that_is_left_has_a_reason():
