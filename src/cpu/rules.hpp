@@ -158,12 +158,14 @@ inline bool is_all_bf16(const Problem& p) {
 
 struct Avx512Bf16 : EveryCpu {
   static constexpr Units kUnits = Units::avx512bf16;
-  static constexpr Features kServes = EveryCpu::kServes - kEveryFormat;
+  static constexpr Features kServes = (EveryCpu::kServes - kEveryFormat) | kListedKeys;
   static constexpr bool kCutsTail = true;
 
   static AttentionKernel kernel(const Problem& /*p*/) { return kUnitKernels.dot; }
   static Refusal declines(const Problem& p) {
     if (!is_all_bf16(p)) return "it needs bf16 q, k and v";
+    if (p.extra && (p.extra.k.dtype != DType::bf16 || p.extra.v.dtype != DType::bf16))
+      return "it needs a bf16 extra";
     return {};
   }
 

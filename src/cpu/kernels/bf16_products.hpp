@@ -74,7 +74,7 @@ class Bf16Products {
         scratch_(scratch),
         depth_(round_up(p.d, kPairChannels) / 2),
         has_stored_words_(is_stored_as_term(p.q, p.d) && is_stored_as_term(p.k, p.d) &&
-                          !p.qkv_bias.q) {}
+                          (!p.extra || is_stored_as_term(p.extra.k, p.d)) && !p.qkv_bias.q) {}
 
   void load_queries(Span rows) const {
     for_each_query(p_, task_, scratch_.rows, rows, [&](int r, Slot slot, int head) {
@@ -139,7 +139,7 @@ class Bf16Products {
     if (!keys.tile.filled.contains(column)) return clear_vectors(to, Terms * depth_);
     if (has_stored_words_) return copy_words(keys.row(column), to);
     RowOfFloats key;
-    read_row(p_.k, keys.tile.slots[column], keys.head, p_.d, key);
+    read_row(keys.cache, keys.tile.slots[column], keys.head, p_.d, key);
     write_words(key, to);
   }
 
@@ -155,8 +155,8 @@ class Bf16Products {
     const int channels = round_up(p_.dv, kPairChannels);
     float* to = scratch_.values[row];
     const KeyRange filled = values.tile.filled;
-    if (is_stored_as_term(p_.v, p_.dv) && !values.clears_non_finite && filled.contains(column) &&
-        filled.contains(column + kLanes)) {
+    if (is_stored_as_term(values.cache, p_.dv) && !values.clears_non_finite &&
+        filled.contains(column) && filled.contains(column + kLanes)) {
       return pair_stored(values.row(column), values.row(column + kLanes), channels, to);
     }
     const Matrix pair = scratch_.staged;

@@ -42,6 +42,17 @@ HWY_INLINE Cells sort_numbers(const std::byte* entries, Vec& top_faint) {
   return {!hn::AllTrue(d, hidden), !hn::AllTrue(d, faint), hn::AllTrue(d, zeros)};
 }
 
+/// Whether a cell has the same bytes as the one before it, as most cells of a mask do.
+template <int Bytes>
+HWY_INLINE bool repeats(const std::byte* entries) {
+  const auto change = [&](int at) {
+    return bits_of(get_as<float>(entries + at)) ^ bits_of(get_as<float>(entries + at - Bytes));
+  };
+  auto changes = change(0);
+  for (int at = 4 * kLanes; at < Bytes; at += 4 * kLanes) changes |= change(at);
+  return hn::AllTrue(Ints(), changes == splat_int(0));
+}
+
 template <DType T>
 HWY_INLINE float map_row_as(const std::byte* row, KeyRange keys, Cells* chunks) {
   constexpr int64_t kBytes = stride_bytes(T);
@@ -53,6 +64,8 @@ HWY_INLINE float map_row_as(const std::byte* row, KeyRange keys, Cells* chunks) 
     Cells& chunk = chunks[key / kChunkKeys];
     const int end = std::min(keys.hi, (key & -kChunkKeys) + kChunkKeys);
     Cells found{0, 0, 0};
+    Cells cell;
+    const int first_key = key;
     for (int bit = key % kChunkKeys / kCellKeys; key < end; key += kCellKeys, ++bit) {
       const std::byte* entries = row + key * kBytes;
       for (int at = 0; at < kCellKeys * kBytes; at += kCacheLine) {
@@ -64,9 +77,9 @@ HWY_INLINE float map_row_as(const std::byte* row, KeyRange keys, Cells* chunks) 
         }
         entries = padded_cell;
       }
-      Cells cell;
       if constexpr (is_float(T)) {
-        cell = sort_numbers<T>(entries, top_faint);
+        if (key == first_key || entries == padded_cell || !repeats<kCellKeys * kBytes>(entries))
+          cell = sort_numbers<T>(entries, top_faint);
       } else {
         cell = sort_flags(entries);
       }
