@@ -5,6 +5,7 @@
 
 #include "c/translate.hpp"
 #include "core/settings.hpp"
+#include "platform/per_thread.hpp"
 
 using namespace foveal;
 using namespace foveal::c;
@@ -14,11 +15,15 @@ namespace {
 /// Of a fixed size, so that running out of memory can be reported too.
 thread_local std::array<char, 2048> last_error{};
 
-/// What returned texts point into. Windows allows no such variable inside an exported function.
-thread_local std::string chosen_route;
-thread_local std::string other_routes;
-thread_local std::string setting;
-thread_local Candidate winner;
+/// What a thread's returned texts point into.
+struct Returned {
+  std::string chosen_route;
+  std::string other_routes;
+  std::string setting;
+  Candidate winner;
+};
+
+Returned& returned() { return platform::per_thread<Returned>(); }
 
 foveal_status failed(foveal_status status, std::string_view message) {
   last_error[message.copy(last_error.data(), last_error.size() - 1)] = '\0';
@@ -128,7 +133,8 @@ foveal_status foveal_explain(const foveal_call* call, const foveal_context* cont
                              const char** route, const char** reasons) {
   return guarded([&] {
     const Explanation explanation = explain(call_from(call), CallersContext(context));
-    chosen_route = explanation.route;
+    const std::string& chosen_route = returned().chosen_route = explanation.route;
+    std::string& other_routes = returned().other_routes;
     other_routes.clear();
     for (const Verdict& verdict : explanation.verdicts) {
       if (verdict.route == chosen_route) continue;
@@ -239,7 +245,7 @@ foveal_status foveal_tune(const foveal_call* call, const foveal_context* context
     const TuneOptions options = time_limit == 0 ? TuneOptions{} : TuneOptions{time_limit};
     const Tuning found = tune(call_from(call), CallersContext(context), options);
     if (tuning == nullptr) return;
-    winner = found.candidates[found.winner];
+    const Candidate& winner = returned().winner = found.candidates[found.winner];
     const auto timed = std::ranges::count_if(
         found.candidates, [](const Candidate& c) { return c.seconds.has_value(); });
     *tuning = {tuning->struct_size,
@@ -260,8 +266,9 @@ foveal_status foveal_set_setting(const char* name, const char* text) {
 }
 
 foveal_status foveal_get_setting(const char* name, const char** text) {
-  return guarded(
-      [&] { required("text", text) = (setting = setting_text(&required("name", name))).c_str(); });
+  return guarded([&] {
+    required("text", text) = (returned().setting = setting_text(&required("name", name))).c_str();
+  });
 }
 
 foveal_status foveal_set_num_threads(int32_t count) {

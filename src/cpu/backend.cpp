@@ -11,6 +11,7 @@
 #include "cpu/routes.hpp"
 #include "cpu/sum.hpp"
 #include "cpu/thread_pool.hpp"
+#include "platform/per_thread.hpp"
 
 namespace foveal::cpu {
 namespace {
@@ -27,7 +28,7 @@ struct FreeBlock {
 };
 
 /// A thread keeps its last workspace, as fresh pages would cost a small call more than its work.
-thread_local std::unique_ptr<Block, FreeBlock> spare;
+auto& spare_block() { return platform::per_thread<std::unique_ptr<Block, FreeBlock>>(); }
 constexpr size_t kMostSpareBytes = size_t{64} << 20;
 
 /// Calls `work(slot)` for each token of `rows`, which takes about `seconds`.
@@ -66,6 +67,7 @@ class CpuBackend final : public Backend {
 
   [[nodiscard]] std::byte* allocate(size_t bytes, Device /*device*/,
                                     const Context& /*context*/) const override {
+    auto& spare = spare_block();
     if (spare && spare->bytes >= bytes) return reinterpret_cast<std::byte*>(spare.release() + 1);
     spare.reset();
     void* memory = bytes > std::numeric_limits<size_t>::max() / 2
@@ -78,7 +80,7 @@ class CpuBackend final : public Backend {
   void release(std::byte* memory, Device /*device*/,
                const Context& /*context*/) const noexcept override {
     std::unique_ptr<Block, FreeBlock> block(reinterpret_cast<Block*>(memory) - 1);
-    if (block->bytes <= kMostSpareBytes) spare = std::move(block);
+    if (block->bytes <= kMostSpareBytes) spare_block() = std::move(block);
   }
   void copy(void* to, const void* from, size_t bytes, Device /*device*/,
             const Context& /*context*/) const override {

@@ -11,7 +11,8 @@ target_include_directories(foveal_platform_tests PRIVATE .. ../../include ../../
 target_compile_definitions(foveal_platform_tests PRIVATE
   FOVEAL_BUILDING FOVEAL_TEST_MODULE="$<TARGET_FILE:foveal_test_module>")
 target_compile_options(foveal_platform_tests PRIVATE ${foveal_gnu_option}-O0)
-target_link_libraries(foveal_platform_tests PRIVATE fmt::fmt GTest::gmock_main ${CMAKE_DL_LIBS})
+target_link_libraries(foveal_platform_tests PRIVATE fmt::fmt GTest::gmock_main Threads::Threads
+  ${CMAKE_DL_LIBS})
 add_dependencies(foveal_platform_tests foveal_test_module)
 add_test(NAME Platform COMMAND foveal_platform_tests)
 set_tests_properties(Platform PROPERTIES LABELS platform)

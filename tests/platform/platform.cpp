@@ -3,6 +3,9 @@
 #include <fmt/format.h>
 #include <gmock/gmock.h>
 
+#include <memory>
+#include <thread>
+
 #ifdef _WIN32
 #include <windows.h>
 #else
@@ -15,6 +18,7 @@
 #include "platform/environment.hpp"
 #include "platform/files.hpp"
 #include "platform/fork.hpp"
+#include "platform/per_thread.hpp"
 #include "platform/posix.hpp"
 #include "platform/shared_library.hpp"
 #include "platform/x86.hpp"
@@ -46,6 +50,19 @@ class Platform : public testing::Test {
   const fs::path folder =
       fs::temp_directory_path() / path_of(fmt::format("foveal é 中 {}", process_id()));
 };
+
+TEST_F(Platform, AThreadsOwnObjectIsIntactUntilItIsDestroyed) {
+  using Owner = std::shared_ptr<int>;
+  const Owner shared = std::make_shared<int>();
+  for (int count = 0; count < 20; ++count) {
+    std::thread([&] {
+      EXPECT_EQ(per_thread<Owner>(), nullptr);
+      per_thread<Owner>() = shared;
+      EXPECT_EQ(shared.use_count(), 2);
+    }).join();
+    ASSERT_EQ(shared.use_count(), 1);
+  }
+}
 
 TEST_F(Platform, AVariableIsReadAsItIsNow) {
   for (const std::string& value : {std::string("a"), std::string("é 中"), std::string(5000, 'x')}) {

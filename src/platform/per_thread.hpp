@@ -1,0 +1,27 @@
+// Use this in place of a `thread_local` that has a destructor.
+#pragma once
+
+#ifdef __MINGW32__
+#include <cxxabi.h>
+#endif
+
+namespace foveal::platform {
+
+/// The calling thread's own `T`, which is destroyed when the thread ends.
+template <class T>
+T& per_thread() {
+#ifdef __MINGW32__
+  // MinGW frees a thread's variables before it runs their destructors.
+  thread_local T* const value = [] {
+    T* made = new T{};
+    abi::__cxa_thread_atexit([](void* ended) { delete static_cast<T*>(ended); }, made, nullptr);
+    return made;
+  }();
+  return *value;
+#else
+  thread_local T value{};
+  return value;
+#endif
+}
+
+}  // namespace foveal::platform
