@@ -10,6 +10,10 @@ find_program(CMAKE_AR llvm-ar-22 REQUIRED)
 find_program(CMAKE_RANLIB llvm-ranlib-22 REQUIRED)
 find_program(CMAKE_INSTALL_NAME_TOOL llvm-install-name-tool-22 REQUIRED)
 
+# Zig links no bundles, so a shared library stands in for each.
+file(CONFIGURE OUTPUT ${CMAKE_BINARY_DIR}/rules.cmake CONTENT "set(CMAKE_SHARED_MODULE_CREATE_CXX_FLAGS -shared)\n")
+set(CMAKE_USER_MAKE_RULES_OVERRIDE_CXX ${CMAKE_BINARY_DIR}/rules.cmake)
+
 set(sdk ${CMAKE_BINARY_DIR}/sdk)
 foreach(driver cc c++)
   file(CONFIGURE OUTPUT ${sdk}/${driver} CONTENT "#!/bin/sh\nexec zig ${driver} -target aarch64-macos.14.0 \"$@\"\n")

@@ -48,18 +48,26 @@ test_windows() {
     -DPython_LIBRARY="$windows_python/libs/python${version/./}.lib"
   build windows -k 0
   wine build/windows/tests/platform/foveal_platform_tests.exe --gtest_brief=1
-  # CpuIsas runs each instruction set of this machine.
-  FOVEAL_TEST_SCALE=${FOVEAL_TEST_SCALE:-0.05} wine build/windows/tests/foveal_tests.exe \
-    --gtest_brief=1 --gtest_filter='-*webgpu*:WebGpu*:*65536*'
+  test_conformance_under_wine
   rm -rf "$packages/foveal"
   git ls-files python/foveal | tar -cT - | tar -xC "$packages" --strip-components 1
   cmake --install build/windows --component python --prefix "$packages" >/dev/null
   test_package_under_wine
 }
 
+test_conformance_under_wine() {
+  local tests=build/windows/tests/foveal_tests.exe isas isa
+  isas=$(wine "$tests" --gtest_list_tests --gtest_filter='*CpuIsas.RandomCalls*' | grep -oP '= "\K\w+')
+  for isa in $isas; do
+    echo "On $isa:"
+    FOVEAL_CPU_ISA=$isa FOVEAL_TEST_SCALE=${FOVEAL_TEST_SCALE:-0.05} wine "$tests" \
+      --gtest_brief=1 --gtest_filter='-*webgpu*:WebGpu*:*65536*' | sed '/: Skipped/,+1d'
+  done
+}
+
 test_package_under_wine() {
-  # Wine 8 lacks parts of the C runtime that NumPy calls, and the random bytes that Rust asks for.
-  WINEDLLOVERRIDES+=';ucrtbase=n,b'
+  # Wine 8 lacks parts of the runtimes that NumPy and ONNX Runtime call, and Rust's random bytes.
+  WINEDLLOVERRIDES+=';ucrtbase,msvcp140=n,b'
   printf 'EXPORTS\nProcessPrng=advapi32.SystemFunction036\n' >build/windows/random.def
   x86_64-w64-mingw32-gcc-posix -shared build/windows/random.def -o "$windows_python/bcryptprimitives.dll"
   # Python cannot use the pipes and terminals of Linux, so it gets pipes of its own.
@@ -93,6 +101,8 @@ test_macos() {
   fi
   build macos -k 0
   # The stand-ins for the frameworks are empty, so only their names may be left to the loader.
-  ! llvm-nm-22 -mu build/macos/libfoveal.dylib | grep 'dynamically looked up' |
-    grep -vE ' _(MTL|NS|objc_|sel_)'
+  local unbound
+  unbound=$(llvm-nm-22 -mu build/macos/libfoveal.dylib | grep -vF '(from ')
+  [[ $unbound == *_MTLCopyAllDevices* ]] || fail "the library does not call Metal"
+  ! grep -vE ' _(MTL|NS|objc_|sel_)' <<<"$unbound"
 }

@@ -19,6 +19,12 @@ namespace {
 /// Enough work for several threads, with split keys.
 const Case kLongDecode{.keys = 4000, .heads = 8, .kv_heads = 2, .d = 32};
 
+/// Where there is no futex, as on Windows, a latch of GCC 12 can miss its wake-up.
+void arrive_and_spin(std::latch& all) {
+  all.count_down();
+  while (!all.try_wait()) std::this_thread::yield();
+}
+
 class CpuThreads : public testing::Test {
  protected:
   void TearDown() override { set_num_threads(0); }
@@ -26,7 +32,7 @@ class CpuThreads : public testing::Test {
   /// Returns only if that many workers run at once.
   static void meet(int workers) {
     std::latch all(workers);
-    cpu::pool_of({}).run(workers, [&](int) { all.arrive_and_wait(); });
+    cpu::pool_of({}).run(workers, [&](int) { arrive_and_spin(all); });
   }
 };
 
@@ -59,7 +65,7 @@ TEST_F(CpuThreads, ThreadsPersistBetweenCalls) {
       cpu::pool_of({}).run(3, [&](int) {
         thread_local bool has_worked = false;
         if (!std::exchange(has_worked, true)) ++threads;
-        all.arrive_and_wait();
+        arrive_and_spin(all);
       });
     }
     return threads == 3;
