@@ -33,6 +33,9 @@ test_package() {
   fi
   run_installed "$first" wheel ./*.whl
   link_installed wheel
+  # A published library must not look for others in the folders of its builder.
+  is_mac || ! readelf -d wheel/lib/*/site-packages/foveal/*.so | grep -F "$root" ||
+    fail "the wheel searches the checkout"
   is_full || return 0
   need_conda later-python python=3.14
   run_installed "$root/build/later-python/bin/python" later ./*.whl
