@@ -18,6 +18,8 @@
 
 /// Has a value computed by here, and nothing computed from it before here.
 #define FOVEAL_PIN(x) asm volatile("" : "+v"(x))
+/// The same for a value that all lanes share.
+#define FOVEAL_PIN_UNIFORM(x) asm volatile("" : "+s"(x))
 /// Keeps later loads from being scheduled earlier, where they would take too many registers.
 #define FOVEAL_IN_ORDER() __builtin_amdgcn_sched_barrier(0)
 

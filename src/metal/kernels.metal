@@ -10,6 +10,7 @@
 #define FOVEAL_UNROLL _Pragma("clang loop unroll(full)")
 #define FOVEAL_ROLLED _Pragma("clang loop unroll(disable)")
 #define FOVEAL_PIN(x)
+#define FOVEAL_PIN_UNIFORM(x)
 #define FOVEAL_IN_ORDER() (void)0
 #define FOVEAL_AT_MOST_256_THREADS [[max_total_threads_per_threadgroup(256)]]
 #define FOVEAL_FIRST_MEMORY [[threadgroup(0)]]

@@ -131,3 +131,4 @@ inline void access(const char* at, std::size_t bytes, bool /*writes*/) {
 #define FOVEAL_ROLLED
 #define FOVEAL_IN_ORDER() (void)0
 #define FOVEAL_PIN(x)
+#define FOVEAL_PIN_UNIFORM(x)

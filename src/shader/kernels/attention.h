@@ -55,6 +55,10 @@ FOVEAL_INLINE void attend(const constant Attention& a, Features f, Thread t) {
     FOVEAL_PIN(t.index);
     FOVEAL_PIN(scorer.row.query);
     FOVEAL_PIN(scorer.row.head);
+    // Likewise the outcome of every test of these, until the scalar registers spill.
+    FOVEAL_PIN_UNIFORM(f.options);
+    FOVEAL_PIN_UNIFORM(f.d);
+    FOVEAL_PIN_UNIFORM(f.dv);
     const Block block = blocks.block(f, t.memory, index);
     const bool takes_part = has_rows && simd_any(scorer.sees_any_of(block, P::kKeys));
     typename P::Scores scores = {};
