@@ -67,14 +67,15 @@ struct Attention {
   int opset = 24;
 };
 
-/// The f32 weights of com.microsoft.Attention, which is `input` times those and then a
-/// MultiHeadAttention. It keeps a copy, in the order that the product reads it.
+/// The weights of com.microsoft.Attention, which is `input` times those and then a
+/// MultiHeadAttention. It keeps an f32 copy, in the order that the product reads it.
 class FOVEAL_API Projection {
  public:
   explicit Projection(const Tensor& weights);
   Projection(const Projection&) = delete;
 
-  /// Of the product with a row-major [b, s, hidden]. Its rows have room beyond their columns.
+  [[nodiscard]] std::int64_t columns() const { return columns_; }
+  /// Of the product with a row-major f32 [b, s, hidden]. Its rows have room beyond their columns.
   [[nodiscard]] Tensor layout(const Tensor& input) const;
   void apply(const Tensor& input, const Tensor& out, const Context& context) const;
 

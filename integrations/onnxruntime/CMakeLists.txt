@@ -9,7 +9,8 @@ if(NOT headers)
 endif()
 
 # ONNX Runtime loads these libraries and hands them all that they call, so they link only Foveal.
-add_library(foveal_onnxruntime_objects OBJECT built_in.cpp library.cpp projected.cpp runtime.cpp)
+add_library(foveal_onnxruntime_objects OBJECT
+  built_in.cpp library.cpp projected.cpp runtime.cpp widening.cpp)
 target_include_directories(foveal_onnxruntime_objects SYSTEM PUBLIC ${headers})
 target_link_libraries(foveal_onnxruntime_objects PUBLIC foveal::foveal)
 if(MINGW)

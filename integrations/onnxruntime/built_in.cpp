@@ -59,10 +59,15 @@ BuiltIn::BuiltIn(const OrtApi* api, const Definition& node, const char* name,
   const char* type = signature.type;
   OrtOp* kernel = nullptr;
   // It fails for a dtype or an attribute that the runtime does not serve.
-  succeeded(api,
-            api->CreateOp(node.info(), name, signature.domain, signature.version, &type, &element_,
-                          1, attributes.data(), static_cast<int>(attributes.size()),
-                          static_cast<int>(inputs_), static_cast<int>(outputs_.size()), &kernel));
+  const auto create = [&](ONNXTensorElementDataType element) {
+    return succeeded(
+        api, api->CreateOp(node.info(), name, signature.domain, signature.version, &type, &element,
+                           1, attributes.data(), static_cast<int>(attributes.size()),
+                           static_cast<int>(inputs_), static_cast<int>(outputs_.size()), &kernel));
+  };
+  if (!create(element_) && element_ == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16) {
+    needs_f32_ = create(ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT);
+  }
   kernel_.reset(kernel);
 }
 
@@ -75,18 +80,12 @@ bool BuiltIn::run(const Invocation& invocation, const Sizes& s, std::string_view
   std::vector<OrtValue*> outputs;
   for (std::size_t i = 0; i < outputs_.size(); ++i) {
     const std::vector shape = output_shape(s, i);
-    OrtValue* value = nullptr;
     if (outputs_[i]) {
-      value = invocation.output_value(i, shape);
-    } else {
-      OrtAllocator* allocator = nullptr;
-      check(api_, api_->GetAllocatorWithDefaultOptions(&allocator));
-      const auto element = invocation.element("past_key").value_or(element_);
-      check(api_,
-            api_->CreateTensorAsOrtValue(allocator, shape.data(), shape.size(), element, &value));
-      unnamed.emplace_back(value, api_->ReleaseValue);
+      outputs.push_back(invocation.output_value(i, shape));
+      continue;
     }
-    outputs.push_back(value);
+    const auto element = invocation.element("past_key").value_or(describe(api_, inputs[0]).element);
+    outputs.push_back(unnamed.emplace_back(make_value(api_, shape, element)).get());
   }
   OrtStatus* status =
       api_->InvokeOp(invocation.context(), kernel_.get(), inputs.data(), static_cast<int>(inputs_),

@@ -45,14 +45,17 @@ class BuiltIn {
 
   /// False if there is no such kernel, or if it refuses the run too. `why` is for a trace.
   bool run(const Invocation& invocation, const Sizes& sizes, std::string_view why) const;
+  /// Whether the node is f16, and the kernel takes only an invocation that is widened.
+  [[nodiscard]] bool needs_f32() const { return needs_f32_; }
 
  private:
   const OrtApi* api_;
-  std::unique_ptr<OrtOp, void (*)(OrtOp*)> kernel_;
+  Owned<OrtOp> kernel_;
   std::size_t inputs_;
   /// Which of the node's outputs have a name.
   std::vector<bool> outputs_;
   ONNXTensorElementDataType element_;
+  bool needs_f32_ = false;
 };
 
 }  // namespace foveal::ort

@@ -3,6 +3,7 @@
 
 #include "operators.hpp"
 #include "projected.hpp"
+#include "widening.hpp"
 
 namespace foveal::ort {
 namespace {
@@ -39,30 +40,54 @@ class Kernel {
         built_in_(api, definition, Operator::kName, Operator::kBuiltIn),
         has_unknown_input_(definition.input_count() > Operator::kInputs.size()) {
     for (std::size_t i = 0; i < kOutputs; ++i) has_output_[i] = definition.has_output(i);
-    // The runtime has the scores in memory anyway, and Foveal would compute them a second time. But
-    // its masked ones are the lowest float, where ONNX defines -inf.
-    leaves_scores_ = has_output_[3] && definition.integer("qk_matmul_output_mode") != 2;
+    if (built_in_.needs_f32()) casts_.emplace(api, definition);
   }
 
   OrtStatus* compute(OrtKernelContext* context) const {
     return guarded(api_, [&] {
-      Invocation invocation(api_, context, Operator::kInputs);
-      if (leaves_scores_ && hand_over(invocation, "the node outputs its scores")) return;
+      if (leaves_scores(context) && hand_over(context, "the node outputs its scores")) return;
       try {
-        attend(invocation);
+        invoke(context, kIsProjected, [&](Invocation& invocation) {
+          attend(invocation);
+          return true;
+        });
       } catch (const Error& error) {
-        if (error.kind() == ErrorKind::out_of_memory || !hand_over(invocation, error.what())) throw;
+        if (error.kind() == ErrorKind::out_of_memory || !hand_over(context, error.what())) throw;
       }
     });
   }
 
  private:
+  /// Its projection is in f32.
+  static constexpr bool kIsProjected = std::is_same_v<Operator, Projected>;
+
+  /// `work` returns whether it has written the outputs.
+  template <class Work>
+  bool invoke(OrtKernelContext* context, bool in_f32, const Work& work) const {
+    std::optional<Widening> widening;
+    if (in_f32 && casts_) widening.emplace(api_, context, *casts_);
+    Invocation invocation(api_, context, Operator::kInputs, widening ? &*widening : nullptr);
+    if (!work(invocation)) return false;
+    if (widening) widening->finish();
+    return true;
+  }
+
+  /// The runtime has the scores in memory anyway, and Foveal would compute them a second time.
+  [[nodiscard]] bool leaves_scores(OrtKernelContext* context) const {
+    if (!has_output_[3] || casts_) return false;
+    if constexpr (std::is_same_v<typename Operator::Node, onnx::Attention>) {
+      return !Operator::outputs_hidden_scores({api_, context, Operator::kInputs, nullptr},
+                                              attributes_);
+    }
+    return true;
+  }
+
   /// It refuses a node before it writes anything.
   void attend(Invocation& invocation) const {
     if (has_unknown_input_) {
       throw Error(ErrorKind::unsupported, "the node has an input that is newer than this Foveal");
     }
-    if constexpr (std::is_same_v<Operator, Projected>) {
+    if constexpr (kIsProjected) {
       Projected::attend(invocation, attributes_, has_output_[1]);
     } else {
       bind_and_run(invocation);
@@ -83,16 +108,19 @@ class Kernel {
         {.threads = &invocation});
   }
 
-  [[nodiscard]] bool hand_over(const Invocation& invocation, std::string_view why) const {
-    const std::optional<Sizes> sizes = Operator::sizes(invocation, attributes_);
-    return sizes && built_in_.run(invocation, *sizes, why);
+  [[nodiscard]] bool hand_over(OrtKernelContext* context, std::string_view why) const {
+    return invoke(context, /*in_f32=*/true, [&](const Invocation& invocation) {
+      const std::optional<Sizes> sizes = Operator::sizes(invocation, attributes_);
+      return sizes && built_in_.run(invocation, *sizes, why);
+    });
   }
 
   const OrtApi* api_;
   typename Operator::Node attributes_;
   BuiltIn built_in_;
+  /// Only if that needs them.
+  std::optional<Casts> casts_;
   bool has_unknown_input_;
-  bool leaves_scores_ = false;
   std::array<bool, kOutputs> has_output_{};
 };
 

@@ -186,6 +186,13 @@ struct Standard {
     node.nonpad_kv_seqlen = in.int64s("nonpad_kv_seqlen");
   }
 
+  /// The runtime's kernel makes those the lowest float, where ONNX defines -inf.
+  static bool outputs_hidden_scores(const Invocation& in, const Node& node) {
+    return node.qk_matmul_output_mode == 2 &&
+           (node.is_causal || in.has("nonpad_kv_seqlen") ||
+            in.element("attn_mask") == ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL);
+  }
+
   static std::optional<Sizes> sizes(const Invocation& in, const Node& node) {
     const Tensor q = in.shape("Q");
     const Tensor v = in.shape("V");

@@ -53,13 +53,13 @@ void Projected::attend(Invocation& in, const Node& node, bool has_present) {
   if (node.has_unserved_attribute) {
     throw Error(ErrorKind::unsupported, "do_rotary and past_present_share_buffer are not served");
   }
-  const Tensor weights = in.required("weights");
-  const auto projection =
-      node.projection ? node.projection : std::make_shared<onnx::Projection>(weights);
-  const std::optional<HiddenSizes> sizes = hidden_sizes(node, weights.shape[1]);
+  const auto projection = node.projection
+                              ? node.projection
+                              : std::make_shared<onnx::Projection>(in.required("weights"));
+  const std::optional<HiddenSizes> sizes = hidden_sizes(node, projection->columns());
   if (!sizes) {
     throw Error(ErrorKind::invalid_value,
-                "weights has " + std::to_string(weights.shape[1]) +
+                "weights has " + std::to_string(projection->columns()) +
                     " columns, expected the sum of three hidden sizes that num_heads divides");
   }
   const Tensor input = in.required("input");

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "foveal/error.hpp"
+#include "widening.hpp"
 
 namespace foveal::ort {
 namespace {
@@ -32,26 +33,6 @@ DType dtype_of(std::string_view name, ONNXTensorElementDataType element) {
                                               std::to_string(static_cast<int>(element)) +
                                               ", expected a float type, int32 or bool");
   }
-}
-
-struct Description {
-  ONNXTensorElementDataType element = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
-  std::vector<std::int64_t> shape;
-  void* data = nullptr;
-};
-
-Description describe(const OrtApi* api, const OrtValue* value) {
-  OrtTensorTypeAndShapeInfo* info = nullptr;
-  check(api, api->GetTensorTypeAndShape(value, &info));
-  const Owned<OrtTensorTypeAndShapeInfo> owner(info, api->ReleaseTensorTypeAndShapeInfo);
-  Description found;
-  std::size_t rank = 0;
-  check(api, api->GetDimensionsCount(info, &rank));
-  found.shape.resize(rank);
-  check(api, api->GetDimensions(info, found.shape.data(), rank));
-  check(api, api->GetTensorElementType(info, &found.element));
-  check(api, api->GetTensorMutableData(const_cast<OrtValue*>(value), &found.data));
-  return found;
 }
 
 /// Nothing unless the elements are integers.
@@ -87,6 +68,29 @@ void check(const OrtApi* api, OrtStatus* status) {
 bool succeeded(const OrtApi* api, OrtStatus* status) {
   if (status != nullptr) api->ReleaseStatus(status);
   return status == nullptr;
+}
+
+Description describe(const OrtApi* api, const OrtValue* value) {
+  OrtTensorTypeAndShapeInfo* info = nullptr;
+  check(api, api->GetTensorTypeAndShape(value, &info));
+  const Owned<OrtTensorTypeAndShapeInfo> owner(info, api->ReleaseTensorTypeAndShapeInfo);
+  Description found;
+  std::size_t rank = 0;
+  check(api, api->GetDimensionsCount(info, &rank));
+  found.shape.resize(rank);
+  check(api, api->GetDimensions(info, found.shape.data(), rank));
+  check(api, api->GetTensorElementType(info, &found.element));
+  check(api, api->GetTensorMutableData(const_cast<OrtValue*>(value), &found.data));
+  return found;
+}
+
+Owned<OrtValue> make_value(const OrtApi* api, std::span<const std::int64_t> shape,
+                           ONNXTensorElementDataType element) {
+  OrtAllocator* allocator = nullptr;
+  check(api, api->GetAllocatorWithDefaultOptions(&allocator));
+  OrtValue* value = nullptr;
+  check(api, api->CreateTensorAsOrtValue(allocator, shape.data(), shape.size(), element, &value));
+  return {value, api->ReleaseValue};
 }
 
 std::optional<std::int64_t> Definition::integer(const char* attribute) const {
@@ -134,8 +138,10 @@ std::optional<Tensor> Definition::constant_matrix(std::size_t index) const {
   check(api_, api_->KernelInfoGetConstantInput_tensor(info_, index, &is_constant, &value));
   if (is_constant == 0) return {};
   const auto [element, shape, data] = describe(api_, value);
-  if (element != ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT || shape.size() != 2) return {};
-  return Tensor::contiguous(data, DType::f32, shape);
+  const bool is_float = element == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT ||
+                        element == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16;
+  if (!is_float || shape.size() != 2) return {};
+  return Tensor::contiguous(data, dtype_of("a constant", element), shape);
 }
 
 ONNXTensorElementDataType Definition::first_element() const {
@@ -162,7 +168,7 @@ bool Definition::has_output(std::size_t index) const {
 const OrtValue* Invocation::input_value(std::size_t index) const {
   const OrtValue* value = nullptr;
   check(api_, api_->KernelContext_GetInput(context_, index, &value));
-  return value;
+  return value != nullptr && widening_ != nullptr ? widening_->of_input(value) : value;
 }
 
 const OrtValue* Invocation::find(std::string_view name) const {
@@ -239,7 +245,7 @@ std::optional<ONNXTensorElementDataType> Invocation::element(std::string_view na
 OrtValue* Invocation::output_value(std::size_t index, std::span<const std::int64_t> shape) const {
   OrtValue* value = nullptr;
   check(api_, api_->KernelContext_GetOutput(context_, index, shape.data(), shape.size(), &value));
-  return value;
+  return widening_ != nullptr ? widening_->of_output(value) : value;
 }
 
 void* Invocation::output_memory(std::size_t index, std::span<const std::int64_t> shape) const {

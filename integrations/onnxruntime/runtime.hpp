@@ -25,6 +25,19 @@ void check(const OrtApi* api, OrtStatus* status);
 /// Releases the status.
 bool succeeded(const OrtApi* api, OrtStatus* status);
 
+struct Description {
+  ONNXTensorElementDataType element = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+  std::vector<std::int64_t> shape;
+  void* data = nullptr;
+};
+
+Description describe(const OrtApi* api, const OrtValue* value);
+/// An uninitialized tensor.
+Owned<OrtValue> make_value(const OrtApi* api, std::span<const std::int64_t> shape,
+                           ONNXTensorElementDataType element);
+
+class Widening;
+
 /// A node as a session loads it.
 class Definition {
  public:
@@ -39,7 +52,7 @@ class Definition {
   [[nodiscard]] std::optional<float> real(const char* attribute) const;
   [[nodiscard]] std::optional<std::string> text(const char* attribute) const;
   [[nodiscard]] std::size_t input_count() const;
-  /// An input, if it is a constant in f32 with two axes.
+  /// An input, if it is a constant in f32 or f16 with two axes.
   [[nodiscard]] std::optional<Tensor> constant_matrix(std::size_t index) const;
   /// Of the first input.
   [[nodiscard]] ONNXTensorElementDataType first_element() const;
@@ -54,9 +67,10 @@ class Definition {
 /// One run of a node, and the session's threads while it lasts.
 class Invocation final : public ThreadPool {
  public:
-  /// `names` are those of the operator's inputs, in order.
-  Invocation(const OrtApi* api, OrtKernelContext* context, std::span<const std::string_view> names)
-      : api_(api), context_(context), names_(names) {}
+  /// `names` are those of the operator's inputs, in order. With a `widening`, f16 values are f32.
+  Invocation(const OrtApi* api, OrtKernelContext* context, std::span<const std::string_view> names,
+             Widening* widening)
+      : api_(api), context_(context), names_(names), widening_(widening) {}
 
   [[nodiscard]] bool has(std::string_view name) const { return find(name) != nullptr; }
   [[nodiscard]] Tensor required(std::string_view name) const;
@@ -99,6 +113,7 @@ class Invocation final : public ThreadPool {
   const OrtApi* api_;
   OrtKernelContext* context_;
   std::span<const std::string_view> names_;
+  Widening* widening_;
   std::optional<std::vector<double>> integers_;
   std::shared_ptr<void> scratch_;
 };

@@ -66,8 +66,8 @@ class Call:
 
     def translate(self) -> tuple[Any, Any, Any, Options, Tensor | None]:
         """Foveal's arguments, and what its result still has to be multiplied by."""
-        left, right = (operator.index(side) for side in self.window_size)
-        sides = tuple(UNBOUNDED if side < 0 else side for side in (left, right))
+        left, right = map(operator.index, self.window_size)
+        sides = (UNBOUNDED if left < 0 else left, UNBOUNDED if right < 0 else right)
         options = {
             "scale": None if self.softmax_scale is None else float(self.softmax_scale),
             "causal": bool(self.causal),

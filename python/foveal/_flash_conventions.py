@@ -21,11 +21,12 @@ def read_scores(
     scale: Any, causal: Any, window_size: Any, softcap: Any, max_queries: Any, max_keys: Any
 ) -> Scores:
     """Any of the arguments may be a tensor."""
-    left, right = window = tuple(max(operator.index(side), -1) for side in window_size)
+    left, right = map(operator.index, window_size)
+    window: tuple[int, ...] = (-1, -1)
     if left >= 0 or right >= 0:
         # flash_attn drops a side that is as long as the keys. That shows more keys only to queries
         # further than that before the first key, so a `max_keys` that is too low lifts no window.
-        window = tuple(-1 if side >= int(max_keys) else side for side in window)
+        window = tuple(side if 0 <= side < int(max_keys) else -1 for side in (left, right))
         if window[1] < 0 <= right < int(max_queries) - 1 and max_queries > max_keys:
             right = -1
     sides = (UNBOUNDED if left < 0 else left, UNBOUNDED if right < 0 else right)

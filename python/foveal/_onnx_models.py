@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 DOMAIN = "com.microsoft"
-_SERVED = {("", "Attention"), (DOMAIN, "MultiHeadAttention"), (DOMAIN, "GroupQueryAttention")}
+#: The operators of that domain that the library takes over.
+OPERATORS = ("Attention", "MultiHeadAttention", "GroupQueryAttention")
+_SERVED = {("", "Attention"), *((DOMAIN, name) for name in OPERATORS)}
 #: What exporters put between a softmax and its product with the values.
 _PASSING = {"Cast", "Dropout", "Identity", "Mul", "Reshape", "Where"}
 _OTHER_FUSIONS = (
@@ -78,8 +80,7 @@ def load(model: Any, with_weights: bool = False) -> Any:
 def prepare(model: Any, *, model_type: str = "bert") -> Preparation:
     """Makes the attention of a model into nodes that Foveal's library takes over.
 
-    Attention that is spelled out goes through ONNX Runtime's transformer optimizer, and each
-    `com.microsoft.Attention` becomes its projections and a `MultiHeadAttention`.
+    Attention that is spelled out goes through ONNX Runtime's transformer optimizer.
 
     Args:
         model: A path, its bytes or an `onnx.ModelProto`, which is not changed.
@@ -93,11 +94,10 @@ def prepare(model: Any, *, model_type: str = "bert") -> Preparation:
     served, left = [], []
     graphs = [*_graphs(prepared.graph), *prepared.functions]
     for graph in graphs:
-        reasons = _split_projections(graph, opset)
         for node in graph.node:
             if "Attention" in node.op_type:
                 name = node.name or node.output[0]
-                reason = reasons.get(node.output[0]) or _why_left(node, opset)
+                reason = _why_left(node, opset)
                 left.append((name, reason)) if reason else served.append(name)
         spelled_out = f"it is spelled out, and the optimizer for {model_type!r} does not fuse it"
         left += [(node.name or node.output[0], spelled_out) for node in _spelled_out(graph)]
@@ -184,94 +184,11 @@ def _why_left(node: Any, opset: int) -> str | None:
     if (node.domain, node.op_type) not in _SERVED:
         return f"Foveal has no {node.op_type}"
     has_kernel = node.domain == DOMAIN or opset < 25
-    if (
-        _padded(node.output, 4)[3]
-        and has_kernel
-        and _attributes(node).get("qk_matmul_output_mode") != 2
-    ):
+    attributes, inputs = _attributes(node), _padded(node.input, 7)
+    may_hide = attributes.get("is_causal") or inputs[3] or inputs[6]
+    keeps_scores = attributes.get("qk_matmul_output_mode") == 2 and may_hide
+    if _padded(node.output, 4)[3] and has_kernel and not keeps_scores:
         return "it outputs its scores, for which ONNX Runtime's kernel is faster"
     if node.op_type == "GroupQueryAttention" and any(_padded(node.input, 14)[12:]):
         return "its cache is quantized"
     return None
-
-
-def _split_projections(graph: Any, opset: int) -> dict[str, str]:
-    """Rewrites each com.microsoft.Attention. Returns the reasons of those that stay, by output."""
-    reasons = {}
-    for index in reversed(range(len(graph.node))):
-        node = graph.node[index]
-        if (node.domain, node.op_type) != (DOMAIN, "Attention"):
-            continue
-        if reason := _why_whole(node, graph, opset):
-            reasons[node.output[0]] = reason
-            continue
-        parts = _as_multi_head(node, opset)
-        del graph.node[index]
-        for part in reversed(parts):
-            graph.node.insert(index, part)
-    return reasons
-
-
-def _why_whole(node: Any, graph: Any, opset: int) -> str | None:
-    attributes, mask = _attributes(node), _padded(node.input, 4)[3]
-    for name in "do_rotary", "past_present_share_buffer":
-        if attributes.get(name):
-            return f"it has {name}, which ONNX Runtime's CPU provider lacks too"
-    if opset < 11 or None in attributes.values():
-        return "the model's opset is below 11, or the node's attributes are a function's"
-    if mask and not _is_plain_mask(mask, graph):
-        return "its mask_index is not known to be lengths [b], or [b, keys] or [b, s, keys]"
-    return None
-
-
-def _is_plain_mask(name: str, graph: Any) -> bool:
-    """The other kinds, [2b] and [b, 1, most, most], mean nothing to MultiHeadAttention."""
-    producer = next((node for node in graph.node if name in node.output), None)
-    if producer is not None and producer.op_type in ("ReduceSum", "EmbedLayerNormalization"):
-        return True
-    if producer is not None and producer.op_type in ("Cast", "Identity"):
-        return _is_plain_mask(producer.input[0], graph)
-    declared = [x for x in (*graph.input, *graph.value_info) if getattr(x, "name", None) == name]
-    return bool(declared) and len(declared[0].type.tensor_type.shape.dim) in (2, 3)
-
-
-def _as_multi_head(node: Any, opset: int) -> list[Any]:
-    """The runtime folds the split of the weights, and packs each part for its product."""
-    import numpy as np
-    from onnx import helper, numpy_helper
-
-    nodes: list[Any] = []
-
-    def add(operator: str, inputs: list[str], outputs: int | list[str], **attributes: Any) -> Any:
-        if isinstance(outputs, int):
-            outputs = [f"{node.output[0]}/foveal_{len(nodes)}_{i}" for i in range(outputs)]
-        nodes.append(helper.make_node(operator, inputs, outputs, **attributes))
-        return outputs
-
-    def constant(values: Any) -> Any:
-        return add("Constant", [], 1, value=numpy_helper.from_array(np.array(values, np.int64)))
-
-    tokens, weights, bias, mask, past, attention_bias = _padded(node.input, 6)
-    attributes = _attributes(node)
-    if not (sizes := attributes.get("qkv_hidden_sizes")):
-        parts = add("Split", [weights], 3, axis=1, **{"num_outputs": 3} if opset >= 18 else {})
-    elif opset >= 13:
-        parts = add("Split", [weights, *constant(sizes)], 3, axis=1)
-    else:
-        parts = add("Split", [weights], 3, axis=1, split=sizes)
-    inputs = [add("MatMul", [tokens, part], 1)[0] for part in parts] + [bias, mask, attention_bias]
-    if past:
-        inputs += [add("Gather", [past, *constant(half)], 1)[0] for half in (0, 1)]
-    while not inputs[-1]:
-        inputs.pop()
-    present = _padded(node.output, 2)[1]
-    halves = [f"{present}/foveal_{half}" for half in ("key", "value")] if present else []
-    kept = ("num_heads", "scale", "unidirectional", "mask_filter_value")
-    given = {name: attributes[name] for name in kept if name in attributes}
-    outputs = [node.output[0], *halves]
-    add("MultiHeadAttention", inputs, outputs, name=node.name or None, domain=DOMAIN, **given)
-    if present:
-        add(
-            "ConcatFromSequence", add("SequenceConstruct", halves, 1), [present], axis=0, new_axis=1
-        )
-    return nodes

@@ -6,7 +6,7 @@ from typing import Any
 
 from foveal import _core, webgpu
 from foveal._frameworks import Array
-from foveal._onnx_models import DOMAIN, Preparation, load, prepare
+from foveal._onnx_models import DOMAIN, OPERATORS, Preparation, load, prepare
 
 __all__ = ["Preparation", "library_path", "multi_head_attention", "prepare"]
 
@@ -35,7 +35,7 @@ def _imports_microsoft_domain(model: Any) -> bool:
         return True
     # A function's own import does not count for the optimizer.
     for node in (node for part in (model.graph, *model.functions) for node in part.node):
-        if node.domain == DOMAIN and node.op_type in ("MultiHeadAttention", "GroupQueryAttention"):
+        if node.domain == DOMAIN and node.op_type in OPERATORS:
             raise ValueError(
                 f"the model has {node.op_type} but does not import its domain, expected "
                 f"{DOMAIN} with version 1 in its opset_import"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "core/argument.hpp"
 #include "core/masked.hpp"
@@ -32,6 +33,8 @@ struct Room {
   std::vector<float> keys;
   std::vector<float> queries;
   std::vector<float> scores;
+  /// The sequence and the key head of `keys`.
+  std::pair<int, int> owner{-1, -1};
 };
 
 /// Turns a query's dot products into its scores, and all else in the row into `hidden`.
@@ -68,8 +71,10 @@ void write_head(const Problem& p, const Sequence& s, int head, ScoreOutput what,
   const Matrix queries{room.queries.data(), p.d};
   const Matrix scores{room.scores.data(), room.stride};
   const auto query_row = [&](int n) { return std::span(queries[n], p.d); };
-  for (int key = 0; key < s.keys; ++key) {
-    read_biased<float>(p.k, p.qkv_bias.k, key_slot(p, s, key), head / p.group(), query_row(0));
+  const std::pair owner{s.index, head / p.group()};
+  const bool has_keys = std::exchange(room.owner, owner) == owner;
+  for (int key = 0; !has_keys && key < s.keys; ++key) {
+    read_biased<float>(p.k, p.qkv_bias.k, key_slot(p, s, key), owner.second, query_row(0));
     for (int c = 0; c < p.d; ++c) keys[c][key] = queries[0][c];
   }
   for (int first = 0; first < s.queries; first += kPanelRows) {
@@ -110,7 +115,8 @@ void write_scores(const Call& call, ScoreOutput what, const Tensor& out, const C
   const int workers = threads_worth(seconds, pool.size());
   // A worker may not throw, so its memory comes first.
   const auto columns = static_cast<int>(out.shape[3]);
-  std::vector rooms(workers, Room(p, std::max(columns, p.max_keys)));
+  std::vector<Room> rooms;
+  while (std::ssize(rooms) < workers) rooms.emplace_back(p, std::max(columns, p.max_keys));
   parallel_for(pool, workers, int64_t{p.batch} * p.heads, 1, [&](int worker, int64_t task) {
     write_head(p, sequence_of(p, static_cast<int>(task / p.heads)),
                static_cast<int>(task % p.heads), what, view, columns, rooms[worker]);

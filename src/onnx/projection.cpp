@@ -26,7 +26,7 @@ Projection::Projection(const Tensor& weights)
       columns_(weights.shape[1]),
       strip_(cpu::current_isa().lanes == cpu::kMaxLanes ? 4 * cpu::kMaxLanes : cpu::kMaxLanes) {
   const View<2> view = Argument("weights", weights, {})
-                           .expect_dtype({DType::f32})
+                           .expect_dtype({DType::f32, DType::f16})
                            .expect_shape({kAny, kAny}, "[input's hidden, columns]")
                            .view<2>();
   const size_t count = round_up(columns_, strip_) * depth_;
@@ -38,7 +38,7 @@ Projection::Projection(const Tensor& weights)
     for (int64_t row = 0; row < depth_; ++row) {
       float* to = strips_ + left * depth_ + row * strip_;
       for (int64_t c = 0; c < std::min(strip_, columns_ - left); ++c) {
-        to[c] = load<float>(view.at(row, left + c));
+        to[c] = view.number(row, left + c);
       }
     }
   }

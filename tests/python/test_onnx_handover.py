@@ -93,12 +93,24 @@ HANDED_OVER = {
         OUTPUTS[:3],
         {"num_heads": 1},
     ),
+    "wide heads in f16": (
+        "MultiHeadAttention",
+        {name: x.astype("f2") for name, x in same_for("query key value", 1, 3, 1040).items()},
+        OUTPUTS[:3],
+        {"num_heads": 1},
+    ),
     "wide standard heads": ("Attention", same_for("Q K V", 1, 1, 3, 1040), OUTPUTS[:1], {}),
     "standard scores": (
         "Attention",
         same_for("Q K V", 2, 3, 32),
         ("output", "", "", "qk"),
         {"q_num_heads": 2, "kv_num_heads": 2},
+    ),
+    "scores with a bias": (
+        "Attention",
+        same_for("Q K V", 2, 1, 3, 32) | same_for("attn_mask", 3, 3),
+        ("output", "", "", "qk"),
+        {"qk_matmul_output_mode": 2},
     ),
 }
 

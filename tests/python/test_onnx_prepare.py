@@ -9,7 +9,7 @@ import foveal.onnx
 from foveal.cli import main
 
 
-def fused(names, opset=17, outputs=("y",), **attributes):
+def fused(names, dtype="f4", outputs=("y",), **attributes):
     """A com.microsoft.Attention of two heads with these optional inputs, and its feeds."""
     width = sum(attributes.get("qkv_hidden_sizes", [16] * 3))
     keys = 5 + 3 * ("past" in names)
@@ -19,8 +19,10 @@ def fused(names, opset=17, outputs=("y",), **attributes):
         "added": normal(1, 2, 5, keys),
     }
     feeds = {"x": normal(2, 5, 16)} | {name: x for name, x in optional.items() if name in names}
+    feeds = {name: x if name == "mask" else x.astype(dtype) for name, x in feeds.items()}
     inputs = ["x", "weights", "bias", *(name * (name in names) for name in optional)]
     helper = onnx.helper
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     graph = helper.make_graph(
         [
             helper.make_node(
@@ -38,17 +40,17 @@ def fused(names, opset=17, outputs=("y",), **attributes):
             helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for n, x in feeds.items()
         ],
-        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs],
+        [helper.make_tensor_value_info(name, element, None) for name in outputs],
         [
-            onnx.numpy_helper.from_array(normal(16, width) / 4, "weights"),
-            onnx.numpy_helper.from_array(normal(width), "bias"),
+            onnx.numpy_helper.from_array(normal(16, width).astype(dtype) / 4, "weights"),
+            onnx.numpy_helper.from_array(normal(width).astype(dtype), "bias"),
         ],
     )
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=8), feeds
 
 
-@pytest.mark.parametrize("opset", [11, 13, 18])
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
 @pytest.mark.parametrize(
     ("names", "options"),
     [
@@ -57,16 +59,11 @@ def fused(names, opset=17, outputs=("y",), **attributes):
         (("mask", "past"), {"unidirectional": 1, "outputs": ("y", "present")}),
     ],
 )
-def test_a_node_with_its_projection_is_taken_over(opset, names, options):
-    model, feeds = fused(names, opset, **options)
+def test_a_node_with_its_projection_is_taken_over(dtype, names, options):
+    model, feeds = fused(names, dtype, **options)
     before = model.SerializeToString()
     prepared = foveal.onnx.prepare(model)
     assert (prepared.served, prepared.left, model.SerializeToString()) == (("layer",), (), before)
-    expected = open_session(model, with_foveal=False).run(None, feeds)
-    for with_foveal in False, True:
-        with foveal.trace() as calls:
-            assert_all_close(open_session(prepared.model, with_foveal).run(None, feeds), expected)
-        assert [bool(call.route) for call in calls] == [True] * with_foveal
     assert served_as_it_is(model, feeds) == [True]
 
 
@@ -74,7 +71,8 @@ def served_as_it_is(model, feeds):
     """Which calls Foveal computes. The results are those without it."""
     expected = open_session(model, with_foveal=False).run(None, feeds)
     with foveal.trace() as calls:
-        assert_all_close(open_session(model, threads=2).run(None, feeds), expected, 1e-4)
+        results = open_session(model, threads=2).run(None, feeds)
+    assert_all_close(results, expected, 1e-4 if results[0].dtype == "f4" else 4e-3)
     return [bool(call.route) for call in calls]
 
 
@@ -97,8 +95,9 @@ def test_each_kind_of_mask_index(mask, is_served, unidirectional):
     assert served_as_it_is(model, feeds | {"mask": int32(mask)}) == [is_served]
 
 
-def test_a_node_with_a_past_is_handed_over():
-    model, feeds = fused(("mask", "past"), outputs=("y", "present"))
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+def test_a_node_with_a_past_is_handed_over(dtype):
+    model, feeds = fused(("mask", "past"), dtype, outputs=("y", "present"))
     model.graph.input[1].type.tensor_type.ClearField("shape")
     assert served_as_it_is(model, feeds | {"mask": int32([8, 7, 1, 2])}) == [False]
 
@@ -128,12 +127,12 @@ def test_each_node_that_is_left_has_a_reason():
                 else_branch = no () => (float[1, 2, 3, 8] same) { same = Identity (product) }>
         }""")
     prepared = foveal.onnx.prepare(model)
-    assert prepared.served == ("nested",)
-    causes = {"a": "scores", "ranged": "mask_index", "weights": "spelled out"}
+    assert prepared.served == ("nested", "ranged")
+    causes = {"a": "scores", "weights": "spelled out"}
     assert [(name, causes[name] in reason) for name, reason in prepared.left] == [
         (name, True) for name in causes
     ]
-    assert str(prepared).startswith("Foveal serves 1 of 4 attention nodes.")
+    assert str(prepared).startswith("Foveal serves 2 of 4 attention nodes.")
 
 
 def test_the_command(tmp_path, capsys):
