@@ -65,7 +65,9 @@ nb::object EagerTorch::attention(nb::handle q, nb::handle k, nb::handle v, const
   nb::dict arrays;
   for (const auto [name, value] : options) {
     if (value.is_none()) continue;
-    (is_constant(nb::cast<std::string_view>(name), value) ? constants : arrays)[name] = value;
+    // The caller may change a list before the backward pass.
+    const nb::object kept = PyList_Check(value.ptr()) ? nb::tuple(value) : nb::borrow(value);
+    (is_constant(nb::cast<std::string_view>(name), value) ? constants : arrays)[name] = kept;
   }
   return record_(nb::make_tuple(results[0], results[1], constants, arrays, /*is_sdpa=*/false), q, k,
                  v, bias, sinks);

@@ -38,6 +38,7 @@ def backward(
 ) -> foveal.Gradients:
     """`foveal.attention_backward` as an operator. `call` has the forward operator's arguments."""
     given = {name: call[name] for name in _schema.BACKWARD_NAMES if name in call}
+    d_out, d_lse = d_out.to_dense(), None if d_lse is None else d_lse.to_dense()
     q, k, v, bias, sinks = torch.ops.foveal.attention_backward(
         out, lse, d_out, d_lse, bias_gradient, sinks_gradient, **given
     )

@@ -10,6 +10,11 @@ from foveal import _autograd, _core, _schema
 from foveal._torch_library import PARALLEL
 
 
+def _is_unstored(gradient: Tensor | None) -> bool:
+    """Autograd may pass zeros without memory, which the dispatcher fills in."""
+    return gradient is not None and gradient._is_zerotensor()
+
+
 class _Attention(torch.autograd.Function):  # type: ignore[misc]
     """The node of a call that has already run. Its inputs after `call` are in the order of
     `foveal.Gradients`, and `bias` and `sinks` are None unless they require grad."""
@@ -18,7 +23,10 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, call: Any, q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any) -> Any:
         out, lse, ctx.constants, arrays, ctx.is_sdpa = call
         ctx.names, ctx.asked = tuple(arrays), (bias is not None, sinks is not None)
-        ctx.save_for_backward(q, k, v, out, lse, *arrays.values())
+        # A block mask's arrays are saved so that autograd notices a change to them.
+        mask = ctx.constants.get("block_mask")
+        watched = [x for x in (mask.blocks, mask.bits) if isinstance(x, Tensor)] if mask else ()
+        ctx.save_for_backward(q, k, v, out, lse, *arrays.values(), *watched)
         if not ctx.constants.get("return_lse"):
             return out
         ctx.set_materialize_grads(False)
@@ -29,10 +37,10 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
         q, k, v, out, lse, *arrays = ctx.saved_tensors
         options = ctx.constants
         if arrays:
-            options = options | dict(zip(ctx.names, arrays, strict=True))
+            options = options | dict(zip(ctx.names, arrays, strict=False))
         if d_out is None:
             d_out = torch.zeros_like(out)
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or _is_unstored(d_out) or _is_unstored(d_lse)):
             given = out, lse, d_out, d_lse, *ctx.asked
             if (gradients := EAGER.backward(q, k, v, options, given, ctx.is_sdpa)) is not None:
                 return None, *gradients

@@ -16,12 +16,18 @@ _COMPILERS_TYPES = (FakeTensor, FunctionalTensor)
 _SHORT_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "float64": "f64"}
 
 
-def reason(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str | None:
+def reason(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float = 0
+) -> str | None:
     """What stands in the way on PyTorch's side. What Foveal serves is for `refusal` to say."""
     if not torch.backends.cuda.flash_sdp_enabled():
         return "sdpa_kernel asks for another kernel than flash attention"
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return "a transform of torch.func or forward-mode differentiation is active"
+    if dropout and _is_in_reentrant_checkpoint():
+        return (
+            "a reentrant checkpoint has to drop the same weights again, with or without the switch"
+        )
     for x in query, key, value, mask:
         if x is None:
             continue
@@ -39,6 +45,15 @@ def reason(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> st
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
         return f"the mask has dtype {mask.dtype}"
     return None
+
+
+def _is_in_reentrant_checkpoint() -> bool:
+    """Its first run is within an autograd function, and its second within a backward pass. So is
+    the second run of any other checkpoint, which has hooks of its own."""
+    if torch._C._current_graph_task_id() == -1:
+        return not torch._C._is_fwd_grad_enabled()
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is None or "_recomputation_hook" not in getattr(hooks[0], "__qualname__", "")
 
 
 def refusal(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:

@@ -77,6 +77,8 @@ def flatten(options: Options) -> Options:
         kind = _KINDS.get(name)
         if kind in ("array", "position"):
             value = as_tensor(value, options["q"])
+        elif kind == "real":
+            value = as_number(name, value)
         if name in PARTS:
             parts = PARTS[name]
             if not isinstance(value, (tuple, list)) or len(value) != len(parts):
@@ -109,11 +111,24 @@ def _is_being_saved() -> bool:
     return bool(getattr(torch.compiler, "_is_exporting_flag", False) or torch.jit.is_tracing())
 
 
+def as_number(name: str, value: Any) -> Any:
+    """A tensor's value, unless that would drop its gradient. All else stays as it is."""
+    if not isinstance(value, Tensor):
+        return value
+    if value.requires_grad and torch.is_grad_enabled():
+        raise TypeError(
+            f"{name} requires grad, expected a number: it has no gradient. To learn a scale, "
+            "multiply q by it"
+        )
+    return value.item()
+
+
 def as_tensor(value: Any, like: Any) -> Any:
     """A list becomes a tensor on the device of `like`. All else stays as it is."""
     if not isinstance(value, (list, tuple, range)):
         return value
-    return torch.tensor(value, device=(like.data if isinstance(like, Quantized) else like).device)
+    device = (like.data if isinstance(like, Quantized) else like).device
+    return torch.tensor(value, dtype=None if value else torch.int32, device=device)
 
 
 def _put(flat: Options, name: str, value: Any) -> None:

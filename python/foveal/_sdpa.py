@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal._operators import Options, attend, split_mask
+from foveal._schema import as_number
 
 #: How a result lies in memory: as the query does, contiguous, or with tokens before heads.
 Order = Literal["query", "heads", "tokens"]
@@ -57,8 +58,7 @@ def translate(
     if attn_mask is not None and len(batch) > 1:
         attn_mask = _with_one_batch_axis(attn_mask, batch, -1)
     mask, bias = split_mask(attn_mask)
-    if isinstance(scale, Tensor):
-        scale = scale.item()
+    scale = as_number("scale", scale)
     options = {"scale": scale, "causal": is_causal, "q_start": q_start, "mask": mask, "bias": bias}
     if dropout_p:
         options["dropout"] = float(dropout_p)

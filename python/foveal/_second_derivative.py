@@ -39,15 +39,21 @@ def _dropout_factors(given: dict[str, Any]) -> Tensor:
 def _attention(given: dict[str, Any], factors: Tensor | float) -> Tensor:
     q, k, v = (given[name].float().transpose(1, 2) for name in "qkv")
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = q @ k.mT * given.get("scale", q.shape[-1] ** -0.5) + given.get("bias", 0)
+    # A weight of 0 times NaN is NaN, so a key that is not finite counts only through its scores.
+    is_spoiled = ~(k.isfinite().all(-1) & v.isfinite().all(-1))[..., None]
+    k, v = k.masked_fill(is_spoiled, 0), v.masked_fill(is_spoiled, 0)
+    bias = given.get("bias", q.new_zeros(()))
+    scores = q @ k.mT * given.get("scale", q.shape[-1] ** -0.5) + bias
+    is_hidden = bias.isneginf().expand(scores.shape)
     if "mask" in given:
-        scores = scores.masked_fill(~given["mask"], -torch.inf)
+        is_hidden = is_hidden | ~given["mask"]
     if "causal" in given:
         sq, sk = scores.shape[-2:]
-        visible = scores.new_ones((sq, sk), dtype=torch.bool).tril(given.get("q_start", sk - sq))
-        scores = scores.masked_fill(~visible, -torch.inf)
-    is_empty = scores.isneginf().all(-1, keepdim=True)
-    weights = scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
+        later = is_hidden.new_ones((sq, sk)).triu(given.get("q_start", sk - sq) + 1)
+        is_hidden = is_hidden | later
+    scores = scores.masked_fill(is_spoiled.mT, torch.nan).masked_fill(is_hidden, -torch.inf)
+    is_empty = is_hidden.all(-1, keepdim=True)
+    weights = scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_hidden, 0)
     return (weights * factors @ v).transpose(1, 2).to(given["q"].dtype)
 
 

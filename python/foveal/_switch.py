@@ -97,7 +97,7 @@ def _unusual_call(
     enable_gqa: bool,
 ) -> Tensor:
     given = query, key, value, attn_mask, dropout_p, is_causal
-    if not (reason := _handover.reason(query, key, value, attn_mask)):
+    if not (reason := _handover.reason(query, key, value, attn_mask, dropout_p)):
         order = _pytorchs_order(*given, enable_gqa)
         try:
             call = _sdpa.translate(*given, scale, enable_gqa)

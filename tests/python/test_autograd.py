@@ -227,3 +227,40 @@ def test_what_has_no_gradient_fails_by_name_in_the_backward_pass(is_compiled):
         with pytest.raises(NotImplementedError, match=f"no backward pass {name}"):
             getattr(out, "scales", out).sum().backward()
     assert q.grad is None
+
+
+def test_a_learned_number_is_refused_and_not_left_without_a_gradient():
+    q, learned = randn(1, 6, 2, 16), torch.tensor(0.3, requires_grad=True)
+    for name in "scale", "softcap":
+        with pytest.raises(TypeError, match=f"{name} requires grad"):
+            attention(q, q, q, **{name: learned})
+    with pytest.raises(TypeError, match="scale requires grad"):
+        scaled_dot_product_attention(q, q, q, scale=learned)
+
+
+def test_gradients_of_the_result_that_are_sparse_or_not_stored():
+    q, rows = randn(1, 6, 2, 16).requires_grad_(), torch.zeros(1, 1, 2, 16, dtype=torch.long)
+
+    def gradient(loss):
+        return torch.autograd.grad(loss(attention(q, q, q)).sum(), q)[0]
+
+    assert not gradient(torch.sgn).any()
+    sparse = gradient(lambda out: out.gather(1, rows, sparse_grad=True))
+    assert torch.equal(sparse, gradient(lambda out: out.gather(1, rows)))
+
+
+@pytest.mark.parametrize("name", ["mask", "bias"])
+def test_a_hidden_nan_does_not_reach_a_second_derivative(name):
+    q, k, shown = (
+        randn(1, 6, 2, 16).requires_grad_(),
+        randn(1, 6, 2, 16, seed=1),
+        torch.arange(6) < 4,
+    )
+    options = {name: shown if name == "mask" else shown.log()}
+
+    def second(k):
+        out = attention(q, k, k, **options)
+        (first,) = torch.autograd.grad(out.square().sum(), q, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), q)[0]
+
+    torch.testing.assert_close(second(k.index_fill(1, torch.tensor(5), torch.nan)), second(k))

@@ -3,7 +3,7 @@
 import weakref
 
 import pytest
-from torch_support import captured, needs_gpu, on_each_device, qkv, randn, torch
+from torch_support import assert_same, captured, needs_gpu, on_each_device, qkv, randn, torch
 
 import foveal
 from foveal.torch import attention, enable, scaled_dot_product_attention
@@ -111,3 +111,19 @@ def test_scratch_memory_on_cuda_stays_a_graphs_own():
     graph.replay()
     assert all(map(torch.equal, gradients, expected))
     assert all((x == 7).all() for x in others)
+
+
+def test_a_block_mask_that_has_changed_is_noticed():
+    q = randn(1, 6, 2, 16).requires_grad_()
+    mask = foveal.BlockMask(torch.eye(2, dtype=torch.bool)[None, None], 6, 3)
+    out = attention(q, q, q, block_mask=mask)
+    mask.blocks.fill_(True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_a_window_that_has_changed_does_not_reach_the_backward_pass():
+    q, window = randn(1, 6, 2, 16).requires_grad_(), [1, 0]
+    outs = [attention(q, q, q, window=given) for given in (window, (1, 0))]
+    window[0] = 4
+    assert_same(*(torch.autograd.grad(out.square().sum(), q)[0] for out in outs))

@@ -9,6 +9,7 @@ import foveal
 from foveal.torch import disable, enable, is_enabled
 
 nn = torch.nn
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 # Taken before the switch, as `from torch.nn.functional import ...` does.
 sdpa = nn.functional.scaled_dot_product_attention
 
@@ -151,8 +152,6 @@ def test_what_only_pytorchs_unfused_kernel_allows_still_works():
 
 
 def test_batched_gradients_and_checkpoints():
-    from torch.utils.checkpoint import checkpoint
-
     def jacobian():
         q, k, v = operands(sq=2, d=4, dv=4)
         return torch.autograd.functional.jacobian(lambda x: sdpa(x, k, v), q, vectorize=True)
@@ -287,3 +286,23 @@ def test_exported_and_traced_programs_keep_pytorchs_operator():
     assert served(calls) == [True] * 2
     for out in outs:
         assert_same(out, sdpa(*(x.double() for x in inputs), is_causal=True))
+
+
+@pytest.mark.parametrize(("first", "second"), [(enable, disable), (disable, enable)])
+def test_a_reentrant_checkpoint_drops_the_same_weights_across_a_flip(first, second):
+    q, k, v = (x.requires_grad_() for x in operands())
+    with first():
+        out = checkpoint(lambda *given: sdpa(*given, dropout_p=0.5), q, k, v, use_reentrant=True)
+    with second():
+        out.square().sum().backward()
+    # The result is linear in v.
+    torch.testing.assert_close((v.grad * v).sum(), 2 * out.square().sum())
+
+
+def test_other_checkpoints_keep_their_dropout_in_foveal():
+    q, k, v = (x.requires_grad_() for x in operands())
+    with enable(), foveal.trace() as calls:
+        out = checkpoint(lambda *given: sdpa(*given, dropout_p=0.5), q, k, v, use_reentrant=False)
+        out.square().sum().backward()
+    assert set(served(calls)) == {True}
+    torch.testing.assert_close((v.grad * v).sum(), 2 * out.square().sum())
