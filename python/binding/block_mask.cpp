@@ -51,12 +51,13 @@ nb::tuple call_sort_blocks(nb::handle given, nb::handle sizes) {
   const Result blocks = allocate_blocks(arrays, dense, DType::i32, mask);
   std::int64_t partial_blocks = 0;
   arrays.run([&](const Context& context) { partial_blocks = sort_blocks(dense, mask, context); });
-  if (partial_blocks == 0) return nb::make_tuple(arrays.finish(blocks), nb::none());
+
   const Result bits = arrays.allocate(
       DType::i32,
       std::array{partial_blocks, mask.block_queries, count_blocks(mask.block_keys, kWordKeys)});
   mask.bits = bits.tensor;
-  arrays.run([&](const Context& context) { pack_blocks(dense, mask, context); });
+  if (partial_blocks > 0)
+    arrays.run([&](const Context& context) { pack_blocks(dense, mask, context); });
   return nb::make_tuple(arrays.finish(blocks), arrays.finish(bits));
 }
 
@@ -72,6 +73,11 @@ BlockMask to_block_mask(Arrays& arrays, nb::handle value) {
   BlockMask mask = sized(value.attr("sizes"));
   mask.blocks = arrays.view({"block_mask's blocks", "bool or int32"}, value.attr("blocks"));
   mask.bits = arrays.view_given({"block_mask's bits", "int32"}, value.attr("bits"));
+  if (mask.blocks.dtype == DType::i32 && !mask.bits) {
+    refuse(PyExc_ValueError,
+           "block_mask has int32 blocks and no bits, which would hide its partial blocks: expected "
+           "their bits, or bool blocks");
+  }
   return mask;
 }
 

@@ -43,7 +43,8 @@ void OwnedStep::hold(nb::handle mask) {
   const Tensor tensor = arrays.view({"mask", "bool, f32, f16 or bf16"}, mask);
   // This also checks the array, on every device.
   Step::mask_bytes(tensor);
-  if (tensor.device.kind == DeviceKind::cpu) return;
+  // A write that nothing counts would leave the layers with the old mask.
+  if (tensor.device.kind == DeviceKind::cpu || version_of(mask).is_none()) return;
   std::erase_if(masks_, [&](const HeldMask& held) { return held.tensor.data == tensor.data; });
   masks_.push_back({nb::borrow(mask), arrays.kept(), tensor, version_of(mask)});
   if (step_) step_->hold(tensor);

@@ -23,7 +23,7 @@ class OwnedStep {
     /// Its memory, so that no other array gets the address.
     std::vector<nb::object> kept;
     Tensor tensor;
-    /// PyTorch's count of the writes to it, or None.
+    /// PyTorch's count of the writes to it.
     nb::object version;
   };
 

@@ -31,7 +31,7 @@ def from_flex(mask: Any, batch: int | None, heads: int | None) -> BlockMask:
     full = torch.zeros_like(partial)
     if mask.full_kv_indices is not None:
         full = listed(mask.full_kv_indices, mask.full_kv_num_blocks)
-    if mask.mask_mod is flex.noop_mask or 0 in partial.shape:
+    if mask.mask_mod is flex.noop_mask or not partial.any():
         return BlockMask(full | partial, lengths, size)
 
     shape = (*_planes(mask.mask_mod, partial, batch, heads), *partial.shape[2:])
@@ -40,15 +40,12 @@ def from_flex(mask: Any, batch: int | None, heads: int | None) -> BlockMask:
     for places in (
         partial.expand(shape).nonzero().split(max(_SCORES_AT_ONCE // size[0] // size[1], 1))
     ):
-        if len(places) == 0:
-            break
         found = BlockMask.from_dense(_evaluate(mask.mask_mod, places, lengths, size)[:, None], size)
         entries = found.blocks.flatten()
         earlier = sum(map(len, bits))
         blocks[places.unbind(1)] = entries.where(entries < _FIRST_PARTIAL, entries + earlier)
-        if found.bits is not None:
-            bits.append(found.bits)
-    return BlockMask(blocks, lengths, size, torch.cat(bits) if bits else None)
+        bits.append(found.bits)
+    return BlockMask(blocks, lengths, size, torch.cat(bits))
 
 
 def _mapped(

@@ -24,7 +24,7 @@ class Step(_core.Step):
     def hold(self, mask: Any, /) -> None:
         """Lets the layers share the pass over a dense `mask` or `bias`, until `reset`.
 
-        A write that PyTorch counts is noticed. After any other, hold the array again.
+        Writes through PyTorch are noticed. An array whose writes it does not count is not held.
         """
         super().hold(mask)
         self._room = 0

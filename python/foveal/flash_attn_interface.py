@@ -228,6 +228,14 @@ def _rotated(q: Tensor, table: tuple[Any, ...], positions: Tensor) -> Tensor:
 
 
 def _append(call: Call, k: Tensor, v: Tensor, new: dict[str, Any]) -> None:
+    for name, x, cache, descale in zip(
+        "kv", (k, v), (call.k, call.v), call.descales[1:], strict=True
+    ):
+        if cache.dtype == FP8 and x.dtype != FP8 and descale is not None:
+            raise TypeError(
+                f"{name} has dtype {x.dtype}, expected fp8 like its cache: divide it by "
+                f"{name}_descale and convert it"
+            )
     if not torch.compiler.is_compiling():  # A call that is refused writes nothing.
         *operands, options, _ = call.translate()
         foveal.workspace_bytes(*operands, **options)

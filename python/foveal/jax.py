@@ -59,10 +59,14 @@ def dot_product_attention(
     """`jax.nn.dot_product_attention`. That function itself gets a call that names an
     `implementation`, or that Foveal does not serve."""
     arrays = query, key, value, bias, mask, query_seq_lengths, key_value_seq_lengths
-    if not isinstance(scale, (int, float, np.number, type(None))):  # It may be traced.
-        arrays, scale = ((query * scale).astype(query.dtype), *arrays[1:]), 1.0
     window = (local_window_size,) * 2 if isinstance(local_window_size, int) else local_window_size
     window = None if window is None else (int(window[0]), int(window[1]))
+    if not isinstance(scale, (int, float, np.number, type(None))):  # It may be traced.
+        # Only one number can move into the queries, and only into a dtype with f32's range.
+        if np.ndim(scale) > 0 or query.dtype == jnp.float16:
+            given = {"implementation": implementation, "return_residual": return_residual}
+            return _by_jax(_Scores(scale, is_causal, window), *arrays, **given)
+        arrays, scale = ((query * scale).astype(query.dtype), *arrays[1:]), 1.0
     scale = float(np.shape(key)[-1] ** -0.5 if scale is None else scale)
     return _attend(arrays, _Scores(scale, bool(is_causal), window), implementation, return_residual)
 

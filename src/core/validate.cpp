@@ -225,6 +225,12 @@ void read_tree_mask(const Tensor& tensor, Problem& p) {
   } else {
     tree.expect_shape({batch, drafts, drafts}, "[b, sq, sq]");
   }
+  if (p.alibi || p.before < p.max_keys) {
+    bad_value(
+        "tree_mask is given with {}, which goes by a draft's place in the cache and not by its "
+        "depth: give each draft its own {}",
+        p.alibi ? "alibi" : "window", p.alibi ? "bias" : "key_ranges");
+  }
   p.max_queries = std::min(p.max_queries, drafts);
   p.expected_queries = std::min(p.expected_queries, drafts);
   p.tree_mask = tree.view<3>();

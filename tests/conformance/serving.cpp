@@ -23,7 +23,7 @@ Case& add_step(Sweep& sweep, Case shape) {
   if (c.packed_q) c.q_lengths = sweep.lengths(c.batch, random.chance(0.3F) ? 0 : 1, c.queries);
   if (c.packed_q) c.padding = random.between(0, 2);
   if (c.packed_q && c.queries > 1 && !c.tree_mask && random.chance(0.3F)) c.low_max_q = 1;
-  if (random.chance(0.3F)) c.window = Window{random.between(0, c.keys), 0};
+  if (!c.tree_mask && random.chance(0.3F)) c.window = Window{random.between(0, c.keys), 0};
   if (random.chance(0.3F)) c.kv_layout = Layout::transposed;
   if (random.chance(0.15F)) c.softcap = 30;
   c.sinks = random.chance(0.3F);
@@ -103,6 +103,7 @@ TEST_P(Routes, ServeTreesOfDrafts) {
       if (random.chance(0.2F)) c.mask = "b1qk";
       if (random.chance(0.2F)) c.bias = "bhqk";
       if (random.chance(0.1F)) c.indices = 20;
+      if (random.chance(0.3F)) c.ranges = Ranges::random;
     }
   }
   check(sweep.cases);

@@ -33,7 +33,7 @@ def test_only_partial_blocks_take_bits():
     assert causal.blocks.tolist() == [[[[2, 0, 0], [1, 3, 0], [1, 1, 4]]]]
     assert causal.bits.shape == (3, 128, 4)
     assert causal.bits[0, 33].tolist() == [-1, 3, 0, 0]
-    assert BlockMask.from_dense(np.ones((3, 300), bool)).bits is None
+    assert BlockMask.from_dense(np.ones((3, 300), bool)).bits.shape == (0, 128, 4)
 
 
 def test_a_view_is_read_as_its_values():
@@ -85,10 +85,10 @@ def test_other_bad_masks_are_refused():
     dense, one = np.ones((5, 9), bool), np.ones((1, 1, 1, 1), np.int32)
     for error, cause, options in [
         (TypeError, "expected a foveal.BlockMask", {"block_mask": dense}),
-        (ValueError, "both given", {"block_mask": BlockMask(one, (5, 9)), "mask": dense}),
-        (ValueError, "blocks has shape", {"block_mask": BlockMask(one, (5, 9), 4)}),
+        (ValueError, "both given", {"block_mask": BlockMask(one > 0, (5, 9)), "mask": dense}),
+        (ValueError, "blocks has shape", {"block_mask": BlockMask(one > 0, (5, 9), 4)}),
         (ValueError, "bits has shape", {"block_mask": BlockMask(one, (5, 9), bits=one[0])}),
-        (ValueError, "block_queries = 0", {"block_mask": BlockMask(one, (5, 9), 0)}),
+        (ValueError, "block_queries = 0", {"block_mask": BlockMask(one > 0, (5, 9), 0)}),
     ]:
         with pytest.raises(error, match=cause):
             foveal.attention(*operands(), **options)

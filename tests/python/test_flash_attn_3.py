@@ -253,3 +253,11 @@ def test_padding_helpers():
     lengths = torch.tensor([[1, 2, 0, 0], [2, 0, 0, 0]])
     _, indices, starts, longest = bert_padding.unpad_input_for_concatenated_sequences(x, lengths)
     assert (indices.tolist(), starts.tolist(), longest) == ([0, 1, 2, 4, 5], [0, 1, 3, 5], 2)
+
+
+def test_wide_tokens_are_refused_by_an_fp8_cache_with_descales():
+    q, cache = randn(2, 1, 2, 16, dtype=torch.bfloat16), torch.zeros(2, 8, 2, 16).to(FP8)
+    with pytest.raises(TypeError, match="divide it by v_descale"):
+        fa3.flash_attn_with_kvcache(
+            q, cache, cache.clone(), q, q, cache_seqlens=0, v_descale=torch.ones(2, 2)
+        )

@@ -128,3 +128,13 @@ def test_bad_input_gets_jaxs_error():
     q, k, v = operands()
     with pytest.raises(ValueError, match="value shape should be"):
         ours(q, k, v[:, 1:])
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("float32", [[[0.1]], [[0.7]]]), ("float16", 1e5)])
+def test_a_scale_that_cannot_move_into_the_queries(dtype, scale):
+    q, k = (jax.random.normal(jax.random.key(seed), (1, 2, 2, 8), dtype) for seed in (0, 1))
+    actual, expected = (
+        attend(q, k, k, scale=jax.numpy.asarray(scale))
+        for attend in (ours, jax.nn.dot_product_attention)
+    )
+    np.testing.assert_allclose(actual, expected, atol=1e-3)

@@ -175,3 +175,10 @@ def test_a_compiled_call_gets_its_step(device, monkeypatch):
             step.reset()
             assert_close(compiled(q, k, lengths, step).clone(), expected)
         assert seen == {step}
+
+
+@pytest.mark.parametrize("option", [{"window": 4}, {"alibi": np.ones(1, np.float32)}])
+def test_a_tree_is_refused_with_options_that_go_by_the_place_in_the_cache(option):
+    q, k = np.ones((1, 3, 1, 8), np.float32), np.ones((1, 9, 1, 8), np.float32)
+    with pytest.raises(ValueError, match="not by its depth"):
+        foveal.attention(q, k, k, causal=True, tree_mask=np.eye(3, dtype=bool), **option)

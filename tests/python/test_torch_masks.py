@@ -159,3 +159,23 @@ def test_a_held_mask_follows_writes_and_the_reset(device, is_bias):
         check()
     with pytest.raises(TypeError, match="mask has dtype"):
         step.hold(place.int())
+
+
+@on_each_device
+def test_a_held_mask_follows_writes_in_inference_mode(device):
+    with torch.inference_mode():
+        q, k, v = qkv(sq=512, sk=512, h=16, d=128, device=device, dtype=torch.float16)
+        place = torch.arange(512, device=device)
+        step, mask = foveal.Step(), place[:, None] // 128 == place // 128
+        step.hold(mask)
+        foveal.attention(q, k, v, mask=mask, step=step)
+        mask.logical_not_()
+        alone = foveal.attention(q, k, v, mask=mask)
+        assert_same(foveal.attention(q, k, v, mask=mask, step=step), alone)
+
+
+def test_partial_blocks_without_their_bits_are_refused():
+    q, k, v = qkv(sq=8, sk=8)
+    whole = foveal.BlockMask.from_dense(torch.ones(8, 8, dtype=torch.bool).tril(), 4)
+    with pytest.raises(ValueError, match="int32 blocks and no bits"):
+        foveal.attention(q, k, v, block_mask=foveal.BlockMask(whole.blocks, 8, 4))
