@@ -8,6 +8,7 @@
 #include <cctype>
 
 #include "core/fail.hpp"
+#include "platform/arm.hpp"
 #include "platform/environment.hpp"
 #include "platform/x86.hpp"
 
@@ -22,13 +23,20 @@ struct Candidate {
 #if HWY_ARCH_X86_64
 constexpr Candidate kCandidates[] = {
     {{"amx", &kAvx512Kernels, 16, Units::amx}, platform::has_amx},
-    {{"avx512bf16", &kAvx512Kernels, 16, Units::avx512bf16}, platform::has_avx512bf16},
+    {{"avx512bf16", &kAvx512Kernels, 16, Units::bf16}, platform::has_avx512bf16},
+    {{"avx512vnni", &kAvx512Kernels, 16, Units::bytes}, platform::has_avx512vnni},
     {{"avx512", &kAvx512Kernels, 16}, platform::has_avx512},
+    {{"avxvnni", &kAvx2Kernels, 8, Units::bytes}, platform::has_avxvnni},
     {{"avx2", &kAvx2Kernels, 8}, platform::has_avx2},
     {{"ssse3", &kBaselineKernels, 4}, platform::has_ssse3}};
-#else
+#elif HWY_ARCH_ARM_A64
 constexpr Candidate kCandidates[] = {
-    {{HWY_ARCH_ARM_A64 ? "neon" : "portable", &kBaselineKernels, 4}, [] { return true; }}};
+    {{"neonbf16", &kBaselineKernels, 4, Units::bf16}, platform::has_arm_bf16},
+    {{"neonf16", &kBaselineKernels, 4, Units::f16}, platform::has_arm_f16},
+    {{"neondot", &kBaselineKernels, 4, Units::bytes}, platform::has_arm_dot},
+    {{"neon", &kBaselineKernels, 4}, [] { return true; }}};
+#else
+constexpr Candidate kCandidates[] = {{{"portable", &kBaselineKernels, 4}, [] { return true; }}};
 #endif
 
 std::atomic<const Isa*> current = nullptr;

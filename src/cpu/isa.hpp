@@ -12,6 +12,9 @@
 #ifdef __x86_64__
 #define FOVEAL_X86_UNITS
 #endif
+#if defined(__x86_64__) || defined(__aarch64__)
+#define FOVEAL_BF16_UNITS
+#endif
 
 namespace foveal::cpu {
 
@@ -43,15 +46,15 @@ struct Kernels {
   void (*normalize)(float* scores, int count, float sink);
 };
 
-/// Prefill on x86's bf16 units.
+/// Prefill on bf16 units.
 struct UnitKernels {
   AttentionKernel dot;
-  /// By the bf16 terms that a number is split into, less 1.
-  AttentionKernel tiles[3];
+  /// x86 only. By the bf16 terms that a number is split into, less 1.
+  AttentionKernel tiles[3] = {};
 };
 
-/// Each includes the ones before it.
-enum class Units { none, avx512bf16, amx };
+/// The narrow products that a set has. Each includes the ones before it, though f16 is Arm's alone.
+enum class Units { none, bytes, f16, bf16, amx };
 
 struct Isa {
   std::string_view name;

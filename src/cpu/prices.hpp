@@ -24,6 +24,9 @@ inline constexpr double kDecodeProductsPerScore = 36;
 inline constexpr double kSecondsPerRow = 50e-9;
 inline constexpr double kShortSecondsPerRow = 15e-9;
 
+/// Writing one channel of a query as integers, for keys in q8_0 or q4_0.
+inline constexpr double kSecondsPerQueryChannel = 1e-9;
+
 /// Starting on a key head of a sequence.
 inline constexpr double kPrefillSecondsPerHead = 200e-9;
 inline constexpr double kDecodeSecondsPerHead = 50e-9;
@@ -35,9 +38,9 @@ inline constexpr double kSecondsPerCombine = 60e-9;
 
 /// A product in decode, which has few rows to reuse a key for, over a well-blocked one.
 inline constexpr double kDecodeProductRatio = 1.6;
-/// A product on AVX-512 BF16 over one in f32. AMD's cores multiply bf16 at twice their rate in
-/// f32, and Intel's at half of it.
-inline constexpr double kAmdBf16ProductRatio = 0.55;
+/// A bf16 dot product over one in f32. AMD's cores multiply bf16 at twice their rate in f32, as
+/// Arm's Neoverse cores do on paper, and Intel's at half of it.
+inline constexpr double kBf16ProductRatio = 0.55;
 inline constexpr double kIntelBf16ProductRatio = 1.9;
 
 /// AMX over f32 prefill, with 1, 2 or 3 bf16 terms for a number: in the products, and in the work

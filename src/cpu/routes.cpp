@@ -132,7 +132,7 @@ struct RouteOf {
 
   static Refusal unavailable(Device /*device*/) {
     if (Rules::kUnits == Units::none || current_isa().units >= Rules::kUnits) return {};
-    return Rules::kUnits == Units::amx ? "it needs AMX" : "it needs AVX-512 BF16";
+    return Rules::kUnits == Units::amx ? "it needs AMX" : "it needs bf16 dot products";
   }
 
   static Route named(std::string_view name, std::string_view summary) {
@@ -158,9 +158,11 @@ std::span<const Route> routes() {
       RouteOf<Short>::named("cpu.short",
                             "up to 128 keys, many heads a task, without running state"),
 #ifdef FOVEAL_X86_UNITS
-      RouteOf<Avx512Bf16>::named("cpu.avx512bf16", "prefill on AVX-512's bf16 dot products"),
+      RouteOf<Bf16Dots>::named("cpu.avx512bf16", "prefill on AVX-512's bf16 dot products"),
       RouteOf<Amx>::named("cpu.amx",
                           "prefill on AMX tiles, with f16 and f32 as exact sums of bf16"),
+#elif defined(FOVEAL_BF16_UNITS)
+      RouteOf<Bf16Dots>::named("cpu.neonbf16", "prefill on Arm's bf16 dot products"),
 #endif
       backward::route(kEvidence),
   };

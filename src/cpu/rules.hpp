@@ -98,14 +98,18 @@ struct Prefill : EveryCpu {
 };
 
 struct Decode : EveryCpu {
+  static constexpr Features kServes = EveryCpu::kServes | Features{Feature::nvfp4};
+
   static AttentionKernel kernel(const Problem& /*p*/) { return current_isa().kernels->decode; }
 
-  static Prices prices(const Problem& /*p*/) {
+  static Prices prices(const Problem& p) {
     const double product = seconds_per_product();
+    const bool has_integers = is_blocked(p.k.dtype) && current_isa().units >= Units::bytes &&
+                              keys_per_query(p, p.max_keys) >= kKeysWorthIntegers;
     return {.fetch = kDecodeSecondsPerFetch,
             .product = kDecodeProductRatio * product,
             .score = kDecodeProductsPerScore * product,
-            .row = kSecondsPerRow,
+            .row = kSecondsPerRow + (has_integers ? p.d * kSecondsPerQueryChannel : 0),
             .head = kDecodeSecondsPerHead,
             .channel_multiple = 2 * current_isa().lanes};
   }
@@ -151,13 +155,13 @@ struct Short : EveryCpu {
   }
 };
 
-#ifdef FOVEAL_X86_UNITS
+#ifdef FOVEAL_BF16_UNITS
 inline bool is_all_bf16(const Problem& p) {
   return p.q.dtype == DType::bf16 && p.k.dtype == DType::bf16 && p.v.dtype == DType::bf16;
 }
 
-struct Avx512Bf16 : EveryCpu {
-  static constexpr Units kUnits = Units::avx512bf16;
+struct Bf16Dots : EveryCpu {
+  static constexpr Units kUnits = Units::bf16;
   static constexpr Features kServes = (EveryCpu::kServes - kEveryFormat) | kListedKeys;
   static constexpr bool kCutsTail = true;
 
@@ -171,7 +175,11 @@ struct Avx512Bf16 : EveryCpu {
 
   static Prices prices(const Problem& p) {
     Prices prices = Prefill::prices(p);
-    prices.product *= platform::is_amd() ? kAmdBf16ProductRatio : kIntelBf16ProductRatio;
+#ifdef FOVEAL_X86_UNITS
+    prices.product *= platform::is_amd() ? kBf16ProductRatio : kIntelBf16ProductRatio;
+#else
+    prices.product *= kBf16ProductRatio;
+#endif
     prices.key_multiple *= 2;
     return prices;
   }
@@ -182,7 +190,9 @@ struct Avx512Bf16 : EveryCpu {
     return schedule;
   }
 };
+#endif
 
+#ifdef FOVEAL_X86_UNITS
 struct Amx : EveryCpu {
   static constexpr Units kUnits = Units::amx;
 
@@ -208,8 +218,12 @@ struct Amx : EveryCpu {
   static Schedule schedule(const Problem& p, int tile) {
     // Queries and outputs take this much of a core's 2 MiB of level 2 cache.
     constexpr int kBytes = 768 << 10;
-    const int rows = clamp(kBytes / (2 * terms(p) * p.d + 4 * p.dv), 128, 1024);
+    // A short causal prompt has few tasks of very different lengths, which threads share out badly.
+    const bool is_uneven = p.after == 0 && p.before >= p.max_keys && p.max_keys <= 2048 &&
+                           p.max_keys / 2 < p.max_queries;
+    const int rows = clamp(kBytes / (2 * terms(p) * p.d + 4 * p.dv), 128, is_uneven ? 512 : 1024);
     Schedule schedule = rows_of_one_head(p, rows >> tile);
+    schedule.is_longest_first = is_uneven;
     schedule.halves = std::max(schedule.halves, terms(p));
     return schedule;
   }

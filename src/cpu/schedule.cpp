@@ -65,9 +65,12 @@ Task TaskList::whole_task(int64_t index) const {
   const int64_t within = task.row_block - first_block * row_blocks_per_query_block_;
   const int blocks = ceil_div(task.sequence.queries, schedule_.queries);
   const int member_blocks = ceil_div(p.group(), schedule_.members);
-  task.queries = block_of(blocks - 1 - within % blocks, schedule_.queries, task.sequence.queries);
-  task.members = block_of(within / blocks % member_blocks, schedule_.members, p.group());
-  task.kv_heads = block_of(within / blocks / member_blocks, schedule_.kv_heads, p.kv_heads);
+  const bool is_by_queries = schedule_.is_longest_first;
+  const int64_t from_last = is_by_queries ? within / row_blocks_per_query_block_ : within % blocks;
+  const int64_t heads = is_by_queries ? within % row_blocks_per_query_block_ : within / blocks;
+  task.queries = block_of(blocks - 1 - from_last, schedule_.queries, task.sequence.queries);
+  task.members = block_of(heads % member_blocks, schedule_.members, p.group());
+  task.kv_heads = block_of(heads / member_blocks, schedule_.kv_heads, p.kv_heads);
   return task;
 }
 

@@ -14,6 +14,8 @@ inline constexpr int kMaxTileKeys = 2 * kTileKeys;
 /// sequences accurate. Batch-invariant splits fall on the same boundaries.
 inline constexpr int kChunkKeys = 2048;
 inline constexpr int kTailPieces = 4;
+/// A decoding task of fewer keys does not pay for turning its queries into integers.
+inline constexpr int kKeysWorthIntegers = 256;
 
 /// Whether an array holds plain numbers as [channel][token].
 inline bool has_adjacent_tokens(const Rows& rows) {
@@ -53,6 +55,9 @@ struct Schedule {
   bool tapers = false;
   /// To the same end, this many last row blocks are each cut into `kTailPieces` by their queries.
   int tail_row_blocks = 0;
+  /// Whether all heads of the last queries come first, instead of one head's queries after
+  /// another's.
+  bool is_longest_first = false;
   int tile_keys = kTileKeys;
   /// The 16-bit parts that the scratch has room for in each query, key, probability and value.
   /// Any task may be run in f32, so there are at least 2.

@@ -1,4 +1,5 @@
 target_sources(foveal_objects PRIVATE
+  arm.cpp
   cpus.cpp
   environment.cpp
   files.cpp

@@ -75,7 +75,11 @@ bool has_avx512() {
                  {bit_AVX512F, bit_AVX512VL, bit_AVX512DQ, bit_AVX512BW, bit_AVX512CD});
 }
 
-bool has_avx512bf16() { return has_avx512() && has_all(Cpuid(7, 1).eax, {bit_AVX512BF16}); }
+bool has_avxvnni() { return has_avx2() && has_all(Cpuid(7, 1).eax, {bit_AVXVNNI}); }
+
+bool has_avx512vnni() { return has_avx512() && has_all(Cpuid(7).ecx, {bit_AVX512VNNI}); }
+
+bool has_avx512bf16() { return has_avx512vnni() && has_all(Cpuid(7, 1).eax, {bit_AVX512BF16}); }
 
 bool has_amx() {
   // GCC and clang have different names for these.

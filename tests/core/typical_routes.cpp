@@ -74,7 +74,9 @@ TEST_F(TypicalRoutes, OnEachInstructionSet) {
     const std::string_view prompt = has_amx ? "cpu.amx" : "cpu.prefill";
     std::string_view bf16_prompt = prompt;
 #ifdef FOVEAL_X86_UNITS
-    if (isa.units == cpu::Units::avx512bf16 && platform::is_amd()) bf16_prompt = "cpu.avx512bf16";
+    if (isa.units == cpu::Units::bf16 && platform::is_amd()) bf16_prompt = "cpu.avx512bf16";
+#else
+    if (isa.units == cpu::Units::bf16) bf16_prompt = "cpu.neonbf16";
 #endif
     expect_routes({}, {
         {.route = prompt, .queries = 1024, .keys = 1024, .dtype = f32},

@@ -52,6 +52,74 @@ TEST_P(CpuIsas, EachCacheFormatWithEachNumberOfRows) {
   }
 }
 
+/// Enough keys for integer products, under a window so that tiles start at odd columns.
+TEST_P(CpuIsas, LongQuantizedDecodes) {
+  using enum DType;
+  for (const DType format : {q8_0, q4_0, nvfp4}) {
+    for (const int group : {1, 2, 3, 5, 6}) {
+      check({.keys = 333,
+             .heads = 2 * group,
+             .kv_heads = 2,
+             .d = group == 2 ? 96 : 64,
+             .dtype = group == 2   ? f32
+                      : group == 3 ? bf16
+                                   : f16,
+             .k_dtype = format,
+             .window = Window{300 + group, 0}});
+    }
+  }
+}
+
+/// One key outweighs the 15 beside it by just what 16-bit weights drop, and all values are alike.
+TEST_P(CpuIsas, FaintKeysBesideAStrongOneKeepTheirShare) {
+  constexpr int kKeys = 128;
+  constexpr int kHeads = 4;
+  const std::vector<float> ones(size_t{kKeys} * kBlockChannels, 1);
+  std::vector<std::byte> codes(size_t{kKeys} * kQ8BlockBytes);
+  const Tensor cache = Tensor::contiguous(codes.data(), DType::q8_0, {1, kKeys, 1, kBlockChannels});
+  quantize(Tensor::contiguous(ones.data(), DType::f32, cache.sizes()), {cache});
+  std::vector<float> bias(kKeys, -11.1F);
+  bias[0] = 0;
+  const std::vector<uint16_t> q(size_t{kHeads} * kBlockChannels);
+  std::vector<uint16_t> out(q.size());
+  Call call{.q = Tensor::contiguous(q.data(), DType::f16, {1, 1, kHeads, kBlockChannels}),
+            .k = cache,
+            .v = cache,
+            .out = Tensor::contiguous(out.data(), DType::f16, {1, 1, kHeads, kBlockChannels})};
+  call.bias = Tensor::contiguous(bias.data(), DType::f32, {1, 1, 1, kKeys});
+  call.route = "cpu.decode";
+  attention(call);
+  for (const uint16_t bits : out) EXPECT_NEAR(from_f16(bits), 1, 5e-4);
+}
+
+/// Where the keys are 0 in a huge channel of the query, the small channels decide alone.
+TEST_P(CpuIsas, AHugeQueryChannelLeavesTheOthersTheirPrecision) {
+  constexpr int kKeys = 300;
+  constexpr int kChannels = 32;
+  const auto wave = [](int i) { return std::sin(static_cast<float>(i * i % 1009)); };
+  std::vector<float> keys(size_t{kKeys} * kChannels);
+  for (int i = 0; i < std::ssize(keys); ++i) keys[i] = i % kChannels == 0 ? 0 : wave(i);
+  std::vector<std::byte> codes(size_t{kKeys} * kQ4BlockBytes);
+  const Tensor cache = Tensor::contiguous(codes.data(), DType::q4_0, {1, kKeys, 1, kChannels});
+  quantize(Tensor::contiguous(keys.data(), DType::f32, cache.sizes()), {cache});
+
+  const auto result_with = [&](float huge) {
+    std::vector<float> q(kChannels, huge);
+    for (int c = 1; c < kChannels; ++c) q[c] = wave(7 * c);
+    std::vector<float> out(kChannels);
+    attention({.q = Tensor::contiguous(q.data(), DType::f32, {1, 1, 1, kChannels}),
+               .k = cache,
+               .v = cache,
+               .out = Tensor::contiguous(out.data(), DType::f32, {1, 1, 1, kChannels})});
+    return out;
+  };
+  const std::vector<float> expected = result_with(0);
+  // Just below a power of 2, a channel's top digit is at its limit.
+  for (const float huge : {1.9999999F, -1.9999999F, 1e4F, 1e30F}) {
+    EXPECT_THAT(result_with(huge), testing::Pointwise(testing::FloatNear(1e-7), expected)) << huge;
+  }
+}
+
 /// The kernels convert with vectors, and must agree with the scalar definitions on every code.
 TEST_P(CpuIsas, ReadsEveryCodeOfTheNarrowFormats) {
   constexpr int kChannels = 256;

@@ -55,9 +55,11 @@ TEST_F(CpuTasks, EachRowIsInOneTask) {
   const Problem problem = validate(sample.call);
   for (const int tail_row_blocks : {0, 1, 5, 100}) {
     int first_blocks[6];
-    const cpu::TaskList tasks(problem, {.queries = 16, .tail_row_blocks = tail_row_blocks},
-                              first_blocks);
     for (const int grain : {1, 3}) {
+      const cpu::TaskList tasks(
+          problem,
+          {.queries = 16, .tail_row_blocks = tail_row_blocks, .is_longest_first = grain == 3},
+          first_blocks);
       const auto counts = count_rows(tasks, grain);
       EXPECT_EQ(counts.size(), 2 * (40 + 17 + 9 + 1));
       for (const auto& [row, count] : counts) EXPECT_EQ(count, 1);

@@ -142,6 +142,7 @@ TEST_F(Platform, TheInstructionSetsAreThoseThatTheCompilersRuntimeFinds) {
   EXPECT_EQ(has_ssse3(), __builtin_cpu_supports("ssse3") != 0);
   EXPECT_EQ(has_avx2(), __builtin_cpu_supports("avx2") != 0);
   EXPECT_EQ(has_avx512(), __builtin_cpu_supports("avx512bw") != 0);
+  EXPECT_EQ(has_avx512vnni(), __builtin_cpu_supports("avx512vnni") != 0);
   EXPECT_EQ(has_avx512bf16(), __builtin_cpu_supports("avx512bf16") != 0);
   EXPECT_EQ(is_amd(), __builtin_cpu_is("amd") != 0);
 }

@@ -7,8 +7,9 @@
 const foveal::cpu::Kernels foveal::cpu::kAvx512Kernels = HWY_NAMESPACE::kKernels;
 
 #ifdef FOVEAL_X86_UNITS
+#include "cpu/kernels/dot_unit.hpp"
 #include "cpu/kernels/pipeline.hpp"
-#include "cpu/kernels/x86_units.hpp"
+#include "cpu/kernels/tile_unit.hpp"
 
 namespace foveal::cpu {
 
@@ -17,7 +18,7 @@ using namespace HWY_NAMESPACE;
 template <int Terms>
 constexpr AttentionKernel kOnTiles = prefill<PipelinedEngine<Bf16Products<TileUnit, Terms>>>;
 
-const UnitKernels kUnitKernels{.dot = prefill<PrefillEngine<Bf16Products<DotUnit, 1>>>,
+const UnitKernels kUnitKernels{.dot = prefill<DotEngine>,
                                .tiles = {kOnTiles<1>, kOnTiles<2>, kOnTiles<3>}};
 
 }  // namespace foveal::cpu

@@ -32,7 +32,9 @@ inline bool is_scattered(const Problem& p, const Task& task) {
 template <class Engine>
 void prefill(const Job& job, const Task& task, const Scratch& scratch) {
   const Problem& p = *job.problem;
-  const auto is_streamable = [](DType dtype) { return !is_packed(dtype) || is_blocked(dtype); };
+  const auto is_streamable = [](DType dtype) {
+    return !is_packed(dtype) || is_blocked(dtype) || dtype == DType::nvfp4;
+  };
   const bool can_stream =
       !p.extra && !p.dropout && is_streamable(p.k.dtype) && is_streamable(p.v.dtype);
   const auto kernel_for = [&](int rows) {

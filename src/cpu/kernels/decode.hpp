@@ -4,138 +4,12 @@
 #pragma once
 
 #include "cpu/kernels/attend.hpp"
+#include "cpu/kernels/decode_units.hpp"
 #include "cpu/kernels/matmul.hpp"
-#include "cpu/kernels/stream.hpp"
+#include "cpu/kernels/stream_reader.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
-
-/// Cuts a tile's keys, or its values, into streams. The last is filled up with repeats.
-class StreamReader {
- public:
-  StreamReader(const Rows& cache, int channels, Matrix staged)
-      : cache_(cache),
-        channels_(channels),
-        staged_(staged),
-        halves_(is_blocked(cache.dtype) ? f16_values().data() : nullptr),
-        can_read_in_place_(cache.has_adjacent_channels() && channels % kPairChannels == 0 &&
-                           (!cache.scales || cache.channels_per_scale % kPairChannels == 0)) {
-    for (int j = 0; j < kStreamKeys; ++j) staged_rows_[j] = reinterpret_cast<std::byte*>(staged[j]);
-  }
-
-  /// For the format in which the streams since `begin` come.
-  [[nodiscard]] const StreamKernels& kernels() const {
-    return stream_kernels(is_in_place() ? cache_.dtype : DType::f32);
-  }
-
-  void begin(const KeyTile& tile, const KeyTile& next, bool clears_non_finite) {
-    clears_non_finite_ = clears_non_finite;
-    const int count = round_up(tile.filled.size(), kStreamKeys);
-    list_tokens(tile, count, tokens_);
-    const bool has_long_tokens = std::abs(cache_.token_stride) >= kPageBytes / 4;
-    const int prefetched = has_long_tokens ? kStreamKeys : std::max(count, kTileKeys);
-    const std::byte* later[kMaxTileKeys];
-    if (next.filled.empty()) {
-      std::fill_n(later, prefetched, tokens_[0]);
-    } else {
-      list_tokens(next, prefetched, later);
-    }
-    // Memory is fastest when it is asked for several pages at once. Long tokens lie in different
-    // pages anyway, and short ones are prefetched with a stride through the next tile.
-    if (has_long_tokens) {
-      std::copy(tokens_ + kStreamKeys, tokens_ + count, ahead_);
-      std::copy_n(later, kStreamKeys, ahead_ + count - kStreamKeys);
-    } else {
-      for (int stream = 0; stream < count / kStreamKeys; ++stream) {
-        for (int j = 0; j < kStreamKeys; ++j) {
-          ahead_[stream * kStreamKeys + j] = later[j * (prefetched / kStreamKeys) + stream];
-        }
-      }
-    }
-  }
-
-  /// The stream that starts `first` columns after the tile's first filled one.
-  HWY_INLINE Stream open(const KeyTile& tile, int first, int head) {
-    Stream stream{.channels = round_up(channels_, kPairChannels),
-                  .offset = head * cache_.head_stride,
-                  .tokens = tokens_ + first,
-                  .ahead = ahead_ + first,
-                  .factors = staged_.data,
-                  .halves = halves_};
-    if (!is_in_place()) {
-      stage(stream, tile, first, head);
-    } else if (cache_.dtype == DType::fp8) {
-      read_factors(tile, first, head);
-    }
-    return stream;
-  }
-
- private:
-  static constexpr int kPageBytes = 4096;
-
-  /// Otherwise rows pass through `staged_`.
-  [[nodiscard]] bool is_in_place() const { return can_read_in_place_ && !clears_non_finite_; }
-
-  static Slot slot_of(const KeyTile& tile, int index) {
-    return tile.slots[std::min(tile.filled.lo + index, tile.filled.hi - 1)];
-  }
-
-  /// Writes each token's address. In a task of one head this would take as long as the products
-  /// without the shortcut for evenly spaced tokens.
-  void list_tokens(const KeyTile& tile, int count, const std::byte** to) const {
-    const int filled = std::min(tile.filled.size(), count);
-    if (tile.is_evenly_spaced) {
-      const std::byte* first = cache_.row(slot_of(tile, 0), 0);
-      const int64_t stride = cache_.token_stride;
-      for (int i = 0; i < filled; ++i) to[i] = first + i * stride;
-    } else {
-      for (int i = 0; i < filled; ++i) to[i] = cache_.row(slot_of(tile, i), 0);
-    }
-    std::fill(to + filled, to + count, to[filled - 1]);
-  }
-
-  void stage(Stream& stream, const KeyTile& tile, int first, int head) const {
-    const int64_t bytes = cache_.has_adjacent_channels() ? row_bytes(cache_.dtype, channels_) : 1;
-    for (int j = 0; j < kStreamKeys; ++j) {
-      prefetch(stream.ahead[j] + stream.offset, bytes);
-      read_row(cache_, slot_of(tile, first + j), head, channels_, staged_[j]);
-      if (clears_non_finite_) clear_non_finite(staged_[j], channels_);
-    }
-    stream.tokens = stream.ahead = staged_rows_;
-    stream.offset = 0;
-  }
-
-  void read_factors(const KeyTile& tile, int first, int head) const {
-    const int pairs = channels_ / kPairChannels;
-    const int per_scale = cache_.scales ? cache_.channels_per_scale / kPairChannels : pairs;
-    const bool is_shared = cache_.scales.strides[0] == 0 && cache_.scales.strides[1] == 0;
-    const auto factor = [&](Slot slot, int block) HWY_ATTR {
-      if (!cache_.scales) return kFp8OverF16;
-      return kFp8OverF16 * load<float>(cache_.scales.at(slot.outer, slot.token, head, block));
-    };
-    for (int pair = 0, block = 0; pair < pairs; ++block) {
-      float factors[kStreamKeys];
-      if (is_shared) {
-        std::fill_n(factors, kStreamKeys, factor({}, block));
-      } else {
-        for (int j = 0; j < kStreamKeys; ++j) factors[j] = factor(slot_of(tile, first + j), block);
-      }
-      for (int i = 0; i < per_scale; ++i, ++pair) {
-        std::copy_n(factors, kStreamKeys, staged_.data + pair * kStreamKeys);
-      }
-    }
-  }
-
-  const Rows& cache_;
-  int channels_;
-  Matrix staged_;
-  const float* halves_;
-  bool can_read_in_place_;
-  bool clears_non_finite_ = false;
-  const std::byte* staged_rows_[kStreamKeys];
-  const std::byte* tokens_[kMaxTileKeys];
-  const std::byte* ahead_[kMaxTileKeys];
-};
 
 class DecodeEngine {
  public:
@@ -144,9 +18,9 @@ class DecodeEngine {
         task_(task),
         scratch_(scratch),
         keys_(job.problem->k, job.problem->d, scratch.staged),
-        values_(job.problem->v, job.problem->dv, scratch.staged) {
-    read_queries(*job.problem, task, scratch, {0, task.rows()});
-  }
+        values_(job.problem->v, job.problem->dv, scratch.staged),
+        dots_(load_stream_queries(job, task, scratch)),
+        add_integers_(integer_value_kernels(p_, task)) {}
 
   void attend(const KeyTile& tile, const KeyTile& next, const Scorer& scorer,
               const OnlineSoftmax& softmax) {
@@ -168,21 +42,45 @@ class DecodeEngine {
 
  private:
   HWY_INLINE void score(const KeyTile& tile, const KeyTile& next) {
+    if (dots_.integers != nullptr) return score_integers(tile, next);
     const Matrix scores = scratch_.scores;
     keys_.begin(tile, next, false);
-    const StreamKernel* dot = keys_.kernels().dot_keys;
+    const StreamKernel* dot = dots_.words != nullptr ? dots_.words : keys_.kernels().dot_keys;
     for_each_stream(keys_, tile, [&](const Stream& keys, int column, Span rows) {
       dot[rows.count - 1](keys, scratch_.queries.from(rows.first), scores[rows.first] + column);
     });
   }
 
+  /// The last stream may run on into the next row of scores, but only into columns before `filled`.
+  HWY_NOINLINE void score_integers(const KeyTile& tile, const KeyTile& next) {
+    const int per_head = task_.rows_per_head();
+    keys_.begin(tile, next, false, kIntegerKeys);
+    for (int first = 0; first < tile.filled.size(); first += kIntegerKeys) {
+      for (int h = 0, row = 0; h < task_.kv_heads.count; ++h, row += per_head) {
+        dots_.integers(keys_.open(tile, first, task_.kv_heads.first + h),
+                       scratch_.queries.from(row), per_head,
+                       scratch_.scores[row] + tile.filled.lo + first);
+      }
+    }
+  }
+
   HWY_INLINE void accumulate(const KeyTile& tile, const KeyTile& next) {
+    if (add_integers_ != nullptr) return accumulate_integers(tile, next);
     const Matrix scores = scratch_.scores;
     values_.begin(tile, next, tile.is_careful);
     const StreamKernel* add = values_.kernels().add_values;
     for_each_stream(values_, tile, [&](const Stream& values, int column, Span rows) {
       add[rows.count - 1](values, scratch_.chunk.outs.from(rows.first),
                           scores[rows.first] + column);
+    });
+  }
+
+  HWY_NOINLINE void accumulate_integers(const KeyTile& tile, const KeyTile& next) {
+    values_.begin(tile, next, false, kIntegerKeys);
+    for_each_stream<kIntegerKeys>(values_, tile, [&](const Stream& values, int column, Span rows) {
+      add_integers_[rows.count - 1](
+          values, scratch_.chunk.outs.from(rows.first), scratch_.scores[rows.first] + column,
+          std::min(kIntegerKeys, tile.filled.hi - column), tile.is_careful);
     });
   }
 
@@ -214,10 +112,10 @@ class DecodeEngine {
     }
   }
 
-  template <class Use>
+  template <int Keys = kStreamKeys, class Use>
   HWY_INLINE void for_each_stream(StreamReader& reader, const KeyTile& tile, Use use) const {
     const int per_head = task_.rows_per_head();
-    for (int first = 0; first < tile.filled.size(); first += kStreamKeys) {
+    for (int first = 0; first < tile.filled.size(); first += Keys) {
       for (int h = 0; h < task_.kv_heads.count; ++h) {
         const Stream stream = reader.open(tile, first, task_.kv_heads.first + h);
         for (int r = 0; r < per_head; r += kStreamRows) {
@@ -233,6 +131,8 @@ class DecodeEngine {
   const Scratch& scratch_;
   StreamReader keys_;
   StreamReader values_;
+  KeyDots dots_;
+  const IntegerValueKernel* add_integers_;
 };
 
 }  // namespace foveal::cpu::HWY_NAMESPACE

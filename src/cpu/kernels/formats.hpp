@@ -58,6 +58,21 @@ HWY_INLINE Pair widen_fp8_pair(const std::byte* from, Vec factor) {
           factor * widen_f16(hn::UpperHalf(half, bits))};
 }
 
+/// A pair of e2m1 elements, doubled.
+HWY_INLINE Pair widen_doubled_fp4(const std::byte* from) {
+  alignas(16) static constexpr int8_t kDoubled[] = {0, 1,  2,  3,  4,  6,  8,  12,
+                                                    0, -1, -2, -3, -4, -6, -8, -12};
+  const hn::Rebind<uint16_t, Floats> shorts;
+  const hn::FixedTag<int8_t, kPairChannels> bytes;
+  const hn::Half<decltype(bytes)> half;
+  const auto both = hn::PromoteTo(shorts, get_as<uint8_t>(from));
+  const auto codes = hn::BitCast(bytes, (both | hn::ShiftLeft<4>(both)) & hn::Set(shorts, 0x0F0F));
+  const auto values = hn::TableLookupBytes(
+      hn::LoadDup128(hn::FixedTag<int8_t, std::max(kPairChannels, 16)>(), kDoubled), codes);
+  return {hn::ConvertTo(Floats(), hn::PromoteTo(Ints(), hn::LowerHalf(half, values))),
+          hn::ConvertTo(Floats(), hn::PromoteTo(Ints(), hn::UpperHalf(half, values)))};
+}
+
 template <DType T>
 inline constexpr int64_t kBlockBytes = T == DType::q8_0 ? kQ8BlockBytes : kQ4BlockBytes;
 
@@ -66,6 +81,7 @@ template <DType T>
 HWY_INLINE int64_t offset_of(int channel) {
   if constexpr (is_blocked(T))
     return static_cast<unsigned>(channel) / kBlockChannels * kBlockBytes<T>;
+  if constexpr (T == DType::nvfp4) return channel / 2;
   return int64_t{channel} * stride_bytes(T);
 }
 

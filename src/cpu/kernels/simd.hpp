@@ -47,6 +47,13 @@ HWY_INLINE Vec held(Vec x) {
   return x;
 }
 
+/// Hides a value from the compiler, which would otherwise move scalars through the vector units.
+template <class T>
+HWY_INLINE T opaque(T x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 /// Returns the first row, and moves on to the next. Left to itself, the compiler would keep an
 /// address for each row of an unrolled loop, more than there are registers.
 HWY_INLINE float* next_row(Matrix& rows) {
@@ -218,16 +225,22 @@ HWY_INLINE auto reduce_quads(V x) {
   }
 }
 
-/// Combines the lanes of each of four vectors, and stores the four results.
+/// Combines the four lanes in each 128 bits of four vectors, and puts the results side by side
+/// there.
 template <class Operation>
-HWY_INLINE void put_reduced(float* to, const Vec* x) {
+HWY_INLINE Vec reduce_within_quads(const Vec* x) {
   const Floats d;
   const Vec even =
       Operation::of(hn::InterleaveLower(d, x[0], x[2]), hn::InterleaveUpper(d, x[0], x[2]));
   const Vec odd =
       Operation::of(hn::InterleaveLower(d, x[1], x[3]), hn::InterleaveUpper(d, x[1], x[3]));
-  const Vec all =
-      Operation::of(hn::InterleaveLower(d, even, odd), hn::InterleaveUpper(d, even, odd));
+  return Operation::of(hn::InterleaveLower(d, even, odd), hn::InterleaveUpper(d, even, odd));
+}
+
+/// Combines the lanes of each of four vectors, and stores the four results.
+template <class Operation>
+HWY_INLINE void put_reduced(float* to, const Vec* x) {
+  const Vec all = reduce_within_quads<Operation>(x);
   hn::StoreU(reduce_quads<Operation>(all), hn::FixedTag<float, 4>(), to);
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/formats.hpp"
+#include "cpu/kernels/matmul.hpp"
 #include "cpu/kernels/prefetch.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -13,6 +14,8 @@ inline constexpr int kStreamRows = 4;
 /// the ways of the level 1 cache.
 inline constexpr int kStreamKeys = 8;
 
+inline constexpr int kFp4FactorChannels = std::min(kNvfp4Channels, kPairChannels);
+
 /// One head of `kStreamKeys` keys or values.
 struct Stream {
   int channels = 0;  ///< Whole pairs.
@@ -22,6 +25,7 @@ struct Stream {
   /// The tokens to prefetch beside them.
   const std::byte* const* ahead = nullptr;
   /// For fp8: [channel / kPairChannels][key], each times `kFp8OverF16`.
+  /// For nvfp4: [channel / kFp4FactorChannels][key], each halved.
   const float* factors = nullptr;
   /// For q8_0 and q4_0: `f16_values`. To look a scale up leaves the vector units to the products.
   const float* halves = nullptr;
@@ -31,8 +35,13 @@ struct Stream {
 template <DType T>
 inline constexpr int kStepChannels = is_blocked(T) ? kBlockChannels : kPairChannels;
 template <DType T>
-inline constexpr int64_t kStepBytes = is_blocked(T) ? kBlockBytes<T>
-                                                    : kPairChannels* stride_bytes(T);
+inline constexpr int64_t kStepBytes = is_blocked(T)       ? kBlockBytes<T>
+                                      : T == DType::nvfp4 ? kPairChannels / 2
+                                                          : kPairChannels* stride_bytes(T);
+template <DType T>
+inline constexpr int kStepFactors = kStreamKeys*(T == DType::nvfp4
+                                                     ? kPairChannels / kFp4FactorChannels
+                                                     : 1);
 
 /// The pair that starts `within` channels into a step.
 template <DType T>
@@ -43,6 +52,9 @@ HWY_INLINE Pair stream_pair(const std::byte* step, int within, const float* fact
     return {block_values<T>(step, within, scale), block_values<T>(step, within + kLanes, scale)};
   } else if constexpr (T == DType::fp8) {
     return widen_fp8_pair(step, splat(*factor));
+  } else if constexpr (T == DType::nvfp4) {
+    const auto [low, high] = widen_doubled_fp4(step);
+    return {low * splat(factor[0]), high * splat(factor[kStepFactors<T> - kStreamKeys])};
   } else {
     return get_pair<T>(step, within);
   }
@@ -65,7 +77,7 @@ HWY_INLINE void fetch_share(const std::byte* const* ahead, const std::byte* cons
 }
 
 /// S = Q K^T, into `scores[row][key]`.
-template <DType T, int Rows>
+template <DType T, int Rows, class Step = FloatStep>
 void dot_keys(const Stream& keys, Matrix queries, float* scores) {
   constexpr int kKeys = kRegisters >= 32 || Rows <= 2 ? 4 : 2;
   const int64_t bytes = offset_of<T>(keys.channels);
@@ -83,7 +95,7 @@ void dot_keys(const Stream& keys, Matrix queries, float* scores) {
     }
     Matrix query = queries;
     const float* factors = keys.factors + first;
-    for (int64_t at = 0; at < bytes; at += kStepBytes<T>, factors += kStreamKeys) {
+    for (int64_t at = 0; at < bytes; at += kStepBytes<T>, factors += kStepFactors<T>) {
       FOVEAL_UNROLL
       for (int within = 0; within < kStepChannels<T>; within += kPairChannels) {
         Vec key[2][kKeys];
@@ -103,7 +115,7 @@ void dot_keys(const Stream& keys, Matrix queries, float* scores) {
             FOVEAL_UNROLL
             for (int j = 0; j < kKeys; ++j) {
               Vec& sum = sums[r * kKeys + j];
-              sum = hn::MulAdd(key[half][j], x, sum);
+              sum = Step::multiply_add(key[half][j], x, sum);
             }
           }
         }
@@ -130,7 +142,7 @@ void add_values(const Stream& stream, Matrix outs, float* probabilities) {
   const std::byte* tokens[kStreamKeys];
   int64_t fetched = values.offset;
   std::copy_n(values.tokens, kStreamKeys, tokens);
-  for (int64_t at = values.offset; at < end; at += kStepBytes<T>, factors += kStreamKeys) {
+  for (int64_t at = values.offset; at < end; at += kStepBytes<T>, factors += kStepFactors<T>) {
     if (!kStepsAreLines && at >= fetched) {
       fetch_share<T, kStreamKeys>(values.ahead, tokens, at, bytes, 0, 1);
       fetched = at + kCacheLine - kStepBytes<T> + 1;
@@ -179,6 +191,7 @@ inline const StreamKernels& stream_kernels(DType dtype) {
   if (dtype == f16) return kStreamKernels<f16>;
   if (dtype == bf16) return kStreamKernels<bf16>;
   if (dtype == fp8) return kStreamKernels<fp8>;
+  if (dtype == nvfp4) return kStreamKernels<nvfp4>;
   return dtype == q8_0 ? kStreamKernels<q8_0> : kStreamKernels<q4_0>;
 }
 

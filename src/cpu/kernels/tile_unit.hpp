@@ -1,5 +1,4 @@
-// AMX and AVX-512 BF16, beside AVX-512 vectors. Highway has neither, and as assembly they need no
-// compiler flags that could leak them into code for CPUs without them.
+// AMX, beside AVX-512 vectors. It is assembly for the same reasons as dot_steps.hpp.
 #pragma once
 
 #include <array>
@@ -9,23 +8,6 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
-
-/// AVX-512 BF16: the f32 product's blocks, with two multiplications in each lane.
-struct DotUnit {
-  static constexpr int kPanelRows = 4 * kBlockRows;
-
-  HWY_INLINE static Vec multiply_add(Vec a, Vec b, Vec sum) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
-    return sum;
-  }
-
-  template <int Terms, class Callback>
-  void multiply(const WordProduct& product, int rows, int columns, Callback between_blocks) const {
-    static_assert(Terms == 1, "three products would be slower than one in f32");
-    HWY_NAMESPACE::multiply<DotUnit>(product, rows, columns,
-                                     [&](int words) { between_blocks(2 * words); });
-  }
-};
 
 /// AMX has eight tiles of 16 x 16 words. A 32 x 32 block of the result takes four of them.
 class TileUnit {
