@@ -28,8 +28,8 @@ class CudaBackend final : public Backend {
     static const std::vector<Route> all = [] {
       std::vector<Route> listed;
 #if FOVEAL_WITH_SM90
-      listed = {sm90::prefill_route(), sm90::decode_route(), sm90::fp8_route(), sm90::wide_route(),
-                sm90::stream_route()};
+      listed = {sm90::prefill_route(), sm90::decode_route(), sm90::fp8_route(),
+                sm90::wide_route(),    sm90::stream_route(), sm90::copy_route()};
 #endif
 #if FOVEAL_WITH_SM100
       listed.insert(listed.end(),

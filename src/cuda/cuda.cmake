@@ -93,10 +93,10 @@ endif()
 
 if(90 IN_LIST foveal_architectures)
   target_sources(foveal_objects PRIVATE src/cuda/sm90/routes.cpp src/cuda/sm90/wide/route.cpp
-    src/cuda/sm90/stream/plan.cpp src/cuda/sm90/stream/route.cpp)
+    src/cuda/sm90/stream/plan.cpp src/cuda/sm90/stream/route.cpp src/cuda/sm90/copy/route.cpp)
   foveal_add_kernels(foveal_sm90_wide SOURCES src/cuda/sm90/wide/kernel.cu ARCHITECTURES 90a-real)
   foveal_add_kernels(foveal_sm90_stream SOURCES src/cuda/sm90/stream/kernel.cu
-    ARCHITECTURES 90a-real)
+    src/cuda/sm90/copy/kernel.cu ARCHITECTURES 90a-real)
   target_compile_definitions(foveal_objects PUBLIC FOVEAL_SM90_PARTS=${foveal_sm90_parts})
   foreach(part RANGE 1 ${foveal_sm90_parts})
     foveal_add_kernels(foveal_sm90_${part} SOURCES src/cuda/sm90/kernels.cu

@@ -18,6 +18,7 @@ Cases plain_cases() {
   }
   cases.push_back({.keys = 32, .d = 128, .dtype = bf16, .k_dtype = fp8});
   cases.push_back({.keys = 32, .d = 128, .dtype = bf16, .indices = 8});
+  cases.push_back({.keys = 32, .d = 128, .dtype = bf16, .cache = Cache::paged, .page = 1});
   cases.push_back({.keys = 32, .d = 512, .dtype = bf16, .sharing = Sharing::v_in_k});
   return cases;
 }
@@ -45,7 +46,7 @@ std::vector<Case> with_each_feature(const Case& plain) {
   next().extra = 8;
   next().rotary = 8;
   next().batch_invariant = true;
-  if (plain.k_dtype != fp8 && !plain.indices) next().dropout = 0.1;
+  if (plain.k_dtype != fp8 && !plain.indices && plain.cache != Cache::paged) next().dropout = 0.1;
   for (const DType format : {fp8, q8_0, q4_0, nvfp4, fp8_bf16}) {
     if (format == fp8_bf16 && plain.d < 128) continue;
     next().k_dtype = format;

@@ -74,6 +74,42 @@ Cases latent_caches(uint64_t seed) {
   return sweep.cases;
 }
 
+/// Chunks of prompts over fp8 and over pages of a few keys, which may be copied first.
+Cases chunks(uint64_t seed) {
+  Sweep sweep(seed);
+  Random& random = sweep.random;
+  for (const int d : {64, 96, 128, 256, 512, kDsMlaChannels}) {
+    for (const DType cache : {f16, fp8, d == kDsMlaChannels ? fp8_ds_mla : fp8}) {
+      const bool is_latent = d == kDsMlaChannels || (d == 512 && random.chance(0.5F));
+      Case& c = add_step(sweep, {.batch = 2,
+                                 .queries = d > 256 ? 40 : 110,
+                                 .keys = 330,
+                                 .heads = 2,
+                                 .kv_heads = random.pick({1, 2}),
+                                 .d = d,
+                                 .dv = std::min(d, kLatentChannels),
+                                 .k_dtype = cache,
+                                 .sharing = is_latent ? Sharing::v_in_k : Sharing::separate});
+      c.scales = random.pick({Scales::tensor, Scales::head, Scales::token});
+      if (cache == f16) c.page = random.pick({1, 1, 3, 4});
+    }
+  }
+  return sweep.cases;
+}
+
+TEST_P(Routes, ServeChunksOfPrompts) { check(chunks(176)); }
+
+/// No slab of rows divides these groups.
+TEST_P(Routes, ServePrimeNumbersOfHeads) {
+  Sweep sweep(178);
+  for (const int heads : {37, 71, 131}) {
+    for (const auto& [queries, cache] : {std::pair{1, f16}, {1, fp8}, {3, f16}})
+      add_step(sweep,
+               {.batch = 2, .queries = queries, .keys = 200, .heads = heads, .k_dtype = cache});
+  }
+  check(sweep.cases);
+}
+
 TEST_P(Routes, ServeGroupedQueries) { check(grouped_queries(171)); }
 
 TEST_P(Routes, ServeLatentCaches) { check(latent_caches(172)); }
@@ -81,6 +117,7 @@ TEST_P(Routes, ServeLatentCaches) { check(latent_caches(172)); }
 TEST_P(Routes, ServeBesideHiddenNan) {
   check(grouped_queries(173), spoil_hidden);
   check(latent_caches(174), spoil_hidden);
+  check(chunks(177), spoil_hidden);
 }
 
 TEST_P(Routes, ServeTreesOfDrafts) {

@@ -107,12 +107,15 @@ TEST_F(TypicalRoutes, OnCudaWithAnH100) {
       {.route = "cuda.sm90.stream", .keys = 2048, .page = 16},
       {.route = "cuda.sm90.stream", .batch = 64, .keys = 4096, .heads = 8, .kv_heads = 1, .page = 16},
       {.route = "cuda.sm90.stream", .batch = 64, .keys = 4096, .page = 1},
-      {.route = "cuda.sm90.fp8", .batch = 2, .queries = 1024, .keys = 8192, .cache = fp8, .page = 16},
+      {.route = "cuda.sm90.copy", .batch = 2, .queries = 1024, .keys = 8192, .cache = fp8, .page = 16},
+      {.route = "cuda.sm90.copy", .batch = 2, .queries = 1024, .keys = 8192, .page = 1},
+      {.route = "cuda.sm90.fp8", .batch = 2, .queries = 1024, .keys = 65536, .cache = fp8, .page = 16},
+      {.route = "cuda.sm90.wide", .batch = 64, .keys = 8192, .heads = 128, .kv_heads = 1, .d = 576, .dv = 512, .cache = fp8, .page = 64, .v_in_k = true},
       {.route = "cuda.sm90.wide", .queries = 2048, .keys = 16384, .heads = 16, .kv_heads = 2, .d = 512, .page = 16},
       {.route = "cuda.sm90.wide", .batch = 64, .keys = 8192, .heads = 128, .kv_heads = 1, .d = 576, .dv = 512, .page = 64, .v_in_k = true},
       {.route = "cuda.sm90.wide", .batch = 64, .keys = 8192, .heads = 128, .kv_heads = 1, .d = 576, .dv = 512, .v_in_k = true, .indices = 2048},
       {.route = "cuda.sm90.stream", .batch = 64, .keys = 8192, .cache = fp8, .page = 16},
-      {.route = "cuda.sm90.fp8", .batch = 2, .queries = 1024, .keys = 8192, .heads = 16, .kv_heads = 2, .d = 256, .cache = fp8, .page = 16}});
+      {.route = "cuda.sm90.copy", .batch = 2, .queries = 1024, .keys = 8192, .heads = 16, .kv_heads = 2, .d = 256, .cache = fp8, .page = 16}});
 }
 // clang-format on
 

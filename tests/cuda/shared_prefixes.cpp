@@ -127,6 +127,26 @@ TEST_P(CudaPrefixes, GiveEachSequencesOwnResultEvenUnderAStaleStep) {
   }
 }
 
+TEST_P(CudaPrefixes, OfLatentCachesToo) {
+  using enum DType;
+  if (route().name == "cuda.sm90.decode") GTEST_SKIP() << "it takes no wide heads";
+  for (const auto& [cache, heads, page] :
+       {std::tuple{f16, 16, 64}, {bf16, 8, 1}, {bf16, 5, 16}, {fp8, 20, 4}, {fp8_ds_mla, 16, 64}}) {
+    check_sharing({.seed = static_cast<uint64_t>(heads + page),
+                   .batch = 11,
+                   .keys = 1100,
+                   .heads = heads,
+                   .d = kDsMlaChannels,
+                   .dv = kLatentChannels,
+                   .dtype = cache == f16 ? f16 : bf16,
+                   .k_dtype = cache,
+                   .cache = Cache::paged,
+                   .page = page,
+                   .causal = true,
+                   .sharing = Sharing::v_in_k});
+  }
+}
+
 TEST_P(CudaPrefixes, ManySharersMakeSeveralGroups) {
   const Sample sample({.batch = 8, .keys = 600, .heads = 4, .cache = Cache::paged});
   ASSERT_TRUE(accepts(sample));
@@ -150,6 +170,41 @@ TEST_P(CudaPrefixes, ManySharersMakeSeveralGroups) {
 
 TEST_P(CudaPrefixes, MayBeLongerThanOneSum) {
   check_sharing({.batch = 6, .keys = 70000, .heads = 2, .cache = Cache::paged, .page = 64});
+}
+
+/// On the route that the planner picks, a member gets the bits that it gets as a batch of its own.
+TEST_P(Backends, SharedPrefixesLeaveTheBitsOfABatchInvariantCall) {
+  using enum DType;
+  constexpr int kBatch = 12;
+  if (device().kind != DeviceKind::cuda) GTEST_SKIP() << "only CUDA looks for them in a step";
+  for (const auto& [d, cache] : {std::pair{128, bf16}, {128, fp8}, {kDsMlaChannels, bf16}}) {
+    const Sample sample({.batch = kBatch,
+                         .keys = 4500,
+                         .heads = 8,
+                         .d = d,
+                         .dv = std::min(d, kLatentChannels),
+                         .dtype = bf16,
+                         .k_dtype = cache,
+                         .cache = Cache::paged,
+                         .causal = true,
+                         .batch_invariant = true,
+                         .sharing = d == 128 ? Sharing::separate : Sharing::v_in_k});
+    for (int follower = 1; follower < kBatch; ++follower) share_pages(sample, 0, follower, 4096);
+    const Placement placed(sample.memory, device());
+    const OwnStep own(backend(), device(), kBatch);
+    const Call call = placed(sample.call);
+    attention(call, own.context);
+    const Results together = placed.collect(sample.call);
+    expect_right(sample, together);
+
+    for (int index = 0; index < kBatch; ++index) {
+      Call alone = call;
+      for (Tensor* t : {&alone.q, &*alone.out, &*alone.lse, &*alone.page_table, &*alone.kv_lengths})
+        *t = slice(*t, 0, index, 1);
+      attention(alone);
+    }
+    EXPECT_TRUE(placed.collect(sample.call) == together) << describe(sample.spec);
+  }
 }
 
 TEST_P(CudaPrefixes, MembersMayShrinkGrowOrLoseTheirToken) {
@@ -180,7 +235,8 @@ TEST_P(CudaPrefixes, MembersMayShrinkGrowOrLoseTheirToken) {
 std::vector<Target> sharing_routes() {
   std::vector<Target> targets = every_route();
   std::erase_if(targets, [](const Target& t) {
-    return t.route->name != "cuda.sm90.decode" && t.route->name != "cuda.sm90.stream";
+    return t.route->name != "cuda.sm90.decode" && t.route->name != "cuda.sm90.stream" &&
+           t.route->name != "cuda.sm90.wide";
   });
   return targets;
 }

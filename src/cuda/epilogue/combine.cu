@@ -15,7 +15,9 @@ constexpr int kResidentBlocks = 8;
 constexpr int kChannelsPerThread = 4;
 /// Splits whose loads are in flight together.
 constexpr int kBurst = 4;
-constexpr int kMaxLanes = 8;
+constexpr int kMaxLanes = 16;
+/// A guess at the longest sequence's splits, where the device decides on them.
+constexpr int kTypicalSplits = 32;
 
 /// Some channels of an output row.
 struct Piece {
@@ -215,7 +217,7 @@ void finish_schedule(const Problem& p, const Schedule& schedule, const Context& 
   const int pieces_per_row = ceil_div(p.dv, kChannelsPerThread);
   const int64_t pieces = int64_t{planned_queries(p)} * p.heads * pieces_per_row;
   // More lanes shorten the chain of joins, as long as the device has threads to spare.
-  const int splits = schedule.splits == 0 ? kMaxLanes * kBurst : schedule.splits;
+  const int splits = schedule.splits == 0 ? kTypicalSplits : schedule.splits;
   int lanes = 1;
   while (!p.batch_invariant && !is_quantized(p.out.dtype) && lanes < kMaxLanes &&
          lanes * kBurst < splits &&

@@ -177,6 +177,13 @@ __global__ void __launch_bounds__(kThreads)
     return atomicAdd(&ranks[rank_of(demand, splits)], Count{1} << 32 | demand.tiles * splits);
   };
 
+  // Halves that leave a second round mostly empty gain nothing, so those jobs are cut finer.
+  const Count jobs = balancer.sum([&](const Demand& demand) {
+    const int splits = demand.splits(p, schedule, share);
+    return Count{1} * demand.tiles * (splits == 2 && !demand.streams ? 2 : kMaxCount);
+  });
+  if (jobs > schedule.workers && 2 * jobs < 3 * schedule.workers)
+    share = share / 2 - share / 16 + 1;
   while (balancer.sum(partials_of) > schedule.partials.capacity) share *= 2;
 
   balancer.for_each([&](int index, const Demand& demand) {

@@ -28,6 +28,9 @@ class CostModel {
         tile_stats_(tile_stats),
         runs_in_rounds_(tile_stats.is_even() && (shape.has_equal_tiles || !p.is_ragged())) {
     const Sequence s = typical_sequence(p);
+    has_like_chunks_ = p.kv_lengths && p.query_tokens() == int64_t{p.batch} * s.queries &&
+                       tile_stats.tiles > int64_t{p.batch} * p.kv_heads && shape.slabs > 1 &&
+                       !p.batch_invariant;
     const KeyRange read = Tiling::window(p, s);
     const double rows = static_cast<double>(p.query_tokens()) * p.heads;
     const double bytes =
@@ -74,7 +77,9 @@ class CostModel {
     const double longest = ceil_div(tile_stats_.most_blocks, splits) * shape_.block_seconds;
     if (!runs_in_rounds_) {
       const double mean = std::max(tile_stats_.mean_blocks / splits, 1.0) * shape_.block_seconds;
-      return std::max(rounds * (mean + shape_.tile_seconds), longest);
+      const double short_job = mean - (longest - mean) / 2 + shape_.tile_seconds;
+      const double least = has_like_chunks_ ? std::ceil(rounds) * short_job : 0;
+      return std::max({rounds * (mean + shape_.tile_seconds), longest, least});
     }
     const double whole_rounds =
         std::ceil(static_cast<double>(tile_stats_.whole_tiles) / shape_.workers);
@@ -85,6 +90,8 @@ class CostModel {
   const TileShape& shape_;
   const TileStats& tile_stats_;
   bool runs_in_rounds_;
+  /// Prompts of one length over a cache. Their shortest tiles are too long to fill a last round.
+  bool has_like_chunks_;
   double streaming_;
   double per_split_;
 };

@@ -57,7 +57,7 @@ class EvenSplit {
       piece.entry = index_++;
       const Span span(p, schedule, piece.entry);
       s = span.sequence;
-      piece.is_member = span.shared_keys > 0;
+      piece.is_member = MayShare && span.shared_keys > 0;
       const int first = position_;
       position_ += span.weight;
       if (s.queries == 0 || first + span.units <= begin_) continue;
@@ -71,11 +71,14 @@ class EvenSplit {
       piece.keys = {max(span.keys.lo, key_at(begin_)), min(span.keys.hi, key_at(begin_ + share_))};
       piece.part = group_at(begin_) - first_group;
       // Group and sequence both only rise, so their sum numbers the pieces.
-      const int room =
-          MayShare && schedule.prefixes ? schedule.prefixes.most_members : planned_queries(p);
-      piece.allotment = {MayShare && piece.entry >= p.batch ? s.queries : planned_queries(p),
-                         group_at(first + span.units - 1) - first_group + 1,
-                         int64_t{first_group + piece.entry} * room * p.heads};
+      const int splits = group_at(first + span.units - 1) - first_group + 1;
+      const int64_t number = first_group + piece.entry;
+      piece.allotment = {planned_queries(p), splits, number * planned_queries(p) * p.heads};
+      if (MayShare && piece.entry >= p.batch) {
+        const int64_t earlier = schedule.even_shares.groups.value() + p.batch +
+                                (number - p.batch) * schedule.prefixes.most_members;
+        piece.allotment = {s.queries, splits, earlier * p.heads};
+      }
       return true;
     }
     return false;
@@ -117,6 +120,40 @@ class EvenSplit {
   /// The next sequence, and where it starts.
   int index_ = 0;
   int position_ = 0;
+};
+
+/// The step may be older than the page table. A piece of a group that is no longer intact becomes
+/// a piece for each member, over its own pages. All lanes of a warp call it together.
+class StaleGroup {
+ public:
+  FOVEAL_DEVICE bool has_members() const { return members_ > 0; }
+
+  /// `first_partial` is the piece's.
+  FOVEAL_DEVICE void open(const PrefixGroup& group, KeyRange keys, int64_t first_partial) {
+    next_ = group.first_member;
+    members_ = group.members;
+    keys_ = keys;
+    first_partial_ = first_partial;
+  }
+
+  /// Returns the member's keys. One that no longer has a single token needs no part, and has none.
+  FOVEAL_DEVICE KeyRange next_member(const Problem& p, const SharedPrefixes& prefixes, Sequence& s,
+                                     int64_t& first_partial) {
+    s = sequence_of(p, prefixes.members[next_++]);
+    --members_;
+    const KeyRange keys{keys_.lo, min(keys_.hi, shareable_keys(p, s))};
+    first_partial = first_partial_;
+    first_partial_ += p.heads;
+    s.queries = 1;
+    s.first_query = min(s.first_query, p.q.token_count - 1);
+    return keys;
+  }
+
+ private:
+  int next_ = 0;
+  int members_ = 0;
+  KeyRange keys_;
+  int64_t first_partial_ = 0;
 };
 
 }  // namespace foveal::cuda

@@ -79,12 +79,12 @@ Schedule lay_out(const Problem& p, const TileShape& shape, int splits, bool has_
 
   if (splits == 0 && can_split_evenly(p, shape)) {
     schedule.even_shares = even_shares(p, shape);
-    const int groups = schedule.even_shares.groups.value();
-    schedule.workers = groups * p.kv_heads;
-    schedule.metadata.allotments = arena.take<Allotment>(p.batch);
-    partials.capacity = int64_t{groups + p.batch} * planned_queries(p) * p.heads;
+    schedule.workers = schedule.even_shares.groups.value() * p.kv_heads;
+    const bool shares_prefixes = has_step && can_share_prefixes(p, shape);
+    lay_out_even_split(p, schedule, shares_prefixes ? shape.slab_rows / p.group() : 0, arena);
   } else if (has_use_for_metadata(p, shape) && !is_static) {
-    const bool shares_prefixes = has_step && splits == 0 && can_share_prefixes(p, shape);
+    const bool shares_prefixes =
+        has_step && splits == 0 && !shape.can_split_evenly && can_share_prefixes(p, shape);
     lay_out_plan(p, schedule, arena, shares_prefixes);
     const int most_blocks = ceil_div(p.max_keys, shape.block_keys);
     if (splits > 1) partials.capacity = rows * splits;
@@ -223,6 +223,15 @@ Refusal too_many_rows(const Problem& p) {
                      p.query_tokens() * p.heads);
 }
 
+void lay_out_even_split(const Problem& p, Schedule& schedule, int members, Arena& arena) {
+  members = std::min(members, kMostEvenMembers);
+  if (members > 0) schedule.prefixes.most_members = schedule.tiling.slab_queries = members;
+  schedule.metadata.allotments =
+      arena.take<Allotment>(p.batch + (members > 0 ? SharedPrefixes::most_groups(p) : 0));
+  schedule.partials.capacity =
+      schedule.even_shares.partial_queries(p, planned_queries(p), members) * p.heads;
+}
+
 size_t schedule_bytes(const Problem& p, const TileShape& shape, int splits) {
   Arena arena;
   lay_out(p, shape, splits, true, arena);
@@ -246,6 +255,8 @@ Schedule begin_schedule(const Problem& p, const TileShape& shape, int splits, st
   schedule.fault_flag = fault_flag(p.device);
   const bool lists_alone = shape.skips_blocks && !list_blocks_once(p, schedule, context);
   if (lists_alone) write_block_lists(p, schedule, context);
+  if (schedule.even_shares.is_used && context.step != nullptr && can_share_prefixes(p, shape))
+    find_prefixes_once(p, schedule, context);
   if (schedule.counter == nullptr || (lists_alone && schedule.jobs > 0)) return schedule;
   if (context.step == nullptr) {
     balance(p, schedule, context);

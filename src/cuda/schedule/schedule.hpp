@@ -40,6 +40,8 @@ struct TileShape {
   int even_tile_keys = 64;
   /// The kernel has a form that follows `SharedPrefixes`.
   bool can_share_prefixes = false;
+  /// A slab may reach past the last query head, since TMA clips what it loads and stores.
+  bool clips_heads = false;
 };
 
 struct Tiling {
@@ -56,6 +58,8 @@ struct Tiling {
   /// Key heads whose tiles run together, so that their keys stay in L2.
   Divisor section_heads;
   Divisor kv_heads;
+  /// Rows from this query head on do not exist.
+  int heads = kMaxCount;
 
   [[nodiscard]] FOVEAL_SHARED int tile_rows() const { return slabs * slab_rows.value(); }
   [[nodiscard]] FOVEAL_SHARED int used_slab_rows() const {
@@ -150,6 +154,13 @@ struct EvenShares {
   /// A tile's own cost, and the smallest share that is worth a partial result.
   int tile_units = 0;
   int least_units = 1;
+
+  /// For how many queries the partial results need room. A piece of a sequence takes
+  /// `queries`, and one of a shared prefix `members`.
+  [[nodiscard]] int64_t partial_queries(const Problem& p, int queries, int members) const {
+    return int64_t{groups.value() + p.batch} * queries +
+           int64_t{groups.value() + SharedPrefixes::most_groups(p)} * members;
+  }
 };
 
 /// A job is one row tile with one split of its keys.

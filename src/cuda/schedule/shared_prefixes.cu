@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kMostSharingSequences)
   for (int member = own / kWarpSize; member < p.batch; member += blockDim.x / kWarpSize) {
     const int first = leaders[member];
     if (first < 0 || first == member) continue;
-    const int common = common_keys(p, member, first, keys[member]);
+    const int common = first_unshared_key(p, member, first, {0, keys[member]});
     if (lane_index() == 0) atomicMin(&keys[first], common);
   }
   __syncthreads();

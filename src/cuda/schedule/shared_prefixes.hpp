@@ -16,6 +16,8 @@ namespace foveal::cuda {
 
 /// The kernel that finds the groups has a thread for each sequence.
 inline constexpr int kMostSharingSequences = 1024;
+/// In an even split, a lane checks each member of a group.
+inline constexpr int kMostEvenMembers = 32;
 
 struct PrefixGroup {
   /// Where it starts in `SharedPrefixes::members`. Its first member lends it its page table.

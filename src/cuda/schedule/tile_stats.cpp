@@ -25,7 +25,7 @@ int queries_per_slab(const Problem& p, const TileShape& shape, int heads) {
 /// idle.
 int heads_per_slab(const Problem& p, const TileShape& shape) {
   const auto slabs_with = [&](int heads) {
-    return int64_t{p.group() / heads} *
+    return int64_t{ceil_div(p.group(), heads)} *
            ceil_div(planned_queries(p), queries_per_slab(p, shape, heads));
   };
   int best = 1;
@@ -36,7 +36,14 @@ int heads_per_slab(const Problem& p, const TileShape& shape) {
       best = heads;
     }
   }
-  return best;
+  // A group without a good divisor, such as 71 heads, does better with a last slab that is not
+  // full.
+  if (!shape.clips_heads || p.kv_heads > 1 || slabs_with(best) == 1) return best;
+  int clipped = best;
+  for (int heads = best + 1; heads <= std::min(p.group(), shape.slab_rows); ++heads) {
+    if (slabs_with(heads) < slabs_with(clipped)) clipped = heads;
+  }
+  return 4 * slabs_with(clipped) <= 3 * slabs_with(best) ? clipped : best;
 }
 
 }  // namespace
@@ -63,7 +70,7 @@ Tiling tiling_of(const Problem& p, const TileShape& shape) {
           .slabs = shape.slabs,
           .slab_heads = Divisor(heads),
           .slab_queries = queries_per_slab(p, shape, heads),
-          .slabs_per_group = Divisor(p.group() / heads),
+          .slabs_per_group = Divisor(ceil_div(p.group(), heads)),
           .block_keys = Divisor(shape.block_keys),
           .key_alignment = Divisor(p.batch_invariant || shape.skips_blocks ? shape.block_keys
                                                                            : shape.key_alignment),
@@ -71,7 +78,8 @@ Tiling tiling_of(const Problem& p, const TileShape& shape) {
                                          shape.block_keys)),
           .section_heads =
               Divisor(static_cast<int>(clamp<int64_t>(resident_bytes / head_bytes, 1, 1024))),
-          .kv_heads = Divisor(p.kv_heads)};
+          .kv_heads = Divisor(p.kv_heads),
+          .heads = p.heads};
 }
 
 bool has_use_for_metadata(const Problem& p, const TileShape& shape) {

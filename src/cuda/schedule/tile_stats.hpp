@@ -34,8 +34,12 @@ bool can_split_evenly(const Problem& p, const TileShape& shape);
 /// Whether it is a paged batch of single tokens that see their keys from the first on.
 bool may_have_prefixes(const Problem& p);
 
-/// Whether a balanced schedule in a `Step` looks for `SharedPrefixes`.
+/// Whether a balanced or even schedule in a `Step` looks for `SharedPrefixes`.
 bool can_share_prefixes(const Problem& p, const TileShape& shape);
+
+/// Sizes the allotments and partial results of `schedule.even_shares`. Up to `members` sequences
+/// may read a prefix together, if that is not zero.
+void lay_out_even_split(const Problem& p, Schedule& schedule, int members, Arena& arena);
 
 /// Gives a schedule without metadata the prefixes of the context's step, if that has room. Returns
 /// whether this call has queued their search.

@@ -9,7 +9,7 @@
 namespace foveal::cuda {
 
 /// What a kernel's walk is compiled for, beside dealing out jobs. It matches its `TileShape`.
-enum class Walk { plain, skips_blocks, splits_evenly, shares_prefixes };
+enum class Walk { plain, skips_blocks, splits_evenly, shares_prefixes, shares_evenly };
 
 /// Walks the tiles of one thread block. All lanes of one warp call it together.
 template <Walk Kind = Walk::plain>
@@ -61,12 +61,14 @@ class TileWalk {
 
  private:
   static constexpr bool kShares = Kind == Walk::shares_prefixes;
+  static constexpr bool kSharesEvenly = Kind == Walk::shares_evenly;
+  using Even = EvenSplit<kSharesEvenly>;
 
   FOVEAL_DEVICE bool has_lists() const {
     return Kind == Walk::skips_blocks && schedule_.block_lists;
   }
   FOVEAL_DEVICE bool splits_evenly() const {
-    return Kind == Walk::splits_evenly && schedule_.even_shares.is_used;
+    return kSharesEvenly || (Kind == Walk::splits_evenly && schedule_.even_shares.is_used);
   }
 
   FOVEAL_DEVICE bool open_next(Tile& tile) {
@@ -116,22 +118,43 @@ class TileWalk {
   /// A sequence that has outgrown its allotment goes whole to its first group, a row tile a lap.
   FOVEAL_DEVICE bool open_piece(Tile& tile) {
     ticket_ = 0;
-    EvenSplit<>::Piece piece{};
+    if (kSharesEvenly && stale_.has_members()) return open_stale_member(tile);
+    typename Even::Piece piece{};
     while (lap_ == 0) {
       if (!even_.next(p_, schedule_, tile.sequence, piece)) return false;
       if (piece.part == 0 && lane_index() == 0)
-        schedule_.metadata.allotments[tile.sequence.index] = piece.allotment;
+        schedule_.metadata.allotments[piece.entry] = piece.allotment;
       if (piece.part == 0 || tile.sequence.queries <= piece.allotment.queries) break;
     }
     const int row_tile = lap_;
+    const bool is_group = kSharesEvenly && piece.entry >= p_.batch;
     open_rows(tile, schedule_.tiling.kv_heads.remainder(worker_), row_tile);
     if (tile.sequence.queries > piece.allotment.queries) [[unlikely]] {
       lap_ = has_rows(tile, row_tile + 1) ? lap_ + 1 : 0;
       piece.keys = keys_of(tile.sequence, row_tile);
-    } else if (piece.allotment.splits > 1) {
+    } else if (piece.allotment.splits > 1 || is_group || piece.is_member) {
       tile.first_partial = first_partial_of(tile, piece.allotment, piece.part);
     }
     remaining_ = piece.keys.empty() ? KeyRange{} : piece.keys;
+    if constexpr (kSharesEvenly) tile.first_member = -1;
+    return !is_group || open_group(tile, schedule_.prefixes.groups[piece.entry - p_.batch]);
+  }
+
+  FOVEAL_DEVICE bool open_group(Tile& tile, const PrefixGroup& group) {
+    constexpr int kLoadsInFlight = 2;
+    tile.first_member = group.first_member;
+    tile.is_only_reader = false;
+    if (is_intact<kLoadsInFlight>(p_, schedule_.prefixes, group, remaining_)) [[likely]]
+      return true;
+    stale_.open(group, remaining_, tile.first_partial);
+    return open_stale_member(tile);
+  }
+
+  FOVEAL_DEVICE bool open_stale_member(Tile& tile) {
+    remaining_ = stale_.next_member(p_, schedule_.prefixes, tile.sequence, tile.first_partial);
+    if (remaining_.empty()) remaining_ = {};
+    tile.window = first_window(p_, tile.sequence);
+    tile.first_member = -1;
     return true;
   }
 
@@ -310,7 +333,8 @@ class TileWalk {
   int lap_ = 0;
   /// The job's keys that no tile has covered yet.
   KeyRange remaining_;
-  EvenSplit<> even_;
+  Even even_;
+  StaleGroup stale_;
   int entries_ = 0;
   Leavers leavers_;
 };

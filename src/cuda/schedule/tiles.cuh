@@ -79,9 +79,10 @@ FOVEAL_DEVICE Row row_of(const Tiling& tiling, const Tile& tile, int row) {
   const int row_in_slab = tiling.slab_rows.remainder(row);
   const int query_in_slab = tiling.slab_heads.quotient(row_in_slab);
   const int query = tiling.first_query(slab) + min(query_in_slab, tiling.slab_queries - 1);
-  return {min(query, tile.sequence.queries - 1),
-          tiling.first_head(tile.kv_head, slab) + tiling.slab_heads.remainder(row_in_slab),
-          query_in_slab < tiling.slab_queries && query < tile.sequence.queries};
+  const int head = tiling.first_head(tile.kv_head, slab) + tiling.slab_heads.remainder(row_in_slab);
+  return {
+      min(query, tile.sequence.queries - 1), min(head, tiling.heads - 1),
+      query_in_slab < tiling.slab_queries && query < tile.sequence.queries && head < tiling.heads};
 }
 
 FOVEAL_DEVICE KeyRange visible_keys(const Problem& p, const Tile& tile, const Row& row) {

@@ -22,6 +22,15 @@ FOVEAL_DEVICE uint2 widen(uint32_t codes) {
   return pairs;
 }
 
+/// Four e4m3 times a scale, rounded to `T`.
+template <class T>
+FOVEAL_DEVICE uint2 widen_scaled(uint32_t codes, float scale) {
+  const uint2 pairs = widen(codes);
+  const float2 low = unpack<Half>(pairs.x);
+  const float2 high = unpack<Half>(pairs.y);
+  return {pack<T>(low.x * scale, low.y * scale), pack<T>(high.x * scale, high.y * scale)};
+}
+
 /// One warp widens the codes in a block's second panel into both.
 template <int Keys>
 FOVEAL_DEVICE void widen_block(SharedTile<Keys, kFp8Channels>& block) {

@@ -31,12 +31,14 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 
   if (warp < kWarpgroupWarps) {
     if constexpr (C::kSlabs > 1) shrink_registers<C::kProducerRegisters>();
-    if constexpr (C::kFp8 == Fp8::none) {
+    if constexpr (!C::kLoadsCodes) {
       if (warp == 0) draw_tiles(args, shared);
       if (warp == 1 && !args.gathers) load_keys(args, shared);
       if (warp == 2 && !args.gathers) load_values(args, shared);
-      if (warp == 1 && args.gathers) gather_blocks<C, true>(args, shared);
-      if (warp == 2 && args.gathers) gather_blocks<C, false>(args, shared);
+      if constexpr (C::kFp8 == Fp8::none) {
+        if (warp == 1 && args.gathers) gather_blocks<C, true>(args, shared);
+        if (warp == 2 && args.gathers) gather_blocks<C, false>(args, shared);
+      }
     } else {
       if (warp == 0) draw_and_load(args, shared);
       if (warp == 1 || warp == 2) prepare_blocks(args, shared, warp - 1);
@@ -58,8 +60,9 @@ template <class T, int Index, Scores Kind, Blocks Taken>
 Kernel kernel_if_built() {
   constexpr Shape kShape = kShapes[Index];
   constexpr bool kIsBFloat = std::is_same_v<T, BFloat>;
-  constexpr bool kIsSample = (Index == 0 || (kShape.fp8 != Fp8::none && kShape.slabs == 3)) &&
-                             kIsBFloat && Kind == Scores::plain;
+  constexpr bool kIsSample =
+      (Index == 0 || (kShape.fp8 != Fp8::none && kShape.d == 128 && kShape.slabs == 3)) &&
+      kIsBFloat && Kind == Scores::plain;
   // Fp8 queries give bf16.
   if constexpr (kShape.serves(Kind, Taken) && (kIsBFloat || kShape.fp8 != Fp8::all) &&
                 (kIsSample || !FOVEAL_SAMPLE_KERNELS)) {

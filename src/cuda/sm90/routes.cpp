@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "cuda/schedule/route.hpp"
+#include "cuda/sm90/fp8_rules.hpp"
 #include "cuda/sm90/kernels.hpp"
 
 namespace foveal::cuda::sm90 {
@@ -23,11 +24,15 @@ constexpr int kMaxBiasedHeadSize = 128;
 constexpr int kLeastBoxKeys = 8;
 /// The share of the memory's rate that two warps reach that way.
 constexpr double kGatheredShare = 0.87;
+/// The share of a prompt's rate that is left beside them.
+constexpr double kGatheringShare = 0.78;
 
 // What a tile costs beside its blocks, fitted on an H100 to short prompts.
 constexpr double kTileSeconds = 0.8e-6;
 /// For a shape whose next queries cannot be loaded until the tile ends.
 constexpr double kUnoverlappedTileSeconds = 3.3e-6;
+/// A decode over fp8 loads, widens and multiplies its first block one after the other.
+constexpr double kFp8DecodeTileSeconds = 4e-6;
 /// For each slab and channel of the output, and for each slab and key of the last block.
 constexpr double kSecondsPerColumn = 2e-9;
 
@@ -48,7 +53,7 @@ bool has_only_a_bias_for_tma(const Problem& p) {
 }
 
 Fp8 fp8_of(const Problem& p) {
-  if (p.k.dtype != DType::fp8) return Fp8::none;
+  if (p.k.dtype != DType::fp8) return p.k.scales || p.v.scales ? Fp8::widened : Fp8::none;
   return p.q.dtype == DType::fp8 ? Fp8::all : Fp8::cache;
 }
 
@@ -103,14 +108,8 @@ bool is_in_family(const Problem& p, const Shape& shape, Family family) {
 
 /// Whether scales can be applied outside the products: one for a query, one for a head's keys.
 bool has_coarse_scales(const Problem& p) {
-  const auto is_by_row = [](const Rows& rows, int channels) {
-    return !rows.scales || rows.channels_per_scale >= channels;
-  };
-  const auto is_by_head = [&](const Rows& rows, int channels) {
-    return is_by_row(rows, channels) && rows.scales.strides[1] == 0 &&
-           (!p.page_table || rows.scales.strides[0] == 0);
-  };
-  return is_by_row(p.q, p.d) && is_by_head(p.k, p.d) && is_by_head(p.v, p.dv);
+  return (!p.q.scales || p.q.channels_per_scale >= p.d) && has_head_scale(p, p.k) &&
+         has_head_scale(p, p.v);
 }
 
 /// `Variant::tile` is an index into `kShapes`.
@@ -157,7 +156,8 @@ struct Kernels : ScheduledKernels {
     const double flops = 2.0 * shape.slabs * kSlabRows * shape.block_keys * (shape.d + shape.dv);
     const bool skips_blocks = blocks_of(p, shape) == Blocks::listed;
     const bool straddles = skips_blocks && shape.slabs == 3 && straddles_squares(p);
-    const double efficiency = shape.efficiency * (straddles ? kStraddlingShare : 1);
+    const double efficiency = shape.efficiency * (straddles ? kStraddlingShare : 1) *
+                              (gathers(p, shape) && shape.slabs > 1 ? kGatheringShare : 1);
     const double bytes = 1.0 * stride_bytes(p.k.dtype) * shape.block_keys * (p.d + p.dv);
     return {
         .slab_rows = kSlabRows,
@@ -168,11 +168,13 @@ struct Kernels : ScheduledKernels {
         .block_seconds = std::max(flops / (efficiency * kFlopRate), bytes / kLoadRate),
         .tile_seconds = (shape.has_spare_queries() || shape.slabs == 1 ? kTileSeconds
                                                                        : kUnoverlappedTileSeconds) +
-                        shape.slabs * (shape.dv + shape.block_keys) * kSecondsPerColumn,
+                        shape.slabs * (shape.dv + shape.block_keys) * kSecondsPerColumn +
+                        (shape.splits_evenly() ? kFp8DecodeTileSeconds : 0),
         .memory_share = gathers(p, shape) ? kGatheredShare : 1,
         .skips_blocks = skips_blocks,
         .can_split_evenly = shape.splits_evenly(),
-        .can_share_prefixes = shape.serves(scores_of(p, shape), Blocks::cascaded)};
+        .can_share_prefixes = shape.serves(scores_of(p, shape), Blocks::cascaded),
+        .clips_heads = !skips_blocks && !p.dropout};
   }
 
   static void launch(const Problem& p, int tile, const Schedule& schedule, const Context& context) {

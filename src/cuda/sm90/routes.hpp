@@ -9,6 +9,7 @@ Route decode_route();
 Route fp8_route();
 Route wide_route();
 Route stream_route();
+Route copy_route();
 
 Refusal unavailable(Device device);
 

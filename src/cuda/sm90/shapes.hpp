@@ -11,8 +11,9 @@ namespace foveal::cuda::sm90 {
 /// brings, or apply any of the options. `dropped` is `general` with dropout.
 enum class Scores { plain = 1, biased = 2, general = 4, both = plain | general, dropped = 8 };
 
-/// Which arrays are fp8: none, the cache, or the queries too.
-enum class Fp8 { none, cache, all };
+/// Which arrays are fp8: none, the cache, or the queries too. A `widened` cache is a copy of the
+/// codes in the queries' type, which still has the scales.
+enum class Fp8 { none, cache, all, widened };
 
 /// Which blocks of keys a tile takes, as bits: all, those that `BlockLists` names, or those on its
 /// side of a shared prefix's end.
@@ -67,11 +68,11 @@ inline constexpr std::array kShapes{
     Shape{64,  64,  1,    128, 6, 2,   0.35F, Scores::both},
     Shape{128, 128, 1,    128, 3, 2,   0.50F, Scores::both},
     Shape{256, 256, 1,    64,  3, 1,   0.55F, Scores::both},
-    Shape{128, 128, 3,    64,  4, 2,   0.76F, Scores::both, Fp8::cache},
+    Shape{128, 128, 3,    64,  4, 2,   0.69F, Scores::both, Fp8::cache},
     Shape{128, 128, 3,    128, 3, 2,   1.35F, Scores::plain, Fp8::all},
     Shape{128, 128, 2,    128, 4, 2,   1.00F, Scores::both, Fp8::all},
     Shape{128, 128, 2,    128, 2, 2,   0.82F, Scores::plain, Fp8::none, Blocks::listed},
-    Shape{256, 256, 2,    48,  3, 1,   0.70F, Scores::both, Fp8::cache},
+    Shape{256, 256, 2,    48,  3, 1,   0.60F, Scores::both, Fp8::cache},
     Shape{128, 128, 1,    128, 3, 2,   0.50F, Scores::both, Fp8::cache},
     Shape{256, 256, 1,    64,  3, 1,   0.50F, Scores::both, Fp8::cache},
     Shape{48,  48,  4,    64,  6, 3,   0.51F},
@@ -80,6 +81,9 @@ inline constexpr std::array kShapes{
     Shape{32,  32,  4,    64,  3, 2,   0.24F, Scores::biased},
     Shape{80,  80,  2,    128, 2, 1,   0.42F, Scores::biased},
     Shape{80,  80,  3,    64,  2, 2,   0.36F, Scores::biased},
+    Shape{64,  64,  3,    128, 4, 3,   0.64F, Scores::plain, Fp8::widened},
+    Shape{128, 128, 3,    64,  4, 2,   0.85F, Scores::plain, Fp8::widened},
+    Shape{256, 256, 2,    64,  2, 1,   0.88F, Scores::plain, Fp8::widened},
 };
 // clang-format on
 

@@ -20,8 +20,9 @@ struct Config {
   static constexpr Scores kScores = kDrops ? Scores::general : Kind;
   static constexpr int kD = kShapes[Index].d;
   static constexpr Fp8 kFp8 = kShapes[Index].fp8;
+  static constexpr bool kLoadsCodes = kFp8 == Fp8::cache || kFp8 == Fp8::all;
   /// What the 16-bit products take.
-  using Factor = std::conditional_t<kFp8 == Fp8::none, T, Half>;
+  using Factor = std::conditional_t<kLoadsCodes, Half, T>;
   /// The width of a query, and of a key in the product, in 16-bit units.
   static constexpr int kQueryWidth = kFp8 == Fp8::all ? kD / 2 : kD;
   static constexpr int kDv = kShapes[Index].dv;
@@ -100,7 +101,7 @@ struct Storage : BiasSlots<C>, TileQueue {
     tile_ring.init(kConsumerWarps + 3);
     tile_wanted.init(1);
     tail_landed.init(1);
-    for (int stage = 0; C::kFp8 != Fp8::none && stage < C::kKeyStages; ++stage) {
+    for (int stage = 0; C::kLoadsCodes && stage < C::kKeyStages; ++stage) {
       keys_landed[stage].init(1);
       values_landed[stage].init(C::kHasOneRing ? 2 : 1);
     }

@@ -57,7 +57,7 @@ Refusal beyond_limits(const Problem& p) {
 }
 
 bool gathers(const Problem& p) {
-  return p.lists_keys() || is_mixed(p.k) || box_keys(p, kKeys) < kLeastBoxKeys;
+  return p.lists_keys() || is_quantized(p.k.dtype) || box_keys(p, kKeys) < kLeastBoxKeys;
 }
 
 bool shares_all_values(const Problem& p) {

@@ -16,6 +16,7 @@ inline constexpr int kPartChannels = 128;
 /// A warp's share of MLA's 64 rotary channels.
 inline constexpr int kTailChannels = 16;
 inline constexpr int kMostWarps = 8;
+inline constexpr int kPartialBytes = 32;
 
 enum class Format {
   /// The type of the queries.
@@ -63,6 +64,10 @@ struct Shape {
   [[nodiscard]] constexpr int ring_bytes(int stages) const {
     return std::max(stages * stage_bytes(), kRows * result_pitch());
   }
+  /// In a cluster a block gets every split of its share of the result, in pieces of 4 channels.
+  [[nodiscard]] constexpr int inbox_bytes(int rows, int channel_parts) const {
+    return rows * channel_parts * channels / 4 * kPartialBytes;
+  }
   /// Two blocks of dot products, for the warps that hold the other channels.
   [[nodiscard]] constexpr int exchange_bytes() const { return 2 * 4 * kRows * block_keys(); }
 };
@@ -108,6 +113,10 @@ struct Arguments {
   bool prefetches;
   /// One tile has all of a key head's rows.
   bool reads_once;
+  /// If a tile's splits are the blocks of a cluster, which join them: the logarithm of their count.
+  int cluster_bits;
+
+  [[nodiscard]] FOVEAL_SHARED int cluster() const { return 1 << cluster_bits; }
 };
 
 const void* find_kernel(int shape, DType dtype);

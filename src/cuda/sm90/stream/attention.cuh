@@ -43,6 +43,7 @@ class Attention {
       join(job, reinterpret_cast<Partial*>(carried), continues, first_key < job.keys.hi);
       sync_team();
     } while (first_key < job.keys.hi);
+    if (joins_in_cluster(job)) inbox().join(job);
   }
 
  private:
@@ -62,6 +63,14 @@ class Attention {
 
   FOVEAL_DEVICE std::byte* ring_of(int warp) const {
     return memory_ + warp * Shape{kShape}.ring_bytes(teams_.stages);
+  }
+
+  FOVEAL_DEVICE bool joins_in_cluster(const Job& job) const {
+    return args_.cluster_bits > 0 && job.first_partial >= 0;
+  }
+  FOVEAL_DEVICE Inbox<C> inbox() const {
+    const int exchange_bytes = teams_.channel_parts > 1 ? kShape.exchange_bytes() : 0;
+    return {args_, ring_of(teams_.block_warps()) + teams_.block_warps() * exchange_bytes};
   }
 
   FOVEAL_DEVICE static void sync_warps(int barrier, int warps) {
@@ -199,6 +208,8 @@ class Attention {
       const int channel = role_.channel_part * kShape.channels + own_channel;
       if (pauses) {
         *carried = whole;
+      } else if (joins_in_cluster(job)) {
+        inbox().send(index, channel, whole);
       } else if (row.exists && channel < p_.dv) {
         write<typename C::T>(args_, job, row, channel, whole);
       }

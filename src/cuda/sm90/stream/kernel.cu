@@ -34,8 +34,10 @@ __global__ void __maxnreg__(C::kShape.registers())
   const Role role(args.teams);
   Attention<C> attention(args, role, memory);
   prefetch_arguments(args, role.warp, args.teams.block_warps());
+  // A block's shared memory may be written only once it has started.
+  if (args.cluster_bits > 0) sync_cluster();
 
-  // The early walk may see lengths and pages that are still being written. It only fills caches.
+    // The early walk may see lengths and pages that are still being written. It only fills caches.
 #pragma unroll 1
   for (bool is_early = args.prefetches;; is_early = false) {
     if (!is_early) await_inputs();
@@ -51,7 +53,7 @@ __global__ void __maxnreg__(C::kShape.registers())
   }
 
   const Problem& p = args.problem;
-  if (p.q_offsets && args.schedule.splits == 1) {
+  if (p.q_offsets && (args.schedule.splits == 1 || args.cluster_bits > 0)) {
     const int warps = args.teams.block_warps();
     zero_padding(p, static_cast<int>(blockIdx.x) * warps + role.warp,
                  static_cast<int>(gridDim.x) * warps);

@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "cuda/schedule/tile_stats.hpp"
+#include "cuda/sm90/fp8_rules.hpp"
 #include "cuda/tma/arguments.hpp"
 
 namespace foveal::cuda::sm90::stream {
@@ -19,27 +20,15 @@ constexpr int kShortBlocks = 32;
 /// can start beside the previous kernel.
 constexpr int kFewBlocks = 6;
 
-bool is_latent(const Problem& p) { return p.d == kDsMlaChannels && shares_values(p); }
+/// Added to `Variant::tile` where a cluster joins the splits.
+constexpr int kInCluster = 1000;
 
-bool has_head_scale(const Problem& p, const Rows& rows) {
-  const auto& strides = rows.scales.strides;
-  return strides[1] == 0 && strides[3] == 0 && (!p.page_table || strides[0] == 0);
-}
+bool is_latent(const Problem& p) { return p.d == kDsMlaChannels && shares_values(p); }
 
 Format format_of(const Problem& p) {
   if (p.k.dtype == DType::fp8_ds_mla) return Format::ds_mla;
   if (p.k.dtype != DType::fp8) return Format::narrow;
   return has_head_scale(p, p.k) && has_head_scale(p, p.v) ? Format::fp8 : Format::scaled_fp8;
-}
-
-/// fp8_ds_mla as fp8 with scales, which is what its latent channels are.
-Problem spelled_out(Problem p) {
-  if (p.k.dtype != DType::fp8_ds_mla) return p;
-  p.k.channels_per_scale = kLatentScaleChannels;
-  p.k.scales = {.data = p.k.data == nullptr ? nullptr : p.k.data + ds_mla_offset(0),
-                .strides = {p.k.outer_stride, p.k.token_stride, p.k.head_stride, sizeof(float)},
-                .present = true};
-  return p;
 }
 
 int rows_per_query(const Problem& p) { return p.indices ? round_up(p.group(), kRows) : p.group(); }
@@ -52,12 +41,14 @@ int channel_parts(const Problem& p) {
 }
 
 Teams teams_of(const Problem& p, int tile) {
-  return {channel_parts(p), tile / 10 % 10, tile / 100, tile % 10};
+  return {channel_parts(p), tile / 10 % 10, tile / 100 % 10, tile % 10};
 }
 
 int tile_of(const Teams& teams) {
   return teams.per_block * 100 + teams.key_parts * 10 + teams.stages;
 }
+
+int cluster_of(Variant variant) { return variant.tile >= kInCluster ? variant.splits : 1; }
 
 /// The workers that read the same keys.
 int64_t workers_per_share(const Problem& p) { return int64_t{p.kv_heads} * row_tiles(p); }
@@ -95,21 +86,52 @@ Teams teams_within(const Problem& p, int warps, int most) {
   return teams;
 }
 
-Variant best_variant(const Problem& p) {
+/// Static splits, which a cluster joins if it has their count. That is as fast as a second kernel,
+/// as long as the clusters fit the device together.
+Variant split_statically(const Problem& p, const Teams& teams, int splits) {
+  constexpr int kLargestCluster = 8;
+  const Variant in_cluster{tile_of(teams) + kInCluster, splits};
+  const int multiprocessors = gpu(p.device).multiprocessors;
+  const int room = splits == 2 ? multiprocessors : multiprocessors * 11 / 12;
+  const bool fits = splits > 1 && splits <= kLargestCluster &&
+                    std::has_single_bit<unsigned>(splits) && teams.per_block == 1 &&
+                    tile_count(p) * splits <= room && shared_bytes(p, in_cluster) <= kSharedLimit;
+  return fits ? in_cluster : Variant{tile_of(teams), splits};
+}
+
+/// An even split costs about 3 us more than a static one, and more with each sequence. It earns
+/// that back only if the longest sequence would hold the others up.
+Variant for_long_batch(const Problem& p) {
+  constexpr int kLeastBlocks = 3;
+  constexpr int64_t kMostSplits = 24;
+  const int most_blocks = p.batch > 8 ? 16 : 12;
   const int blocks = typical_blocks(p);
-  if (p.batch > 1 && blocks > kShortBlocks) {
+  const int warps = resident_warps(p) * kPartChannels / kShapes[shape_of(p)].channels;
+  const Teams teams = teams_within(p, resident_warps(p), kMostWarps);
+  const int64_t fitting = std::min(warps / (tile_count(p) * teams.warps_each()), kMostSplits);
+  const auto splits = static_cast<int>(
+      clamp<int64_t>(fitting, 1, ceil_div(blocks, teams.key_parts * kLeastBlocks)));
+  if (fitting == 0 || blocks > most_blocks * teams.key_parts * splits) {
     // Memory gives 256 adjacent bytes faster than 128, so short rows are read two heads at a time.
     const bool pairs_heads = row_bytes(p.k.dtype, p.d) <= 128 && p.kv_heads % 2 == 0;
-    const Teams teams = teams_within(p, 2 * resident_warps(p), kBlockWarps / (pairs_heads ? 2 : 1));
-    if (can_split_evenly(p, teams)) return {tile_of(teams), 0};
+    const Teams even = teams_within(p, 2 * resident_warps(p), kBlockWarps / (pairs_heads ? 2 : 1));
+    if (can_split_evenly(p, even)) return {tile_of(even), 0};
   }
+  return split_statically(p, teams, splits);
+}
+
+Variant best_variant(const Problem& p) {
+  const int blocks = typical_blocks(p);
+  if (p.batch > 1 && blocks > kShortBlocks) return for_long_batch(p);
   const int half = resident_warps(p) / 2;
   const bool is_short = tile_count(p) * channel_parts(p) * blocks <= int64_t{kFewBlocks} * half;
   const int warps = is_short ? half : resident_warps(p);
-  const Teams teams = teams_within(p, warps, is_short ? kBlockWarps : kMostWarps);
+  // Small blocks on every multiprocessor stream fastest, unless their warps also widen or exchange.
+  const bool spreads = is_short && format_of(p) == Format::narrow && channel_parts(p) == 1;
+  const Teams teams = teams_within(p, warps, spreads ? kBlockWarps : kMostWarps);
   const int64_t fitting = warps / (tile_count(p) * teams.warps_each());
   const int useful = ceil_div(blocks, teams.key_parts * teams.stages);
-  return {tile_of(teams), static_cast<int>(clamp<int64_t>(fitting, 1, useful))};
+  return split_statically(p, teams, static_cast<int>(clamp<int64_t>(fitting, 1, useful)));
 }
 
 /// A warp's time for a block while all are at work, fitted on an H100.
@@ -123,6 +145,7 @@ double block_seconds(const Problem& p) {
 
 /// Comparable with the scheduler's estimates, which also count a cache's whole capacity.
 double seconds_of(const Problem& p, Variant variant) {
+  constexpr double kSecondsPerRowTile = 1e-6;
   const Shape& shape = kShapes[shape_of(p)];
   const Teams teams = teams_of(p, variant.tile);
   const double blocks = typical_blocks(p);
@@ -131,43 +154,38 @@ double seconds_of(const Problem& p, Variant variant) {
       variant.splits == 0
           ? resident_warps(p)
           : std::min<double>(tiles * variant.splits * teams.warps_each(), resident_warps(p));
-  const double working = tiles * blocks * teams.channel_parts / busy_warps * block_seconds(p);
+  const double crowding = (1 + busy_warps / resident_warps(p)) / 2;
+  const double working =
+      tiles * blocks * teams.channel_parts / busy_warps * block_seconds(p) * crowding;
   double streaming = blocks * shape.block_keys() * static_cast<double>(bytes_per_key(p)) *
                      p.kv_heads * p.batch / gpu(p.device).memory_rate;
   // Over dense 16-bit arrays, the kernels that load with TMA start sooner and stream faster.
   const bool suits_tma = !shape.is_fp8() && !p.is_ragged();
   if (suits_tma) streaming *= 1.04;
-  // If a step finds a prefix, `cuda.sm90.decode` reads it for four times the rows.
-  const bool may_share_widely = !shape.is_fp8() && p.d <= 256 && may_have_prefixes(p) &&
-                                int64_t{p.batch} * p.group() > 2 * kRows;
+  // If a step finds a prefix, the kernels with 64 rows read it for four times as many.
+  const bool may_share_widely = !shape.is_fp8() && (p.d <= 256 || shape.is_latent) &&
+                                may_have_prefixes(p) && int64_t{p.batch} * p.group() > 2 * kRows;
   if (may_share_widely) streaming *= 1.1;
   return (suits_tma ? 4.5e-6 : 1.5e-6) + soft_max(working, streaming) +
-         (variant.splits == 1 ? 0 : 2e-6);
+         (variant.splits == 1 ? 0 : 2e-6) + (row_tiles(p) - 1) * kSecondsPerRowTile;
 }
 
 }  // namespace
 
 Refusal beyond_limits(const Problem& source) {
-  Problem p = spelled_out(source);
+  const Problem p = spelled_out(source);
   const Format format = format_of(p);
-  if (p.q.dtype == DType::fp8) return "it needs q in f16 or bf16";
-  if (format == Format::ds_mla) {
-    if (p.q.dtype != DType::bf16 || !is_latent(p))
-      return "it reads fp8_ds_mla only for bf16 queries, with v a view of k";
-    p.k.dtype = DType::fp8;
-  }
-  if (Refusal reason = misfit(p, format != Format::narrow)) return reason;
+  if (Refusal reason = format == Format::narrow ? misfit(p) : misfit_codes(p)) return reason;
+  if (format == Format::ds_mla && !is_latent(p))
+    return "it reads fp8_ds_mla only with v a view of k";
   if (p.dv > kLatentChannels || (p.d > kLatentChannels && !is_latent(p))) {
     return fmt::format("it needs head sizes up to {}, or {} with v a view of k", kLatentChannels,
                        kDsMlaChannels);
   }
   if (format != Format::narrow && (p.d % 16 != 0 || p.dv % 16 != 0))
     return "it needs head sizes in multiples of 16 in fp8";
-  const auto suits = [&](const Rows& rows, int channels) {
-    return rows.scales &&
-           (rows.channels_per_scale == channels || rows.channels_per_scale == kPartChannels);
-  };
-  if (kShapes[shape_of(source)].has_scales() && !(suits(p.k, p.d) && suits(p.v, p.dv)))
+  if (kShapes[shape_of(source)].has_scales() &&
+      !(has_row_scales(p.k, p.d) && has_row_scales(p.v, p.dv)))
     return "it needs k and v to have one scale for a row, or for each 128 channels";
   if (p.indices && (!is_latent(p) || p.tree_mask))
     return "it takes indices only over MLA's cache, and without a tree";
@@ -193,9 +211,9 @@ int shape_of(const Problem& p) {
 
 std::vector<Variant> variants(const Problem& p) {
   std::vector<Variant> all{best_variant(p)};
-  const auto add = [&](const Teams& teams, int splits) {
-    const Variant variant{tile_of(teams), splits};
-    const bool fits = shared_bytes(kShapes[shape_of(p)], teams) <= kSharedLimit;
+  const auto add = [&](const Teams& teams, int splits, int flags = 0) {
+    const Variant variant{tile_of(teams) + flags, splits};
+    const bool fits = shared_bytes(p, variant) <= kSharedLimit;
     if (fits && std::ranges::find(all, variant) == all.end()) all.push_back(variant);
   };
   const int room = kMostWarps / channel_parts(p);
@@ -204,6 +222,7 @@ std::vector<Variant> variants(const Problem& p) {
                       key_parts == 1 ? 3 : 2};
     if (key_parts == 1 && tile_count(p) <= resident_warps(p)) add(teams, 3);
     if (key_parts > 1) add(teams, 1);
+    if (key_parts > 1 && tile_count(p) <= resident_warps(p)) add(teams, 4, kInCluster);
     if (can_split_evenly(p, teams)) add(teams, 0);
   }
   return all;
@@ -223,27 +242,20 @@ Arguments lay_out(const Problem& p, Variant variant, Arena& arena) {
   schedule.tiling.kv_heads = Divisor(p.kv_heads);
   schedule.splits = variant.splits;
   schedule.loads_hidden_keys = loads_hidden_keys(p);
-  int64_t shares = int64_t{p.batch} * variant.splits;
-  int64_t parts = variant.splits > 1 ? shares : 0;
+  const int cluster = cluster_of(variant);
+  int64_t shares = int64_t{p.batch} * variant.splits / cluster;
+  Partials& partials = schedule.partials;
+  if (variant.splits > cluster) partials.capacity = shares * planned_queries(p) * p.heads;
   if (variant.splits == 0) {
     shares = even_shares(p, teams);
-    parts = shares + p.batch;
     schedule.even_shares = {.is_used = true,
                             .groups = Divisor(static_cast<int>(shares)),
                             .unit_keys = Divisor(shape.block_keys()),
                             .tile_units = teams.key_parts * (shape.is_latent ? 6 : 4),
                             .least_units = teams.key_parts * teams.stages};
-    int entries = p.batch;
-    if (can_share_prefixes(p)) {
-      schedule.prefixes.most_members = schedule.tiling.slab_queries = kRows / p.group();
-      entries += SharedPrefixes::most_groups(p);
-      parts = (shares + entries) * schedule.prefixes.most_members;
-    }
-    schedule.metadata.allotments = arena.take<Allotment>(entries);
+    lay_out_even_split(p, schedule, can_share_prefixes(p) ? kRows / p.group() : 0, arena);
   }
   schedule.workers = static_cast<int>(shares * workers_per_share(p));
-  Partials& partials = schedule.partials;
-  partials.capacity = parts * planned_queries(p) * p.heads;
   partials.stride = p.dv;
   partials.stats = arena.take<float>(partials.capacity * 2);
   partials.outputs = arena.take<float>(partials.capacity * partials.stride);
@@ -259,12 +271,17 @@ Arguments lay_out(const Problem& p, Variant variant, Arena& arena) {
           .page_size = Divisor(std::max(p.k.token_count, 1)),
           .general_scores = !has_plain_scores(p),
           .prefetches = !p.indices,
-          .reads_once = row_tiles(p) == 1};
+          .reads_once = row_tiles(p) == 1,
+          .cluster_bits = std::countr_zero<unsigned>(cluster)};
 }
 
-int shared_bytes(const Shape& shape, const Teams& teams) {
-  return teams.block_warps() *
-         (shape.ring_bytes(teams.stages) + (teams.channel_parts > 1 ? shape.exchange_bytes() : 0));
+int shared_bytes(const Problem& p, Variant variant) {
+  const Shape& shape = kShapes[shape_of(p)];
+  const Teams teams = teams_of(p, variant.tile);
+  const int rows = std::min(planned_queries(p) * rows_per_query(p), kRows);
+  return teams.block_warps() * (shape.ring_bytes(teams.stages) +
+                                (teams.channel_parts > 1 ? shape.exchange_bytes() : 0)) +
+         (cluster_of(variant) > 1 ? shape.inbox_bytes(rows, teams.channel_parts) : 0);
 }
 
 }  // namespace foveal::cuda::sm90::stream

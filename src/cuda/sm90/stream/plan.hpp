@@ -16,7 +16,8 @@ bool can_share_prefixes(const Problem& p);
 int shape_of(const Problem& p);
 
 /// `Variant::tile` has a decimal digit each for the teams in a block, their key parts and their
-/// stages. `Variant::splits` of zero is an `EvenSplit`.
+/// stages. A fourth says that a cluster joins the splits. `Variant::splits` of zero is an
+/// `EvenSplit`.
 std::vector<Variant> variants(const Problem& p);
 
 /// The first of `variants`, and its time.
@@ -25,6 +26,6 @@ Bid best_bid(const Problem& p);
 /// Takes the partial results' memory from the arena.
 Arguments lay_out(const Problem& p, Variant variant, Arena& arena);
 
-int shared_bytes(const Shape& shape, const Teams& teams);
+int shared_bytes(const Problem& p, Variant variant);
 
 }  // namespace foveal::cuda::sm90::stream

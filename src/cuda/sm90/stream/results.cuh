@@ -6,6 +6,7 @@
 #include "cuda/epilogue/epilogue.cuh"
 #include "cuda/epilogue/partial.cuh"
 #include "cuda/sm90/stream/walk.cuh"
+#include "cuda/tma/async.cuh"
 
 namespace foveal::cuda::sm90::stream {
 
@@ -74,19 +75,11 @@ class Results {
   std::byte* rows_;
 };
 
-/// Writes four channels of a row, to the output or as a partial result.
+/// Writes four channels of a row that has seen all its keys.
 template <class T>
-FOVEAL_DEVICE void write(const Arguments& args, const Job& job, const Row& row, int channel,
-                         const Partial& whole) {
-  const Problem& p = args.problem;
+FOVEAL_DEVICE void write_output(const Problem& p, const Job& job, const Row& row, int channel,
+                                const Partial& whole) {
   const float4 sum = whole.sum;
-  if (job.first_partial >= 0) {
-    const Partials& partials = args.schedule.partials;
-    const int64_t index = job.first_partial + (row.query * p.heads + row.head);
-    *reinterpret_cast<float4*>(partials.outputs + index * partials.stride + channel) = sum;
-    if (channel == 0) partial_stats(partials, index) = whole.stats;
-    return;
-  }
   const Normalizer normalizer(p, row.head, whole.stats);
   const float factor = normalizer.factor;
   const Slot slot = query_slot(p, job.sequence, row.query);
@@ -94,6 +87,68 @@ FOVEAL_DEVICE void write(const Arguments& args, const Job& job, const Row& row, 
         pack_four<T>({sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor}));
   if (p.lse && channel == 0) store(p.lse.at(slot.outer, slot.token, row.head), normalizer.lse());
 }
+
+/// Writes four channels of a row, to the output or as a partial result.
+template <class T>
+FOVEAL_DEVICE void write(const Arguments& args, const Job& job, const Row& row, int channel,
+                         const Partial& whole) {
+  const Problem& p = args.problem;
+  if (job.first_partial < 0) return write_output<T>(p, job, row, channel, whole);
+  const Partials& partials = args.schedule.partials;
+  const int64_t index = job.first_partial + (row.query * p.heads + row.head);
+  *reinterpret_cast<float4*>(partials.outputs + index * partials.stride + channel) = whole.sum;
+  if (channel == 0) partial_stats(partials, index) = whole.stats;
+}
+
+/// Every thread of a cluster calls this. After it, each sees what the others have stored.
+FOVEAL_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+/// Split-KV in one launch. The blocks of a cluster have one team each, and deal out the pieces of
+/// their tile's result. Each stores its split of a piece in the shared memory of the block that
+/// joins it, where adjacent threads then find that piece's splits.
+template <class C>
+class Inbox {
+ public:
+  static_assert(sizeof(Partial) == kPartialBytes);
+
+  FOVEAL_DEVICE Inbox(const Arguments& args, std::byte* memory)
+      : args_(args),
+        parts_(reinterpret_cast<Partial*>(memory)),
+        row_bits_(__ffs(args.teams.channel_parts * C::kShape.channels / 4) - 1) {}
+
+  FOVEAL_DEVICE void send(int row, int channel, const Partial& part) const {
+    const int piece = (row << row_bits_) + channel / 4;
+    const int owner = piece & (args_.cluster() - 1);
+    Partial* place = parts_ + (piece - owner + rank_in_cluster());
+    *static_cast<Partial*>(__cluster_map_shared_rank(place, owner)) = part;
+  }
+
+  FOVEAL_DEVICE void join(const Job& job) const {
+    const int count = job.row_count(args_) << row_bits_;
+    sync_cluster();
+#pragma unroll 1
+    for (int at = static_cast<int>(threadIdx.x); at - lane_index() < count; at += blockDim.x) {
+      Partial whole = at < count ? parts_[at] : Partial{};
+#pragma unroll 1
+      for (int distance = 1; distance < args_.cluster(); distance *= 2)
+        whole.join(whole.of_lane(kWholeWarp, distance));
+      const int piece = at + rank_in_cluster();
+      const int channel = 4 * (piece & ((1 << row_bits_) - 1));
+      const Row row = job.row(args_, piece >> row_bits_);
+      const bool is_first = (at & (args_.cluster() - 1)) == 0;
+      if (is_first && at < count && row.exists && channel < args_.problem.dv)
+        write_output<typename C::T>(args_.problem, job, row, channel, whole);
+    }
+  }
+
+ private:
+  const Arguments& args_;
+  Partial* const parts_;
+  /// The logarithm of a row's pieces.
+  const int row_bits_;
+};
 
 /// Zeroes the rows of a packed batch that belong to no sequence.
 FOVEAL_DEVICE void zero_padding(const Problem& p, int warp, int warps) {

@@ -43,12 +43,15 @@ void launch(const Problem& source, Variant variant, std::byte* workspace, const 
   const Teams& teams = args.teams;
   // Where there is room, a block without work checks the lengths meanwhile.
   int blocks = ceil_div(args.schedule.workers, teams.per_block);
-  if (blocks == 0 || (p.is_ragged() && blocks < gpu(p.device).multiprocessors)) ++blocks;
-  cuda::launch(
-      find_kernel(shape_of(p), p.q.dtype), &args,
-      {blocks, teams.block_warps() * kWarpThreads, shared_bytes(kShapes[shape_of(p)], teams)},
-      p.device, context);
-  if (variant.splits != 1) finish_schedule(p, args.schedule, context);
+  if (blocks == 0 ||
+      (p.is_ragged() && args.cluster() == 1 && blocks < gpu(p.device).multiprocessors))
+    ++blocks;
+  const void* kernel = find_kernel(shape_of(p), p.q.dtype);
+  cuda::launch(kernel, &args,
+               {blocks * args.cluster(), teams.block_warps() * kWarpThreads,
+                shared_bytes(p, variant), args.cluster() > 1 ? args.cluster() : 0},
+               p.device, context);
+  if (variant.splits != args.cluster()) finish_schedule(p, args.schedule, context);
 }
 
 }  // namespace

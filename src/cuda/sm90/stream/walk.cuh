@@ -46,24 +46,26 @@ struct Job {
 
 /// Every warp of a team walks by itself, and all come to the same jobs. Adjacent workers take the
 /// row tiles and key heads of the same keys: a share of an `EvenSplit`, or one of a sequence's
-/// equal splits.
+/// equal splits. The blocks of a cluster take the splits of one tile.
 template <bool MayShare>
 class Walk {
  public:
   FOVEAL_DEVICE Walk(const Arguments& args, const Role& role) : args_(args) {
     const Schedule& schedule = args.schedule;
-    const int worker = static_cast<int>(blockIdx.x) * args.teams.per_block + role.team;
+    const int block = static_cast<int>(blockIdx.x);
+    const int worker = (block >> args.cluster_bits) * args.teams.per_block + role.team;
     const int head = args.row_tiles.quotient(worker);
     row_tile_ = args.row_tiles.remainder(worker);
     kv_head_ = schedule.tiling.kv_heads.remainder(head);
     share_ = worker < schedule.workers ? schedule.tiling.kv_heads.quotient(head) : -1;
+    share_ = share_ * args.cluster() + (block & (args.cluster() - 1));
     if (schedule.even_shares.is_used && share_ >= 0) even_.start(args.problem, schedule, share_);
   }
 
   /// Moves `job` on, if there is a next one. `may_write` says that the previous kernel has ended.
   FOVEAL_DEVICE bool next(Job& job, bool may_write) {
     const Problem& p = args_.problem;
-    if (MayShare && stale_.members > 0) {
+    if (MayShare && stale_.has_members()) {
       next_member(job);
       return true;
     }
@@ -101,34 +103,21 @@ class Walk {
  private:
   using Piece = typename EvenSplit<MayShare>::Piece;
 
-  /// The members of a group that have yet to read a piece's keys from their own pages.
-  struct StaleGroup {
-    int first_member;
-    int members = 0;
-    KeyRange keys;
-  };
-
-  /// The step may be older than the page table. If it is, each member is a job of its own.
   FOVEAL_DEVICE void open_group(Job& job, const PrefixGroup& group) {
+    constexpr int kLoadsInFlight = 12;
     job.first_member = group.first_member;
-    if (is_intact(args_.problem, args_.schedule.prefixes, group, job.keys)) [[likely]]
+    if (is_intact<kLoadsInFlight>(args_.problem, args_.schedule.prefixes, group, job.keys))
+        [[likely]]
       return;
-    stale_ = {group.first_member, group.members, job.keys};
-    job.first_partial -= args_.problem.heads;
+    stale_.open(group, job.keys, job.first_partial);
     job.first_member = -1;
     rows_ = 0;
     next_member(job);
   }
 
-  /// One that no longer has a single token needs no part, and gets a job without keys.
   FOVEAL_DEVICE void next_member(Job& job) {
-    const Problem& p = args_.problem;
-    job.sequence = sequence_of(p, args_.schedule.prefixes.members[stale_.first_member++]);
-    --stale_.members;
-    job.keys = {stale_.keys.lo, min(stale_.keys.hi, shareable_keys(p, job.sequence))};
-    job.first_partial += p.heads;
-    job.sequence.queries = 1;
-    job.sequence.first_query = min(job.sequence.first_query, p.q.token_count - 1);
+    job.keys =
+        stale_.next_member(args_.problem, args_.schedule.prefixes, job.sequence, job.first_partial);
   }
 
   FOVEAL_DEVICE bool next_piece(Sequence& s, Piece& piece) {

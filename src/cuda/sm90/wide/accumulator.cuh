@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/schedule/key_blocks.cuh"
-#include "cuda/sm90/wide/mixed_rows.cuh"
+#include "cuda/sm90/wide/fp8_rows.cuh"
 #include "cuda/sm90/wide/output.cuh"
 
 namespace foveal::cuda::sm90::wide {
@@ -26,7 +26,7 @@ class Accumulator {
       const int first_written = uniform(keys.lo);
       const int end_written = uniform(keys.hi);
       output_.clear();
-      if constexpr (kWidens) widen_block(shared_, value_at_, half_, warp_);
+      if constexpr (kWidens) widen_share(value_at_);
       for (KeyBlocks<kKeys> block(args_.schedule, tile); block; block.advance()) {
         const bool is_last = block.is_last();
         const KeyRange written{first_written - block.first_key(), end_written - block.first_key()};
@@ -39,20 +39,38 @@ class Accumulator {
         if (Kind == Loads::boxes && !is_whole_block<kKeys>(written)) zero_values_outside(written);
         multiply_values();  // O += P V
         pass_pingpong_turn();
-        if (kWidens && !is_last) widen_block(shared_, value_at_.next(), half_, warp_);
+        if (kWidens && !is_last) widen_share(value_at_.next());
         await_output();
       }
 
       const RowStats(&kept)[2] = shared_.handoffs[warp_].totals[lane_index() / 4];
       const RowStats totals[2] = {kept[0], kept[1]};
       release_handoff();
+      if (may_have_head_scales(Kind, Transforms) && args_.has_head_scales) {
+        // An empty row stays 0, whatever the scale of a sequence with no keys holds.
+        const float scale = cache_scale(p_, p_.v, tile.sequence, tile.kv_head);
+        output_.scale_rows({totals[0].sum == 0 ? 0 : scale, totals[1].sum == 0 ? 0 : scale});
+      }
       finish(tile, totals);
       shared_.release_tile(tile_at);
     }
   }
 
  private:
-  static constexpr bool kWidens = Kind == Loads::mixed_rows;
+  static constexpr bool kWidens = widens(Kind);
+
+  FOVEAL_DEVICE void widen_share(Cursor<kBuffers> at) {
+    const int panel = half_ * kHalfPanels + warp_;
+    shared_.halves[half_].await_full(at);
+    if constexpr (Kind == Loads::mixed_rows) {
+      widen_mixed_panel(shared_.buffers[at.stage], panel);
+    } else if constexpr (Kind == Loads::fp8_rows) {
+      widen_fp8_panel<T>(p_, shared_.buffers[at.stage], panel);
+    }
+    fence_async_proxy();
+    __syncwarp();
+    if (elected()) shared_.widened[half_][at.stage].arrive();
+  }
 
   FOVEAL_DEVICE Share share() const {
     return {rank_in_cluster() * kSlabRows + warp_ * 16, half_, kHalves};

@@ -20,9 +20,10 @@ static_assert((kProducerRegisters + kScorerRegisters + kHalves * kAccumulatorReg
               65536);
 static_assert(sizeof(Storage) <= kSharedLimit);
 
-template <class T, Loads Kind, bool Transforms>
+template <class T, Loads Kind, Extras With>
 __global__ void __launch_bounds__(kThreads, 1)
     wide_kernel(const __grid_constant__ WideArguments args) {
+  constexpr bool kTransforms = With == Extras::transforms;
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Storage*>(memory);
 
@@ -45,13 +46,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < kWarpgroupWarps) {
     shrink_registers<kProducerRegisters>();
     if (warp == 0) {
-      draw_tiles<Kind != Loads::boxes>(args, shared);
+      draw_tiles<Kind != Loads::boxes, With == Extras::shares_prefixes>(args, shared);
       report_layout_faults(args.source, blockIdx.x, gridDim.x, args.schedule.fault_flag);
       report_unusable_scale(args.source.out, args.schedule.fault_flag);
     } else {
       for_each_load(args, shared, [&](const Load& load) {
         if constexpr (Kind == Loads::mixed_rows) {
           gather_mixed_rows(args, shared, load, warp - 1);
+        } else if constexpr (Kind == Loads::fp8_rows) {
+          gather_fp8_rows(args, shared, load, warp - 1);
         } else if constexpr (Kind == Loads::rows) {
           gather_rows(args, shared, load, warp - 1);
         } else if (load.issuer() == warp - 1) {
@@ -61,38 +64,51 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   } else if (warp < 2 * kWarpgroupWarps) {
     shrink_registers<kScorerRegisters>();
-    Scorer<T, Kind, Transforms>(args, shared, warp - kWarpgroupWarps).run();
+    Scorer<T, Kind, kTransforms>(args, shared, warp - kWarpgroupWarps).run();
   } else {
     grow_registers<kAccumulatorRegisters>();
-    if (Transforms && warp == 2 * kWarpgroupWarps && args.problem.out.swizzled_columns != 0) {
+    if (kTransforms && warp == 2 * kWarpgroupWarps && args.problem.out.swizzled_columns != 0) {
       clear_scale_padding(args.problem.out, blockIdx.x * kWarpSize + lane_index(),
                           gridDim.x * kWarpSize);
     }
-    Accumulator<T, Kind, Transforms>(args, shared, warp - 2 * kWarpgroupWarps).run();
+    Accumulator<T, Kind, kTransforms>(args, shared, warp - 2 * kWarpgroupWarps).run();
+  }
+}
+
+template <class T, Loads Kind, Extras With>
+const void* kernel_if_built() {
+  constexpr bool kIsBFloat = std::is_same_v<T, BFloat>;
+  constexpr bool kExists = Kind == Loads::mixed_rows ? kIsBFloat && With != Extras::shares_prefixes
+                           : Kind == Loads::fp8_rows ? With != Extras::transforms
+                                                     : true;
+  constexpr bool kIsSample = kIsBFloat && (With == Extras::none || Kind == Loads::boxes);
+  if constexpr (kExists && (kIsSample || !FOVEAL_SAMPLE_KERNELS)) {
+    return reinterpret_cast<const void*>(wide_kernel<T, Kind, With>);
+  } else {
+    return nullptr;
   }
 }
 
 template <class T, Loads Kind>
-const void* kernel_of(bool transforms) {
-  return reinterpret_cast<const void*>(transforms ? wide_kernel<T, Kind, true>
-                                                  : wide_kernel<T, Kind, false>);
+const void* kernel_of(Extras extras) {
+  if (extras == Extras::transforms) return kernel_if_built<T, Kind, Extras::transforms>();
+  return extras == Extras::none ? kernel_if_built<T, Kind, Extras::none>()
+                                : kernel_if_built<T, Kind, Extras::shares_prefixes>();
 }
 
 template <class T>
-const void* kernel_of(Loads loads, bool transforms) {
-  if (loads == Loads::mixed_rows) return kernel_of<BFloat, Loads::mixed_rows>(transforms);
-  return loads == Loads::rows ? kernel_of<T, Loads::rows>(transforms)
-                              : kernel_of<T, Loads::boxes>(transforms);
+const void* kernel_of(Loads loads, Extras extras) {
+  if (loads == Loads::mixed_rows) return kernel_of<T, Loads::mixed_rows>(extras);
+  if (loads == Loads::fp8_rows) return kernel_of<T, Loads::fp8_rows>(extras);
+  return loads == Loads::rows ? kernel_of<T, Loads::rows>(extras)
+                              : kernel_of<T, Loads::boxes>(extras);
 }
 
 }  // namespace
 
-Kernel find_kernel(DType dtype, Loads loads, bool transforms) {
-  const void* function = dtype == DType::bf16 ? kernel_of<BFloat>(loads, transforms) : nullptr;
-#if !FOVEAL_SAMPLE_KERNELS
-  if (dtype == DType::f16) function = kernel_of<Half>(loads, transforms);
-#endif
-  return {function, kThreads, sizeof(Storage)};
+Kernel find_kernel(DType dtype, Loads loads, Extras extras) {
+  return {dtype == DType::bf16 ? kernel_of<BFloat>(loads, extras) : kernel_of<Half>(loads, extras),
+          kThreads, sizeof(Storage)};
 }
 
 }  // namespace foveal::cuda::sm90::wide

@@ -9,10 +9,34 @@
 
 namespace foveal::cuda::sm90::wide {
 
-template <bool Gathers>
+/// The queries of a group that shares a prefix lie anywhere, so each is loaded by itself, a panel a
+/// lane.
+FOVEAL_DEVICE void gather_queries(const WideArguments& args, Storage& shared, const Tile& tile) {
+  const Tiling& tiling = args.schedule.tiling;
+  const int heads = tiling.slab_heads.value();
+  const int panels = ceil_div(args.problem.d, kPanelChannels);
+  const int first = tiling.first_query(tile.first_slab);
+  const int queries = min(tile.sequence.queries - first, tiling.slab_queries);
+  const Slot own =
+      query_slot(args.problem, args.schedule, tile, first + min(lane_index(), queries - 1));
+  Barrier& landed = shared.query_ring.full[0];
+  if (lane_index() == 0) landed.arrive_expecting(queries * heads * panels * kPanelRowBytes);
+#pragma unroll 1
+  for (int query = 0; query < queries; ++query) {
+    const BoxCoord coord{__shfl_sync(kWholeWarp, own.outer, query),
+                         __shfl_sync(kWholeWarp, own.token, query), tile.kv_head * heads,
+                         lane_index() * kPanelChannels};
+    if (lane_index() < panels)
+      copy_box(shared.queries.panels[lane_index()][query * heads], args.q, coord, landed);
+  }
+}
+
+template <bool Gathers, bool SharesPrefixes>
 FOVEAL_DEVICE void draw_tiles(const WideArguments& args, Storage& shared) {
-  TileWalk<Walk::splits_evenly> walk(args.problem, args.schedule,
-                                     static_cast<int>(blockIdx.x) / args.cluster_size, true);
+  for (int first_row = 0; SharesPrefixes && first_row < kSlabRows; first_row += 16)
+    zero_idle_rows(shared.queries, first_row, args.schedule.tiling.slab_heads.value());
+  TileWalk<SharesPrefixes ? Walk::shares_evenly : Walk::splits_evenly> walk(
+      args.problem, args.schedule, static_cast<int>(blockIdx.x) / args.cluster_size, true);
   const Tiling& tiling = args.schedule.tiling;
   const int panels = ceil_div(args.problem.d, kPanelChannels);
   Tile tile;
@@ -35,10 +59,14 @@ FOVEAL_DEVICE void draw_tiles(const WideArguments& args, Storage& shared) {
     if (!is_first && lane_index() < panels) prefetch_box(args.q, coord);
     await_previous_kernel();
     shared.query_ring.await_empty(query_at);
-    Barrier& landed = shared.query_ring.full[0];
-    if (lane_index() == 0) landed.arrive_expecting(panels * args.slab_bytes<kPanelChannels>());
-    if (lane_index() < panels)
-      copy_box(shared.queries.panels[lane_index()], args.q, coord, landed, !tile.is_partial());
+    if constexpr (SharesPrefixes) {
+      gather_queries(args, shared, tile);
+    } else {
+      Barrier& landed = shared.query_ring.full[0];
+      if (lane_index() == 0) landed.arrive_expecting(panels * args.slab_bytes<kPanelChannels>());
+      if (lane_index() < panels)
+        copy_box(shared.queries.panels[lane_index()], args.q, coord, landed, !tile.is_partial());
+    }
     __syncwarp();
   }
 }

@@ -58,36 +58,35 @@ FOVEAL_DEVICE void gather_mixed_rows(const WideArguments& args, Storage& shared,
   finish_half(1);
 }
 
-/// One warp turns a panel's codes into bf16, a row a lane.
-FOVEAL_DEVICE void widen_panel(Block& block, int panel) {
+FOVEAL_DEVICE uint4& piece_of(Block& block, int panel, int row, int channel) {
+  return reinterpret_cast<uint4*>(block.panels[panel][row])[(channel / 8 ^ row) & 7];
+}
+
+/// Widens one row of a panel in place. `widen` takes eight codes as two words.
+template <class Widen>
+FOVEAL_DEVICE void widen_row(Block& block, int panel, int row, Widen widen) {
+  uint4 next = piece_of(block, panel, row, channel_of_codes(panel, 0));
+  FOVEAL_UNROLL
+  for (int group = 0; group < 4; ++group) {
+    const uint4 codes = next;
+    if (group < 3) next = piece_of(block, panel, row, channel_of_codes(panel, group + 1));
+    piece_of(block, panel, row, group * 16) = widen(codes.x, codes.y);
+    piece_of(block, panel, row, group * 16 + 8) = widen(codes.z, codes.w);
+  }
+}
+
+/// One accumulating warp turns its panel's codes into bf16, a row a lane.
+FOVEAL_DEVICE void widen_mixed_panel(Block& block, int panel) {
+  if (panel >= kCodedPanels) return;
 #pragma unroll 1
   for (int row = lane_index(); row < kKeys; row += kWarpSize) {
-    const auto piece = [&](int channel) -> uint4& {
-      return reinterpret_cast<uint4*>(block.panels[panel][row])[(channel / 8 ^ row) & 7];
-    };
     const auto byte =
         static_cast<uint8_t>(scales_of(block, panel / kHalfPanels, row) >> panel % kHalfPanels * 8);
     const auto scale =
         same_bits<__nv_bfloat162>(__byte_perm(__float_as_uint(from_e8m0(byte)), 0, 0x3232));
-    uint4 next = piece(channel_of_codes(panel, 0));
-    FOVEAL_UNROLL
-    for (int group = 0; group < 4; ++group) {
-      const uint4 codes = next;
-      if (group < 3) next = piece(channel_of_codes(panel, group + 1));
-      piece(group * 16) = widen_codes(codes.x, codes.y, scale);
-      piece(group * 16 + 8) = widen_codes(codes.z, codes.w, scale);
-    }
+    widen_row(block, panel, row,
+              [&](uint32_t low, uint32_t high) { return widen_codes(low, high, scale); });
   }
-}
-
-/// One accumulating warp's share of the block at a cursor.
-FOVEAL_DEVICE void widen_block(Storage& shared, Cursor<kBuffers> at, int half, int warp) {
-  const int panel = half * kHalfPanels + warp;
-  shared.halves[half].await_full(at);
-  if (panel < kCodedPanels) widen_panel(shared.buffers[at.stage], panel);
-  fence_async_proxy();
-  __syncwarp();
-  if (elected()) shared.widened[half][at.stage].arrive();
 }
 
 }  // namespace foveal::cuda::sm90::wide

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/schedule/key_blocks.cuh"
+#include "cuda/sm90/fp8.cuh"
 #include "cuda/sm90/wide/output.cuh"
 #include "cuda/sm90/wide/storage.cuh"
 #include "cuda/softmax/online_softmax.cuh"
@@ -47,6 +48,8 @@ class Scorer {
                          row_of(args_.schedule.tiling, tile, first_row + row_in_warp(1))};
     const KeyRange visible[2] = {visible_keys(p_, tile, rows[0]), visible_keys(p_, tile, rows[1])};
     OnlineSoftmax softmax(args_.general_scores ? 1 : p_.scale, kProbRange<T>);
+    const bool has_scale = may_have_head_scales(Kind, Transforms) && args_.has_head_scales;
+    const float key_scale = has_scale ? cache_scale(p_, p_.k, tile.sequence, tile.kv_head) : 1;
     shared_.query_ring.await_full(query_at_);
 
     for (KeyBlocks<kKeys> block(args_.schedule, tile); block; block.advance()) {
@@ -55,6 +58,7 @@ class Scorer {
       const uint2 listed = multiply_keys();  // S = Q K^T
 
       if (block.is_last()) shared_.query_ring.release(query_at_);
+      if (has_scale) scores_.scale_rows({key_scale, key_scale});
       if (args_.general_scores)
         apply_score_options<T>(scores_, p_, tile.sequence, rows, first_key, DenseReads(p_));
       hide_outside(scores_, visible, first_key);
@@ -74,7 +78,7 @@ class Scorer {
     scores_.clear();
     FOVEAL_UNROLL
     for (int half = 0; half < kHalves; ++half) {
-      if constexpr (Kind == Loads::mixed_rows) {
+      if constexpr (widens(Kind)) {
         shared_.widened[half][key_at_.stage].wait(key_at_.parity);
       } else {
         shared_.halves[half].await_full(key_at_);

@@ -57,7 +57,7 @@ struct Storage : TileQueue {
   /// A bit for each gathered key that counts.
   uint2 listed[kBuffers];
   Listing listings[kTileStages];
-  /// A half of fp8_bf16 has become bf16.
+  /// A half of codes has been widened.
   Barrier widened[kHalves][kBuffers];
 
   FOVEAL_DEVICE void init(int cluster_size, bool gathers) {
