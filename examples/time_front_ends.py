@@ -112,7 +112,7 @@ def transformers_rows(device: str) -> Iterator[Row]:
     ]
     for tokens in 5, 700 if device == "cpu" else 5600:
         mask = (torch.arange(tokens) >= torch.tensor([[0], [tokens // 2]])).to(device, torch.long)
-        runs = [partial(torch.no_grad()(m.to(device, dtype).forward), mask, mask) for m in models]
+        runs = [partial(torch.no_grad()(m.to(device, dtype).__call__), mask, mask) for m in models]
         name = f"Transformers, padded Llama, {tokens} tokens"
         yield name, Side(runs[0]), Side(runs[1]), lambda x: x[0].flatten()[0].item()
 

@@ -8,6 +8,7 @@ from typing import Any, Sequence, cast  # noqa: UP035  (older schemas are inferr
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 import foveal
 from foveal import Quantized, _autograd, _core, _schema
@@ -32,8 +33,9 @@ def attend(q: Any, k: Any, v: Any, options: Options, heads_first: bool = False) 
     as much as four small calls. `heads_first` is the order of the result in memory."""
     if options.get("dropout") and options.get("dropout_seed") is None:
         options = {**options, "dropout_seed": _draw_seed(_stored(q).device)}
-    if not torch.compiler.is_compiling():
-        if (result := EAGER.attention(q, k, v, options, heads_first)) is not None:
+    if not is_dynamo_compiling():
+        # Among a tracer's tensors, which it hands back, `heads_first` may be a symbol.
+        if (result := EAGER.attention(q, k, v, options, heads_first is True)) is not None:
             return result
         if _is_eager_autocast(q, k, v, options):
             return _attend_under_autocast({**options, "q": q, "k": k, "v": v}, heads_first)

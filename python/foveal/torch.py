@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 import foveal
 from foveal import _cache_operators, _export, _sdpa
@@ -95,7 +96,7 @@ def scaled_dot_product_attention(
         scale: The default is d ** -0.5.
         enable_gqa: Key and value may have any number of heads that divides h.
     """
-    if dropout_p == 0 and not torch.compiler.is_compiling():
+    if dropout_p == 0 and not is_dynamo_compiling():
         out = EAGER.sdpa(query, key, value, attn_mask, is_causal, scale, enable_gqa)
         if out is not None:
             return out

@@ -230,8 +230,7 @@ class Function {
     Row& scores = room.scores;
     for (int64_t query = 0; query < queries; ++query) {
       const auto reach = [&](Stage stage) {
-        if (outputs.qk && stage == mode)
-          write_row(*outputs.qk, {sequence, head, query, 0}, scores);
+        if (outputs.qk && stage == mode) write_row(*outputs.qk, {sequence, head, query, 0}, scores);
       };
       read_row(q_, {sequence, query, head, 0}, q_.shape[3], room.query.data());
       for (double& x : room.query) x *= scale;

@@ -78,6 +78,14 @@ def test_options_of_the_forward_pass_do_not_reach_the_backward_pass(device):
     torch.testing.assert_close(given, with_gradients(attention, inputs))
 
 
+def test_symbolic_tracing_gets_the_operator():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    inputs = [LAYOUTS["heads"](x) for x in qkv(hkv=4)]
+    trace = make_fx(lambda *x: scaled_dot_product_attention(*x), tracing_mode="symbolic")
+    assert torch.ops.foveal.attention.default in [x.target for x in trace(*inputs).graph.nodes]
+
+
 def test_a_mask_that_has_changed_is_noticed():
     q, k, v = (x.transpose(1, 2).requires_grad_() for x in qkv(hkv=4))
     mask = randn(5, 9) > -1

@@ -128,10 +128,10 @@ def _find_sequences(
 
 def _restarts(mask: Tensor | None, positions: Tensor | None) -> Sequences | None:
     """For a call that passed no hook, such as a direct one of `forward`. The first layer looks."""
-    if not isinstance(mask, Mask) or mask.is_unpacked or positions is None or is_tracing(positions):
+    if not isinstance(mask, Mask) or mask.is_unpacked or positions is None:
         return None
     is_plain = "causal" in mask.options and all(name in _BAND for name in mask.options)
-    if not is_plain or positions.ndim != 2 or positions.shape[1] == 1:
+    if not is_plain or positions.ndim != 2 or positions.shape[1] == 1 or is_tracing(positions):
         return None
     sequences = Sequences.at_restarts(positions)
     mask.is_unpacked = sequences is None

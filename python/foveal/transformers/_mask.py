@@ -129,13 +129,14 @@ def _ranges(
 def _padding(is_real: Tensor) -> tuple[Tensor | None, Options]:
     """The first real key of each row of `is_real` [b, sk], unless all are 0, and the options that
     hide the padding after it."""
-    if not is_tracing(is_real) and is_real.all():
+    is_traced = is_tracing(is_real)
+    if not is_traced and is_real.all():
         return None, {}
     keys = torch.arange(is_real.shape[1], device=is_real.device)
     first = keys.where(is_real, is_real.shape[1]).amin(1)
     end = (keys + 1).where(is_real, 0).amax(1)
     kinds = torch.stack([first > 0, end < is_real.shape[1], is_real.sum(1) < end - first]).any(1)
-    is_left, is_right, has_gaps = (True, True, True) if is_tracing(kinds) else kinds.tolist()
+    is_left, is_right, has_gaps = (True, True, True) if is_traced else kinds.tolist()
     options = {"kv_lengths": end.int()} if is_right else {}
     if has_gaps:
         options["mask"] = is_real[:, None, None]
