@@ -29,7 +29,9 @@ print(foveal.has_passed("cpu.decode"), foveal.has_passed("cpu.prefill"))
 """
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the files name an x86 CPU")
+@pytest.mark.skipif(
+    platform.machine() not in {"x86_64", "AMD64"}, reason="the files name an x86 CPU"
+)
 def test_typical_calls_find_their_winners_and_a_route_its_pass(tmp_path):
     settings = {
         "FOVEAL_CACHE_DIR": str(shutil.copytree(FOLDER, tmp_path / "cache")),
