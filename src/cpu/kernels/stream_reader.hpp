@@ -31,21 +31,18 @@ class StreamReader {
     clears_non_finite_ = clears_non_finite;
     const int count = round_up(tile.filled.size(), width);
     list_tokens(tile, count, tokens_);
-    // Packed rows take longer for their size, which gives memory more time.
-    const bool has_long_tokens =
-        std::abs(cache_.token_stride) >= kPageBytes / (is_packed(cache_.dtype) ? 8 : 4);
-    const int prefetched = has_long_tokens ? width : std::max(count, kTileKeys);
+    const int distance = prefetch_distance(width);
+    const int prefetched = distance > 0 ? distance : std::max(count, kTileKeys);
     const std::byte* later[kMaxTileKeys];
     if (next.filled.empty()) {
       std::fill_n(later, prefetched, tokens_[0]);
     } else {
       list_tokens(next, prefetched, later);
     }
-    // Memory is fastest when it is asked for several pages at once. Long tokens lie in different
-    // pages anyway, and short ones are prefetched with a stride through the next tile.
-    if (has_long_tokens) {
-      std::copy(tokens_ + width, tokens_ + count, ahead_);
-      std::copy_n(later, width, ahead_ + count - width);
+    if (distance > 0) {
+      const int within = std::max(count - distance, 0);
+      std::copy_n(tokens_ + count - within, within, ahead_);
+      std::copy_n(later, count - within, ahead_ + within);
     } else {
       for (int stream = 0; stream < count / kStreamKeys; ++stream) {
         for (int j = 0; j < kStreamKeys; ++j) {
@@ -78,6 +75,16 @@ class StreamReader {
 
   /// Otherwise rows pass through `staged_`.
   [[nodiscard]] bool is_in_place() const { return can_read_in_place_ && !clears_non_finite_; }
+
+  /// In tokens, or 0 to prefetch with a stride through the next tile. Memory is fastest when it is
+  /// asked for several pages at once, and long tokens lie in different pages anyway. Packed rows
+  /// take so long for their size that it is better to start on them early.
+  [[nodiscard]] int prefetch_distance(int width) const {
+    constexpr int kShortTokensAhead = 32;
+    const int64_t bytes = std::abs(cache_.token_stride);
+    if (is_packed(cache_.dtype)) return bytes >= kPageBytes / 8 ? width : kShortTokensAhead;
+    return bytes >= kPageBytes / 4 ? width : 0;
+  }
 
   static Slot slot_of(const KeyTile& tile, int index) {
     return tile.slots[std::min(tile.filled.lo + index, tile.filled.hi - 1)];
