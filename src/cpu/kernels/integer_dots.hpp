@@ -188,12 +188,20 @@ HWY_INLINE void add_block(const Codes& codes, const uint16_t* scales, const floa
   }
 }
 
+/// Into the level 1 cache. It is for what follows the rows in use, which is usually the next head.
+template <int Keys>
+HWY_INLINE void fetch_near(const std::byte* const* tokens, int64_t at) {
+  FOVEAL_UNROLL
+  for (int j = 0; j < Keys; ++j) prefetch_line_near(tokens[j] + at);
+}
+
 /// Into `scores[row][key]`, for any number of rows, with the top `Digits` digits.
 template <DType T, int Digits>
 void dot_integers(const Stream& stream, Matrix queries, int rows, float* scores) {
   const Stream keys = stream;
   for (int64_t r = 0; r < rows; ++r) clear_vectors(scores + r * kScoreStride, kIntegerKeys);
-  const int64_t end = keys.offset + offset_of<T>(keys.channels);
+  const int64_t bytes = offset_of<T>(keys.channels);
+  const int64_t end = keys.offset + bytes;
   int64_t fetched = keys.offset;
   for (int64_t at = keys.offset; at < end; at += kBlockBytes<T>, queries.data += kBlockChannels) {
     Codes codes;
@@ -206,6 +214,7 @@ void dot_integers(const Stream& stream, Matrix queries, int rows, float* scores)
     const bool fetches = fetched < at + kBlockBytes<T>;
     for (int r = 0, j = fetches ? 0 : kIntegerKeys; r < rows; ++r) {
       for (; j * rows < (r + 1) * kIntegerKeys; j += kStreamKeys) {
+        fetch_near<kStreamKeys>(keys.tokens + j, fetched + bytes);
         fetch_share<T, kStreamKeys>(keys.ahead + j, nullptr, fetched, 0, 0, 1);
       }
       add_block<kDigits - Digits>(codes, scales, queries[r], scores + int64_t{r} * kScoreStride);

@@ -110,6 +110,7 @@ void add_integers(const Stream& stream, Matrix outs, const float* probabilities,
   constexpr int kMostBlocks = kMaxHeadSize / kBlockChannels;
   const Stream values = stream;
   const int blocks = values.channels / kBlockChannels;
+  const int64_t bytes = offset_of<T>(values.channels);
   const int vectors = ceil_div(keys, kLanes);
   // Each stage is done for all blocks, so that the next does not wait for its results.
   uint16_t scales[kMostBlocks][kIntegerKeys];
@@ -132,6 +133,9 @@ void add_integers(const Stream& stream, Matrix outs, const float* probabilities,
     for (int block = 0; block < blocks; ++block) {
       Vec scale = widen<DType::f16>(reinterpret_cast<const std::byte*>(scales[block] + j));
       if (clears_non_finite) scale = hn::IfThenElseZero(hn::IsFinite(scale), scale);
+      if (const int line = block * kCacheLine; line < bytes) {
+        fetch_near<kLanes>(values.tokens + j, values.offset + bytes + line);
+      }
       round_weights<Rows>(shares, scale, weights[block][v]);
     }
   }
