@@ -12,6 +12,11 @@ namespace {
 constexpr int kLeastPrefixKeys = 256;
 constexpr int kLeastSavedKeys = 1024;
 constexpr double kLeastSavedShare = 0.25;
+/// From this many heads for each key head on, a single token is bound by arithmetic as much as by
+/// memory. Sharing then gains only with enough rows for a prompt's kernels, and over more keys.
+constexpr int kBusyGroup = 4;
+constexpr int kLeastBusyRows = 32;
+constexpr double kLeastBusyShare = 0.5;
 
 bool can_share(const Problem& p) {
   constexpr Features kAllowed =
@@ -43,7 +48,8 @@ class PrefixSearch {
 
   std::vector<HostPrefix> groups() && {
     const int64_t saved = choose(0, static_cast<int>(order_.size()), 0);
-    if (saved < kLeastSavedKeys || saved < kLeastSavedShare * all_keys_) return {};
+    const double share = p_.group() < kBusyGroup ? kLeastSavedShare : kLeastBusyShare;
+    if (saved < kLeastSavedKeys || saved < share * all_keys_) return {};
     return std::move(groups_);
   }
 
@@ -74,7 +80,10 @@ class PrefixSearch {
       saved_apart += choose(start, at + 1, level + 1);
       start = at + 1;
     }
-    const int64_t saved = common < kLeastPrefixKeys ? 0 : int64_t{common} * (end - first - 1);
+    const bool pays =
+        common >= kLeastPrefixKeys &&
+        (p_.group() < kBusyGroup || int64_t{end - first} * p_.group() >= kLeastBusyRows);
+    const int64_t saved = pays ? int64_t{common} * (end - first - 1) : 0;
     if (saved <= saved_apart) return saved_apart;
     groups_.resize(earlier_groups);
     groups_.push_back({common, {order_.begin() + first, order_.begin() + end}});

@@ -39,6 +39,16 @@ TEST(HostPrefixes, AreFoundAtTheDepthThatSavesMost) {
                                             FieldsAre(1088, UnorderedElementsAre(1, 3, 4))));
 }
 
+TEST(HostPrefixes, OfLargeHeadGroupsNeedMoreMembers) {
+  Case c = conversations();
+  c.heads = 6;
+  const Sample sample(c);
+  for (int follower = 1; follower < 5; ++follower) share_pages(sample, 0, follower, 1400);
+  EXPECT_THAT(find_host_prefixes(validate(sample.call)), IsEmpty());
+  share_pages(sample, 0, 5, 1400);
+  EXPECT_THAT(find_host_prefixes(validate(sample.call)), testing::SizeIs(1));
+}
+
 TEST(HostPrefixes, LeaveBatchInvariantCallsAlone) {
   Sample sample(conversations());
   for (int follower = 1; follower < 6; ++follower) share_pages(sample, 0, follower, 1400);
@@ -50,7 +60,7 @@ TEST(HostPrefixes, GiveEachSequencesOwnResult) {
   Sweep sweep(176);
   Random& random = sweep.random;
   for (int n = 0; n < scaled(16); ++n) {
-    Case& c = sweep.add({.batch = random.pick({6, 9, 20}),
+    Case& c = sweep.add({.batch = random.pick({8, 11, 20}),
                          .keys = 700,
                          .heads = random.pick({2, 6}),
                          .kv_heads = random.pick({1, 2}),
