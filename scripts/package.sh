@@ -18,6 +18,18 @@ link_installed() {
   [[ $(example/example) == "out: 1 10 2 20 3 30" ]]
 }
 
+# catch_from_installed NAME: a caller's C++ library sees the wheel's exceptions as its own.
+catch_from_installed() {
+  local package=("$PWD/$1"/lib/*/site-packages/foveal)
+  "$CXX" -std=c++20 -I"${package[0]}/include" -o catch -x c++ - -L"${package[0]}" -lfoveal \
+    -Wl,-rpath,"${package[0]}" <<<'#include <foveal/foveal.hpp>
+    int main() {
+      try { foveal::attention({}); } catch (const foveal::Error&) { return std::uncaught_exceptions(); }
+      return 1;
+    }'
+  ./catch
+}
+
 test_package() {
   away=$(mktemp -d)
   trap 'rm -rf "$away"' EXIT
@@ -37,6 +49,7 @@ test_package() {
   is_mac || ! readelf -d wheel/lib/*/site-packages/foveal/*.so | grep -F "$root" ||
     fail "the wheel searches the checkout"
   is_full || return 0
+  catch_from_installed wheel
   need_conda later-python python=3.14
   run_installed "$root/build/later-python/bin/python" later ./*.whl
   # pip clones into TMPDIR, which then takes the checkout's place for the compiler cache.
