@@ -5,7 +5,7 @@ endif()
 project(foveal VERSION 0.1.0 DESCRIPTION "Exact, fused attention" LANGUAGES C CXX)
 
 set(FOVEAL_WEBGPU_HEADERS "" CACHE PATH
-    "The folder with wgpu-native's webgpu.h and wgpu.h. Empty leaves WebGPU out.")
+    "The folder with Dawn's or wgpu-native's webgpu.h. Empty leaves WebGPU out.")
 set(FOVEAL_METAL_CPP "$ENV{FOVEAL_METAL_CPP}" CACHE PATH
     "The folder of Apple's metal-cpp. Empty finds or downloads it on a Mac.")
 set(FOVEAL_FMT_HEADERS "$ENV{FOVEAL_FMT_HEADERS}" CACHE PATH

@@ -6,18 +6,29 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <string_view>
 
 #include "foveal/tensor.hpp"
 
 // webgpu.h's `WGPUDevice` and `WGPUBuffer` point to these.
 struct WGPUDeviceImpl;
 struct WGPUBufferImpl;
+struct WGPUStringView;
 
 namespace foveal::webgpu {
 
-/// Names wgpu-native's shared library, for a process that has not linked it. It counts until the
-/// back end is first used, and `FOVEAL_WEBGPU_LIBRARY` comes before it.
+/// Names the shared library of Dawn or wgpu-native, for a process that has linked neither. It
+/// counts until the back end is first used, and `FOVEAL_WEBGPU_LIBRARY` comes before it.
 FOVEAL_API void use_library(const std::filesystem::path& path);
+
+/// The type of `wgpuGetProcAddress`.
+using GetProcAddress = auto(*)(WGPUStringView name) -> void (*)();
+
+/// The same for a Dawn whose symbols are hidden, as in a static link. The later of the two counts.
+FOVEAL_API void use_dawn(GetProcAddress get);
+
+/// "Dawn" or "wgpu-native". It loads the library, and throws if there is none.
+FOVEAL_API std::string_view library_name();
 
 /// Makes the caller's device one of Foveal's, for the rest of the process. Calls go by the
 /// features and limits that it was created with, and submit their work to its queue.

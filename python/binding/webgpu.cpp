@@ -3,6 +3,7 @@
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string_view.h>
 
 #include "foveal/webgpu.hpp"
 #include "gil.hpp"
@@ -61,6 +62,10 @@ void define_webgpu(nb::module_& module) {
           },
           Unlocked());
   module.def("use_webgpu_library", webgpu::use_library);
+  module.def("use_dawn", [](std::uintptr_t get_proc_address) {
+    webgpu::use_dawn(reinterpret_cast<webgpu::GetProcAddress>(get_proc_address));
+  });
+  module.def("webgpu_library_name", webgpu::library_name);
   module.def("webgpu_kernel_seconds", kernel_seconds);
 }
 

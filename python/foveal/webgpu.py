@@ -1,7 +1,9 @@
 """Arrays that stay on a WebGPU device between calls."""
 
+import importlib.machinery
 import importlib.util
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from foveal import _core
 
-__all__ = ["Array", "array", "empty", "kernel_seconds"]
+__all__ = ["Array", "array", "empty", "kernel_seconds", "library_name"]
 
 _Index = int | slice | EllipsisType | None
 
@@ -108,11 +110,38 @@ def kernel_seconds(calls: Callable[[], object], device: int = 0) -> float:
     return _core.webgpu_kernel_seconds(device, calls)
 
 
+def library_name() -> str:
+    """Which of "Dawn" and "wgpu-native" the back end calls. This loads it."""
+    return _core.webgpu_library_name()
+
+
+def _folder_of(package: str) -> Path | None:
+    spec = importlib.util.find_spec(package)
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def _dawns_entry(package: Path) -> int:
+    """The address of `wgpuGetProcAddress` in wgpudawn, whose extension module hides its symbols."""
+    # The module alone loads in a fortieth of the time that its package takes.
+    spec = importlib.machinery.PathFinder.find_spec("_wgpu_dawn", [str(package / "_lib")])
+    if spec is None:
+        raise ImportError(f"{package} has no extension module")
+    module = importlib.util.module_from_spec(spec)
+    return int(module.ffi.cast("uintptr_t", module.ffi.addressof(module.lib, "wgpuGetProcAddress")))
+
+
 def _use_packaged_library() -> None:
-    """The wgpu package carries wgpu-native. Nothing is loaded until the back end is used."""
-    if hasattr(_core, "WebGpuBuffer") and (package := importlib.util.find_spec("wgpu")):
-        for library in Path(package.origin or "").parent.glob("resources/*wgpu_native-release.*"):
+    """wgpudawn carries Dawn, and wgpu wgpu-native. No GPU is touched until the back end is used."""
+    if not hasattr(_core, "WebGpuBuffer"):
+        return
+    if package := _folder_of("wgpu"):
+        for library in package.glob("resources/*wgpu_native-release.*"):
             _core.use_webgpu_library(library)
+    if package := _folder_of("wgpudawn"):
+        try:
+            _core.use_dawn(_dawns_entry(package))
+        except ImportError as error:
+            warnings.warn(f"WebGPU cannot use wgpudawn: {error}", stacklevel=1)
 
 
 _use_packaged_library()

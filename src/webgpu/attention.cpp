@@ -26,15 +26,32 @@ constexpr Capacity kIntegrated{
 constexpr Capacity kSoftware{
     .threads = 512, .flops = 20e9, .bytes_per_second = 10e9, .flops_per_submission = 0x1p33};
 
-Kernel with_formats(Kernel kernel, const Problem& p, bool hides_pages, bool unrolls) {
+/// Adds the constants that say how scores are made. `is_windowed` is for a cache in several parts.
+Kernel with_scores(Kernel kernel, const Problem& p, bool is_windowed) {
   std::vector<Constant>& constants = kernel.constants;
-  const bool is_fast = has_fast_formats(p);
-  const bool is_plain = is_fast && !hides_pages && !p.has_general_scores() && !p.qkv_bias.q &&
+  const bool is_tiled = kernel.name == "flash";
+  // The tiled kernels add an aligned bias without the long code of general scores.
+  const bool adds_bias = is_tiled && !is_windowed && has_bias_vectors(p);
+  Problem rest = p;
+  if (adds_bias) rest.bias = {};
+  const bool is_plain = has_fast_formats(p) && !(p.page_table && is_windowed) &&
+                        !rest.has_general_scores() && (is_tiled || !p.qkv_bias.q) &&
                         !p.feels_key_bias() && kernel.name != "scalar";
-  constants.push_back({"GENERAL", !is_plain});
+  constants.insert(constants.end(),
+                   {{"GENERAL", !is_plain}, {"Q_BIAS", !is_plain || p.qkv_bias.q}});
+  if (is_plain && adds_bias) {
+    constants.insert(constants.end(), {{"BIAS_VECTORS", 1},
+                                       {"BIAS_FORMAT", static_cast<int>(p.bias.dtype)},
+                                       {"BIAS_WORDS", stride_bytes(p.bias.dtype)}});
+  }
   // With plain scores the heads of a single query all see just the keys that their tile loads.
   if (kernel.name == "decode") constants.push_back({"ROWS_DIFFER", !is_plain || p.max_queries > 1});
-  if (!is_fast) return kernel;
+  return kernel;
+}
+
+Kernel with_formats(Kernel kernel, const Problem& p, bool unrolls) {
+  std::vector<Constant>& constants = kernel.constants;
+  if (!has_fast_formats(p)) return kernel;
   constants.insert(constants.end(), {{"UNROLLS", unrolls},
                                      {"Q_VECTORS", 1},
                                      {"OUT_VECTORS", 1},
@@ -108,7 +125,8 @@ class Work {
     }
     const int partials = static_cast<int>(windows_.size()) * scheme.grid.splits;
     partials_ = partials > 1 || p.batch_invariant ? partials : 0;
-    kernel_ = with_formats(scheme.kernel, p, p.page_table && windows_.size() > 1, facts_.unrolls);
+    kernel_ = with_formats(with_scores(scheme.kernel, p, windows_.size() > 1), p,
+                           facts_.unrolls && scheme.unrolls);
     const auto excess = [this](const Box& box) { return excess_of(box); };
     // A dense q has no axis of tokens beside its queries.
     std::vector<Axis> axes{&Box::sequences, &Box::kv_heads, &Box::queries, &Box::members};
@@ -154,8 +172,10 @@ class Work {
     const double queries = std::min(static_cast<double>(outer.size()) * tokens.size(),
                                     static_cast<double>(box.sequences.size()) * box.queries.size());
     const double rows = queries * box.kv_heads.size() * box.members.size();
+    // A tile that matrices cannot take is computed without them.
+    const double efficiency = std::min(scheme_.efficiency, 1.0);
     const double flops =
-        2.0 * (p_.d + p_.dv) * static_cast<double>(keys_per_row(p_)) * rows / scheme_.efficiency;
+        2.0 * (p_.d + p_.dv) * static_cast<double>(keys_per_row(p_)) * rows / efficiency;
     const double overload = flops / capacity_of(facts_).flops_per_submission - 1;
     // One tile is never too long, since a part of it would take the same time.
     const bool is_too_long = overload > 0 && rows > scheme_.grid.tile_rows;
@@ -207,7 +227,7 @@ class Work {
     }
     pass.problem.q.data = pass.problem.k.data = nullptr;
     pass.problem.qkv_bias.q = pass.problem.qkv_bias.k = {};
-    Kernel value_pass = pass_of(kernel_, "value_pass", {"Q_", "K_", "GENERAL"});
+    Kernel value_pass = pass_of(kernel_, "value_pass", {"Q_", "K_", "GENERAL", "BIAS_", "WIDE"});
     value_pass.constants.push_back({"Q_VECTORS", 1});
     all.push_back(stored.in(pass.launch(value_pass), kQ, kK));
     return all;

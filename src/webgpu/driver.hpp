@@ -14,12 +14,20 @@ namespace foveal::webgpu {
 /// What sets the size of the work that fills a device, and that its watchdog allows.
 enum class Power { software, integrated, discrete };
 
-enum class Matrices {
-  none,
-  /// Products of 8 by 8 f32 matrices, with wgpu's `wgpu_cooperative_matrix`.
-  native,
-  /// The same operations written in WGSL, for testing.
-  model,
+/// Of a product of subgroup matrices, m by k times k by n. All zero where there is none.
+struct MatrixShape {
+  int m = 0;
+  int n = 0;
+  int k = 0;
+
+  explicit operator bool() const { return m != 0; }
+
+  /// Becomes `other` if that is larger and the kernels' tiles can be made of it.
+  void consider(MatrixShape other) {
+    const auto suits = [](int size) { return size == 8 || size == 16; };
+    if (!suits(other.m) || !suits(other.n) || !suits(other.k)) return;
+    if (other.m * other.n * other.k > m * n * k) *this = other;
+  }
 };
 
 /// A device's features and limits. The defaults are WebGPU's.
@@ -30,7 +38,11 @@ struct Facts {
   bool has_timestamps = false;
   /// Whether its compiler copes with unrolled kernels.
   bool unrolls = true;
-  Matrices matrices = Matrices::none;
+  /// By the type of their factors. Their sums are f32.
+  MatrixShape f16_matrices{};
+  MatrixShape f32_matrices{};
+  /// The most lanes that a subgroup may have. It is known where there are matrices.
+  int subgroup_size = 0;
   int workgroup_bytes = 16384;
   int workgroup_threads = 256;
   std::uint32_t workgroups_per_dimension = 65535;

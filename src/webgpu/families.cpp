@@ -1,8 +1,8 @@
 #include "webgpu/families.hpp"
 
 #include <bit>
-#include <utility>
 
+#include "webgpu/matrices.hpp"
 #include "webgpu/shapes.hpp"
 
 namespace foveal::webgpu {
@@ -20,7 +20,6 @@ constexpr double kSmallTileEfficiency = 0.7;
 constexpr double kDecodeEfficiency = 0.4;
 constexpr double kNarrowEfficiency = 0.4;
 constexpr double kBroadcastEfficiency = 0.15;
-constexpr double kMatrixModelEfficiency = 0.1;
 constexpr double kScalarEfficiency = 0.03;
 
 int power_of_two(int least) { return static_cast<int>(std::bit_ceil<unsigned>(least)); }
@@ -54,18 +53,12 @@ Tiling block_tiling(const Problem& p, int tile, const BlockShape& shape) {
           {kernel, {shape.rows, shape.keys, slices}, efficiency}};
 }
 
-/// Those of the narrowest width that covers the output, or else of the widest that fits.
 std::vector<Tiling> block_tilings(const Problem& p, const Facts& facts,
                                   std::span<const BlockShape> shapes) {
   std::vector<Tiling> tilings;
-  int width = 0;
-  for (int tile = 0; tile < std::ssize(shapes); ++tile) {
-    const BlockShape& shape = shapes[tile];
-    if (shape.workgroup_bytes() > facts.workgroup_bytes) continue;
-    if (shape.threads > facts.workgroup_threads) continue;
-    if (shape.width() > width && width >= p.dv) break;
-    if (shape.width() > std::exchange(width, shape.width())) tilings.clear();
-    tilings.push_back(block_tiling(p, tile, shape));
+  for (const int tile :
+       tiles_for(p.dv, shapes, facts, [](const BlockShape& /*any*/) { return true; })) {
+    tilings.push_back(block_tiling(p, tile, shapes[tile]));
   }
   return tilings;
 }
@@ -74,15 +67,22 @@ std::vector<Tiling> flash_tilings(const Problem& p, const Facts& facts) {
   return block_tilings(p, facts, kFlashShapes);
 }
 
+std::vector<Tiling> fused_flash_tilings(const Problem& p, const Facts& facts) {
+  std::vector<Tiling> tilings = flash_tilings(p, facts);
+  std::ranges::stable_partition(tilings,
+                                [](const Tiling& t) { return t.tile == kPreferredFlashTile; });
+  return tilings;
+}
+
 std::vector<Tiling> short_tilings(const Problem& p, const Facts& facts) {
   std::vector<Tiling> tilings = block_tilings(p, facts, kShortShapes);
   std::erase_if(tilings, [&](const Tiling& t) { return t.scheme.grid.step_keys < p.max_keys; });
   return tilings;
 }
 
-template <Scores Kind>
+template <Scores Kind, auto Tilings = flash_tilings>
 std::vector<Tiling> materialized_tilings(const Problem& p, const Facts& facts) {
-  std::vector<Tiling> tilings = flash_tilings(p, facts);
+  std::vector<Tiling> tilings = Tilings(p, facts);
   tilings.resize(std::min<size_t>(tilings.size(), 1));
   for (Tiling& tiling : tilings) tiling.scheme.scores = Kind;
   return tilings;
@@ -91,16 +91,6 @@ std::vector<Tiling> materialized_tilings(const Problem& p, const Facts& facts) {
 Refusal declines_materializing(const Problem& p) {
   if (p.max_keys > kMostMaterializedKeys) return "it stores the scores of at most 131,072 keys";
   return {};
-}
-
-std::vector<Tiling> matrix_tilings(const Problem& p, const Facts& facts) {
-  Tiling tiling = block_tiling(p, 0, kMatrixShape);
-  const bool is_native = facts.matrices == Matrices::native;
-  tiling.scheme.kernel.constants.insert(tiling.scheme.kernel.constants.end(),
-                                        {{"MATRICES", 1}, {"NATIVE_MATRICES", is_native}});
-  tiling.scheme.kernel.uses_subgroups = is_native;
-  tiling.scheme.efficiency = is_native ? kSmallTileEfficiency : kMatrixModelEfficiency;
-  return {tiling};
 }
 
 std::vector<Tiling> decode_tilings(const Problem& p, const Facts& facts) {
@@ -191,7 +181,7 @@ const Family kNarrow{"webgpu.narrow",
 const Family kFlash{"webgpu.flash",     "Prompts, in register blocks fed from workgroup memory",
                     Evidence::hardware, kServes,
                     lacks_nothing,      declines_nothing,
-                    flash_tilings};
+                    fused_flash_tilings};
 
 const Family kBroadcast{
     "webgpu.broadcast",
@@ -222,16 +212,18 @@ const Family kFolded{"webgpu.folded",
                      declines_materializing,
                      materialized_tilings<Scores::folded>};
 
-const Family kMatrix{"webgpu.matrix",
-                     "Prompts, with subgroup-matrix products",
-                     Evidence::emulated,
-                     kServes,
-                     [](const Facts& facts) {
-                       return facts.matrices != Matrices::none ? Refusal{}
-                                                               : "it needs subgroup matrices";
-                     },
-                     declines_nothing,
+const Family kMatrix{"webgpu.matrix",    "Prompts, with both products on subgroup matrices",
+                     Evidence::hardware, kServes,
+                     lacks_matrices,     declines_nothing,
                      matrix_tilings};
+
+const Family kMaterializedMatrix{"webgpu.materialized.matrix",
+                                 "Materialized scores with a folded softmax, on subgroup matrices",
+                                 Evidence::hardware,
+                                 kServes,
+                                 lacks_matrices,
+                                 declines_materializing,
+                                 materialized_tilings<Scores::folded, matrix_pass_tilings>};
 
 const Family kScalar{"webgpu.scalar",    "One row a workgroup, for every valid call",
                      Evidence::hardware, kServes | kBatchInvariance | kListedKeys,

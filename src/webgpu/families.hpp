@@ -16,6 +16,8 @@ struct Tiling {
   int channels = 0;
   /// With one split.
   Scheme scheme;
+  /// What is added to the number of splits that fill the device, before it is rounded down.
+  double spare_splits = 0;
 };
 
 struct Family {
@@ -38,6 +40,7 @@ extern const Family kBroadcast;
 extern const Family kMaterialized;
 extern const Family kFolded;
 extern const Family kMatrix;
+extern const Family kMaterializedMatrix;
 extern const Family kScalar;
 
 }  // namespace foveal::webgpu

@@ -48,7 +48,8 @@ bool awaits_reports(int index) {
          entries[index].gpu->awaits_reports;
 }
 
-/// `check` asks every back end, and should not load wgpu-native for a program that never used it.
+/// `check` asks every back end, and should not load a WebGPU library for a program that never used
+/// it.
 std::atomic<bool> has_opened_any = false;
 
 }  // namespace

@@ -127,7 +127,8 @@ std::vector<const Launch::Operand*> Launch::side_operands() const {
   for (const Operand& operand : operands_) {
     if (operand.binding == kSide) side.push_back(&operand);
   }
-  std::ranges::sort(side, std::greater(), [](const Operand* x) { return x->region.bytes(); });
+  std::ranges::sort(side, std::greater(),
+                    [](const Operand* x) { return std::pair(x->region.leads, x->region.bytes()); });
   return side;
 }
 

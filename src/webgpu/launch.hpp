@@ -45,6 +45,8 @@ struct Region {
   DType dtype = DType::f32;
   bool present = false;
   bool is_empty = false;
+  /// Whether it gets the first of the side bindings, whatever its size.
+  bool leads = false;
   /// Byte offsets from `data`.
   int64_t begin = 0;
   int64_t end = 0;
@@ -98,7 +100,7 @@ class Launch {
   void add(std::string_view name, std::string_view type, size_t alignment,
            std::initializer_list<uint32_t> words);
   void add_array(const Region& region, Binding binding);
-  /// The largest first.
+  /// The one that leads, and then the largest first.
   [[nodiscard]] std::vector<const Operand*> side_operands() const;
   [[nodiscard]] Handle pipeline(Gpu& gpu) const;
 

@@ -81,7 +81,9 @@ void set_scores(Launch& launch, const Pass& pass) {
   launch.set("scale", p.scale);
   launch.set("softcap", p.softcap);
   launch.set("alibi", {p.alibi, {heads}});
-  launch.set("bias", {p.bias, {box.sequences, heads, box.queries, keys}});
+  Region bias(p.bias, {box.sequences, heads, box.queries, keys});
+  bias.leads = true;
+  launch.set("bias", bias);
   launch.set("mask", {p.mask, {box.sequences, heads, box.queries, keys}});
   launch.set("q_bias", {p.qkv_bias.q, {heads, Range{0, p.d}}});
   launch.set("k_bias", {p.feels_key_bias() ? p.qkv_bias.k : View<2>{}, {box.kv_heads, {0, p.d}}});
@@ -222,6 +224,14 @@ bool has_fast_formats(const Problem& p) {
   const bool is_usual = p.k.dtype == p.v.dtype || is_blocked(p.k.dtype) || is_blocked(p.v.dtype);
   return is_usual && has_vectors(p.q, p.d) && has_vectors(p.out, p.dv) && is_fast(p.k, p.d) &&
          is_fast(p.v, p.dv);
+}
+
+bool has_bias_vectors(const Problem& p) {
+  const int64_t element = stride_bytes(p.bias.dtype);
+  const auto& [sequence, head, query, key] = p.bias.strides;
+  const uint64_t offsets = reinterpret_cast<std::uintptr_t>(p.bias.data) | sequence | head | query;
+  const int keys = p.page_table || p.kv_offsets ? p.max_keys : p.k.token_count;
+  return p.bias && key == element && offsets % (4 * element) == 0 && keys > 0 && keys % 4 == 0;
 }
 
 Problem output_of(const Problem& p) {

@@ -67,6 +67,8 @@ Box whole_of(const Problem& p);
 bool has_vectors(const Rows& rows, int channels);
 /// Whether q, k, v and the output all take the kernels' fast paths.
 bool has_fast_formats(const Problem& p);
+/// Whether there is a bias whose rows can be read as aligned vectors of four entries.
+bool has_bias_vectors(const Problem& p);
 
 /// The problem with only its queries' layout and its output.
 Problem output_of(const Problem& p);

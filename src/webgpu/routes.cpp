@@ -51,7 +51,8 @@ int splits_for(const Problem& p, const Tiling& tiling) {
   if (p.batch_invariant) return fewest_splits(p, tiling);
   const double threads =
       std::max(tile_count(p, tiling), 1.0) * tiling.scheme.grid.slices * tiling.threads;
-  const auto filling = static_cast<int>(capacity_of(facts_of(p.device)).threads / threads);
+  const auto filling =
+      static_cast<int>(capacity_of(facts_of(p.device)).threads / threads + tiling.spare_splits);
   return clamp(filling, fewest_splits(p, tiling), most_splits(p, tiling));
 }
 
@@ -144,7 +145,8 @@ Route route() {
 std::span<const Route> routes() {
   static const std::array all{route<kDecode>(), route<kShort>(),     route<kNarrow>(),
                               route<kFlash>(),  route<kBroadcast>(), route<kMaterialized>(),
-                              route<kFolded>(), route<kMatrix>(),    route<kScalar>()};
+                              route<kFolded>(), route<kMatrix>(),    route<kMaterializedMatrix>(),
+                              route<kScalar>()};
   return all;
 }
 

@@ -42,7 +42,7 @@ class Expander {
     include(kernel.name);
   }
 
-  [[nodiscard]] std::string source() const { return enables_ + source_; }
+  [[nodiscard]] std::string source() const { return directives_ + source_; }
 
  private:
   [[nodiscard]] std::optional<int> operand(std::string_view word) const {
@@ -79,7 +79,8 @@ class Expander {
   }
 
   void copy(std::string_view line) {
-    (line.starts_with("enable ") ? enables_ : source_).append(line).push_back('\n');
+    const bool is_directive = line.starts_with("enable ") || line.starts_with("diagnostic(");
+    (is_directive ? directives_ : source_).append(line).push_back('\n');
     if (take(line, " ") != "const") return;
     const std::string_view name = take(line, " ");
     take(line, " ");
@@ -134,7 +135,7 @@ class Expander {
 
   std::map<std::string_view, int> values_;
   std::set<std::string_view> included_;
-  std::string enables_;
+  std::string directives_;
   std::string source_;
 };
 

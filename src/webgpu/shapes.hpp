@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 
 #include "webgpu/pass.hpp"
 
@@ -39,7 +40,7 @@ struct BlockShape {
 
 /// For each width, a tile for 48, 32 and 16 KiB of workgroup memory, but none of the widest
 /// fits 16. They are the ones that ran fastest on an H100. The columns are `BlockShape`'s fields.
-inline constexpr std::array<BlockShape, 8> kFlashShapes{{
+inline constexpr std::array<BlockShape, 9> kFlashShapes{{
     {128, 8, 64, 64, 1, 8, 64},
     {128, 8, 64, 64, 1, 4, 32},
     {64, 8, 32, 32, 1, 4, 32},
@@ -48,7 +49,12 @@ inline constexpr std::array<BlockShape, 8> kFlashShapes{{
     {64, 8, 32, 32, 2, 4, 16},
     {256, 16, 64, 64, 2, 8, 16},
     {128, 16, 32, 64, 2, 4, 16},
+    {128, 8, 64, 32, 2, 4, 16},
 }};
+
+/// It comes before the others of its width. Under Vulkan the workgroups on one of an H100's
+/// multiprocessors have 48 KiB between them, which holds two of these.
+inline constexpr int kPreferredFlashTile = 8;
 
 inline constexpr std::array<BlockShape, 5> kShortShapes{{
     {32, 4, 16, 16, 1, 4, 16},
@@ -58,8 +64,72 @@ inline constexpr std::array<BlockShape, 5> kShortShapes{{
     {64, 8, 32, 32, 2, 4, 16},
 }};
 
-/// With its products, which pass through workgroup memory, it fits every device.
-inline constexpr BlockShape kMatrixShape{64, 8, 16, 32, 1, 4, 16};
+/// The constants of wgsl/matrix_products.wgsl, whose groups have four lanes.
+struct MatrixTile {
+  static constexpr int kLanes = 4;
+
+  /// The vectors that an octet of a factor takes: two for f32, and for two parts of f16.
+  int vectors;
+  int threads;
+  int rows;
+  int keys;
+  /// The channels that are staged at a time, and those of a workgroup's output.
+  int channels;
+  /// The output's channels that pass through workgroup memory at a time.
+  int columns;
+
+  [[nodiscard]] constexpr int width() const { return channels; }
+
+  // These count vectors.
+  [[nodiscard]] constexpr int stride() const { return vectors * channels / kOctet + 1; }
+  [[nodiscard]] constexpr int dot_stride() const { return keys / 4 + 1; }
+  [[nodiscard]] constexpr int weight_stride() const {
+    return std::max(vectors * keys / kOctet, columns / 4) + 1;
+  }
+  [[nodiscard]] constexpr int room() const {
+    return std::max(
+        {keys * stride() + rows * weight_stride(), rows * dot_stride(), rows * stride()});
+  }
+
+  [[nodiscard]] constexpr int workgroup_bytes() const {
+    return kVectorBytes * room() + kRowBytes * rows + 2 * kSlotBytes * keys + 2 * kVoteBytes;
+  }
+};
+
+/// For each width the fastest on an H100, and then those for less workgroup memory. The columns
+/// are `MatrixTile`'s fields.
+inline constexpr std::array<MatrixTile, 11> kMatrixTiles{{
+    {1, 256, 64, 64, 64, 32},
+    {1, 128, 64, 32, 64, 32},
+    {1, 256, 128, 64, 128, 32},
+    {1, 128, 64, 32, 128, 32},
+    {1, 64, 32, 32, 128, 32},
+    {1, 128, 32, 32, 256, 64},
+    {2, 256, 64, 64, 64, 64},
+    {2, 128, 64, 32, 64, 32},
+    {2, 64, 32, 32, 64, 32},
+    {2, 128, 64, 32, 128, 64},
+    {2, 128, 32, 32, 128, 64},
+}};
+
+/// The numbers of the tiles that are `usable` and fit the device, of the narrowest width that
+/// covers `channels`, or else of the widest.
+template <class Tiles, class Usable>
+std::vector<int> tiles_for(int channels, const Tiles& tiles, const Facts& facts, Usable usable) {
+  const auto distance = [&](int number) {
+    const int width = tiles[number].width();
+    return std::pair(width < channels, std::abs(width - channels));
+  };
+  std::vector<int> numbers;
+  for (int number = 0; number < std::ssize(tiles); ++number) {
+    const auto& tile = tiles[number];
+    if (!usable(tile) || tile.workgroup_bytes() > facts.workgroup_bytes) continue;
+    if (tile.threads > facts.workgroup_threads) continue;
+    if (!numbers.empty() && distance(number) < distance(numbers[0])) numbers.clear();
+    if (numbers.empty() || distance(number) == distance(numbers[0])) numbers.push_back(number);
+  }
+  return numbers;
+}
 
 /// The constants of wgsl/decode.wgsl.
 struct DecodeShape {

@@ -1,4 +1,4 @@
-# The WebGPU back end. wgpu-native is loaded at run time, so the build needs only its headers.
+# The WebGPU back end. Dawn or wgpu-native is loaded at run time, so the build needs only webgpu.h.
 if(SKBUILD AND FOVEAL_WEBGPU_HEADERS STREQUAL "")
   # pip has installed the wgpu package for this build.
   execute_process(OUTPUT_VARIABLE FOVEAL_WEBGPU_HEADERS OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET
@@ -6,7 +6,7 @@ if(SKBUILD AND FOVEAL_WEBGPU_HEADERS STREQUAL "")
     "import importlib.util as u; print(u.find_spec('wgpu').submodule_search_locations[0] + '/resources')")
 endif()
 if(NOT FOVEAL_WEBGPU_HEADERS)
-  foveal_leave_out(webgpu "FOVEAL_WEBGPU_HEADERS named no folder of wgpu-native's headers")
+  foveal_leave_out(webgpu "FOVEAL_WEBGPU_HEADERS named no folder with webgpu.h")
   return()
 endif()
 

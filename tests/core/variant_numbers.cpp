@@ -75,7 +75,13 @@ TEST(VariantNumbers, OfWebGpu) {
   EXPECT_THAT(
       rows_of(webgpu::kFlashShapes, block),
       StartsWith("128/64/64/64/8 128/64/64/64/4 64/32/32/64/4 128/64/64/128/8 128/64/64/128/4 "
-                 "64/32/32/128/4 256/64/64/256/8 128/32/64/256/4 "));
+                 "64/32/32/128/4 256/64/64/256/8 128/32/64/256/4 128/64/32/128/4 "));
+  const auto matrix = [](const webgpu::MatrixTile& t) {
+    return std::array{t.vectors, t.rows, t.keys, t.channels};
+  };
+  EXPECT_THAT(rows_of(webgpu::kMatrixTiles, matrix),
+              StartsWith("1/64/64/64 1/64/32/64 1/128/64/128 1/64/32/128 1/32/32/128 1/32/32/256 "
+                         "2/64/64/64 2/64/32/64 2/32/32/64 2/64/32/128 2/32/32/128 "));
   EXPECT_THAT(
       rows_of(webgpu::kShortShapes, block),
       StartsWith("32/16/16/32/4 64/32/32/32/4 32/16/16/64/4 64/32/32/64/4 64/32/32/128/4 "));

@@ -73,6 +73,17 @@ def test_narrow_dtypes(backend, dtype, s, keys, d, lengths):
         assert_close(result, wanted, np.dtype(dtype).name)
 
 
+@on("webgpu")
+def test_both_biases_on_subgroup_matrices(backend):
+    if not any("webgpu.matrix" in info.routes for info in foveal.devices()):
+        pytest.skip("needs subgroup matrices")
+    inputs = plain_inputs(b=2, s=40, keys=72, heads=2, d=64, dv=64)
+    inputs |= {"bias": normal(6 * 64) / 2, "attention_bias": normal(1, 2, 40, 72)}
+    inputs = {name: x.astype("float16") for name, x in inputs.items()}
+    out = multi_head_attention(**upload(inputs, backend), num_heads=2, route="webgpu.matrix")
+    assert_close(out.numpy(), expected_of(inputs, num_heads=2)[0], "float16")
+
+
 @on("cuda", "webgpu")
 @pytest.mark.parametrize("parts", [["query", "key", "value"], ["key", "value"]])
 @pytest.mark.parametrize("d", [1, 8])

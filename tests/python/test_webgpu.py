@@ -98,6 +98,17 @@ def test_without_an_adapter_nothing_moves_to_the_cpu(settings, cause):
 
 
 @on_device
+def test_dawn_is_preferred_and_wgpu_native_can_be_named():
+    pytest.importorskip("wgpudawn")
+    wgpu = Path(pytest.importorskip("wgpu").__file__).parent
+    (native,) = wgpu.glob("resources/*wgpu_native-release.*")
+    call = "x = numpy.ones((1, 1, 1, 8), 'f'); out = foveal.attention(x, x, x, backend='webgpu')"
+    code = f"import foveal, numpy; {call}; print(foveal.webgpu.library_name(), out.sum())"
+    assert python(["-c", code], FOVEAL_WEBGPU_LIBRARY="").stdout == "Dawn 8.0\n"
+    assert python(["-c", code], FOVEAL_WEBGPU_LIBRARY=str(native)).stdout == "wgpu-native 8.0\n"
+
+
+@on_device
 def test_bench_times_by_timestamps(tmp_path):
     table = tmp_path / "rows.toml"
     row = 'b = 64, sq = 1, sk = 1024, h = 4, hkv = 2, d = 64, dtype = "f16"'

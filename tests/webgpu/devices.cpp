@@ -13,10 +13,10 @@ TEST_F(WebGpu, RoutesFollowTheDevicesFeatures) {
     for (const bool with_subgroups : {false, true}) {
       std::vector<WGPUFeatureName> features;
       if (with_f16) features.push_back(WGPUFeatureName_ShaderF16);
-      if (with_subgroups) features.push_back(webgpu::kSubgroups);
+      if (with_subgroups) features.push_back(subgroups());
       const Device device = open(features);
       EXPECT_EQ(fault_on(device, kPrompt), "");
-      if (webgpu::wgpu().DeviceHasFeature(handle_.get(), webgpu::kSubgroups) != 0) {
+      if (webgpu::wgpu().DeviceHasFeature(handle_.get(), subgroups()) != 0) {
         EXPECT_EQ(fault_on(device, kPrompt, "webgpu.broadcast"), "");
       } else {
         EXPECT_THAT(error_from([&] { fault_on(device, kPrompt, "webgpu.broadcast"); },

@@ -1,9 +1,6 @@
 // A lost device, a full one and a caller's unusable buffer are errors, and never end the process.
-#include <csignal>
-
 #include "core/support.hpp"
 #include "webgpu/faults.hpp"
-#include "webgpu/gpu.hpp"
 #include "webgpu/native/device.hpp"
 #include "webgpu/support.hpp"
 
@@ -49,21 +46,17 @@ TEST_F(WebGpu, AMappedOrDestroyedBufferIsRefused) {
   EXPECT_EQ(fault_on(device, kStep), "");
 }
 
-TEST_F(WebGpu, APanicInTheCallersOwnCallStillAborts) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
-  const webgpu::Buffer in_use(4);
-  EXPECT_EXIT(wgpu().BufferRelease(nullptr), testing::KilledBySignal(SIGABRT), "invalid buffer");
-}
-
 class WebGpuFaults : public WebGpu {
  protected:
   void SetUp() override {
     WebGpu::SetUp();
-    if (!IsSkipped() && fallible_adapter() == nullptr) GTEST_SKIP() << "needs Vulkan on Linux";
+    if (IsSkipped()) return;
+    if (webgpu::library_name() != "Dawn") GTEST_SKIP() << "wgpu-native ends the process";
+    if (fallible_adapter() == nullptr) GTEST_SKIP() << "needs Vulkan on Linux";
   }
 
   static std::shared_ptr<WGPUDeviceImpl> fallible_device() {
-    return webgpu::request_device(fallible_adapter(), {WGPUFeatureName_TimestampQuery},
+    return webgpu::request_device(fallible_adapter().get(), {WGPUFeatureName_TimestampQuery},
                                   WGPU_LIMITS_INIT);
   }
 
@@ -73,7 +66,7 @@ class WebGpuFaults : public WebGpu {
 
 TEST_F(WebGpuFaults, ALossInASubmissionOrAWaitIsAnErrorFromThenOn) {
   const Sample sample(kStep);
-  for (const char* function : {"vkQueueSubmit", "vkGetSemaphoreCounterValue", "vkWaitSemaphores"}) {
+  for (const char* function : {"vkQueueSubmit", "vkGetFenceStatus"}) {
     const Device device = webgpu::adopt(fallible_device().get());
     const Placement placed(sample.memory, device);
     const auto call = [&] {
@@ -129,12 +122,7 @@ void WebGpuFaults::fail_each_call(VulkanError error) {
 
 TEST_F(WebGpuFaults, ALossAtAnyPointIsAnError) { fail_each_call(VulkanError::lost); }
 
-TEST_F(WebGpuFaults, NoMemoryAtAnyPointIsAnError) {
-  if (webgpu::facts_of({DeviceKind::webgpu, 0}).power != webgpu::Power::software) {
-    GTEST_SKIP() << "the devices that wgpu-native gives up would fill a GPU";
-  }
-  fail_each_call(VulkanError::out_of_memory);
-}
+TEST_F(WebGpuFaults, NoMemoryAtAnyPointIsAnError) { fail_each_call(VulkanError::out_of_memory); }
 
 }  // namespace
 }  // namespace foveal::verify

@@ -1,4 +1,4 @@
-// wgpu finds Vulkan through `dlsym`, so a stand-in for that can wrap every function of a device.
+// Dawn finds Vulkan through `dlsym`, so a stand-in for that can wrap every function of a device.
 #include "webgpu/faults.hpp"
 
 #include <dlfcn.h>
@@ -9,8 +9,8 @@
 #include <optional>
 #include <utility>
 
+#include "webgpu/imports.hpp"
 #include "webgpu/native/adapters.hpp"
-#include "webgpu/native/imports.hpp"
 
 namespace foveal::verify {
 namespace {
@@ -19,14 +19,11 @@ struct Function {
   std::string_view name;
   /// Vulkan lets each of them run out of memory.
   bool may_be_lost = false;
-  /// A wait happens even if it fails, since wgpu then frees memory that the GPU may still use.
-  bool waits = false;
 };
 
 constexpr auto kFunctions = std::to_array<Function>({
     {"vkQueueSubmit", true},
-    {"vkGetSemaphoreCounterValue", true},
-    {"vkWaitSemaphores", true, true},
+    {"vkGetFenceStatus", true},
     {"vkAllocateCommandBuffers"},
     {"vkAllocateDescriptorSets"},
     {"vkAllocateMemory"},
@@ -37,9 +34,9 @@ constexpr auto kFunctions = std::to_array<Function>({
     {"vkCreateComputePipelines"},
     {"vkCreateDescriptorPool"},
     {"vkCreateDescriptorSetLayout"},
+    {"vkCreateFence"},
     {"vkCreatePipelineLayout"},
     {"vkCreateQueryPool"},
-    {"vkCreateSemaphore"},
     {"vkCreateShaderModule"},
     {"vkEndCommandBuffer"},
     {"vkMapMemory"},
@@ -77,7 +74,6 @@ Lookup real_device_lookup = nullptr;
 template <size_t kIndex>
 int fallible_call(Word a, Word b, Word c, Word d, Word e, Word f) {
   if (!fails(kFunctions[kIndex])) return real_calls[kIndex](a, b, c, d, e, f);
-  if (kFunctions[kIndex].waits) real_calls[kIndex](a, b, c, d, e, f);
   return static_cast<int>(plan->error);
 }
 
@@ -112,22 +108,19 @@ void* library_lookup(void* library, const char* name) {
   return wrap(found, real_instance_lookup, instance_lookup);
 }
 
-WGPUAdapter find_fallible_adapter() {
-  if (!webgpu::redirect_import("dlsym", reinterpret_cast<void*>(library_lookup))) return nullptr;
-  static const auto* const adapters = new auto(webgpu::usable_adapters(webgpu::create_instance()));
-  return adapters->at(0).get();
-}
-
 }  // namespace
 
-WGPUAdapter fallible_adapter() {
-  static auto* const adapter = find_fallible_adapter();
-  return adapter;
+webgpu::OwnedAdapter fallible_adapter() {
+  static const bool is_redirected =
+      redirect_import("dlsym", reinterpret_cast<void*>(library_lookup));
+  if (!is_redirected) return nullptr;
+  static auto* const instance = webgpu::implementation().create_instance();
+  return webgpu::usable_adapters(instance).at(0);
 }
 
 Fault::Fault(VulkanError error, int spared, const std::string& function) {
   plan = {error, spared, function, ""};
-  // Each panic prints a backtrace.
+  // Dawn logs each failure.
   testing::internal::CaptureStderr();
 }
 

@@ -1,9 +1,9 @@
-// Makes the Vulkan driver under wgpu-native fail on demand, whichever driver it is.
+// Makes the Vulkan driver under Dawn fail on demand, whichever driver it is.
 #pragma once
 
 #include <string>
 
-#include "webgpu/native/api.hpp"
+#include "webgpu/native/implementation.hpp"
 
 namespace foveal::verify {
 
@@ -11,7 +11,7 @@ namespace foveal::verify {
 enum class VulkanError { out_of_memory = -2, lost = -4 };
 
 /// An adapter whose devices a `Fault` reaches. Null without Vulkan on Linux.
-WGPUAdapter fallible_adapter();
+webgpu::OwnedAdapter fallible_adapter();
 
 /// During its life, one call that may return `error` does so. A loss then fails all such calls.
 class Fault {

@@ -15,7 +15,7 @@ class WebGpuLimits : public WebGpu {
     WGPULimits limits = WGPU_LIMITS_INIT;
     limits.maxStorageBufferBindingSize = 96 << 10;
     limits.maxComputeWorkgroupsPerDimension = 70;
-    static const Device device = open({webgpu::kSubgroups}, limits);
+    static const Device device = open(for_matrices(), limits);
     return device;
   }
 };

@@ -17,36 +17,6 @@ fn unpack2x16float(word: u32) -> vec2f {
 }
 )";
 
-class WebGpuFlushing : public WebGpu {
- protected:
-  void SetUp() override {
-    WebGpu::SetUp();
-    if (!IsSkipped()) original_ = std::exchange(compiler(), compile_flushing);
-  }
-  void TearDown() override {
-    if (!IsSkipped()) compiler() = original_;
-  }
-
- private:
-  using Compiler = decltype(webgpu::Api::DeviceCreateShaderModuleTrusted);
-
-  static Compiler& compiler() {
-    return const_cast<Compiler&>(webgpu::wgpu().DeviceCreateShaderModuleTrusted);
-  }
-
-  static WGPUShaderModule compile_flushing(WGPUDevice device,
-                                           const WGPUShaderModuleDescriptor* shader,
-                                           WGPUShaderRuntimeChecks checks) {
-    auto text = *reinterpret_cast<const WGPUShaderSourceWGSL*>(shader->nextInChain);
-    const std::string source = webgpu::text_of(text.code).append(kFlushingUnpack);
-    text.code = webgpu::view_of(source);
-    const WGPUShaderModuleDescriptor changed{&text.chain, shader->label};
-    return original_(device, &changed, checks);
-  }
-
-  static inline Compiler original_ = nullptr;
-};
-
 /// The result for one key, whose value and its scales are all of the byte `code`.
 float value_read(Device device, const std::string& route, DType format, int code) {
   Memory memory;
@@ -66,7 +36,8 @@ float value_read(Device device, const std::string& route, DType format, int code
   return load_number(address_of(out.view(*call.out), {}), f16);
 }
 
-TEST_F(WebGpuFlushing, SmallestCodesAndScalesAreRead) {
+TEST_F(WebGpuEdited, SmallestCodesAndScalesAreReadWhereSubnormalsAreFlushed) {
+  edit = [](std::string source) { return source.append(kFlushingUnpack); };
   const Device device = open();
   for (const char* route : {"webgpu.flash", "webgpu.decode"}) {
     SCOPED_TRACE(route);

@@ -47,7 +47,8 @@ class WebGpuRig(CpuRig):
         self.device_name = next(d.name for d in foveal.devices() if d.device == "webgpu:0")
 
     def settings(self) -> dict[str, str]:
-        return {"FOVEAL_WEBGPU": os.environ.get("FOVEAL_WEBGPU") or "not set"}
+        words = os.environ.get("FOVEAL_WEBGPU") or "not set"
+        return {"FOVEAL_WEBGPU": words, "WebGPU library": webgpu.library_name()}
 
     def normal(self, shape: Sequence[int], dtype: str, seed: int) -> Array:
         return webgpu.array(super().normal(shape, dtype, seed))

@@ -221,6 +221,7 @@ def _settings(
                 "onnxruntime",
                 "onnxruntime-webgpu",
                 "wgpu",
+                "wgpudawn",
                 "flash_attn_3",
                 "flashinfer-python",
             ]

@@ -3,24 +3,22 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <tuple>
 
 #include "core/fail.hpp"
 #include "platform/environment.hpp"
 #include "webgpu/native/device.hpp"
-#include "webgpu/native/driver_thread.hpp"
 #include "webgpu/native/errors.hpp"
 
 namespace foveal::webgpu {
 namespace {
 
 constexpr auto kTimestamps = WGPUFeatureName_TimestampQuery;
-constexpr auto kMatrices = static_cast<WGPUFeatureName>(WGPUNativeFeature_CooperativeMatrix);
+constexpr auto kF16 = WGPUFeatureName_ShaderF16;
 
 /// Whether FOVEAL_WEBGPU, a list of words, has this one.
 bool is_asked(std::string_view wanted) {
   constexpr std::array<std::string_view, 5> kWords{"software", "default-limits", "no-subgroups",
-                                                   "f16", "matrix-model"};
+                                                   "no-matrices", "f16"};
   const std::string setting = platform::variable("FOVEAL_WEBGPU");
   bool found = false;
   for (std::string_view rest = setting; !rest.empty();) {
@@ -34,9 +32,13 @@ bool is_asked(std::string_view wanted) {
   return found;
 }
 
-/// The last release waits for the device, which may be lost.
-void release(WGPUDevice device) {
-  std::ignore = DriverThread().run([&] { wgpu().DeviceRelease(device); });
+/// Dawn also has adapters without all of WebGPU's features, and one that computes nothing.
+bool has_primary_backend(const OwnedAdapter& adapter) {
+  WGPUAdapterInfo info{};
+  wgpu().AdapterGetInfo(adapter.get(), &info);
+  wgpu().AdapterInfoFreeMembers(info);
+  return info.backendType == WGPUBackendType_Vulkan || info.backendType == WGPUBackendType_Metal ||
+         info.backendType == WGPUBackendType_D3D12;
 }
 
 Facts identity_of(WGPUAdapter adapter) {
@@ -60,46 +62,49 @@ Facts with_limits(Facts facts, const WGPULimits& limits) {
   return facts;
 }
 
-Adapter described(const std::shared_ptr<WGPUAdapterImpl>& adapter) {
+/// Adds what the features allow. `has` says whether the device has one, or will have it.
+template <class Has>
+Facts with_features(Facts facts, WGPUAdapter adapter, Has has) {
+  facts.has_subgroups = has(implementation().subgroups());
+  facts.has_timestamps = has(kTimestamps);
+  if (adapter != nullptr && facts.has_subgroups && has(kSubgroupMatrices)) {
+    implementation().add_matrices(adapter, facts);
+  }
+  if (!has(kF16)) facts.f16_matrices = {};
+  return facts;
+}
+
+Adapter described(const OwnedAdapter& adapter) {
   Facts facts = identity_of(adapter.get());
   WGPULimits limits = WGPU_LIMITS_INIT;
   if (!is_asked("default-limits")) {
     wgpu().AdapterGetLimits(adapter.get(), &limits);
     facts = with_limits(facts, limits);
   }
-  facts.has_subgroups =
-      !is_asked("no-subgroups") && wgpu().AdapterHasFeature(adapter.get(), kSubgroups) != 0;
-  facts.has_timestamps = wgpu().AdapterHasFeature(adapter.get(), kTimestamps) != 0;
-  // wgpu-native lists its matrices, but refuses to create a device with them.
-  if (is_asked("matrix-model")) facts.matrices = Matrices::model;
+  const bool wants_subgroups = !is_asked("no-subgroups");
+  facts = with_features(facts, adapter.get(), [&](WGPUFeatureName feature) {
+    if (feature == kSubgroupMatrices) return !is_asked("no-matrices");
+    if (feature == implementation().subgroups() && !wants_subgroups) return false;
+    return wgpu().AdapterHasFeature(adapter.get(), feature) != 0;
+  });
   std::vector features{kTimestamps};
-  if (facts.has_subgroups) features.push_back(kSubgroups);
-  // No kernel needs it, but a caller's device may have it.
-  if (is_asked("f16")) features.push_back(WGPUFeatureName_ShaderF16);
+  if (facts.has_subgroups) features.push_back(implementation().subgroups());
+  if (facts.f16_matrices || facts.f32_matrices) features.push_back(kSubgroupMatrices);
+  // No other kernel needs f16, but a caller's device may have it.
+  if (facts.f16_matrices || is_asked("f16")) features.push_back(kF16);
   return {facts, [=] { return driver_for(request_device(adapter.get(), features, limits)); }};
 }
 
 }  // namespace
 
-WGPUInstance create_instance() {
-  WGPUInstanceExtras extras{};
-  extras.chain.sType = static_cast<WGPUSType>(WGPUSType_InstanceExtras);
-  extras.backends = WGPUInstanceBackend_Primary;
-  WGPUInstanceDescriptor descriptor{};
-  descriptor.nextInChain = &extras.chain;
-  return wgpu().CreateInstance(&descriptor);
-}
-
 WGPUInstance own_instance() {
-  static auto* const instance = create_instance();
+  static auto* const instance = implementation().create_instance();
   return instance;
 }
 
-std::vector<std::shared_ptr<WGPUAdapterImpl>> usable_adapters(WGPUInstance instance) {
-  std::vector<WGPUAdapter> listed(wgpu().InstanceEnumerateAdapters(instance, nullptr, nullptr));
-  if (!listed.empty()) wgpu().InstanceEnumerateAdapters(instance, nullptr, listed.data());
-  std::vector<std::shared_ptr<WGPUAdapterImpl>> adapters;
-  for (WGPUAdapter adapter : listed) adapters.push_back(own(adapter, wgpu().AdapterRelease));
+std::vector<OwnedAdapter> usable_adapters(WGPUInstance instance) {
+  std::vector<OwnedAdapter> adapters = implementation().adapters(instance);
+  std::erase_if(adapters, std::not_fn(has_primary_backend));
   const auto power = [](const auto& adapter) { return identity_of(adapter.get()).power; };
   // Naming a GPU back end must not move a call to the CPU unasked.
   if (!is_asked("software")) {
@@ -123,18 +128,15 @@ std::shared_ptr<WGPUDeviceImpl> request_device(WGPUAdapter adapter,
   descriptor.uncapturedErrorCallbackInfo.callback = [](auto... /*unused*/) {};
 
   using Answer = std::pair<WGPUDevice, std::string>;
-  // This first answer is what the caller gets if wgpu-native aborts before its callback.
-  Answer answer{nullptr, "the device is lost or out of memory"};
+  Answer answer;
   const auto note = [](WGPURequestDeviceStatus /*status*/, WGPUDevice device,
                        WGPUStringView message, void* to, void* /*unused*/) {
     *static_cast<Answer*>(to) = {device, text_of(message)};
   };
-  std::ignore = DriverThread().run([&] {
-    wgpu().AdapterRequestDevice(
-        adapter, &descriptor, {nullptr, WGPUCallbackMode_AllowSpontaneous, note, &answer, nullptr});
-  });
+  implementation().request_device(
+      adapter, descriptor, {nullptr, WGPUCallbackMode_AllowSpontaneous, note, &answer, nullptr});
   if (answer.first == nullptr) fail_with(answer.second, "create a device");
-  return own(answer.first, release);
+  return own(answer.first, wgpu().DeviceRelease);
 }
 
 Adapter adapter_of(WGPUDevice device) {
@@ -144,17 +146,16 @@ Adapter adapter_of(WGPUDevice device) {
     bad_value("device has {} storage buffers a stage, expected at least WebGPU's default of {}",
               limits.maxStorageBuffersPerShaderStage, int{kBindings});
   }
-  // wgpu-native cannot say which adapter a device came from. With only one there is no doubt.
-  const auto adapters = usable_adapters();
-  Facts facts = adapters.size() == 1 ? identity_of(adapters[0].get()) : Facts{.name = "adopted"};
-  facts = with_limits(facts, limits);
-  facts.has_subgroups = wgpu().DeviceHasFeature(device, kSubgroups) != 0;
-  facts.has_timestamps = wgpu().DeviceHasFeature(device, kTimestamps) != 0;
-  if (facts.has_subgroups && wgpu().DeviceHasFeature(device, kMatrices) != 0) {
-    facts.matrices = Matrices::native;
+  OwnedAdapter adapter = implementation().adapter_of(device);
+  if (!adapter) {
+    // With only one adapter there is no doubt.
+    if (const auto adapters = usable_adapters(); adapters.size() == 1) adapter = adapters[0];
   }
+  const Facts facts = with_features(
+      with_limits(adapter ? identity_of(adapter.get()) : Facts{.name = "adopted"}, limits),
+      adapter.get(), [&](auto feature) { return wgpu().DeviceHasFeature(device, feature) != 0; });
   wgpu().DeviceAddRef(device);
-  return {facts, [kept = own(device, release)] { return driver_for(kept); }};
+  return {facts, [kept = own(device, wgpu().DeviceRelease)] { return driver_for(kept); }};
 }
 
 Adapters find_adapters() {

@@ -4,71 +4,97 @@
 
 #include "core/fail.hpp"
 #include "platform/environment.hpp"
-#include "platform/shared_library.hpp"
+#include "webgpu/native/implementation.hpp"
 
 namespace foveal::webgpu {
 namespace {
 
 using platform::SharedLibrary;
 
-/// Enumerations and structures change between releases of wgpu-native.
-constexpr unsigned kRelease = 29;
+struct Suggestion {
+  std::string path{};
+  GetProcAddress dawn = nullptr;
+};
 
 std::mutex suggesting;
 
-std::string& suggested() {
-  static std::string path = SharedLibrary::file_name("wgpu_native");
-  return path;
+Suggestion& suggested() {
+  static Suggestion suggestion;
+  return suggestion;
 }
 
-SharedLibrary open_library() {
-  // A caller's device only works with the copy of the library that made it.
-  if (SharedLibrary own = SharedLibrary::of_process(); own.find("wgpuGetVersion") != nullptr) {
-    return own;
-  }
-  const std::scoped_lock lock(suggesting);
-  const std::string named = platform::variable("FOVEAL_WEBGPU_LIBRARY");
-  SharedLibrary library(named.empty() ? suggested() : named);
-  if (!library.failure()) return library;
-  fail(ErrorKind::unsupported,
-       "wgpu-native {} could not be loaded ({}); `pip install foveal[webgpu]` brings it, or "
-       "FOVEAL_WEBGPU_LIBRARY names it",
-       kRelease, *library.failure());
-}
+struct Loaded {
+  Api api{};
+  std::unique_ptr<Implementation> implementation;
+};
 
-template <class Function>
-void find(const SharedLibrary& library, const char* symbol, Function& function) {
-  function = reinterpret_cast<Function>(library.find(symbol));
-  if (function != nullptr) return;
-  fail(ErrorKind::unsupported, "the WebGPU library has no {}, expected wgpu-native {}", symbol,
-       kRelease);
-}
-
-Api load() {
-  const SharedLibrary library = open_library();
-  decltype(&wgpuGetVersion) version = nullptr;
-  find(library, "wgpuGetVersion", version);
-  // A build from source has no version.
-  if (const unsigned release = version() >> 24; release != kRelease && release != 0) {
-    fail(ErrorKind::unsupported, "wgpu-native is release {}, expected {}", release, kRelease);
-  }
-  Api api;
-#define FOVEAL_FIND(name) find(library, "wgpu" #name, api.name);
+template <class Lookup>
+Loaded load_with(Lookup lookup, std::unique_ptr<Implementation> (*create)(const Finder&)) {
+  const Finder find = [&](const char* symbol) -> SharedLibrary::Symbol {
+    if (void* address = lookup(symbol)) return {address};
+    fail(ErrorKind::unsupported, "the WebGPU library has no {}, expected Dawn or wgpu-native 29",
+         symbol);
+  };
+  Loaded loaded{.implementation = create(find)};
+#define FOVEAL_FIND(name) loaded.api.name = find("wgpu" #name);
   FOVEAL_WEBGPU_FUNCTIONS(FOVEAL_FIND)
 #undef FOVEAL_FIND
-  return api;
+  return loaded;
+}
+
+Loaded load_dawn(GetProcAddress get) {
+  return load_with([=](const char* name) { return reinterpret_cast<void*>(get(view_of(name))); },
+                   dawn);
+}
+
+Loaded load_from(const SharedLibrary& library) {
+  // Both have wgpuGetProcAddress, but wgpu-native's aborts.
+  if (library.find("wgpuGetVersion") == nullptr) return load_dawn(library["wgpuGetProcAddress"]);
+  return load_with([&](const char* name) { return library.find(name); }, wgpu_native);
+}
+
+SharedLibrary system_library() {
+  const SharedLibrary preferred(SharedLibrary::file_name("webgpu_dawn"));
+  return preferred.failure() ? SharedLibrary(SharedLibrary::file_name("wgpu_native")) : preferred;
+}
+
+Loaded load() {
+  // A caller's device only works with the copy of the library that made it.
+  const SharedLibrary own = SharedLibrary::of_process();
+  if (own.find("wgpuGetVersion") != nullptr || own.find("wgpuGetProcAddress") != nullptr) {
+    return load_from(own);
+  }
+  const std::scoped_lock lock(suggesting);
+  std::string path = platform::variable("FOVEAL_WEBGPU_LIBRARY");
+  if (path.empty() && suggested().dawn != nullptr) return load_dawn(suggested().dawn);
+  if (path.empty()) path = suggested().path;
+  const SharedLibrary library = path.empty() ? system_library() : SharedLibrary(path);
+  if (!library.failure()) return load_from(library);
+  fail(ErrorKind::unsupported,
+       "Dawn or wgpu-native could not be loaded ({}); `pip install foveal[webgpu]` brings Dawn, or "
+       "FOVEAL_WEBGPU_LIBRARY names either",
+       *library.failure());
+}
+
+Loaded& loaded() {
+  // Never destroyed, since the devices are not.
+  static auto* const library = new Loaded(load());
+  return *library;
 }
 
 }  // namespace
 
-const Api& wgpu() {
-  static Api api = load();
-  return api;
-}
+const Api& wgpu() { return loaded().api; }
+const Implementation& implementation() { return *loaded().implementation; }
 
 void suggest_library(const std::filesystem::path& path) {
   const std::scoped_lock lock(suggesting);
-  suggested() = platform::text_of(path);
+  suggested() = {.path = platform::text_of(path)};
+}
+
+void suggest_dawn(GetProcAddress get) {
+  const std::scoped_lock lock(suggesting);
+  suggested() = {.dawn = get};
 }
 
 }  // namespace foveal::webgpu

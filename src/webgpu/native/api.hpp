@@ -1,12 +1,16 @@
-// wgpu-native, found at run time so that Foveal loads without it.
+// The standard functions of webgpu.h, found at run time so that Foveal loads without them.
 #pragma once
 
-#include <wgpu.h>
+#include <webgpu.h>
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
+
+#include "foveal/webgpu.hpp"
+#include "platform/shared_library.hpp"
 
 // clang-format off
 #define FOVEAL_WEBGPU_FUNCTIONS(X)                                                               \
@@ -24,9 +28,8 @@
   X(DeviceGetQueue) X(DeviceHasFeature) X(DevicePopErrorScope) X(DevicePushErrorScope)           \
   X(DeviceRelease) X(PipelineLayoutRelease) X(QuerySetRelease) X(QueueRelease) X(QueueSubmit)    \
   X(QueueWriteBuffer) X(ShaderModuleRelease) X(CommandEncoderClearBuffer)                        \
-  /* These are wgpu.h's. The rest are standard. */                                               \
-  X(DeviceCreateShaderModuleTrusted) X(DevicePoll) X(InstanceEnumerateAdapters)                  \
-  X(QueueGetTimestampPeriod)
+  X(DeviceCreateShaderModule) X(DeviceGetLostFuture) X(InstanceRelease) X(InstanceWaitAny)       \
+  X(InstanceRequestAdapter) X(QueueOnSubmittedWorkDone)
 // clang-format on
 
 namespace foveal::webgpu {
@@ -37,10 +40,14 @@ struct Api {
 #undef FOVEAL_DECLARE
 };
 
+/// A function of the library by its name. It throws if there is none.
+using Finder = std::function<platform::SharedLibrary::Symbol(const char*)>;
+
 /// Loads the library on its first call. Throws if it is absent or of another release.
 const Api& wgpu();
 
 void suggest_library(const std::filesystem::path& path);
+void suggest_dawn(GetProcAddress get);
 
 template <class Object>
 std::shared_ptr<Object> own(Object* object, void (*release)(Object*)) {

@@ -1,15 +1,13 @@
 #include "webgpu/native/device.hpp"
 
 #include <algorithm>
-#include <atomic>
-#include <cstring>
 #include <set>
 #include <utility>
 
 #include "core/fail.hpp"
 #include "platform/fork.hpp"
-#include "webgpu/native/driver_thread.hpp"
 #include "webgpu/native/errors.hpp"
+#include "webgpu/native/implementation.hpp"
 #include "webgpu/native/reports.hpp"
 
 namespace foveal::webgpu {
@@ -69,7 +67,7 @@ class NativeDriver final : public Driver {
       });
       if ((staged_ += bytes) < kTransferBytes) continue;
       run("write a buffer", [](WGPUCommandEncoder /*encoder*/) {});
-      attempt("write a buffer", [&] { wait(); });
+      attempt("write a buffer", [&] { await_queue(); });
     }
   }
 
@@ -84,16 +82,11 @@ class NativeDriver final : public Driver {
     }
   }
 
-  Handle compile(std::string_view label, const std::string& source,
-                 bool /*uses_subgroups*/) override {
+  Handle compile(std::string_view label, const std::string& source, bool uses_subgroups) override {
     Handle pipeline;
     attempt("compile a kernel", [&] {
-      WGPUShaderSourceWGSL text{{nullptr, WGPUSType_ShaderSourceWGSL}, view_of(source)};
-      const WGPUShaderModuleDescriptor shader{&text.chain, view_of(label)};
-      // The kernels clamp their own indices, and added checks would keep loops from unrolling.
-      const auto module = own(
-          wgpu().DeviceCreateShaderModuleTrusted(device_, &shader, WGPUShaderRuntimeChecks_None),
-          wgpu().ShaderModuleRelease);
+      const auto module = own(implementation().compile(device_, label, source, uses_subgroups),
+                              wgpu().ShaderModuleRelease);
       const WGPUComputePipelineDescriptor descriptor{
           nullptr, view_of(label), layout_.get(), {nullptr, module.get(), view_of("main"), 0, {}}};
       pipeline = own(wgpu().DeviceCreateComputePipeline(device_, &descriptor),
@@ -127,23 +120,11 @@ class NativeDriver final : public Driver {
                               4 * words.size());
     });
     if (is_timing_) ++timed_;
-    if (report.buffer) attempt("read a buffer", [&] { reports_.send(); });
+    if (report.buffer) attempt("read a buffer", [&] { reports_.send(device_); });
   }
 
-  Reports take_reports() override {
-    Reports taken;
-    attempt("read a buffer", [&] {
-      wgpu().DevicePoll(device_, 0, nullptr);
-      taken = reports_.take();
-    });
-    return taken;
-  }
-
-  void await_reports() override {
-    attempt("read a buffer", [&] {
-      while (!reports_.have_all_come()) wait();
-    });
-  }
+  Reports take_reports() override { return reports_.take(arrived_reports(false)); }
+  void await_reports() override { arrived_reports(true); }
 
   double time(const std::function<void()>& work) override {
     if (is_timing_) bad_value("the device is already being timed, expected one timing at a time");
@@ -160,19 +141,18 @@ class NativeDriver final : public Driver {
   }
 
  private:
-  void on_thread(const std::function<void()>& work) {
+  void attempt(std::string_view doing, const std::function<void()>& work) {
     if (platform::process_id() != process_) {
       fail(ErrorKind::device, "the WebGPU device was opened before a fork, and cannot follow it");
     }
     found_usable_.clear();
-    if (thread_.run(work)) return;
-    // It is kept for good: after a failed submission, its release may free a semaphore twice.
-    wgpu().DeviceAddRef(device_);
-    fail_as_lost();
+    checked(device_, doing, work);
   }
 
-  void attempt(std::string_view doing, const std::function<void()>& work) {
-    on_thread([&] { checked(device_, doing, work); });
+  size_t arrived_reports(bool waits) {
+    size_t count = 0;
+    attempt("read a buffer", [&] { count = reports_.arrived(waits); });
+    return count;
   }
 
   WGPUBuffer usable(const Handle& handle) {
@@ -197,18 +177,17 @@ class NativeDriver final : public Driver {
   }
 
   void run(std::string_view doing, const std::function<void(WGPUCommandEncoder)>& commands) {
-    on_thread([&] {
-      std::shared_ptr<WGPUCommandBufferImpl> recorded;
-      checked(device_, doing, [&] {
-        const auto encoder =
-            own(wgpu().DeviceCreateCommandEncoder(device_, nullptr), wgpu().CommandEncoderRelease);
-        commands(encoder.get());
-        recorded =
-            own(wgpu().CommandEncoderFinish(encoder.get(), nullptr), wgpu().CommandBufferRelease);
-      });
-      WGPUCommandBuffer only = recorded.get();
-      wgpu().QueueSubmit(queue_.get(), 1, &only);
+    std::shared_ptr<WGPUCommandBufferImpl> recorded;
+    // wgpu-native aborts on an invalid submission, so its faults are looked for first.
+    attempt(doing, [&] {
+      const auto encoder =
+          own(wgpu().DeviceCreateCommandEncoder(device_, nullptr), wgpu().CommandEncoderRelease);
+      commands(encoder.get());
+      recorded =
+          own(wgpu().CommandEncoderFinish(encoder.get(), nullptr), wgpu().CommandBufferRelease);
     });
+    WGPUCommandBuffer only = recorded.get();
+    attempt(doing, [&] { wgpu().QueueSubmit(queue_.get(), 1, &only); });
   }
 
   void record(WGPUCommandEncoder encoder, const Copy& copy) {
@@ -248,25 +227,19 @@ class NativeDriver final : public Driver {
     wgpu().ComputePassEncoderEnd(pass.get());
   }
 
-  void wait() {
-    wgpu().DevicePoll(device_, 1, nullptr);
+  void await_queue() {
+    const WGPUQueueWorkDoneCallbackInfo unheard{nullptr, WGPUCallbackMode_AllowSpontaneous,
+                                                [](auto... /*unused*/) {}, nullptr, nullptr};
+    implementation().poll(device_, wgpu().QueueOnSubmittedWorkDone(queue_.get(), unheard), true);
     staged_ = 0;
   }
 
   void read_back(void* to, uint64_t bytes) {
-    WGPUBuffer buffer = buffer_of(readable_.buffer);
-    on_thread([&] {
-      // The callback may come after the device is lost, so `status` is on the driver thread's
-      // stack, which outlives that.
-      std::atomic<WGPUMapAsyncStatus> status{};
-      checked(device_, "read a buffer", [&] {
-        map_for_reading(buffer, bytes, status);
-        while (status == WGPUMapAsyncStatus{}) wait();
-      });
-      if (status != WGPUMapAsyncStatus_Success) fail(ErrorKind::device, "WebGPU mapped no buffer");
-      std::memcpy(to, wgpu().BufferGetConstMappedRange(buffer, 0, bytes), bytes);
-      wgpu().BufferUnmap(buffer);
-    });
+    std::optional<Mapping> mapping;
+    attempt("read a buffer",
+            [&] { mapping.emplace(device_, readable_.buffer, bytes).has_ended(true); });
+    staged_ = 0;
+    mapping->finish(to);
   }
 
   void create_timestamps() {
@@ -289,15 +262,14 @@ class NativeDriver final : public Driver {
                                            buffer_of(resolved_), 0);
     });
     read(ticks.data(), {resolved_, 0, sizeof(uint64_t) * ticks.size()});
-    const double tick = 1e-9 * wgpu().QueueGetTimestampPeriod(queue_.get());
+    const double tick = implementation().seconds_per_tick(queue_.get());
     for (size_t n = 0; n < ticks.size(); n += 2) {
       seconds_ += tick * static_cast<double>(ticks[n + 1] - ticks[n]);
     }
   }
 
   const int process_ = platform::process_id();
-  DriverThread thread_;
-  /// The caller's buffers that the thread's present work has checked.
+  /// The caller's buffers that the present attempt has checked.
   std::set<WGPUBuffer> found_usable_;
   std::shared_ptr<WGPUDeviceImpl> owner_;
   WGPUDevice device_;

@@ -22,6 +22,13 @@ void expect_inside(size_t bytes, size_t offset, size_t size) {
 
 void use_library(const std::filesystem::path& path) { suggest_library(path); }
 
+void use_dawn(GetProcAddress get) {
+  if (get == nullptr) bad_value("get is null, expected Dawn's wgpuGetProcAddress");
+  suggest_dawn(get);
+}
+
+std::string_view library_name() { return implementation().name(); }
+
 Device adopt(WGPUDevice device) {
   if (device == nullptr) bad_value("device is null, expected a WGPUDevice");
   return add_gpu(device, [&] { return adapter_of(device); });

@@ -1,11 +1,9 @@
 // The words that dispatches report, on their way to the host while nobody waits for them.
 #pragma once
 
-#include <atomic>
-#include <list>
+#include <deque>
 
-#include "webgpu/driver.hpp"
-#include "webgpu/native/api.hpp"
+#include "webgpu/native/mapping.hpp"
 
 namespace foveal::webgpu {
 
@@ -15,31 +13,20 @@ class ReportQueue {
  public:
   [[nodiscard]] bool has_spare() const { return !spare_.empty(); }
   /// Takes a buffer of one word that can be mapped.
-  void add_spare(Handle buffer) { spare_.emplace_back().buffer = std::move(buffer); }
+  void add_spare(Handle buffer) { spare_.push_back(std::move(buffer)); }
 
   /// Records the copy of `word` into a spare buffer, and its clearing.
   void record(WGPUCommandEncoder encoder, const Stretch& word);
   /// Starts to map that buffer, once the copy has been submitted.
-  void send();
+  void send(WGPUDevice device);
 
-  /// Reports come when the device is polled.
-  [[nodiscard]] bool have_all_come() const;
-  Reports take();
+  /// How many of the earliest reports have come.
+  [[nodiscard]] size_t arrived(bool waits) const;
+  Reports take(size_t count);
 
  private:
-  struct Entry {
-    Handle buffer;
-    /// Zero until the callback has run.
-    std::atomic<WGPUMapAsyncStatus> status{};
-  };
-
-  /// In lists, since a callback holds the address of its entry.
-  std::list<Entry> sent_;
-  std::list<Entry> spare_;
+  std::deque<Mapping> sent_;
+  std::vector<Handle> spare_;
 };
-
-/// Starts to map a buffer for reading. `status` gets the outcome, and has to last until then.
-void map_for_reading(WGPUBuffer buffer, std::uint64_t bytes,
-                     std::atomic<WGPUMapAsyncStatus>& status);
 
 }  // namespace foveal::webgpu

@@ -56,7 +56,19 @@ fn v_word(index: u32) -> u32 { return v_data[index >> 2u][index & 3u]; }
 @group(0) @binding(3) var<storage> v_data: array<u32>;
 fn v_word(index: u32) -> u32 { return v_data[index]; }
 #end
+#if BIAS_VECTORS
+// The bias is always the first of the side arrays. An element here holds four of its entries.
+#if BIAS_WORDS/4
+alias BiasQuad = vec4u;
+#else
+alias BiasQuad = vec2u;
+#end
+@group(0) @binding(4) var<storage> side1: array<BiasQuad>;
+fn side1_word(index: u32) -> u32 { return side1[index / BIAS_WORDS][index % BIAS_WORDS]; }
+#else
 @group(0) @binding(4) var<storage> side1: array<u32>;
+fn side1_word(index: u32) -> u32 { return side1[index]; }
+#end
 @group(0) @binding(5) var<storage> side2: array<u32>;
 @group(0) @binding(6) var<storage> side3: array<u32>;
 #if OUT_VECTORS
@@ -94,7 +106,7 @@ fn side_bits4(bank: u32, at: vec4u) -> vec4u {
   let i = at >> vec4(2u);
   var words: vec4u;
   if (bank == 1u) {
-    words = vec4(side1[i.x], side1[i.y], side1[i.z], side1[i.w]);
+    words = vec4(side1_word(i.x), side1_word(i.y), side1_word(i.z), side1_word(i.w));
   } else if (bank == 2u) {
     words = vec4(side2[i.x], side2[i.y], side2[i.z], side2[i.w]);
   } else {
@@ -104,7 +116,7 @@ fn side_bits4(bank: u32, at: vec4u) -> vec4u {
 }
 
 fn side_word(bank: u32, index: u32) -> u32 {
-  if (bank == 1u) { return side1[index]; }
+  if (bank == 1u) { return side1_word(index); }
   if (bank == 2u) { return side2[index]; }
   return side3[index];
 }

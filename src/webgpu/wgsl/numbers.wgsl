@@ -16,10 +16,10 @@ const MINUS_ZERO_BITS = 0x80000000u;
 fn is_hidden(score: f32) -> bool { return bitcast<u32>(score) == HIDDEN_BITS; }
 fn are_hidden(scores: vec4f) -> vec4<bool> { return bitcast<vec4u>(scores) == vec4(HIDDEN_BITS); }
 
-fn is_finite_octet(x: Octet) -> bool {
-  let exponents = max(bitcast<vec4u>(x[0]) & vec4(INFINITY_BITS),
-                      bitcast<vec4u>(x[1]) & vec4(INFINITY_BITS));
-  return all(exponents < vec4(INFINITY_BITS));
+fn largest_magnitude_bits(x: Octet) -> u32 {
+  const MAGNITUDE = vec4(0x7FFFFFFFu);
+  let bits = max(bitcast<vec4u>(x[0]) & MAGNITUDE, bitcast<vec4u>(x[1]) & MAGNITUDE);
+  return max(max(bits.x, bits.y), max(bits.z, bits.w));
 }
 
 fn from_f16(bits: u32) -> f32 { return unpack2x16float(bits).x; }

@@ -97,7 +97,7 @@ fn read_q(t: Tile, row: Row, octet: u32) -> Octet {
 #else
   var x = any_octet(IN_Q, p.q, slot, row.head, octet);
 #end
-#if GENERAL
+#if Q_BIAS
   if (p.q_bias.bank != 0u) { x += bias_octet(p.q_bias, row.head, octet, p.q.channels); }
 #end
   return x;

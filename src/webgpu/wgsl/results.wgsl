@@ -10,13 +10,15 @@ struct Partial { stats: RowStats, output: Octet }
 
 fn no_keys() -> Partial { return Partial(RowStats(LEAST, 0.0), Octet()); }
 
+const LOG2_E = 1.4426950408889634;
+
 // exp(scores - row_max), which is 0 for a hidden score. The gaps are limited by their bits, since a
 // compiler may turn a comparison of floats into `max`, which drops a NaN.
 fn relative_exps(scores: vec4f, row_max: vec4f) -> vec4f {
   const MINUS_256_BITS = 0xC3800000u;
   let gaps = scores - row_max;
   let is_far = bitcast<vec4u>(gaps) - MINUS_256_BITS <= vec4(MINUS_INFINITY_BITS - MINUS_256_BITS);
-  return exp2(select(gaps, vec4(-256.0), is_far) * 1.4426950408889634);
+  return exp2(select(gaps, vec4(-256.0), is_far) * LOG2_E);
 }
 
 fn relative_exp(score: f32, row_max: f32) -> f32 {
@@ -54,10 +56,15 @@ fn write_octet(at: u32, dtype: u32, x: Octet) {
     return;
   }
   var words: vec4u;
+  if (dtype == F16) {
 #for i 4
-  let pair = select(x[i / 2u].xy, x[i / 2u].zw, i % 2u == 1u);
-  words[i] = to_float(dtype, pair.x) | (to_float(dtype, pair.y) << 16u);
+    words[i] = to_f16(x[i / 2u][i % 2u * 2u]) | (to_f16(x[i / 2u][i % 2u * 2u + 1u]) << 16u);
 #end
+  } else {
+#for i 4
+    words[i] = to_bf16(x[i / 2u][i % 2u * 2u]) | (to_bf16(x[i / 2u][i % 2u * 2u + 1u]) << 16u);
+#end
+  }
   write_vector(at >> 4u, words);
 }
 

@@ -51,9 +51,35 @@ fn score_bits(a: Array, t: Tile, rows: Rows, keys: vec4i, visible: vec4<bool>) -
   return side_bits4(a.bank, select(vec4u(), at, visible));
 }
 
+fn logits(dtype: u32, bits: vec4u) -> vec4f {
+  return vec4(from_logit(dtype, bits.x), from_logit(dtype, bits.y), from_logit(dtype, bits.z),
+              from_logit(dtype, bits.w));
+}
+
+fn biased(scores: vec4f, bias: vec4f) -> vec4f {
+  return select(scores + bias, vec4(HIDDEN), are_hidden(bias));
+}
+
+#if BIAS_VECTORS
+// Four adjacent entries in one load. Those of a row or keys past the end are the binding's first.
+fn bias_quad(t: Tile, row: Row, key: i32) -> vec4f {
+  let at = address(p.bias, vec4(t.sequence, row.head, row.query, key));
+  let words = side1[select(0u, at / (4u * BIAS_WORDS), row.query >= 0 && key < t.keys.y)];
+#if BIAS_WORDS/4
+  return logits(F32, words);
+#else
+  return logits(BIAS_FORMAT, words.xxyy >> vec4(0u, 16u, 0u, 16u));
+#end
+}
+#end
+
+fn are_in_range(t: Tile, rows: Rows, keys: vec4i) -> vec4<bool> {
+  return (keys >= max(rows.low, vec4(t.keys.x))) & (keys < min(rows.high, vec4(t.keys.y)));
+}
+
 // `placed` says which of the keys have a slot.
 fn scores_of(t: Tile, rows: Rows, keys: vec4i, placed: vec4<bool>, dots: vec4f) -> vec4f {
-  var visible = (keys >= max(rows.low, vec4(t.keys.x))) & (keys < min(rows.high, vec4(t.keys.y)));
+  var visible = are_in_range(t, rows, keys);
 #if GENERAL
   visible &= placed;
   var scores = (dots + rows.shift) * p.scale;
@@ -67,11 +93,7 @@ fn scores_of(t: Tile, rows: Rows, keys: vec4i, placed: vec4<bool>, dots: vec4f) 
 #end
   }
   if (p.bias.bank != 0u) {
-    let bits = score_bits(p.bias, t, rows, keys, visible);
-    let bias = vec4(from_logit(p.bias.dtype, bits.x), from_logit(p.bias.dtype, bits.y),
-                    from_logit(p.bias.dtype, bits.z), from_logit(p.bias.dtype, bits.w));
-    visible &= !are_hidden(bias);
-    scores += bias;
+    scores = biased(scores, logits(p.bias.dtype, score_bits(p.bias, t, rows, keys, visible)));
   }
   if (p.mask.bank != 0u) {
     visible &= (score_bits(p.mask, t, rows, keys, visible) & vec4(0xFFu)) != vec4u();

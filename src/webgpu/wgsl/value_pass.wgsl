@@ -2,6 +2,9 @@
 // exponentials itself, relative to each row's max over all blocks.
 #include block
 #include stored
+#if MATRICES
+#include matrix_values
+#end
 
 fn read_maxes(t: Tile) {
   var blocks = vec2(first_step(t.reach, KEYS), t.reach.y);
@@ -15,19 +18,24 @@ fn read_maxes(t: Tile) {
 }
 
 fn add_blocks(t: Tile, is_careful: bool) {
+  var sums: Sums;
+  clear_sums(&sums);
   for (var first = first_step(t.keys, KEYS); first < t.keys.y; first += KEYS) {
+    if (!is_careful) { fetch_values(t, first); }
 #for n EACH*QUADS
     block[n] = bitcast<vec4f>(q_vector(stored_quad(t, own_row(n / QUADS), first) +
                                        own_quad(n % QUADS)));
 #end
-    place_keys(t, first);
-    if (p.folds != 0u) { exponentiate_block(is_careful); }        // P = exp(S - m)
-    add_values(t, u32(min(t.keys.y - first, KEYS)), is_careful);  // l += sum(P), O += P V
+    place_keys(t, first);  // Its barrier also ends the last block.
+    if (p.folds != 0u) { exponentiate_block(is_careful); }  // P = exp(S - m)
+    add_row_sums();                                         // l += sum(P)
+    add_values(t, first, &sums, is_careful);                // O += P V
   }
+  if (!is_careful) { finish_values(&sums); }
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+fn main(@builtin(workgroup_id) id: vec3u, thread: Thread) {
   let t = tile_of(id);
   if (t.is_empty) { return; }
   begin_tile(t, thread);

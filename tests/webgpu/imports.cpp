@@ -1,10 +1,5 @@
-#include "webgpu/native/imports.hpp"
+#include "webgpu/imports.hpp"
 
-#include <cstdlib>
-
-#if defined(__linux__) && defined(__LP64__)
-
-#include <dlfcn.h>
 #include <link.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -15,8 +10,10 @@
 
 #include "webgpu/native/api.hpp"
 
-namespace foveal::webgpu {
+namespace foveal::verify {
 namespace {
+
+using webgpu::wgpu;
 
 /// A shared object or a program, as it is loaded.
 struct Image {
@@ -61,7 +58,7 @@ struct Image {
 Image image_of_wgpu() {
   const auto visit = [](dl_phdr_info* info, size_t /*size*/, void* found) {
     const Image image{info->dlpi_addr, {info->dlpi_phdr, info->dlpi_phnum}};
-    if (!image.has(PT_LOAD, reinterpret_cast<Elf64_Addr>(wgpu().QueueGetTimestampPeriod))) return 0;
+    if (!image.has(PT_LOAD, reinterpret_cast<Elf64_Addr>(wgpu().QueueSubmit))) return 0;
     *static_cast<Image*>(found) = image;
     return 1;
   };
@@ -90,19 +87,4 @@ bool redirect_import(std::string_view name, void* replacement) {
   return is_redirected;
 }
 
-void original_abort() {
-  reinterpret_cast<void (*)()>(dlsym(RTLD_NEXT, "abort"))();
-  __builtin_unreachable();
-}
-
-}  // namespace foveal::webgpu
-
-#else
-
-bool foveal::webgpu::redirect_import(std::string_view /*name*/, void* /*replacement*/) {
-  return false;
-}
-
-void foveal::webgpu::original_abort() { std::abort(); }
-
-#endif
+}  // namespace foveal::verify

@@ -1,0 +1,10 @@
+# The Dawn of the wgpudawn package, as a library that FOVEAL_WEBGPU_LIBRARY can name.
+find_package(Python 3.11 COMPONENTS Interpreter Development.Embed)
+if(NOT Python_Development.Embed_FOUND)
+  return()
+endif()
+add_library(foveal_packaged_dawn MODULE EXCLUDE_FROM_ALL packaged.cpp)
+target_compile_options(foveal_packaged_dawn PRIVATE ${foveal_webgpu_include})
+target_compile_definitions(foveal_packaged_dawn PRIVATE FOVEAL_INTERPRETER="${Python_EXECUTABLE}")
+target_link_libraries(foveal_packaged_dawn PRIVATE Python::Python ${CMAKE_DL_LIBS})
+set_target_properties(foveal_packaged_dawn PROPERTIES SUFFIX .so)
