@@ -31,7 +31,9 @@ test_web() {
   fi
   build_site
   need_python_packages project.dependencies dependency-groups.web
-  "$python" -m pytest -q tests/web
+  need_conda typescript --no-deps typescript=5.9
+  local compiler=$root/build/typescript/lib/node_modules/typescript/bin
+  PATH=$web_tools/bin:$compiler:$PATH "$python" -m pytest -q tests/web
 }
 
 # Uses `check` and `status` of scripts/lint.
@@ -41,7 +43,7 @@ check_web() {
     return 0
   fi
   configure_web
-  (cd web && "$web_tools/bin/biome" ci --colors=off ./*.js) || status=1
+  (cd web && "$web_tools/bin/biome" ci --colors=off ./*.js ./*.ts) || status=1
   local sysroot=("$web_tools"/lib/emscripten-*/cache/sysroot)
   check '^web/.*\.cpp$' -P "$CMAKE_BUILD_PARALLEL_LEVEL" -I {} "$(need_tool clang-tidy 22)" --quiet {} \
     -- --target=wasm32-unknown-emscripten --sysroot="${sysroot[0]}" -std=c++20 -fwasm-exceptions \

@@ -47,6 +47,9 @@ target_link_options(foveal_core PRIVATE -fwasm-exceptions -sSUPPORT_LONGJMP=0 -l
   -sEXPORT_ES6 -sENVIRONMENT=web,worker -sFILESYSTEM=0 -sDYNAMIC_EXECUTION=0 -sALLOW_MEMORY_GROWTH
   -sSTACK_SIZE=1MB -sEXPORTED_RUNTIME_METHODS=stackSave,stackRestore)
 
-foreach(file driver.js foveal.js index.html page.js)
+foreach(file driver.js foveal.d.ts foveal.js index.html page.js)
   configure_file(${file} ${site}/${file} COPYONLY)
 endforeach()
+# With this the site is a package for npm too.
+configure_file(package.json.in ${site}/package.json @ONLY)
+configure_file(${root}/docs/guide/browser.md ${site}/README.md COPYONLY)

@@ -2,7 +2,18 @@
 
 const ERROR_KINDS = ["validation", "out-of-memory", "internal"];
 
+/** Chrome has its subgroup matrices under this name while they are experimental. */
+export const MATRICES = "chromium-experimental-subgroup-matrix";
+/** Their WGSL changes from one version of Chrome to another. This is the form of the kernels. */
+const MATRIX_PROBE = `enable chromium_experimental_subgroup_matrix;
+var<workgroup> room: array<vec4u, 64>;
+fn copy() {
+  let sum = subgroupMatrixLoad<subgroup_matrix_result<f32, 8, 8>, row_major>(&room, 0, 3);
+  subgroupMatrixStore<row_major>(&room, 32, sum, 3);
+}`;
+
 export class Driver {
+  hasMatrices = false;
   usage = GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_SRC | GPUBufferUsage.COPY_DST;
   #lost = null;
   #error = null;
@@ -22,6 +33,14 @@ export class Driver {
     device.lost.then((info) => {
       this.#lost = new Error(`the WebGPU device is lost: ${info.message || info.reason}`);
     });
+  }
+
+  /** Sets `hasMatrices`, before the core reads it. */
+  async findMatrices() {
+    if (!this.device.features.has(MATRICES)) return;
+    this.device.pushErrorScope("validation");
+    this.device.createShaderModule({ code: MATRIX_PROBE });
+    this.hasMatrices = !(await this.device.popErrorScope());
   }
 
   /** Returns `work()`. WebGPU tells of its errors later, so `finish` throws them. */

@@ -1,6 +1,6 @@
 // Exact, fused attention on a browser's GPU. docs/guide/browser.md describes it.
 
-import { Driver, wholeWords } from "./driver.js";
+import { Driver, MATRICES, wholeWords } from "./driver.js";
 import createCore from "./foveal_core.js";
 
 const LIMITS = [
@@ -10,6 +10,7 @@ const LIMITS = [
   "maxComputeInvocationsPerWorkgroup",
   "maxComputeWorkgroupSizeX",
 ];
+const FEATURES = ["subgroups", "shader-f16", MATRICES];
 const ARRAY_TYPES = {
   f32: Float32Array,
   f16: globalThis.Float16Array ?? Uint16Array,
@@ -28,7 +29,7 @@ async function requestDevice() {
   const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
   if (!adapter) throw new Error("this browser offers no WebGPU adapter");
   return adapter.requestDevice({
-    requiredFeatures: adapter.features.has("subgroups") ? ["subgroups"] : [],
+    requiredFeatures: FEATURES.filter((name) => adapter.features.has(name)),
     requiredLimits: Object.fromEntries(LIMITS.map((name) => [name, adapter.limits[name]])),
   });
 }
@@ -43,6 +44,7 @@ export class Foveal {
     if (driver.isSoftware && !allowSoftware) {
       throw new Error(`${driver.name} runs on the CPU, expected a GPU or allowSoftware: true`);
     }
+    await driver.findMatrices();
     return new Foveal(await createCore({ driver }), driver);
   }
 
@@ -52,6 +54,8 @@ export class Foveal {
     this.device = driver.device;
     this.name = driver.name;
     this.isSoftware = driver.isSoftware;
+    /** The subgroup matrices that the kernels may use, as in "16x16x16 f16". */
+    this.matrices = core.matrices();
     /** The routes that this device can run. */
     this.routes = core.routes();
   }

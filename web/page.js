@@ -4,11 +4,14 @@ import { Foveal } from "./foveal.js";
 
 const USUAL_CASES = 4;
 const LEAST_MILLISECONDS = 200;
+const HEADS = { h: 32, hkv: 8, d: 64 };
+const PROMPT = { name: "Prompt", b: 1, sq: 2048, sk: 2048, ...HEADS, causal: true, needsGpu: true };
 const WORKLOADS = [
   { name: "Short sequences", b: 64, sq: 32, sk: 32, h: 8, hkv: 8, d: 32 },
-  { name: "Decoding", b: 1, sq: 1, sk: 2048, h: 32, hkv: 8, d: 64 },
+  { name: "Decoding", b: 1, sq: 1, sk: 2048, ...HEADS },
   { name: "Encoder", b: 1, sq: 512, sk: 512, h: 12, hkv: 12, d: 64, needsGpu: true },
-  { name: "Prompt", b: 1, sq: 2048, sk: 2048, h: 32, hkv: 8, d: 64, causal: true, needsGpu: true },
+  PROMPT,
+  { ...PROMPT, dtype: "f16" },
 ];
 
 const element = (id) => document.getElementById(id);
@@ -44,10 +47,15 @@ async function checkRoute(foveal, route, count) {
   return passed;
 }
 
-function randomArray(foveal, shape) {
-  const data = new Float32Array(shape.reduce((product, size) => product * size));
-  for (let i = 0; i < data.length; i++) data[i] = 2 * Math.random() - 1;
-  return foveal.upload(data, shape);
+/** f16 is drawn as bits, since not every browser has `Float16Array`: from 1/8 to 2, of any sign. */
+function randomArray(foveal, shape, dtype) {
+  const size = shape.reduce((product, length) => product * length);
+  const randomF16 = () => 0x3000 + ((Math.random() * 0x10000) & 0x8fff);
+  const data =
+    dtype === "f16"
+      ? new Uint16Array(size).map(randomF16)
+      : new Float32Array(size).map(() => 2 * Math.random() - 1);
+  return foveal.upload(data, shape, dtype);
 }
 
 /** Doubles the calls until they take long enough for a browser's coarse clock. */
@@ -62,16 +70,16 @@ async function millisecondsOf(foveal, call) {
   }
 }
 
-async function timeWorkload(foveal, { name, b, sq, sk, h, hkv, d, causal = false }) {
-  const q = randomArray(foveal, [b, sq, h, d]);
-  const [k, v] = [0, 1].map(() => randomArray(foveal, [b, sk, hkv, d]));
+async function timeWorkload(foveal, { name, b, sq, sk, h, hkv, d, causal = false, dtype = "f32" }) {
+  const q = randomArray(foveal, [b, sq, h, d], dtype);
+  const [k, v] = [0, 1].map(() => randomArray(foveal, [b, sk, hkv, d], dtype));
   const out = foveal.attention(q, k, v, { causal });
   const ms = await millisecondsOf(foveal, () => foveal.attention(q, k, v, { causal, out }));
   const scores = b * h * (causal ? (sq * (sq + 1)) / 2 : sq * sk);
   const bytes = [q, k, v, out].reduce((sum, array) => sum + array.buffer.size, 0);
   const figures = [ms, (4 * d * scores) / ms / 1e6, bytes / ms / 1e6];
   addRow("times", [
-    `${name}\n${b} × ${sq} × ${sk}, ${h} heads of ${d}`,
+    `${name} in ${dtype}\n${b} × ${sq} × ${sk}, ${h} heads of ${d}`,
     foveal.explain(q, k, v, { causal }).route,
     ...figures.map((x) => x.toLocaleString("en", { maximumSignificantDigits: 3 })),
   ]);
@@ -99,6 +107,7 @@ const reportError = (error) => report(`Error: ${error.message}`, true);
 try {
   const foveal = await Foveal.create({ allowSoftware: true });
   element("device").textContent = foveal.name + (foveal.isSoftware ? " (software, no GPU)" : "");
+  element("matrices").textContent = foveal.matrices.join(", ") || "none in this browser";
   element("run").onclick = async () => {
     element("run").disabled = true;
     await run(foveal).catch(reportError);

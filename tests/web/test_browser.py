@@ -29,7 +29,8 @@ def test_the_page_checks_and_times(page):
     assert {"webgpu.decode", "webgpu.flash", "webgpu.scalar"} <= {row[0] for row in checks}
     assert status == f"All {len(checks)} routes passed."
     times = rows_of(page, "times")
-    assert len(times) >= 2
+    assert [row[1] for row in times] == ["webgpu.short", "webgpu.decode"]
+    assert page.inner_text("#matrices") == "none in this browser"
     assert all(float(figure.replace(",", "")) > 0 for row in times for figure in row[2:])
 
 
@@ -51,6 +52,59 @@ def test_a_gpus_kernels_are_valid_and_wrong_results_show(page):
         assert (cases, "unwritten" in result) == ("4", True), result
     assert any("UNROLLS=1" in label for label in page.evaluate("kernels"))
     assert not rows_of(page, "times")
+
+
+#: SwiftShader has no matrices, so this claims an H100's.
+CLAIM_MATRICES = """
+    const has = GPUSupportedFeatures.prototype.has;
+    const claimed = ["shader-f16", "chromium-experimental-subgroup-matrix"];
+    GPUSupportedFeatures.prototype.has = function (name) {
+        return claimed.includes(name) || has.call(this, name);
+    };
+    const request = GPUAdapter.prototype.requestDevice;
+    GPUAdapter.prototype.requestDevice = function (wanted) {
+        window.features = wanted.requiredFeatures;
+        return request.call(this, { ...wanted, requiredFeatures: ["subgroups"] });
+    };
+    const config = (resultComponentType, N) =>
+        ({ componentType: "f16", resultComponentType, M: 16, N, K: 16 });
+    Object.defineProperties(GPUAdapterInfo.prototype, {
+        isFallbackAdapter: { value: false },
+        subgroupMaxSize: { value: 32 },
+        subgroupMatrixConfigs: { value: [config("f16", 32), config("f32", 16), config("f32", 8)] },
+    });"""
+
+
+def test_prompts_take_the_matrices_that_a_browser_offers(page):
+    page.add_init_script(
+        CLAIM_MATRICES
+        + """
+        window.kernels = "";
+        const create = GPUDevice.prototype.createShaderModule;
+        GPUDevice.prototype.createShaderModule = function ({ code }) {
+            kernels += code;
+            return create.call(this, { code: "@compute @workgroup_size(1) fn main() {}" });
+        }"""
+    )
+    page.goto("")
+    finished_status(page)
+    assert page.inner_text("#matrices") == "16x16x16 f16"
+    assert "chromium-experimental-subgroup-matrix" in page.evaluate("features")
+    route = page.evaluate("""async () => {
+        const foveal = await (await import("./foveal.js")).Foveal.create();
+        const x = foveal.upload(new Uint16Array(256 * 64), [1, 256, 1, 64], "f16");
+        await foveal.download(foveal.attention(x, x, x, { route: "webgpu.matrix" }));
+        return foveal.explain(x, x, x).route;
+    }""")
+    assert route == "webgpu.matrix"
+    assert "const MATRIX_N = 16;" in page.evaluate("kernels")
+
+
+def test_matrices_that_the_compiler_refuses_are_left_out(page):
+    page.add_init_script(CLAIM_MATRICES)
+    page.goto("")
+    assert finished_status(page).startswith("Ready")
+    assert page.inner_text("#matrices") == "none in this browser"
 
 
 def test_a_lost_device_ends_the_run(page):

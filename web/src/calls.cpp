@@ -241,12 +241,23 @@ void call_check() { guarded(check); }
 
 val list_routes() { return val::array(devices().front().routes); }
 
+val list_matrices() {
+  const webgpu::Facts& facts = webgpu::facts_of(kDevice);
+  std::vector<std::string> names;
+  for (const auto& [shape, type] :
+       {std::pair{facts.f16_matrices, "f16"}, {facts.f32_matrices, "f32"}}) {
+    if (shape) names.push_back(fmt::format("{}x{}x{} {}", shape.m, shape.n, shape.k, type));
+  }
+  return val::array(names);
+}
+
 }  // namespace
 
 EMSCRIPTEN_BINDINGS(calls) {
   emscripten::function("attention", call_attention);
   emscripten::function("check", call_check);
   emscripten::function("explain", call_explain);
+  emscripten::function("matrices", list_matrices);
   emscripten::function("routes", list_routes);
 }
 

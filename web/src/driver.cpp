@@ -80,6 +80,24 @@ class BrowserDriver final : public Driver {
   val driver_ = driver();
 };
 
+bool has_feature(const char* name) {
+  return driver()["device"]["features"].call<bool>("has", std::string(name));
+}
+
+Facts with_matrices(Facts facts) {
+  if (!facts.has_subgroups || !driver()["hasMatrices"].as<bool>()) return facts;
+  const val info = driver()["device"]["adapterInfo"];
+  for (const val& config : info["subgroupMatrixConfigs"]) {
+    if (config["resultComponentType"].as<std::string>() != "f32") continue;
+    const auto factors = config["componentType"].as<std::string>();
+    const MatrixShape shape{config["M"].as<int>(), config["N"].as<int>(), config["K"].as<int>()};
+    if (factors == "f16" && has_feature("shader-f16")) facts.f16_matrices.consider(shape);
+    if (factors == "f32") facts.f32_matrices.consider(shape);
+  }
+  facts.subgroup_size = info["subgroupMaxSize"].as<int>();
+  return facts;
+}
+
 Facts read_facts() {
   const val device = driver()["device"];
   const auto limit = [&](const char* name) {
@@ -93,7 +111,7 @@ Facts read_facts() {
   return {
       .name = driver()["name"].as<std::string>(),
       .power = power,
-      .has_subgroups = device["features"].call<bool>("has", std::string("subgroups")),
+      .has_subgroups = has_feature("subgroups"),
       // SwiftShader compiles some unrolled kernels for minutes, until the browser ends its process.
       .unrolls = power != Power::software,
       .workgroup_bytes = static_cast<int>(limit("maxComputeWorkgroupStorageSize")),
@@ -129,5 +147,7 @@ void throw_to_javascript(const Error& error) {
 }  // namespace foveal::web
 
 foveal::webgpu::Adapters foveal::webgpu::find_adapters() {
-  return {{{web::read_facts(), [] { return std::make_unique<web::BrowserDriver>(); }}}, {}};
+  return {{{web::with_matrices(web::read_facts()),
+            [] { return std::make_unique<web::BrowserDriver>(); }}},
+          {}};
 }
