@@ -30,10 +30,13 @@ webgpu_routes() {
 # A line has the tests, the library, the subgroup size, FOVEAL_WEBGPU's words and the share of the
 # cases. Nearly every case compiles a kernel of its own, so the time follows the number of cases.
 quick_lavapipe_runs() {
-  local route
+  local route tests
   echo "WebGpu* dawn 8 , 1"
   for route in $(webgpu_routes); do
-    echo "*RandomCalls/$route:*.Accept*/$route:*.Fault*/$route:*ByMask/$route dawn 8 default-limits 0.02"
+    tests="*RandomCalls/$route:*.Accept*/$route:*.Fault*/$route:*ByMask/$route"
+    # Its two passes compile slowly, and the tests of the device run them too.
+    [[ $route != webgpu_materialized_matrix ]] || tests="*.Accept*/$route:*ByMask/$route"
+    echo "$tests dawn 8 default-limits 0.02"
   done
   cat <<END
 *TypicalCalls/webgpu_*:*Backends.*/webgpu:*Caches.*/webgpu wgpu 8 default-limits,no-subgroups 0.05

@@ -52,8 +52,10 @@ Kernel with_scores(Kernel kernel, const Problem& p, bool is_windowed) {
 Kernel with_formats(Kernel kernel, const Problem& p, bool unrolls) {
   std::vector<Constant>& constants = kernel.constants;
   if (!has_fast_formats(p)) return kernel;
-  constants.insert(constants.end(), {{"UNROLLS", unrolls},
-                                     {"Q_VECTORS", 1},
+  if (std::ranges::count(constants, "UNROLLS", &Constant::name) == 0) {
+    constants.push_back({"UNROLLS", unrolls});
+  }
+  constants.insert(constants.end(), {{"Q_VECTORS", 1},
                                      {"OUT_VECTORS", 1},
                                      {is_blocked(p.k.dtype) ? "K_BLOCKS" : "K_VECTORS", 1},
                                      {is_blocked(p.v.dtype) ? "V_BLOCKS" : "V_VECTORS", 1}});
@@ -125,8 +127,7 @@ class Work {
     }
     const int partials = static_cast<int>(windows_.size()) * scheme.grid.splits;
     partials_ = partials > 1 || p.batch_invariant ? partials : 0;
-    kernel_ = with_formats(with_scores(scheme.kernel, p, windows_.size() > 1), p,
-                           facts_.unrolls && scheme.unrolls);
+    kernel_ = with_formats(with_scores(scheme.kernel, p, windows_.size() > 1), p, facts_.unrolls);
     const auto excess = [this](const Box& box) { return excess_of(box); };
     // A dense q has no axis of tokens beside its queries.
     std::vector<Axis> axes{&Box::sequences, &Box::kv_heads, &Box::queries, &Box::members};

@@ -21,7 +21,6 @@ struct Scheme {
   /// The share of the device's arithmetic that the kernel turns into attention. Matrices exceed 1.
   double efficiency = 1;
   Scores scores = Scores::fused;
-  bool unrolls = true;
 };
 
 /// What is assumed of a kind of device, since WebGPU tells none of it. The numbers are round

@@ -60,14 +60,14 @@ Tiling tiling_of(const Problem& p, const Facts& facts, int number) {
                        {"COLUMNS", tile.columns},
                        {"ROW_SHARES", row_shares},
                        {"COLUMN_SHARES", column_shares},
-                       {"WIDE", p.d > tile.channels}},
+                       {"WIDE", p.d > tile.channels},
+                       // A GPU keeps unrolled matrices in registers. A CPU makes long code of each.
+                       {"UNROLLS", facts.power != Power::software}},
                       true};
   const int slices = ceil_div(p.dv, tile.channels);
   const Scheme scheme{.kernel = kernel,
                       .grid = {tile.rows, tile.keys, slices},
-                      .efficiency = efficiency_of(factors, tile, facts),
-                      // Each product of a CPU's matrices is a long piece of code.
-                      .unrolls = facts.power != Power::software};
+                      .efficiency = efficiency_of(factors, tile, facts)};
   // So few of these workgroups run at once that a half-empty last round is worth another split.
   constexpr double kSpareSplits = 0.75;
   return {number, tile.threads, 1, slices * tile.channels, scheme, kSpareSplits};

@@ -1,5 +1,6 @@
 """Exit, fork and signals, each in an interpreter of its own."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -26,7 +27,11 @@ def endless(queries, keys=1 << 29, dtype="float32"):
 
 def run(program, before=""):
     command = [sys.executable, "-c", before + PRELUDE + textwrap.dedent(program)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    # Dawn would print warnings of its own when the devices are listed.
+    settings = os.environ | {"FOVEAL_WEBGPU_LIBRARY": "absent"}
+    done = subprocess.run(
+        command, env=settings, capture_output=True, text=True, timeout=120, check=False
+    )
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout.split()
 

@@ -15,7 +15,14 @@ class WebGpuLimits : public WebGpu {
     WGPULimits limits = WGPU_LIMITS_INIT;
     limits.maxStorageBufferBindingSize = 96 << 10;
     limits.maxComputeWorkgroupsPerDimension = 70;
-    static const Device device = open(for_matrices(), limits);
+    static const Device device = [&] {
+      open(for_matrices(), limits);
+      // Dawn raises a limit below WebGPU's default to that.
+      return adopt_as([&](webgpu::Facts& facts) {
+        facts.binding_bytes = limits.maxStorageBufferBindingSize;
+        facts.workgroups_per_dimension = limits.maxComputeWorkgroupsPerDimension;
+      });
+    }();
     return device;
   }
 };

@@ -1,6 +1,5 @@
 // What the routes on subgroup matrices have to get right beyond the conformance suite.
 #include "core/support.hpp"
-#include "webgpu/gpu.hpp"
 #include "webgpu/support.hpp"
 
 namespace foveal::verify {
@@ -80,11 +79,10 @@ TEST_F(WebGpuEdited, MatricesOfF32OnAModel) {
     webgpu::wgpu().ShaderModuleRelease(original(handle_.get(), &real));
     return source.replace(first, source.find("const PARTS") - first, kModel);
   };
-  webgpu::Adapter adapter = webgpu::adapter_of(handle_.get());
-  adapter.facts.f16_matrices = {};
-  adapter.facts.f32_matrices = {8, 8, 8};
-  static const char identity = 0;
-  const Device device = webgpu::add_gpu(&identity, [&] { return adapter; });
+  const Device device = adopt_as([](webgpu::Facts& facts) {
+    facts.f16_matrices = {};
+    facts.f32_matrices = {8, 8, 8};
+  });
   const Case prompt{.queries = 40, .keys = 70, .causal = true};
   EXPECT_EQ(fault_on(device, prompt, kMatrix), "");
   const Case wide{.queries = 20, .keys = 50, .d = 136, .dtype = f32};

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <deque>
+
 #include "conformance/suite.hpp"
 #include "foveal/webgpu.hpp"
+#include "webgpu/gpu.hpp"
 #include "webgpu/native/adapters.hpp"
 
 namespace foveal::verify {
@@ -39,6 +42,14 @@ class WebGpu : public testing::Test {
               const WGPULimits& limits = WGPU_LIMITS_INIT) {
     handle_ = webgpu::request_device(webgpu::usable_adapters().at(0).get(), features, limits);
     return webgpu::adopt(handle_.get());
+  }
+
+  /// The newest device once more, with other facts.
+  Device adopt_as(const std::function<void(webgpu::Facts&)>& change) {
+    static std::deque<webgpu::Adapter> adapters;
+    webgpu::Adapter& adapter = adapters.emplace_back(webgpu::adapter_of(handle_.get()));
+    change(adapter.facts);
+    return webgpu::add_gpu(&adapter, [&] { return adapter; });
   }
 
   [[nodiscard]] std::shared_ptr<WGPUBufferImpl> create_buffer(uint64_t bytes,
