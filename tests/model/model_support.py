@@ -10,6 +10,7 @@ from transformers.masking_utils import create_causal_mask
 
 import foveal
 import foveal.transformers
+from foveal._eager import EAGER
 
 # The keyword was renamed.
 CACHE = (
@@ -23,12 +24,25 @@ def recorded_calls():
     the compiler's CUDA graphs let nobody hold on to their memory."""
     calls, attention = [], foveal.attention
 
-    def record(*operands, **options):
+    def note(options):
         given = {name: value for name, value in options.items() if value is not None}
         calls.append(tree_map_only(torch.Tensor, lambda x: x.to("meta"), given))
+
+    def record(*operands, **options):
+        note(options)
         return attention(*operands, **options)
 
-    with mock.patch.object(foveal, "attention", record):
+    class ShortCut:
+        @staticmethod
+        def attention(q, k, v, options, heads_first):
+            if (result := EAGER.attention(q, k, v, options, heads_first)) is not None:
+                note(options)
+            return result
+
+    with (
+        mock.patch.object(foveal, "attention", record),
+        mock.patch("foveal._operators.EAGER", ShortCut),
+    ):
         yield calls
     foveal.check()  # A device reports bad lengths and offsets only later.
 

@@ -4,7 +4,6 @@ import runpy
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 from support import run_examples
@@ -40,11 +39,11 @@ def test_greedy_tokens_equal_eager_attention(example, model_and_tokenizer, promp
 
     def generate_with(implementation):
         model.set_attn_implementation(implementation)
-        with mock.patch.object(foveal, "attention", wraps=foveal.attention) as attention:
+        with foveal.trace() as calls:
             tokens = example.generate(
                 model, tokenizer, prompts, TOKENS, min_new_tokens=TOKENS, **options
             )
-        return tokens.tolist(), attention.call_count
+        return tokens.tolist(), len(calls)
 
     eager_tokens, eager_calls = generate_with("eager")
     tokens, calls = generate_with("foveal")
@@ -54,9 +53,9 @@ def test_greedy_tokens_equal_eager_attention(example, model_and_tokenizer, promp
 
 def test_command_answers(example, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(EXAMPLE), SHORT, "--max-tokens", "12"])
-    with mock.patch.object(foveal, "attention", wraps=foveal.attention) as attention:
+    with foveal.trace() as calls:
         example.main()
-    assert attention.called
+    assert calls
     assert "Paris" in capsys.readouterr().out
 
 
