@@ -30,6 +30,7 @@ class Recomputation {
   FOVEAL_DEVICE Recomputation(const Problem& p, const Schedule& schedule, const Tile& tile,
                               const Row (&rows)[2], int first_channel, int channels, float* output)
       : p_(p),
+        schedule_(schedule),
         tile_(tile),
         rows_{rows[0], rows[1]},
         queries_{query_slot(p, schedule, tile, rows[0].query),
@@ -49,6 +50,7 @@ class Recomputation {
 #pragma unroll 1
     for (int first_key = uniform(tile_.keys.lo); first_key < uniform(tile_.keys.hi);
          first_key += kKeys) {
+      if (is_unlisted(first_key)) continue;
       Fragment<kKeys> scores = scores_of(first_key);
       Probs probs;
       softmax.update(scores, probs, *this);
@@ -107,6 +109,20 @@ class Recomputation {
         if (is_spoiled_[i / 2]) visit(i / 2, outputs_at(channel)[i]);
       }
     }
+  }
+
+  /// Whether the tile's list of blocks leaves out all of these keys. The lanes share the search.
+  FOVEAL_DEVICE bool is_unlisted(int first_key) const {
+    if (uniform(schedule_.block_lists ? tile_.first_entry : -1) < 0) return false;
+    bool is_listed = false;
+#pragma unroll 1
+    for (int first = 0; first < uniform(tile_.blocks); first += kWarpSize) {
+      const int n = min(first + lane_index(), tile_.blocks - 1);
+      const int start = key_of(schedule_.block_lists.entries[tile_.first_entry + n]);
+      is_listed |=
+          (start < first_key + kKeys) & (first_key < start + schedule_.tiling.block_keys.value());
+    }
+    return !__any_sync(kWholeWarp, is_listed);
   }
 
   FOVEAL_DEVICE Slot slot_of(int key) const {
@@ -209,6 +225,7 @@ class Recomputation {
   }
 
   const Problem& p_;
+  const Schedule& schedule_;
   const Tile& tile_;
   const Row rows_[2];
   const Slot queries_[2];

@@ -146,6 +146,7 @@ class Consumer {
       rows_[row] = row_of(schedule_.tiling, *tile_, first_row_ + row_in_warp(row));
       visible_[row] = visible_keys(p_, *tile_, rows_[row]);
     }
+    seen_by_all_ = seen_by_all(visible_);
     if constexpr (kIsListed)
       mask_ = MaskBits<C::kKeys>(schedule_.block_lists, tile_->sequence, rows_);
     fetch_mask();
@@ -223,7 +224,9 @@ class Consumer {
     if constexpr (kIsListed) {
       if (reads_mask_bits()) mask_.hide(scores_, block_.first_key());
     }
-    hide_outside(scores_, visible_, block_.first_key());
+    const int first_key = block_.first_key();
+    if (first_key < seen_by_all_.lo || first_key + C::kKeys > seen_by_all_.hi) [[unlikely]]
+      cut_to_ranges(scores_, visible_, first_key);
   }
 
   FOVEAL_DEVICE void add_staged_bias() {
@@ -286,6 +289,7 @@ class Consumer {
   MaskBits<C::kKeys> mask_;
   Row rows_[2];
   KeyRange visible_[2];
+  KeyRange seen_by_all_;
   DotScales dot_scales_;
   RowDropout dropout_;
 

@@ -20,10 +20,16 @@ FOVEAL_DEVICE float reduce_row(const Fragment<Keys>& x, int row, Combine combine
   return combine(chains[0], chains[1]);
 }
 
+/// Over this lane's columns.
+template <int Keys>
+FOVEAL_DEVICE float lane_max(const Fragment<Keys>& x, int row) {
+  return reduce_row(x, row, [](float a, float b) { return fmaxf(a, b); });
+}
+
 /// Over the whole row.
 template <int Keys>
 FOVEAL_DEVICE float row_max(const Fragment<Keys>& x, int row) {
-  return quad_max(reduce_row(x, row, [](float a, float b) { return fmaxf(a, b); }));
+  return quad_max(lane_max(x, row));
 }
 
 /// Over this lane's columns.
@@ -48,160 +54,153 @@ inline constexpr ProbRange kProbRange =
     std::is_same_v<T, Half> ? ProbRange::f16 : ProbRange::moderate;
 
 /// P = exp(S - m), where any m gives the same result as long as P fits its type. So m starts at the
-/// maximum of a row's first block, and later blocks take no maximum: the row sums, which are needed
-/// anyway, show whether P came out too large. Only then does m move, and the block is redone.
+/// maximum of a row's first block, and moves only when a later block's maximum is too far above it.
+/// In f16 it also moves down where P would underflow, as behind an attention sink, which scales up
+/// the f32 output so far.
 ///
-/// In f16, P can also come out too small, as behind an attention sink. There m moves down as well,
-/// which scales up the f32 output so far.
-///
-/// Each row decides for itself, so its bits do not depend on its neighbours.
+/// As a rule a block takes no maximum: the row sums, which are needed anyway, show whether m may
+/// have to move. Only then is the block redone with its maximum, and the next few take theirs at
+/// once. A row's own maxima alone decide its m, so its bits do not depend on its neighbours.
 class OnlineSoftmax {
  public:
   /// A score is `unit` times the numbers that `update` gets. `unit` is positive.
   FOVEAL_DEVICE OnlineSoftmax(float unit, ProbRange range) : OnlineSoftmax({unit, unit}, range) {}
   FOVEAL_DEVICE OnlineSoftmax(const float (&units)[2], ProbRange range)
-      : units_{units[0], units[1]},
-        is_f16_(range == ProbRange::f16),
-        largest_sum_(range == ProbRange::wide ? kWideHeadroom
-                                              : kHeadroom * (is_f16_ ? 1 << kLift : 1)) {}
+      : units_{units[0], units[1]}, range_(range) {}
 
   /// Turns a block's S into P, and rescales the earlier blocks' output if m moves.
   template <int Keys, class Probs, class Output>
   FOVEAL_DEVICE void update(Fragment<Keys>& scores, Probs& probs, Output& output) {
-    uint32_t rows_to_move = unsettled_rows_ & kBothRows;
-    bool any_moves = __any_sync(kWholeWarp, rows_to_move != 0);
     float sums[2];
-    do {
-      if (any_moves) move_max(scores, output, rows_to_move);
-      Fragment<Keys> powers;
-      powers.for_each([&](int row, int n, float& x) {
-        x = fast_exp2(fmaf(scores(row, n), to_log2(row), -offset_[row]));
-      });
-      probs.assign(powers);
-      sums[0] = lane_sum(powers, 0);
-      sums[1] = lane_sum(powers, 1);
-      rows_to_move = rows_where([&](int row) { return is_too_large(sums[row]); });
-      any_moves = __any_sync(kWholeWarp, is_too_large(sums[0]) || is_too_large(sums[1]) ||
-                                             is_too_small(sums[0]) || is_too_small(sums[1]));
-      if (is_f16_ && any_moves) {
-        // Hidden keys give small sums too, and ask for nothing.
-        const uint32_t faint = rows_where([&](int row) {
-          return is_faint(is_too_small(sums[row])) && is_too_small(sums[row]) && sums[row] > 0;
-        });
-        rows_to_move = ((rows_to_move | faint) & ~(unsettled_rows_ >> kPinned)) | faint << kFaint;
-        any_moves = __any_sync(kWholeWarp, (rows_to_move & kBothRows) != 0);
-      }
-    } while (any_moves);
+    if (wary_blocks_ > 0 || !exponentiate(scores, probs, sums)) [[unlikely]] {
+      follow_max(scores, output);
+      exponentiate(scores, probs, sums);
+    }
     sum_[0] += sums[0];
     sum_[1] += sums[1];
   }
 
   FOVEAL_DEVICE RowStats stats(int row) const {
-    return {__fmul_rn(max_[row], units_[row]), quad_sum(sum_[row])};
+    return {__fmul_rn(of_row(max_, row), units_[row]), quad_sum(sum_[row])};
   }
 
  private:
-  /// How far above a block's maximum P may grow before m moves. A lane's sum counts.
-  static constexpr float kHeadroom = 0x1.ffp10F;
-  static constexpr float kWideHeadroom = 0x1p56F;
-  /// A row whose m rose by more octaves than this is expected to rise again.
-  static constexpr float kLeap = 5;
-  /// In f16 a block's maximum becomes 2^5, so that the headroom ends at f16's largest number. If P
-  /// is too small even so, it becomes 2^14.
-  static constexpr int kLift = 5;
-  static constexpr int kFullLift = 14;
-  /// Below this a lane's sum is made of f16's subnormals.
-  static constexpr float kSmallestF16Sum = 0x1p-11F;
-  /// m moves down only until the row sum is 2^36. Smaller P no longer count.
-  static constexpr float kLargestSumOctaves = 36;
+  static constexpr int kWaryBlocks = 4;
 
-  /// Bits 0 and 1 stand for the lane's two rows. Shifted by `kFaint`, they say that a move is
-  /// wanted for a P that is too small. Shifted by `kPinned`, that a row must not move again in this
-  /// block.
-  static constexpr uint32_t kBothRows = 3;
-  static constexpr int kFaint = 2;
-  static constexpr int kPinned = 2;
+  // In f16 a block's maximum becomes at most 2^14, and its runner-up 2^3 if that leaves room. The
+  // runner-up is the maximum of the half of the row that lacks the other, which may be a sink.
+  static constexpr int kTopLift = 14;
+  static constexpr int kLift = 3;
+  /// A block whose runner-up is below 2^-13 is faint: most of its P are f16's subnormals.
+  static constexpr float kFaintOctaves = -13;
+  static constexpr float kFaintProb = 0x1.1p-13F;
+  /// m stays within this many octaves of its highest value, and keys far below that do not count.
+  static constexpr int kDeepestFall = 28;
+  static constexpr float kLostOctaves = -64;
 
-  template <class Test>
-  FOVEAL_DEVICE static uint32_t rows_where(Test test) {
-    return (test(0) ? 1 : 0) | (test(1) ? 2 : 0);
+  FOVEAL_DEVICE bool is_f16() const { return range_ == ProbRange::f16; }
+  /// m moves when a P would be more than this many octaves above 1.
+  FOVEAL_DEVICE float headroom() const {
+    return is_f16() ? 15.75F : range_ == ProbRange::wide ? 55.75F : 10.75F;
+  }
+  /// A little below such a P.
+  FOVEAL_DEVICE float large_sum() const {
+    return is_f16() ? 0x1.ap15F : range_ == ProbRange::wide ? 0x1.ap55F : 0x1.ap10F;
   }
 
-  FOVEAL_DEVICE float to_log2(int row) const { return units_[row] * kLog2E; }
-  FOVEAL_DEVICE float octave(int row) const { return fast_reciprocal(to_log2(row)); }
-  FOVEAL_DEVICE bool is_too_large(float sum) const { return sum > largest_sum_; }
-  FOVEAL_DEVICE bool is_too_small(float sum) const { return is_f16_ && sum < kSmallestF16Sum; }
-
-  /// A row is faint if P is too small in three of its four lanes, since one may hold a sink.
-  FOVEAL_DEVICE static bool is_faint(bool is_lane_small) {
-    return __popc(__ballot_sync(kWholeWarp, is_lane_small) >> (lane_index() & ~3) & 0xF) >= 3;
-  }
-
-  /// Where a row's m goes, for a block whose maximum is `top`. It is rounded up, so that P cannot
-  /// overflow beside a huge m.
-  FOVEAL_DEVICE float raised_max(int row, float top) const {
-    return fmaxf(max_[row], is_f16_ ? __fmaf_ru(-kLift, octave(row), top) : top);
-  }
-  FOVEAL_DEVICE float lowered_max(int row, float top) const {
-    const float room = fmaxf(kLargestSumOctaves - fast_log2(quad_sum(sum_[row])), 0);
-    return fmaxf(__fmaf_ru(-kFullLift, octave(row), top), __fmaf_ru(-room, octave(row), max_[row]));
-  }
-
-  /// Moves m in the rows that any lane wants it for: O and the row sum *= exp(m_before - m).
-  template <int Keys, class Output>
-  FOVEAL_DEVICE void move_max(Fragment<Keys>& scores, Output& output, uint32_t rows) {
-    rows = quad_or(rows);
-    const float tops[2] = {row_max(scores, 0), row_max(scores, 1)};
-    float next[2] = {raised_max(0, tops[0]), raised_max(1, tops[1])};
-    if (is_f16_ && __any_sync(kWholeWarp, rows > kBothRows)) [[unlikely]] {
-      FOVEAL_UNROLL
-      for (int row = 0; row < 2; ++row) {
-        const float lowered = lowered_max(row, tops[row]);
-        if ((rows >> kFaint & 1U << row) != 0) next[row] = lowered;
-      }
-    }
-    float correction[2];
-    float excess[2];
+  /// Computes P and the lane's sums. Returns false at least in every block in which `follow_max`
+  /// would move the m of one of the warp's rows.
+  template <int Keys, class Probs>
+  FOVEAL_DEVICE bool exponentiate(const Fragment<Keys>& scores, Probs& probs, float (&sums)[2]) {
+    constexpr float kSmallSum = kFaintProb * Fragment<Keys>::kPerRow;
+    Fragment<Keys> powers;
+    powers.for_each([&](int row, int n, float& x) {
+      x = fast_exp2(fmaf(scores(row, n), units_[row] * kLog2E, -offset_[row]));
+    });
+    probs.assign(powers);
+    bool strays = false;
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
-      const uint32_t bit = 1U << row;
-      const bool moves_row = (rows & bit) != 0;
-      const float before = max_[row];
-      max_[row] = moves_row ? next[row] : before;
-      const bool had_keys = before != -kInfinity && max_[row] != before;
-      const float rise = had_keys ? (max_[row] - before) * to_log2(row) : 0;
-      correction[row] = had_keys ? fast_exp2(-rise) : 1;
-      sum_[row] = __fmul_rn(sum_[row], correction[row]);
+      sums[row] = lane_sum(powers, row);
+      // Hidden keys give a sum of 0, and ask for nothing.
+      strays |= (sums[row] > large_sum()) | (is_f16() & (sums[row] < kSmallSum) & (sums[row] > 0));
+    }
+    if (!__any_sync(kWholeWarp, strays)) [[likely]]
+      return true;
+    wary_blocks_ = kWaryBlocks;
+    return false;
+  }
 
-      // A large m is subtracted from S exactly, here, so its row comes back for every block.
-      const float offset = max_[row] * to_log2(row);
-      const bool is_moderate = fabsf(offset) <= kLargeOffset;
-      offset_[row] = is_moderate ? offset : 0;
-      excess[row] = moves_row && !is_moderate && max_[row] != -kInfinity ? max_[row] : 0;
-      const bool is_pinned = is_f16_ && (!is_moderate || (rows >> kFaint & bit) != 0);
-      const bool is_unsettled = is_pinned || !is_moderate || rise > kLeap;
-      // A hidden block changes nothing, so that skipping it gives the same bits.
-      if (moves_row && tops[row] != -kInfinity) {
-        unsettled_rows_ = (unsettled_rows_ & ~(is_f16_ ? bit | bit << kPinned : bit)) |
-                          (is_unsettled ? bit : 0) | (is_pinned ? bit << kPinned : 0);
-      }
+  /// A lane keeps the m of one of its two rows, which halves the work on it: the odd ones of row 1.
+  FOVEAL_DEVICE static bool keeps_row_1() { return lane_register() % 2 != 0; }
+  FOVEAL_DEVICE static float of_row(float kept, int row) {
+    return __shfl_sync(kWholeWarp, kept, row, 2);
+  }
+
+  /// Moves m where the block asks for it: O and the row sum *= exp(m_before - m).
+  template <int Keys, class Output>
+  FOVEAL_DEVICE void follow_max(Fragment<Keys>& scores, Output& output) {
+    const float own[2] = {lane_max(scores, 0), lane_max(scores, 1)};
+    const float half = fmaxf(keeps_row_1() ? own[1] : own[0],
+                             __shfl_xor_sync(kWholeWarp, keeps_row_1() ? own[0] : own[1], 1));
+    const float other_half = __shfl_xor_sync(kWholeWarp, half, 2);
+    const float to_log2 = (keeps_row_1() ? units_[1] : units_[0]) * kLog2E;
+    const float before = max_;
+    max_ = next_max(fmaxf(half, other_half), fminf(half, other_half), to_log2);
+    const float offset = max_ * to_log2;
+    const bool is_moderate = fabsf(offset) <= kLargeOffset;
+    --wary_blocks_;
+    if (!__any_sync(kWholeWarp, max_ != before || !is_moderate)) return;
+
+    if (is_f16()) least_max_ = fmaxf(least_max_, below(max_, kDeepestFall, to_log2));
+    offset_[0] = of_row(is_moderate ? offset : 0, 0);
+    offset_[1] = of_row(is_moderate ? offset : 0, 1);
+    const bool rescales = before != -kInfinity && max_ != before;
+    if (__any_sync(kWholeWarp, rescales)) {
+      const float factor = rescales ? fast_exp2((before - max_) * to_log2) : 1;
+      const float factors[2] = {of_row(factor, 0), of_row(factor, 1)};
+      sum_[0] = __fmul_rn(sum_[0], factors[0]);
+      sum_[1] = __fmul_rn(sum_[1], factors[1]);
+      output.scale_rows(factors);
+      wary_blocks_ = kWaryBlocks;
     }
-    if (__any_sync(kWholeWarp, correction[0] != 1 || correction[1] != 1)) {
-      output.scale_rows(correction);
-    }
-    if (__any_sync(kWholeWarp, excess[0] != 0 || excess[1] != 0)) {
-      scores.for_each([&](int row, int, float& x) { x -= excess[row]; });
-    }
+    if (__all_sync(kWholeWarp, is_moderate)) [[likely]]
+      return;
+    // A large m is subtracted from S exactly, in every block. A row with no key yet comes back too.
+    wary_blocks_ = max(wary_blocks_, 1);
+    const float excess = is_moderate || max_ == -kInfinity ? 0 : max_;
+    if (!__any_sync(kWholeWarp, excess != 0)) return;
+    const float excesses[2] = {of_row(excess, 0), of_row(excess, 1)};
+    scores.for_each([&](int row, int, float& x) { x -= excesses[row]; });
+  }
+
+  /// A hidden block leaves m as it is, so that skipping it gives the same bits.
+  FOVEAL_DEVICE float next_max(float top, float runner_up, float to_log2) const {
+    const auto octaves = [&](float score) { return (score - max_) * to_log2; };
+    if (!is_f16()) return octaves(top) > headroom() ? top : max_;
+    const auto is_faint = [&](float score) {
+      return octaves(score) < kFaintOctaves && octaves(score) > kLostOctaves;
+    };
+    const float placed = fmaxf(below(top, kTopLift, to_log2),
+                               below(runner_up == -kInfinity ? top : runner_up, kLift, to_log2));
+    const bool moves = (octaves(top) > headroom()) | is_faint(top) | is_faint(runner_up);
+    return moves ? fmaxf(placed, least_max_) : max_;
+  }
+
+  /// Rounded up, so that P cannot overflow beside a huge m.
+  FOVEAL_DEVICE static float below(float score, float octaves, float to_log2) {
+    return __fmaf_ru(-octaves, fast_reciprocal(to_log2), score);
   }
 
   float units_[2];
-  bool is_f16_;
-  float largest_sum_;
-  float max_[2] = {-kInfinity, -kInfinity};  ///< m, in the units of S.
+  ProbRange range_;
+  /// m of the row that the lane keeps, in the units of S, and how far it may fall.
+  float max_ = -kInfinity;
+  float least_max_ = -kInfinity;
   float offset_[2] = {};
   float sum_[2] = {};  ///< Of this lane's columns.
-  /// A bit for each row that takes the next block's maximum before it computes P.
-  uint32_t unsettled_rows_ = kBothRows;
+  /// The coming blocks that take their maximum before they compute P. The same in all lanes.
+  int wary_blocks_ = 1;
 };
 
 /// Stands in for an output that is not in the warp's registers.

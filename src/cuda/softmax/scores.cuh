@@ -8,14 +8,16 @@
 
 namespace foveal::cuda {
 
-/// Sets the scores outside each row's range to `hidden`. Blocks inside all ranges cost one vote.
-template <int Keys>
-FOVEAL_DEVICE void hide_outside(Fragment<Keys>& scores, const KeyRange (&visible)[2], int first_key,
-                                float hidden = -kInfinity) {
-  const bool inside = first_key >= max(visible[0].lo, visible[1].lo) &&
-                      first_key + Keys <= min(visible[0].hi, visible[1].hi);
-  if (__all_sync(kWholeWarp, inside)) return;
+/// The keys in the ranges of all of a warp's rows.
+FOVEAL_DEVICE KeyRange seen_by_all(const KeyRange (&visible)[2]) {
+  return {__reduce_max_sync(kWholeWarp, max(visible[0].lo, visible[1].lo)),
+          __reduce_min_sync(kWholeWarp, min(visible[0].hi, visible[1].hi))};
+}
 
+/// Sets the scores outside each row's range to `hidden`.
+template <int Keys>
+FOVEAL_DEVICE void cut_to_ranges(Fragment<Keys>& scores, const KeyRange (&visible)[2],
+                                 int first_key, float hidden = -kInfinity) {
   // One bit per element: the compiler turns the tests into a single move to predicates.
   constexpr int kWords = ceil_div(Fragment<Keys>::kPerRow, 32);
   const auto elements_before = [&](int key, int word) {
@@ -35,6 +37,15 @@ FOVEAL_DEVICE void hide_outside(Fragment<Keys>& scores, const KeyRange (&visible
       }
     }
   }
+}
+
+/// The same, where blocks inside all ranges cost one vote.
+template <int Keys>
+FOVEAL_DEVICE void hide_outside(Fragment<Keys>& scores, const KeyRange (&visible)[2], int first_key,
+                                float hidden = -kInfinity) {
+  const bool inside = first_key >= max(visible[0].lo, visible[1].lo) &&
+                      first_key + Keys <= min(visible[0].hi, visible[1].hi);
+  if (!__all_sync(kWholeWarp, inside)) cut_to_ranges(scores, visible, first_key, hidden);
 }
 
 /// The words of a mask that cover a block of keys. Lane `n` of a quad loads the `n`th.
