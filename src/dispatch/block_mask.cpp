@@ -56,7 +56,8 @@ bool is_row_major(const Tensor& t) {
 
 void Backend::make_block_mask(const BlockMaskProblem& /*problem*/,
                               const Context& /*context*/) const {
-  fail(ErrorKind::unsupported, "the {} back end takes no block_mask: pass a dense mask",
+  fail(ErrorKind::unsupported,
+       "the {} back end makes no block mask: make it on the host, and copy its arrays over",
        name(kind()));
 }
 

@@ -29,6 +29,7 @@ kernels::Features features_of(const Problem& p) {
   set(extra, p.extra);
   set(pooled_extra, p.extra.is_pooled);
   set(mask, p.mask);
+  set(block_mask, p.block_mask);
   set(bias, p.bias);
   set(alibi, p.alibi);
   set(softcap, p.softcap != 0);
@@ -102,6 +103,10 @@ kernels::Attention arguments_of(const Problem& p, Launcher& launcher) {
           .q_starts = launcher.array(p.q_starts),
           .key_ranges = launcher.array(p.key_ranges),
           .mask = launcher.array(p.mask),
+          .block_mask = {launcher.array(p.block_mask.blocks), launcher.array(p.block_mask.bits),
+                         p.block_mask.blocks.dtype == boolean, p.block_mask.block_heads.value(),
+                         p.block_mask.block_queries.value(), p.block_mask.block_keys.value(),
+                         p.block_mask.partial_blocks},
           .bias = launcher.array(p.bias),
           .alibi = launcher.array(p.alibi),
           .sinks = launcher.array(p.sinks),

@@ -91,7 +91,7 @@ Bid bid(const Problem& p, const Context& /*context*/) {
 template <Kind K>
 Route route(std::string_view name, std::string_view summary) {
   constexpr Features kServes =
-      kMasksAndScores | kRaggedBatches | kEveryFormat | kQkvBias | kBatchInvariance;
+      kMasksAndScores | kBlockMask | kRaggedBatches | kEveryFormat | kQkvBias | kBatchInvariance;
   return {.name = name,
           .summary = summary,
           .evidence = Evidence::emulated,

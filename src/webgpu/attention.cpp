@@ -37,8 +37,9 @@ Kernel with_scores(Kernel kernel, const Problem& p, bool is_windowed) {
   const bool is_plain = has_fast_formats(p) && !(p.page_table && is_windowed) &&
                         !rest.has_general_scores() && (is_tiled || !p.qkv_bias.q) &&
                         !p.feels_key_bias() && kernel.name != "scalar";
-  constants.insert(constants.end(),
-                   {{"GENERAL", !is_plain}, {"Q_BIAS", !is_plain || p.qkv_bias.q}});
+  constants.insert(constants.end(), {{"GENERAL", !is_plain},
+                                     {"Q_BIAS", !is_plain || p.qkv_bias.q},
+                                     {"BLOCK_MASK", bool{p.block_mask}}});
   if (is_plain && adds_bias) {
     constants.insert(constants.end(), {{"BIAS_VECTORS", 1},
                                        {"BIAS_FORMAT", static_cast<int>(p.bias.dtype)},
@@ -228,7 +229,8 @@ class Work {
     }
     pass.problem.q.data = pass.problem.k.data = nullptr;
     pass.problem.qkv_bias.q = pass.problem.qkv_bias.k = {};
-    Kernel value_pass = pass_of(kernel_, "value_pass", {"Q_", "K_", "GENERAL", "BIAS_", "WIDE"});
+    Kernel value_pass =
+        pass_of(kernel_, "value_pass", {"Q_", "K_", "GENERAL", "BIAS_", "BLOCK_MASK", "WIDE"});
     value_pass.constants.push_back({"Q_VECTORS", 1});
     all.push_back(stored.in(pass.launch(value_pass), kQ, kK));
     return all;

@@ -31,7 +31,8 @@ Refusal lacks_nothing(const Facts& /*facts*/) { return {}; }
 
 /// The rows of a tile share their keys, so only the scalar route takes lists of them. Only it and
 /// the decode route sum a row in the order that batch invariance needs.
-constexpr Features kServes = kMasksAndScores | kRaggedBatches | kEveryFormat | kQkvBias;
+constexpr Features kServes =
+    kMasksAndScores | kBlockMask | kRaggedBatches | kEveryFormat | kQkvBias;
 
 Refusal declines_nothing(const Problem& /*p*/) { return {}; }
 

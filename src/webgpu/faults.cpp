@@ -46,6 +46,7 @@ Problem index_arrays_of(Problem p) {
   for (Rows* rows : {&p.q, &p.k, &p.v, &p.out, &p.extra.k, &p.extra.v}) *rows = extents_of(*rows);
   p.lse = p.key_ranges = {};
   p.mask = p.bias = {};
+  p.block_mask = {};
   p.alibi = p.sinks = {};
   p.qkv_bias = {};
   return p;

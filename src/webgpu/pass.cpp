@@ -73,6 +73,25 @@ void set_visibility(Launch& launch, const Pass& pass) {
   launch.set("indices", {p.indices, {outer, tokens, Range{0, p.index_count}}});
 }
 
+void set_block_mask(Launch& launch, const MaskBlocks& mask, Range sequences, Range heads,
+                    Range queries, Range keys) {
+  const auto blocks = [](Range range, const Divisor& size) {
+    return range.size() <= 0 ? Range{}
+                             : Range{size.quotient(range.lo), size.quotient(range.hi - 1) + 1};
+  };
+  launch.set("mask_blocks", {mask.blocks,
+                             {sequences, blocks(heads, mask.block_heads),
+                              blocks(queries, mask.block_queries), blocks(keys, mask.block_keys)}});
+  launch.set("mask_bits", {mask.bits,
+                           {Range{0, mask.partial_blocks}, Range{0, mask.block_queries.value()},
+                            Range{0, ceil_div(mask.block_keys.value(), kWordKeys)}}});
+  launch.set("blocks_are_flags", mask.blocks.dtype == DType::boolean);
+  launch.set("block_heads", mask.block_heads.value());
+  launch.set("block_queries", mask.block_queries.value());
+  launch.set("block_keys", mask.block_keys.value());
+  launch.set("partial_blocks", static_cast<uint32_t>(mask.partial_blocks));
+}
+
 void set_scores(Launch& launch, const Pass& pass) {
   const Problem& p = pass.problem;
   const Box& box = pass.box;
@@ -85,6 +104,7 @@ void set_scores(Launch& launch, const Pass& pass) {
   bias.leads = true;
   launch.set("bias", bias);
   launch.set("mask", {p.mask, {box.sequences, heads, box.queries, keys}});
+  set_block_mask(launch, p.block_mask, box.sequences, heads, box.queries, keys);
   launch.set("q_bias", {p.qkv_bias.q, {heads, Range{0, p.d}}});
   launch.set("k_bias", {p.feels_key_bias() ? p.qkv_bias.k : View<2>{}, {box.kv_heads, {0, p.d}}});
 }

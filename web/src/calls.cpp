@@ -172,7 +172,7 @@ class Request {
     read_items(name, value, "[bq, bk, bv]", bias.q, bias.k, bias.v);
   }
   void read(Name /*name*/, const val& /*value*/, BlockMask& /*mask*/) {
-    fail(ErrorKind::unsupported, "the webgpu back end takes no block_mask: pass a dense mask");
+    fail(ErrorKind::unsupported, "the browser's module takes no block_mask: pass a dense mask");
   }
   void read(Name name, const val& value, OutRotary& rotary) {
     read_items(name, value, "[cos, sin]", rotary.cos, rotary.sin);

@@ -78,6 +78,7 @@ enum class Option : uint32_t {
   extra,
   pooled_extra,
   mask,
+  block_mask,
   bias,
   alibi,
   softcap,
@@ -115,6 +116,16 @@ struct Partials {
   Address outputs;
   int64_t rows;
   int32_t row_bytes;
+};
+
+struct MaskBlocks {
+  Array blocks;
+  Array bits;
+  int32_t has_flags;  ///< Whether `blocks` is boolean.
+  int32_t block_heads;
+  int32_t block_queries;
+  int32_t block_keys;
+  int32_t partial_blocks;
 };
 
 struct Attention {
@@ -158,6 +169,7 @@ struct Attention {
   Array q_starts;
   Array key_ranges;
   Array mask;
+  MaskBlocks block_mask;
   Array bias;
   Array alibi;
   Array sinks;

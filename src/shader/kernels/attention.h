@@ -60,7 +60,8 @@ FOVEAL_INLINE void attend(const constant Attention& a, Features f, Thread t) {
     FOVEAL_PIN_UNIFORM(f.d);
     FOVEAL_PIN_UNIFORM(f.dv);
     const Block block = blocks.block(f, t.memory, index);
-    const bool takes_part = has_rows && simd_any(scorer.sees_any_of(block, P::kKeys));
+    const uint shown = scorer.shown_by_blocks<P::kKeys>(a, f, block);
+    const bool takes_part = has_rows && simd_any(shown != 0 && scorer.sees_any_of(block, P::kKeys));
     typename P::Scores scores = {};
     for (int c = 0; P::kStreams && c < f.d; c += kQueryChannels) {
       stage_queries<typename P::Queries>(a, f, tile, rows, c, queries, t);
@@ -78,7 +79,7 @@ FOVEAL_INLINE void attend(const constant Attention& a, Features f, Thread t) {
     threadgroup_barrier(mem_flags::mem_threadgroup);  // The block is staged.
     if (takes_part) {
       if (!P::kStreams) products.add_dots(scores, f, t, f.d);  // Q K^T
-      scorer.score(a, f, block, scores);                       // S = scale * Q K^T + bias, or -inf
+      scorer.score(a, f, block, shown, scores);                // S = scale * Q K^T + bias, or -inf
     }
     if (is_careful) {
       if (takes_part) {

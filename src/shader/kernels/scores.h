@@ -47,8 +47,26 @@ struct Scorer {
            max(visible.lo, block.first_key) < min(visible.hi, block.first_key + keys);
   }
 
+  /// A bit for each of the lane's scores in a block: whether the block mask, if there is one, shows
+  /// it. The loop is rolled, since HIP's kernels have this code whether a call needs it or not.
+  template <int Keys>
+  FOVEAL_INLINE uint shown_by_blocks(const constant Attention& a, Features f, Block block) const {
+    static_assert(Keys / kSide * kPerLane <= 32, "the bits fit a word");
+    if (!has(f, Option::block_mask) || block.is_extra) return ~0U;
+    uint shown = 0;
+    FOVEAL_ROLLED
+    for (int n = 0; n < Keys / kSide * kPerLane; ++n) {
+      // This keeps the mask's description out of the registers of the loop over the blocks.
+      int first = 0;
+      FOVEAL_PIN(first);
+      const int key = load<int>(block.keys + (n / kPerLane * kSide + column + n % kPerLane) * 4);
+      if (contains(visible, key) && shows((&a.block_mask)[first], key)) shown |= 1U << n;
+    }
+    return shown;
+  }
+
   template <int Count>
-  FOVEAL_INLINE void score(const constant Attention& a, Features f, Block block,
+  FOVEAL_INLINE void score(const constant Attention& a, Features f, Block block, uint unmasked,
                            thread Fragment<Count>& scores) const {
     FOVEAL_UNROLL
     for (int n = 0; n < Count * kPerLane; ++n) scores[n] = fma(scores[n], a.scale, key_bias);
@@ -59,7 +77,8 @@ struct Scorer {
         scores[n] = capped(scores[n], a.softcap, inverse);
       }
     }
-    const bool has_tables = has(f, Option::alibi) || has(f, Option::bias) || has(f, Option::mask);
+    const bool has_tables = has(f, Option::alibi) || has(f, Option::bias) || has(f, Option::mask) ||
+                            has(f, Option::block_mask);
     const bool sees_all = !block.is_listed && visible.lo <= block.first_key &&
                           block.first_key + Count * kSide <= visible.hi;
     if (!has_tables && !simd_any(!sees_all)) return;
@@ -73,7 +92,9 @@ struct Scorer {
       if (!block.is_extra) apply_tables(a, f, keys, scores.x[m]);
       FOVEAL_UNROLL
       for (int i = 0; i < kPerLane; ++i) {
-        scores.x[m][i] = contains(shown, int(keys.bits(i))) ? scores.x[m][i] : -INFINITY;
+        const bool is_seen =
+            contains(shown, int(keys.bits(i))) && (unmasked >> (m * kPerLane + i) & 1) != 0;
+        scores.x[m][i] = is_seen ? scores.x[m][i] : -INFINITY;
       }
     }
   }
@@ -81,6 +102,18 @@ struct Scorer {
  private:
   /// The numbers of the keys in the lane's columns of one matrix. They are ints, read by `bits`.
   using Keys = Packed<float, kPerLane>;
+
+  /// An entry of 1 is a full block, and those from 2 on name the bits of a partial one.
+  FOVEAL_INLINE bool shows(const constant MaskBlocks& mask, int key) const {
+    Address place = at(mask.blocks, s.index, uint(row.head) / mask.block_heads,
+                       uint(row.query) / mask.block_queries, uint(key) / mask.block_keys);
+    if (mask.has_flags != 0) return load<uchar>(place) != 0;
+    const uint found = load<uint>(place);
+    if (found - 2 >= uint(mask.partial_blocks)) return found == 1;
+    const uint bit = uint(key) % mask.block_keys;
+    const uint word = integer(mask.bits, found - 2, uint(row.query) % mask.block_queries, bit / 32);
+    return (word >> bit % 32 & 1) != 0;
+  }
 
   /// A column without a key reads some entry too, so that the loads need no branches.
   FOVEAL_INLINE Address entry(const constant Array& table, Keys keys, int i) const {

@@ -77,6 +77,25 @@ fn are_in_range(t: Tile, rows: Rows, keys: vec4i) -> vec4<bool> {
   return (keys >= max(rows.low, vec4(t.keys.x))) & (keys < min(rows.high, vec4(t.keys.y)));
 }
 
+#if BLOCK_MASK
+// Which of the visible scores the block mask shows. An entry of 1 is a full block, and those from 2
+// on name the bits of a partial one.
+fn shown_by_blocks(t: Tile, rows: Rows, keys: vec4i, visible: vec4<bool>) -> vec4<bool> {
+  var of_blocks = rows;
+  of_blocks.head /= p.block_heads;
+  of_blocks.query /= p.block_queries;
+  var entries = score_bits(p.mask_blocks, t, of_blocks, keys / p.block_keys, visible);
+  if (p.blocks_are_flags != 0u) { entries = min(entries & vec4(0xFFu), vec4(1u)); }
+  let is_partial = visible & (entries - 2u < vec4(p.partial_blocks));
+  let places = vec4u(keys % p.block_keys);
+  let strides = p.mask_bits.strides;
+  let at = p.mask_bits.offset + (entries - 2u) * strides.x +
+           vec4u(rows.query % p.block_queries) * strides.y + places / 32u * strides.z;
+  let words = side_bits4(p.mask_bits.bank, select(vec4u(), at, is_partial));
+  return select(entries, (words >> (places % 32u)) & vec4(1u), is_partial) == vec4(1u);
+}
+#end
+
 // `placed` says which of the keys have a slot.
 fn scores_of(t: Tile, rows: Rows, keys: vec4i, placed: vec4<bool>, dots: vec4f) -> vec4f {
   var visible = are_in_range(t, rows, keys);
@@ -98,6 +117,9 @@ fn scores_of(t: Tile, rows: Rows, keys: vec4i, placed: vec4<bool>, dots: vec4f) 
   if (p.mask.bank != 0u) {
     visible &= (score_bits(p.mask, t, rows, keys, visible) & vec4(0xFFu)) != vec4u();
   }
+#if BLOCK_MASK
+  visible &= shown_by_blocks(t, rows, keys, visible);
+#end
 #else
   let scores = dots * p.scale;
 #end
