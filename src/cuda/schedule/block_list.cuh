@@ -77,6 +77,10 @@ FOVEAL_DEVICE uint32_t* keys_seen_by_list(const BlockLists& lists, int list) {
   return lists.bits + (lists.sequences * lists.heads * lists.queries + list) * lists.bit_groups * 4;
 }
 
+FOVEAL_DEVICE int length_of(const BlockLists& lists, int list) {
+  return lists.ranks[(list + 1) * (lists.blocks + 1) - 1];
+}
+
 /// The sequence that takes the `place`th turn. The last 32 go from the longest list to the
 /// shortest, so that a padded batch does not end on a few long tiles. All lanes of a warp call it
 /// together.
@@ -86,7 +90,7 @@ FOVEAL_DEVICE int in_falling_order(const BlockLists& lists, int place) {
   await_previous_kernel();
   const int own = first + lane_index();
   const int list = lists.list_of(own, 0, lists.row_tiles - 1);
-  const int length = own < lists.sequences ? lists.ranks[(list + 1) * (lists.blocks + 1) - 1] : -1;
+  const int length = own < lists.sequences ? length_of(lists, list) : -1;
   // No two are equal.
   const int key = min(length, kSpanBlocks) * kWarpSize + kWarpSize - 1 - lane_index();
   int longer = 0;
@@ -94,6 +98,32 @@ FOVEAL_DEVICE int in_falling_order(const BlockLists& lists, int place) {
   for (int lane = 0; lane < kWarpSize; ++lane)
     longer += __shfl_sync(kWholeWarp, key, lane) > key ? 1 : 0;
   return first + __ffs(static_cast<int>(__ballot_sync(kWholeWarp, longer == place - first))) - 1;
+}
+
+inline constexpr int kMostRankedLists = 128;
+
+/// Which of `count` adjacent lists has `rank` shorter ones, where the earlier of two equal lists
+/// counts as shorter. All lanes of a warp call it together.
+FOVEAL_DEVICE int list_of_rank(const BlockLists& lists, int first_list, int count, int rank) {
+  await_previous_kernel();
+  int keys[kMostRankedLists / kWarpSize];
+  FOVEAL_UNROLL
+  for (int n = 0; n < kMostRankedLists / kWarpSize; ++n) {
+    const int own = n * kWarpSize + lane_index();
+    keys[n] =
+        own < count
+            ? min(length_of(lists, first_list + own), kSpanBlocks - 1) * kMostRankedLists + own
+            : kMaxCount;
+  }
+  // The wanted key, a bit at a time.
+  int found = 0;
+#pragma unroll 1
+  for (int bit = kSpanBlocks * kMostRankedLists / 2; bit > 0; bit /= 2) {
+    int shorter = 0;
+    for (const int key : keys) shorter += key < found + bit ? 1 : 0;
+    if (__reduce_add_sync(kWholeWarp, shorter) <= rank) found += bit;
+  }
+  return found % kMostRankedLists;
 }
 
 /// How each such pass starts. It stands in for the kernel that would zero the counter.

@@ -5,7 +5,9 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr int kThreads = 512;
+/// A thread block has a power of two of threads: at least one for each row of a tile.
+constexpr int kLeastThreads = 256;
+constexpr int kMostThreads = 1024;
 /// The rows whose loads a thread has in flight together.
 constexpr int kBurst = 8;
 constexpr int kPieceBytes = sizeof(uint4);
@@ -37,8 +39,15 @@ struct MaskReader {
     return {words[0], words[1], words[2], words[3]};
   }
 
-  FOVEAL_DEVICE static uint32_t findings(uint32_t word) {
-    return (word != 0 ? kShowsAKey : 0) | (nonzero_bytes(word) != 0x80808080U ? kChangesAScore : 0);
+  /// True flags that share no bit make their block partial, which only costs time.
+  FOVEAL_DEVICE static uint32_t findings(const uint4 (&pieces)[kBurst]) {
+    uint32_t any = 0;
+    uint32_t all = ~0U;
+    for (const auto& [x, y, z, w] : pieces) {
+      any |= x | y | z | w;
+      all &= x & y & z & w;
+    }
+    return (any != 0 ? kShowsAKey : 0) | (nonzero_bytes(all) != 0x80808080U ? kChangesAScore : 0);
   }
 };
 
@@ -61,6 +70,13 @@ struct BiasReader {
     return (word != Hidden ? kShowsAKey : 0) | ((word & kMagnitudes) != 0 ? kChangesAScore : 0) |
            (is_faint ? 0 : kIsStrong);
   }
+
+  FOVEAL_DEVICE static uint32_t findings(const uint4 (&pieces)[kBurst]) {
+    uint32_t found = 0;
+    for (const auto& [x, y, z, w] : pieces)
+      found |= findings(x) | findings(y) | findings(z) | findings(w);
+    return found;
+  }
 };
 
 /// One list: the rows of the mask that a row tile reads, against all keys.
@@ -79,7 +95,7 @@ class Sorter : ListedRows {
     for (int first_key = 0; first_key < p_.max_keys; first_key += kSpanKeys) {
       const int keys = min(p_.max_keys - first_key, kSpanKeys);
       const int blocks = ceil_div(keys, block_keys_.value());
-      for (int block = thread(); block < blocks; block += kThreads) findings[block] = 0;
+      for (int block = thread(); block < blocks; block += threads()) findings[block] = 0;
       __syncthreads();
       sort_blocks(findings, first_key, keys);
       __syncthreads();
@@ -97,6 +113,7 @@ class Sorter : ListedRows {
 
  private:
   FOVEAL_DEVICE static int thread() { return static_cast<int>(threadIdx.x); }
+  FOVEAL_DEVICE static int threads() { return static_cast<int>(blockDim.x); }
 
   FOVEAL_DEVICE const std::byte* row(int head, int query) const {
     return sorted_array(p_).at(sequence, first_head + head, first_query + query, 0);
@@ -107,7 +124,7 @@ class Sorter : ListedRows {
     const int pieces = ceil_div(keys, Reader::kPieceKeys);
     const int bursts = ceil_div(queries, kBurst);
     for (int head = 0; head < heads; ++head) {
-      for (int item = thread(); item < pieces * bursts; item += kThreads) {
+      for (int item = thread(); item < pieces * bursts; item += threads()) {
         const auto [piece, burst] = take_digit(item, pieces);
         const int key = piece * Reader::kPieceKeys;
         uint32_t& known = findings[block_keys_.quotient(key)];
@@ -119,11 +136,7 @@ class Sorter : ListedRows {
           const int query = min(burst * kBurst + n, queries - 1);
           loaded[n] = Reader::read(p_, row(head, query), first_key + key);
         }
-        uint32_t found = 0;
-        for (const auto& [x, y, z, w] : loaded) {
-          found |=
-              Reader::findings(x) | Reader::findings(y) | Reader::findings(z) | Reader::findings(w);
-        }
+        const uint32_t found = Reader::findings(loaded);
         if ((found & ~before) != 0) atomicOr(&known, found);
       }
     }
@@ -133,7 +146,7 @@ class Sorter : ListedRows {
   /// thread takes a row. Without faint blocks the answer does not matter, and nothing is read.
   FOVEAL_DEVICE bool all_rows_see_a_zero(const uint32_t* findings, int first_key, int blocks) {
     bool has_faint = false;
-    for (int block = thread(); block < blocks; block += kThreads) {
+    for (int block = thread(); block < blocks; block += threads()) {
       has_faint |= findings[block] == kPartial;
     }
     if (__syncthreads_or(has_faint ? 1 : 0) == 0) return false;
@@ -158,19 +171,19 @@ class Sorter : ListedRows {
   FOVEAL_DEVICE void pack_span(const uint32_t* findings, int first_key, int keys) const {
     __shared__ uint32_t seen[kSpanKeys / kWordKeys];
     const int words = round_up(keys, kBitGroupKeys) / kWordKeys;
-    for (int word = thread(); word < words; word += kThreads) seen[word] = 0;
+    for (int word = thread(); word < words; word += threads()) seen[word] = 0;
     __syncthreads();
     pack_bits(findings, first_key, keys, seen);
     __syncthreads();
     uint32_t* kept =
         keys_seen_by_list(lists_, static_cast<int>(blockIdx.x)) + first_key / kWordKeys;
-    for (int word = thread(); word < words; word += kThreads) kept[word] = seen[word];
+    for (int word = thread(); word < words; word += threads()) kept[word] = seen[word];
   }
 
   /// Warps share out the rows of each group of keys that has a partial block, a row a lane.
   FOVEAL_DEVICE void pack_bits(const uint32_t* findings, int first_key, int keys,
                                uint32_t* seen) const {
-    constexpr int kWarps = kThreads / kWarpSize;
+    const int warps = threads() / kWarpSize;
     const int rows = heads * queries;
     const int runs = ceil_div(rows, kWarpSize);
     int runs_before = 0;
@@ -182,7 +195,7 @@ class Sorter : ListedRows {
       }
       for (uint32_t left = __ballot_sync(kWholeWarp, is_partial); left != 0; left &= left - 1) {
         const int key = first_key + first + (__ffs(static_cast<int>(left)) - 1) * kBitGroupKeys;
-        for (int run = (warp_index() - runs_before) & (kWarps - 1); run < runs; run += kWarps) {
+        for (int run = (warp_index() - runs_before) & (warps - 1); run < runs; run += warps) {
           const int index = run * kWarpSize + lane_index();
           uint32_t words[4] = {};
           if (index < rows) pack_group(index / queries, index % queries, key, words);
@@ -220,7 +233,7 @@ class Sorter : ListedRows {
 };
 
 template <class Reader>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kMostThreads)
     sort_kernel(const __grid_constant__ ScheduledProblem args) {
   Sorter<Reader> sorter(args.problem, args.schedule, static_cast<int>(blockIdx.x));
   begin_lists(args.schedule);
@@ -290,7 +303,12 @@ void write_block_lists(const Problem& p, const Schedule& schedule, const Context
     kernel = sort_kernel<BiasReader<2, 0xFC00FC00U, 0xFBC0FBC0U>>;
   if (!p.mask && p.bias.dtype == DType::bf16)
     kernel = sort_kernel<BiasReader<2, 0xFF80FF80U, 0xCE00CE00U>>;
-  launch(kernel, {p, schedule}, {schedule.block_lists.lists(), kThreads}, p.device, context);
+  // A second round of a few lists would not keep the memory busy, so all run at once if they can.
+  const int lists = schedule.block_lists.lists();
+  int threads = kMostThreads;
+  while (threads > kLeastThreads && lists > gpu(p.device).multiprocessors * kMostThreads / threads)
+    threads /= 2;
+  launch(kernel, {p, schedule}, {lists, threads}, p.device, context);
   if (schedule.block_lists.magnitudes != nullptr) bound_operands(p, schedule, context);
 }
 

@@ -1,7 +1,7 @@
 // The pass that bounds q, k and v, for lists that leave out faint blocks. See block_lists.hpp.
 #include "cuda/runtime/alignment.hpp"
 #include "cuda/runtime/runtime.hpp"
-#include "cuda/schedule/tiles.cuh"
+#include "cuda/schedule/block_list.cuh"
 
 namespace foveal::cuda {
 namespace {
@@ -11,10 +11,9 @@ constexpr int kBlocksPerMultiprocessor = 4;
 
 /// Whether any list differs from its twin without faint blocks.
 FOVEAL_DEVICE bool has_faint_blocks(const BlockLists& lists) {
-  const auto length = [&](int list) { return lists.ranks[(list + 1) * (lists.blocks + 1) - 1]; };
   bool differs = false;
   for (int list = static_cast<int>(threadIdx.x); list < lists.lists(); list += kThreads) {
-    differs |= length(list) != length(lists.lists() + list);
+    differs |= length_of(lists, list) != length_of(lists, lists.lists() + list);
   }
   return __syncthreads_or(differs ? 1 : 0) != 0;
 }

@@ -259,8 +259,10 @@ class TileWalk {
 
     if (!has_metadata) {
       sequence = tiling.kv_heads.quotient(head);
-      if (has_lists() && schedule_.splits == 1)
+      if (has_lists() && schedule_.splits == 1) {
         sequence = in_falling_order(schedule_.block_lists, sequence);
+        if (section_end == heads) row_tile = shortest_last(sequence, head, row_tile);
+      }
       allotment = allotment_of(p_, schedule_, sequence);
     }
     const int shared_keys = open_sequence(tile, sequence);
@@ -281,6 +283,21 @@ class TileWalk {
     }
     if (remaining_.empty()) remaining_ = {};
     return true;
+  }
+
+  /// The last section ends on its first row tiles. In a long call they go by the lengths of their
+  /// lists instead, so that no worker draws a long tile as the others run out of work.
+  FOVEAL_DEVICE int shortest_last(int sequence, int head, int row_tile) const {
+    constexpr int kLeastRowTiles = 32;
+    constexpr int kLeastRounds = 4;
+    const BlockLists& lists = schedule_.block_lists;
+    const int count = min(min(lists.row_tiles, schedule_.row_tiles), kMostRankedLists);
+    if (count < kLeastRowTiles || row_tile >= count || lists.sequences > 1 ||
+        totals_.jobs < kLeastRounds * schedule_.workers) {
+      return row_tile;
+    }
+    const int first_list = lists.list_of(sequence, schedule_.tiling.kv_heads.remainder(head), 0);
+    return list_of_rank(lists, first_list, count, row_tile);
   }
 
   FOVEAL_DEVICE bool has_rows(const Tile& tile, int row_tile) const {

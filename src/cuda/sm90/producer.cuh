@@ -5,6 +5,7 @@
 #include "cuda/schedule/key_blocks.cuh"
 #include "cuda/schedule/tile_walk.cuh"
 #include "cuda/sm90/gather.cuh"
+#include "cuda/sm90/slabs.cuh"
 #include "cuda/sm90/storage.cuh"
 #include "cuda/tma/coordinates.cuh"
 
@@ -31,6 +32,8 @@ FOVEAL_DEVICE void draw_tiles(const TmaArguments& args, Storage<C>& shared) {
     shared.publish_tile(at, tile);
     if (tile.blocks == 0) return;
     if (C::kSlabs > 1 && is_first && !args.problem.is_ragged()) prefetch_tile<C>(args, tile);
+    // Behind a short tile the queries' buffer is free too late to hide a load from memory.
+    if (C::kWalk == Walk::skips_blocks && !is_first) prefetch_queries<C>(args, tile);
     is_first = false;
     if constexpr (C::kWalk == Walk::shares_prefixes) walk.check_members();
 

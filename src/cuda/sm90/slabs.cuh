@@ -8,14 +8,18 @@
 namespace foveal::cuda::sm90 {
 
 template <class C>
+FOVEAL_DEVICE void prefetch_queries(const TmaArguments& args, const Tile& tile) {
+  if (!elected()) return;
+  for (int slab = 0; slab < tile.slabs; ++slab) {
+    prefetch_rows<C::kQueryWidth>(args.q, slab_coord(args, tile, slab));
+  }
+}
+
+template <class C>
 FOVEAL_DEVICE void load_queries(const TmaArguments& args, Storage<C>& shared, const Tile& tile,
                                 Cursor<C::kQueryStages> at) {
   // Where the buffer is still in use, the queries wait in L2.
-  if (!C::kStagesOutput && elected()) {
-    for (int slab = 0; slab < tile.slabs; ++slab) {
-      prefetch_rows<C::kQueryWidth>(args.q, slab_coord(args, tile, slab));
-    }
-  }
+  if (!C::kStagesOutput) prefetch_queries<C>(args, tile);
   for (int slab = 0; slab < C::kSlabs; ++slab) {
     shared.query_rings[slab].await_empty(at);
     if (elected()) {
