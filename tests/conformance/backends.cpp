@@ -98,6 +98,7 @@ Cases invariance_cases(int longest) {
   const auto add = [&](void (*change)(Case&)) { change(cases.emplace_back(mixed)); };
   add([](Case& /*c*/) {});
   add([](Case& c) { c.rising = true; });
+  add([](Case& c) { c.dtype = c.k_dtype = c.v_dtype = f16, c.scale = 0.7; });
   add([](Case& c) { c.page = 1; });
   add([](Case& c) { c.window = Window{333, 0}, c.sinks = true; });
   add([](Case& c) { c.cache = Cache::partial, c.softcap = 30, c.alibi = true; });

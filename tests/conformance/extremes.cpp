@@ -94,6 +94,24 @@ TEST_P(Routes, SmallWeightsBesideADominantKey) {
   if (!on_gpu()) check_all({{.keys = scaled(kLong), .d = 16, .scale = 1}}, edit);
 }
 
+/// Scores spread over 4 to 40 nats, so that a lazy row max moves rarely, often or in every block.
+TEST_P(Routes, PeakedScores) {
+  Cases cases;
+  for (const double spread : {4, 12, 40}) {
+    for (const int queries : {1, 70}) {
+      for (const DType dtype : {f16, bf16}) {
+        cases.push_back({.queries = queries,
+                         .keys = is_fast() ? 3000 : 300,
+                         .heads = 4,
+                         .dtype = dtype,
+                         .causal = true,
+                         .scale = spread / 8});
+      }
+    }
+  }
+  check(cases);
+}
+
 /// A lazy row max lets P grow far beyond 1, which must not overflow the sum of huge values.
 TEST_P(Routes, HugeValuesUnderRisingScores) {
   Cases cases;

@@ -161,6 +161,16 @@ TEST_P(Routes, HiddenByBlockMask) {
   check(sweep.cases, spoil_hidden);
 }
 
+/// Enough tiles that a GPU deals out the last ones by what their rows see.
+TEST_P(Routes, MaskOfPatchesOverManyTiles) {
+  if (!is_fast() || !on_gpu()) return;
+  Sweep sweep(128);
+  for (const char* mask : {"qk", "qk", "1hqk"}) {
+    sweep.add({.queries = 2100, .keys = 300, .heads = 72, .kv_heads = 18, .d = 32, .mask = mask});
+  }
+  check(sweep.cases, draw_patches);
+}
+
 /// More keys than a pass over the mask takes at a time, and enough to split them.
 TEST_P(Routes, MaskOfPatchesOverManyKeys) {
   Sweep sweep(124);

@@ -84,20 +84,41 @@ FOVEAL_DEVICE void for_each_block(const TmaArguments& args, Storage<C>& shared, 
   }
 }
 
+FOVEAL_DEVICE BoxCoord bias_coord(const TmaArguments& args, const Tile& tile, int slab, int key) {
+  const Tiling& tiling = args.schedule.tiling;
+  return {tile.sequence.index, tiling.first_query(slab), tiling.first_head(tile.kv_head, slab),
+          key};
+}
+
+/// A bias that no other tile reads comes from memory, and the ring has too little of it on its way.
+/// So each run of keys asks for the next one in L2.
+FOVEAL_DEVICE void prefetch_bias(const TmaArguments& args, const Tile& tile, int first_key) {
+  constexpr int kRunKeys = 256;
+  const Problem& p = args.problem;
+  const bool is_shared = (p.bias.strides[0] == 0 && p.batch > 1) || p.bias.strides[1] == 0;
+  if (is_shared || (first_key - tile.first_key) % kRunKeys != 0) return;
+  const int end = min(first_key + 2 * kRunKeys, tile.keys.hi);
+#pragma unroll 1
+  for (int slab = tile.first_slab; slab < tile.first_slab + tile.slabs; ++slab) {
+#pragma unroll 1
+    for (int key = first_key + kRunKeys; key < end; key += kPanelChannels) {
+      prefetch_box(args.bias, bias_coord(args, tile, slab, key));
+    }
+  }
+}
+
 template <class C>
 FOVEAL_DEVICE void load_bias(const TmaArguments& args, Storage<C>& shared, const Tile& tile,
                              int first_key, Cursor<C::kKeyStages> at) {
-  const Tiling& tiling = args.schedule.tiling;
   Barrier& landed = shared.key_ring.full[at.stage];
   shared.key_ring.await_empty(at);
   if (elected()) {
     landed.expect(tile.slabs * args.slab_bytes<C::kKeys>());
     for (int slab = tile.first_slab; slab < tile.first_slab + tile.slabs; ++slab) {
       copy_rows(shared.bias[at.stage][slab - tile.first_slab], 0, args.bias,
-                {tile.sequence.index, tiling.first_query(slab),
-                 tiling.first_head(tile.kv_head, slab), first_key},
-                landed);
+                bias_coord(args, tile, slab, first_key), landed);
     }
+    if (C::kWalk == Walk::plain) prefetch_bias(args, tile, first_key);
   }
   __syncwarp();
 }
