@@ -103,17 +103,17 @@ kernels::Attention arguments_of(const Problem& p, Launcher& launcher) {
           .q_starts = launcher.array(p.q_starts),
           .key_ranges = launcher.array(p.key_ranges),
           .mask = launcher.array(p.mask),
-          .block_mask = {launcher.array(p.block_mask.blocks), launcher.array(p.block_mask.bits),
-                         p.block_mask.blocks.dtype == boolean, p.block_mask.block_heads.value(),
-                         p.block_mask.block_queries.value(), p.block_mask.block_keys.value(),
-                         p.block_mask.partial_blocks},
           .bias = launcher.array(p.bias),
           .alibi = launcher.array(p.alibi),
           .sinks = launcher.array(p.sinks),
           .q_bias = launcher.array(p.qkv_bias.q),
           .k_bias = launcher.array(p.qkv_bias.k),
           .v_bias = launcher.array(p.qkv_bias.v),
-          .fault_word = nullptr};
+          .fault_word = nullptr,
+          .block_mask = {launcher.array(p.block_mask.blocks), launcher.array(p.block_mask.bits),
+                         p.block_mask.blocks.dtype == boolean, p.block_mask.block_heads.value(),
+                         p.block_mask.block_queries.value(), p.block_mask.block_keys.value(),
+                         p.block_mask.partial_blocks}};
 }
 
 void search_faults(const Backend& backend, const Problem& p, const Context& context) {

@@ -58,6 +58,8 @@ int longest_sum(Precision precision) {
 }
 
 int width_of(const Problem& p, Precision precision, const Family& family) {
+  // Only these kernels read a block mask, so that HIP's others keep their registers.
+  if (p.block_mask) return kernels::kAnyWidth;
   const int widest = precision == Precision::f32 ? family.widest_f32 : family.widest;
   for (int width = 64; width <= widest; width *= 2) {
     if (std::max(p.d, p.dv) <= width) return width;

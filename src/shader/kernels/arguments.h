@@ -169,7 +169,6 @@ struct Attention {
   Array q_starts;
   Array key_ranges;
   Array mask;
-  MaskBlocks block_mask;
   Array bias;
   Array alibi;
   Array sinks;
@@ -177,6 +176,7 @@ struct Attention {
   Array k_bias;
   Array v_bias;
   Address fault_word;
+  MaskBlocks block_mask;
 };
 
 /// As many as fit in the 4 KB of a dispatch's arguments.

@@ -60,7 +60,7 @@ FOVEAL_INLINE void attend(const constant Attention& a, Features f, Thread t) {
     FOVEAL_PIN_UNIFORM(f.d);
     FOVEAL_PIN_UNIFORM(f.dv);
     const Block block = blocks.block(f, t.memory, index);
-    const uint shown = scorer.shown_by_blocks<P::kKeys>(a, f, block);
+    const uint shown = Width == kAnyWidth ? scorer.shown_by_blocks<P::kKeys>(a, f, block) : ~0U;
     const bool takes_part = has_rows && simd_any(shown != 0 && scorer.sees_any_of(block, P::kKeys));
     typename P::Scores scores = {};
     for (int c = 0; P::kStreams && c < f.d; c += kQueryChannels) {

@@ -56,11 +56,8 @@ struct Scorer {
     uint shown = 0;
     FOVEAL_ROLLED
     for (int n = 0; n < Keys / kSide * kPerLane; ++n) {
-      // This keeps the mask's description out of the registers of the loop over the blocks.
-      int first = 0;
-      FOVEAL_PIN(first);
       const int key = load<int>(block.keys + (n / kPerLane * kSide + column + n % kPerLane) * 4);
-      if (contains(visible, key) && shows((&a.block_mask)[first], key)) shown |= 1U << n;
+      if (contains(visible, key) && shows(a.block_mask, key)) shown |= 1U << n;
     }
     return shown;
   }
@@ -77,9 +74,8 @@ struct Scorer {
         scores[n] = capped(scores[n], a.softcap, inverse);
       }
     }
-    const bool has_tables = has(f, Option::alibi) || has(f, Option::bias) || has(f, Option::mask) ||
-                            has(f, Option::block_mask);
-    const bool sees_all = !block.is_listed && visible.lo <= block.first_key &&
+    const bool has_tables = has(f, Option::alibi) || has(f, Option::bias) || has(f, Option::mask);
+    const bool sees_all = !block.is_listed && unmasked == ~0U && visible.lo <= block.first_key &&
                           block.first_key + Count * kSide <= visible.hi;
     if (!has_tables && !simd_any(!sees_all)) return;
 
