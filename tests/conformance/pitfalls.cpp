@@ -265,7 +265,30 @@ TEST_P(Routes, CacheBeyond2To31Elements) {
   }
 }
 
+/// Runs every variant with garbage in the index array of this name, or without one in all of them.
 /// The results mean nothing. A sanitizer sees stray reads, and the guards see stray writes.
+void expect_garbage_stays_in_bounds(const Target& target, Device device, const Sample& sample,
+                                    std::string_view array = {}) {
+  const Case& c = sample.spec;
+  SCOPED_TRACE(describe(c) + " " + std::string(array));
+  const Placement placed(sample.memory, device);
+  Random random(c.seed);
+  for_each_input(sample.call, [&](std::string_view name, const Tensor& input) {
+    if (input.dtype != i32 || (!array.empty() && name != array)) return;
+    fill(input, [&](const Index& /*at*/) { return garbage_integer(random); });
+    placed.refresh(input);
+  });
+  const Problem problem = validate(placed(sample.call));
+  for (const Variant variant : variants_of(*target.route, problem, depth())) {
+    Results results;
+    ASSERT_NO_THROW(run({target.backend, target.route, variant}, problem, {});
+                    results = placed.collect(sample.call));
+    EXPECT_FALSE(has_stray_writes(results.out, *sample.call.out));
+    EXPECT_FALSE(c.lse && has_stray_writes(results.lse, *sample.call.lse));
+  }
+  reported_fault();
+}
+
 TEST_P(Routes, GarbageInIndexArraysStaysInBounds) {
   if (!on_gpu()) GTEST_SKIP() << "index arrays in host memory are range-checked";
   for (uint64_t seed = 0; seed < 4000 && accepted() < scaled(100); ++seed) {
@@ -275,23 +298,46 @@ TEST_P(Routes, GarbageInIndexArraysStaysInBounds) {
       continue;
     const Sample sample(c);
     if (!accepts(sample)) continue;
-    const Placement placed(sample.memory, device());
-    Random random(seed);
-    for_each_input(sample.call, [&](std::string_view /*name*/, const Tensor& input) {
-      if (input.dtype != i32) return;
-      fill(input, [&](const Index& /*at*/) { return garbage_integer(random); });
-      placed.refresh(input);
-    });
-    const Problem problem = validate(placed(sample.call));
-    for (const Variant variant : variants_of(route(), problem, depth())) {
-      Results results;
-      ASSERT_NO_THROW(run({&backend(), &route(), variant}, problem, {});
-                      results = placed.collect(sample.call))
-          << describe(c);
-      EXPECT_FALSE(has_stray_writes(results.out, *sample.call.out)) << describe(c);
-      EXPECT_FALSE(c.lse && has_stray_writes(results.lse, *sample.call.lse)) << describe(c);
+    ASSERT_NO_FATAL_FAILURE(expect_garbage_stays_in_bounds(GetParam(), device(), sample));
+  }
+}
+
+/// An engine's calls, which `draw_case` rarely or never makes. With the other arrays intact there
+/// is still work to do, so the garbage is followed.
+TEST_P(Routes, GarbageInOneArrayOfAnEngineStaysInBounds) {
+  if (!is_fast()) GTEST_SKIP() << "it is for a GPU";
+  Cases cases{{.queries = 70, .heads = 2, .d = 128, .k_dtype = fp8, .scales = Scales::head},
+              {.queries = 70, .heads = 2, .page = 1},
+              {.queries = 70, .heads = 2, .block_mask = MaskedBlocks{.queries = 16, .keys = 32}},
+              {.queries = 4, .heads = 4, .d = 128, .tree_mask = true},
+              {.heads = 71}};
+  const Case latent{.heads = 16,
+                    .d = kDsMlaChannels,
+                    .dv = kLatentChannels,
+                    .dtype = bf16,
+                    .sharing = Sharing::v_in_k};
+  for (const DType cache : {fp8, fp8_ds_mla}) {
+    Case c = latent;
+    c.k_dtype = c.v_dtype = cache;
+    c.scales = Scales::token;
+    cases.push_back(c);
+    cases.emplace_back(c).queries = 9;
+    cases.emplace_back(c).indices = 100;
+  }
+  for (Case c : cases) {
+    c.batch = 3;
+    c.keys = 300;
+    c.packed_q = c.max_q = c.causal = true;
+    c.cache = Cache::paged;
+    std::vector<std::string_view> arrays{"page_table", "kv_lengths", "q_offsets"};
+    if (c.indices) arrays.emplace_back("indices");
+    if (c.block_mask) arrays.emplace_back("block_mask's blocks");
+    for (const std::string_view array : arrays) {
+      ++c.seed;
+      const Sample sample(c);
+      if (!accepts(sample)) break;
+      ASSERT_NO_FATAL_FAILURE(expect_garbage_stays_in_bounds(GetParam(), device(), sample, array));
     }
-    reported_fault();
   }
 }
 

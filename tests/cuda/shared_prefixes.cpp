@@ -232,6 +232,57 @@ TEST_P(CudaPrefixes, MembersMayShrinkGrowOrLoseTheirToken) {
   expect_right(sample, run_balanced(sample, placed, own.context));
 }
 
+/// Groups that were found before the garbage came, and groups that are found in it. The results
+/// mean nothing. A sanitizer sees stray reads, and the guards see stray writes.
+TEST_P(CudaPrefixes, GarbageInIndexArraysStaysInBounds) {
+  using enum DType;
+  constexpr int kBatch = 12;
+  constexpr int kSharedKeys = 768;
+  uint64_t seed = 0;
+  for (const auto& [d, cache] : {std::pair{128, bf16}, {128, fp8}, {kDsMlaChannels, fp8_ds_mla}}) {
+    for (const auto array : {&Call::page_table, &Call::kv_lengths, &Call::q_offsets}) {
+      const Sample sample({.seed = ++seed,
+                           .batch = kBatch,
+                           .keys = 1100,
+                           .heads = 4,
+                           .d = d,
+                           .dv = std::min(d, kLatentChannels),
+                           .dtype = bf16,
+                           .k_dtype = cache,
+                           .packed_q = true,
+                           .max_q = true,
+                           .cache = Cache::paged,
+                           .causal = true,
+                           .sharing = d == 128 ? Sharing::separate : Sharing::v_in_k});
+      if (!accepts(sample)) break;
+      SCOPED_TRACE(describe(sample.spec));
+      for (int follower = 1; follower < kBatch; ++follower)
+        share_pages(sample, 0, follower, kSharedKeys);
+      const Placement placed(sample.memory, device());
+      const OwnStep stale(backend(), device(), kBatch);
+      run_balanced(sample, placed, stale.context);
+
+      Random random(seed);
+      const Tensor& spoiled = *(sample.call.*array);
+      fill(spoiled, [&](const Index& at) {
+        return random.chance(0.3F) ? garbage_integer(random)
+                                   : load<int32_t>(address_of(spoiled, at));
+      });
+      // Half of the sequences share their bad pages too.
+      for (int follower = 1; follower < kBatch / 2; ++follower)
+        share_pages(sample, 0, follower, kSharedKeys);
+      placed.refresh(spoiled);
+      const OwnStep fresh(backend(), device(), kBatch);
+      for (const OwnStep* own : {&stale, &fresh}) {
+        const Results results = run_balanced(sample, placed, own->context);
+        EXPECT_FALSE(has_stray_writes(results.out, *sample.call.out));
+        EXPECT_FALSE(has_stray_writes(results.lse, *sample.call.lse));
+      }
+      reported_fault();
+    }
+  }
+}
+
 std::vector<Target> sharing_routes() {
   std::vector<Target> targets = every_route();
   std::erase_if(targets, [](const Target& t) {
