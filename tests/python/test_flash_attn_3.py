@@ -118,6 +118,22 @@ def test_descales(device, layout, shape):
         assert (out[i] - exact).norm() < 3.6e-2 * exact.norm()
 
 
+@on_each_device
+def test_wide_queries_over_an_fp8_cache_take_no_descale(device):
+    q, k, v = qkv(sk=16, d=64, device=device, dtype=torch.bfloat16)
+    k, v = k.to(FP8), v.to(FP8)
+    descales = {
+        name: torch.tensor(scale, device=device).expand(2, 2)
+        for name, scale in (("q_descale", 2.0), ("k_descale", 0.5), ("v_descale", 0.25))
+    }
+    pages = {"block_table": ints([[0], [1]], device), "seqused_k": ints([16, 16], device)}
+    given = q.flatten(0, 1), k, v, 5, offsets([5, 5], device), 16
+    out = vllm.flash_attn_varlen_func(*given, **pages, **descales).view(q.shape)
+    for i in range(2):
+        exact = one(q[i], k[i].double() / 2, v[i].double() / 4)[0]
+        assert (out[i] - exact).norm() < 2**-7 * exact.norm()
+
+
 def turned(x, angles, positions):
     """Adjacent pairs of all channels."""
     pairs = torch.view_as_complex(x.double().unflatten(-1, (-1, 2)))
