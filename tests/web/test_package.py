@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).parents[2]
-#: No route of the WebGPU back end takes these.
+#: The browser's module does not take these.
 UNSERVED = {"backend", "block_mask", "dropout", "dropout_seed", "tree_mask"}
 
 
