@@ -140,7 +140,7 @@ def _use_packaged_library() -> None:
     if package := _folder_of("wgpudawn"):
         try:
             _core.use_dawn(_dawns_entry(package))
-        except ImportError as error:
+        except (ImportError, AttributeError) as error:
             warnings.warn(f"WebGPU cannot use wgpudawn: {error}", stacklevel=1)
 
 

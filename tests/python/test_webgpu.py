@@ -108,6 +108,15 @@ def test_dawn_is_preferred_and_wgpu_native_can_be_named():
     assert python(["-c", code], FOVEAL_WEBGPU_LIBRARY=str(native)).stdout == "wgpu-native 8.0\n"
 
 
+def test_an_unusable_wgpudawn_is_only_a_warning(tmp_path):
+    (tmp_path / "wgpudawn/_lib").mkdir(parents=True)
+    for file in "__init__.py", "_lib/_wgpu_dawn.py":
+        (tmp_path / "wgpudawn" / file).touch()
+    result = python(["-c", f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import foveal"])
+    assert result.returncode == 0, result.stderr
+    assert "WebGPU cannot use wgpudawn" in result.stderr
+
+
 @on_device
 def test_bench_times_by_timestamps(tmp_path):
     table = tmp_path / "rows.toml"
