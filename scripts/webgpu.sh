@@ -33,7 +33,7 @@ quick_lavapipe_runs() {
   local route tests
   echo "WebGpu* dawn 8 , 1"
   for route in $(webgpu_routes); do
-    tests="*RandomCalls/$route:*.Accept*/$route:*.Fault*/$route:*ByMask/$route"
+    tests="*RandomCalls/$route:*.Accept*/$route:*.Fault*/$route:*HiddenBy*Mask/$route"
     # Its two passes compile slowly, and the tests of the device run them too.
     [[ $route != webgpu_materialized_matrix ]] || tests="*.Accept*/$route:*ByMask/$route"
     echo "$tests dawn 8 default-limits 0.02"

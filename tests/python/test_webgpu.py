@@ -49,6 +49,18 @@ def test_views_of_a_cache_on_the_device():
 
 
 @on_device
+@pytest.mark.parametrize("block_size", [(2, 4), 1], ids=["partial", "whole"])
+def test_a_block_mask_is_made_on_the_host_and_copied(block_size):
+    q, k, v = operands()
+    dense = (np.arange(9) + np.arange(5)[:, None]) % 7 < 4
+    want, _ = plain_attention(q, k, v, dense)
+    host = foveal.BlockMask.from_dense(dense, block_size)
+    assert_close(foveal.attention(q, k, v, block_mask=host, backend="webgpu"), want)
+    copy = foveal.BlockMask(webgpu.array(host.blocks), (5, 9), block_size, webgpu.array(host.bits))
+    assert_close(foveal.attention(*map(webgpu.array, (q, k, v)), block_mask=copy).numpy(), want)
+
+
+@on_device
 def test_append_writes_the_bytes_of_the_cpu():
     new, lengths = normal(1, 3, 2, 64), int32([2])
     host = foveal.quantize(np.zeros((1, 8, 2, 64), np.float32), "q8_0")

@@ -66,6 +66,14 @@ TEST_F(WebGpuLimits, EveryRouteSplitsWhatNoBindingHolds) {
   }
 }
 
+/// The cuts fall within its blocks.
+TEST_F(WebGpuLimits, ABlockMaskIsSplitWithTheWork) {
+  for (Case c : oversized_cases(64)) {
+    c.block_mask = MaskedBlocks{.queries = 7, .keys = 36, .heads = 2, .differs_by_sequence = true};
+    EXPECT_EQ(fault_on(small_device(), c, "webgpu.flash"), "");
+  }
+}
+
 TEST_F(WebGpuLimits, BatchInvarianceOverSeveralBindingsIsRefused) {
   const Sample sample({.keys = 2000, .batch_invariant = true});
   const Placement placed(sample.memory, small_device());
