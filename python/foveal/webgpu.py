@@ -1,6 +1,6 @@
 """Arrays that stay on a WebGPU device between calls."""
 
-import importlib.machinery
+import importlib
 import importlib.util
 import math
 import warnings
@@ -120,13 +120,10 @@ def _folder_of(package: str) -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
-def _dawns_entry(package: Path) -> int:
+def _dawns_entry() -> int:
     """The address of `wgpuGetProcAddress` in wgpudawn, whose extension module hides its symbols."""
-    # The module alone loads in a fortieth of the time that its package takes.
-    spec = importlib.machinery.PathFinder.find_spec("_wgpu_dawn", [str(package / "_lib")])
-    if spec is None:
-        raise ImportError(f"{package} has no extension module")
-    module = importlib.util.module_from_spec(spec)
+    # Loading that module without its package is faster, but breaks a later import of the package.
+    module = importlib.import_module("wgpudawn._lib")
     return int(module.ffi.cast("uintptr_t", module.ffi.addressof(module.lib, "wgpuGetProcAddress")))
 
 
@@ -137,9 +134,9 @@ def _use_packaged_library() -> None:
     if package := _folder_of("wgpu"):
         for library in package.glob("resources/*wgpu_native-release.*"):
             _core.use_webgpu_library(library)
-    if package := _folder_of("wgpudawn"):
+    if _folder_of("wgpudawn"):
         try:
-            _core.use_dawn(_dawns_entry(package))
+            _core.use_dawn(_dawns_entry())
         except (ImportError, AttributeError) as error:
             warnings.warn(f"WebGPU cannot use wgpudawn: {error}", stacklevel=1)
 

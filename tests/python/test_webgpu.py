@@ -120,9 +120,15 @@ def test_dawn_is_preferred_and_wgpu_native_can_be_named():
     assert python(["-c", code], FOVEAL_WEBGPU_LIBRARY=str(native)).stdout == "wgpu-native 8.0\n"
 
 
+def test_wgpudawn_can_be_imported_afterwards():
+    pytest.importorskip("wgpudawn")
+    result = python(["-c", "import foveal, wgpudawn.backends.dawn"])
+    assert result.returncode == 0, result.stderr
+
+
 def test_an_unusable_wgpudawn_is_only_a_warning(tmp_path):
-    (tmp_path / "wgpudawn/_lib").mkdir(parents=True)
-    for file in "__init__.py", "_lib/_wgpu_dawn.py":
+    (tmp_path / "wgpudawn").mkdir()
+    for file in "__init__.py", "_lib.py":
         (tmp_path / "wgpudawn" / file).touch()
     result = python(["-c", f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import foveal"])
     assert result.returncode == 0, result.stderr
