@@ -29,7 +29,9 @@ const char* replacement_of_mask(const Problem& p) {
   };
   bool hides_nothing = true;
   bool is_causal = true;
-  bool is_length = true;
+  // Without a first position of their own, the queries would move with `kv_lengths`.
+  const bool uses_positions = p.before != kUnbounded || p.after != kUnbounded || p.alibi;
+  bool is_length = !uses_positions || p.has_q_start || p.q_starts;
   for (int index = 0; index < p.batch; ++index) {
     const Sequence s = sequence_of(p, index);
     int length = 0;
@@ -41,8 +43,9 @@ const char* replacement_of_mask(const Problem& p) {
         if (!other || other->lo != run->lo || other->hi != run->hi) return nullptr;
       }
       if (query == 0) length = run->hi;
+      const int64_t seen_if_causal = std::clamp<int64_t>(s.q_start + query + 1, 0, s.keys);
       hides_nothing &= run->size() == s.keys;
-      is_causal &= varies(2) && run->lo == 0 && run->hi == s.keys - s.queries + query + 1;
+      is_causal &= varies(2) && run->lo == 0 && run->hi == seen_if_causal;
       is_length &= run->lo == 0 && run->hi == length;
     }
   }

@@ -64,6 +64,20 @@ def test_a_mask_gets_the_hint_that_fits(visible, hint, as_bias):
     assert [hint in text for text in hints] == ([True] if hint else [])
 
 
+@pytest.mark.parametrize(
+    ("visible", "options", "hint"),
+    [
+        (KEYS <= QUERIES, {"q_start": 0}, "causal=True"),
+        (KEYS <= QUERIES + 4, {"q_start": 0}, "key_ranges"),
+        (KEYS < 6, {"causal": True}, "key_ranges"),
+        (KEYS < 6, {"causal": True, "q_start": 4}, "kv_lengths"),
+    ],
+)
+def test_a_hint_leaves_the_queries_where_they_stand(visible, options, hint):
+    (text,) = traced(*operands(), mask=visible, **options).hints
+    assert hint in text
+
+
 def test_other_hints():
     q, k, v = operands()
     assert traced(q, k, v, bias=normal(5, 9)).hints == ()
