@@ -26,7 +26,9 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
         # A block mask's arrays are saved so that autograd notices a change to them.
         mask = ctx.constants.get("block_mask")
         watched = [x for x in (mask.blocks, mask.bits) if isinstance(x, Tensor)] if mask else ()
-        ctx.save_for_backward(q, k, v, out, lse, *arrays.values(), *watched)
+        # Autograd refuses a tensor from inference mode, such as a mask that a model has cached.
+        saved = [x.clone() if x.is_inference() else x for x in arrays.values()]
+        ctx.save_for_backward(q, k, v, out, lse, *saved, *watched)
         if not ctx.constants.get("return_lse"):
             return out
         ctx.set_materialize_grads(False)

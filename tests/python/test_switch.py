@@ -151,6 +151,20 @@ def test_what_only_pytorchs_unfused_kernel_allows_still_works():
     assert set(served(calls)) == {True}
 
 
+@pytest.mark.parametrize("dv", [16, 8])
+def test_a_mask_from_inference_mode_serves_for_training(dv):
+    with torch.inference_mode():
+        mask = torch.ones(5, 9, dtype=torch.bool).tril()
+
+    def gradients():
+        inputs = [x.requires_grad_() for x in operands(dv=dv)]
+        return torch.autograd.grad(sdpa(*inputs, mask).var(), inputs)
+
+    theirs, ours, calls = both(gradients)
+    torch.testing.assert_close(ours, theirs)
+    assert served(calls) == [True, True]
+
+
 def test_batched_gradients_and_checkpoints():
     def jacobian():
         q, k, v = operands(sq=2, d=4, dv=4)
