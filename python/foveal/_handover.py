@@ -34,6 +34,8 @@ def reason(
         if type(x) in _COMPILERS_TYPES:
             if torch._guards.CompileContext.try_get() is None or torch.compiler.is_exporting():
                 return "the program is being exported or traced, and keeps PyTorch's operator"
+            if not x.is_nested and any(map(_depends_on_data, x.shape[-3:])):
+                return "a compiled program computes a number of heads or tokens from its data"
         elif torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python):
             return f"an input is a {type(x).__name__}"
         if x.is_nested or x.layout != torch.strided:
@@ -45,6 +47,11 @@ def reason(
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
         return f"the mask has dtype {mask.dtype}"
     return None
+
+
+def _depends_on_data(size: Any) -> bool:
+    """The compiler cannot tell whether such a size is 0 or 1, as the result's strides need."""
+    return isinstance(size, torch.SymInt) and size.node.hint is None
 
 
 def _is_in_reentrant_checkpoint() -> bool:

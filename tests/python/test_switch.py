@@ -274,6 +274,17 @@ def test_compiled_programs(device, mode):
                 torch.testing.assert_close(out, program(*inputs), rtol=1e-5, atol=1e-5)
 
 
+def test_a_length_that_a_compiled_program_finds_in_its_data_stays_with_pytorch():
+    def pruned(x, keeps):
+        kept = x[:, :, keeps.nonzero()[:, 0]]
+        return sdpa(kept, kept, kept)
+
+    inputs = operands()[0], torch.tensor([1, 0, 1, 1, 0])
+    with enable(), torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        ours = compiled(pruned, "cpu")(*inputs)
+    torch.testing.assert_close(ours, pruned(*inputs))
+
+
 def test_the_compilers_caches_keep_the_two_apart():
     tags = []
     with enable():
