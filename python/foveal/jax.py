@@ -74,7 +74,8 @@ def dot_product_attention(
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _attend(arrays: Any, scores: _Scores, implementation: str | None, return_residual: bool) -> Any:
     *dense, q_lengths, kv_lengths = arrays
-    if implementation is None:
+    sizes = [size for x in jax.tree.leaves(arrays) for size in x.shape]
+    if implementation is None and not any(map(jax.export.is_symbolic_dim, sizes)):
         # This refuses bad input with JAX's own messages.
         jax.eval_shape(lambda *given: _by_jax(scores, *given), *arrays)
         q, k, v, bias, mask = map(_with_four_axes, dense)

@@ -110,6 +110,13 @@ def test_what_foveal_refuses_goes_to_jax():
     assert ["1040" in call.reason for call in calls] == [True]
 
 
+def test_an_export_with_symbolic_shapes_keeps_jaxs_attention():
+    x = normal(3, 5, 4, 8)
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, s, 4, 8"), x.dtype)
+    exported = jax.export.export(jax.jit(lambda x: ours(x, x, x)))(shape)
+    assert_same(exported.call(x), jax.nn.dot_product_attention(x, x, x))
+
+
 def test_a_backward_pass_that_the_planner_refuses_goes_to_jax(monkeypatch):
     monkeypatch.setattr(foveal._core, "refusal", lambda *given: "no route" if given[4] else None)
 
