@@ -13,5 +13,5 @@ target_sources(foveal_objects PRIVATE
   planner.cpp
   results.cpp
   staging.cpp
-  step_plans.cpp
+  kept_plans.cpp
   tune.cpp)

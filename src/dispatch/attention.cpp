@@ -4,9 +4,9 @@
 #include "core/operands.hpp"
 #include "core/validate.hpp"
 #include "dispatch/host_prefixes.hpp"
+#include "dispatch/kept_plans.hpp"
 #include "dispatch/planner.hpp"
 #include "dispatch/staging.hpp"
-#include "dispatch/step_plans.hpp"
 #include "trace/trace.hpp"
 
 namespace foveal {
@@ -58,8 +58,7 @@ void attend(const Call& call, Problem& problem, const Context& context) {
   if (const Device target = target_device(call); target != problem.device) {
     return stage_and_attend(call, target, context);
   }
-  const Plan chosen = context.step != nullptr ? plan_in_step(call, problem, context)
-                                              : plan(problem, call.route, context);
+  const Plan chosen = kept_plan(call, problem, context);
   raise_reported_fault(*chosen.backend, problem.device);
   trace_call(problem, chosen);
   // Sharing takes other routes and more memory, so a caller who has settled either does without.
@@ -87,7 +86,10 @@ void CheckedCall::attention(const Context& context) && { attend(call_, *problem_
 
 size_t workspace_bytes(const Call& call, const Context& context) {
   const Problem problem = problem_as_run(call);
-  return workspace_bytes(plan(problem, call.route, context), problem, context);
+  // A staged call's arrays are not laid out as `call` says.
+  const Plan chosen = problem.device == call.q.device ? kept_plan(call, problem, context)
+                                                      : plan(problem, call.route, context);
+  return workspace_bytes(chosen, problem, context);
 }
 
 Explanation explain(const Call& call, const Context& context) {

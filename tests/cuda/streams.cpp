@@ -10,7 +10,7 @@
 #include "core/operands.hpp"
 #include "core/validate.hpp"
 #include "cuda/runtime/runtime.hpp"
-#include "dispatch/planner.hpp"
+#include "dispatch/kept_plans.hpp"
 #include "foveal/error.hpp"
 
 namespace foveal::verify {
@@ -93,6 +93,21 @@ class CudaRoutes : public Routes {
     expect_right(sample, placed.collect(sample.call));
   }
 };
+
+TEST_P(CudaRoutes, AThreadsKeptPlanIsTheFreshOne) {
+  for (const int keys : {40, 3000, 40, 3000}) {
+    const Sample sample({.queries = 2, .keys = keys, .heads = 4, .dtype = DType::bf16});
+    if (!accepts(sample)) continue;
+    const Placement placed(sample.memory, device());
+    for (const Call& call : {placed(sample.call), forced(placed, sample)}) {
+      const Problem p = validate(call);
+      const Plan kept = kept_plan(call, p, {});
+      const Plan fresh = plan(p, call.route, {});
+      EXPECT_EQ(kept.route->name, fresh.route->name) << keys;
+      EXPECT_EQ(kept.variant, fresh.variant) << keys;
+    }
+  }
+}
 
 TEST_P(CudaRoutes, SideStreamsAtOnce) {
   for (const Case& c : typical_cases()) {

@@ -1,5 +1,5 @@
-// The layers of a model step differ only in their addresses, so the first one plans for all.
-#include "dispatch/step_plans.hpp"
+// The layers of a model differ only in their addresses, so the first one plans for all.
+#include "dispatch/kept_plans.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -7,12 +7,13 @@
 #include "core/operands.hpp"
 #include "core/settings.hpp"
 #include "core/step.hpp"
+#include "platform/per_thread.hpp"
 #include "tuning/memo.hpp"
 
 namespace foveal {
 namespace {
 
-/// A step that is never reset must not grow for ever.
+/// Shapes that change with every token must not pile up.
 constexpr size_t kMostPlans = 32;
 
 /// Writes down every fact that a plan can depend on. It goes by the table of options, so a new
@@ -83,10 +84,18 @@ class KindOfCall {
   std::vector<std::uintptr_t> addresses_;
 };
 
+struct ThreadsPlans {
+  decltype(Step::State::plans) plans;
+};
+
 }  // namespace
 
-Plan plan_in_step(const Call& call, const Problem& problem, const Context& context) {
-  auto& plans = context.step->state().plans;
+Plan kept_plan(const Call& call, const Problem& problem, const Context& context) {
+  // CUDA has the most routes to ask, and their bids see no array's values.
+  if (context.step == nullptr && problem.device.kind != DeviceKind::cuda)
+    return plan(problem, call.route, context);
+  auto& plans = context.step != nullptr ? context.step->state().plans
+                                        : platform::per_thread<ThreadsPlans>().plans;
   KindOfCall kind(call, problem, context);
   for (const auto& [facts, kept] : plans) {
     if (facts == kind.facts) return kept;

@@ -1,4 +1,4 @@
-#include "dispatch/step_plans.hpp"
+#include "dispatch/kept_plans.hpp"
 
 #include "core/operands.hpp"
 #include "core/step.hpp"
@@ -21,7 +21,7 @@ class StepPlans : public WithCacheDir {
   bool plans_anew(const Call& call, ThreadPool* threads = nullptr) {
     const Problem p = validate(call);
     const size_t before = step_.state().plans.size();
-    const Plan kept = plan_in_step(call, p, {.threads = threads, .step = &step_});
+    const Plan kept = kept_plan(call, p, {.threads = threads, .step = &step_});
     const Plan fresh = plan(p, call.route, {.threads = threads});
     EXPECT_EQ(kept.route->name, fresh.route->name);
     EXPECT_EQ(kept.variant, fresh.variant);
