@@ -137,7 +137,33 @@ FOVEAL_DEVICE void hide_masked_blocks(Fragment<Keys>& scores, const MaskBlocks& 
   }
 }
 
-/// Calls `apply(score, address)` with each score's element of a bias or mask.
+/// Applies a dense mask. The loop's first round reads from every 32 keys of both rows, so only that
+/// one waits for memory. Keys past the end read the last one's entry, which spares a condition.
+template <int Keys>
+FOVEAL_DEVICE void hide_masked_keys(Fragment<Keys>& scores, const View<4>& mask, const Sequence& s,
+                                    const Row (&rows)[2], int first_key) {
+  static_assert(kMaskWords<Keys> <= 4);
+  constexpr int kPerWord = kWordKeys / 4;
+  const std::byte* entries[2] = {mask.at(s.index, rows[0].head, rows[0].query, 0),
+                                 mask.at(s.index, rows[1].head, rows[1].query, 0)};
+  uint32_t shown[2] = {};
+#pragma unroll 1
+  for (int first = 0; first < min(kPerWord, Fragment<Keys>::kPerRow); first += 2) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < 2 * kMaskWords<Keys>; ++i) {
+      const int n = first + i / 2 * kPerWord + i % 2;
+      const int64_t at =
+          min(first_key + first_column() + column_step(n), s.keys - 1) * mask.strides[3];
+      shown[0] |= (load<uint8_t>(entries[0] + at) != 0 ? 1U : 0U) << n;
+      shown[1] |= (load<uint8_t>(entries[1] + at) != 0 ? 1U : 0U) << n;
+    }
+  }
+  scores.for_each([&](int row, int n, float& x) {
+    if ((shown[row] & 1U << n) == 0) x = -kInfinity;
+  });
+}
+
+/// Calls `apply(score, address)` with each score's element of a bias.
 template <int Keys, class Apply>
 FOVEAL_DEVICE void for_each_entry(Fragment<Keys>& scores, const View<4>& table, const Sequence& s,
                                   const Row (&rows)[2], int first_key, Apply apply) {
@@ -261,11 +287,7 @@ FOVEAL_DEVICE void add_score_terms(Fragment<Keys>& scores, float factor, const P
       add_bias<T>(scores, factor, p.bias, s, rows, first_key);
     }
   }
-  if (reads.mask) {
-    for_each_entry(scores, p.mask, s, rows, first_key, [](float& x, const std::byte* entry) {
-      x = load<uint8_t>(entry) != 0 ? x : -kInfinity;
-    });
-  }
+  if (reads.mask && s.keys > 0) hide_masked_keys(scores, p.mask, s, rows, first_key);
   if (reads.block_mask) hide_masked_blocks(scores, p.block_mask, s, rows, first_key);
 }
 
