@@ -1,6 +1,7 @@
 #include "cuda/sm90/stream/plan.hpp"
 
 #include <bit>
+#include <cmath>
 #include <numeric>
 
 #include "core/fail.hpp"
@@ -146,6 +147,8 @@ double block_seconds(const Problem& p) {
 /// Comparable with the scheduler's estimates, which also count a cache's whole capacity.
 double seconds_of(const Problem& p, Variant variant) {
   constexpr double kSecondsPerRowTile = 1e-6;
+  /// A warp that goes on to another job stores its rows and waits for the next ones.
+  constexpr double kSecondsPerJob = 4e-6;
   const Shape& shape = kShapes[shape_of(p)];
   const Teams teams = teams_of(p, variant.tile);
   const double blocks = typical_blocks(p);
@@ -155,8 +158,10 @@ double seconds_of(const Problem& p, Variant variant) {
           ? resident_warps(p)
           : std::min<double>(tiles * variant.splits * teams.warps_each(), resident_warps(p));
   const double crowding = (1 + busy_warps / resident_warps(p)) / 2;
+  const double later_jobs = std::floor(tiles * teams.channel_parts / (resident_warps(p) + 1));
   const double working =
-      tiles * blocks * teams.channel_parts / busy_warps * block_seconds(p) * crowding;
+      tiles * blocks * teams.channel_parts / busy_warps * block_seconds(p) * crowding +
+      later_jobs * kSecondsPerJob;
   double streaming = blocks * shape.block_keys() * static_cast<double>(bytes_per_key(p)) *
                      p.kv_heads * p.batch / gpu(p.device).memory_rate;
   // Over dense 16-bit arrays, the kernels that load with TMA start sooner and stream faster.
