@@ -90,23 +90,6 @@ FOVEAL_DEVICE BoxCoord bias_coord(const TmaArguments& args, const Tile& tile, in
           key};
 }
 
-/// A bias that no other tile reads comes from memory, and the ring has too little of it on its way.
-/// So each run of keys asks for the next one in L2.
-FOVEAL_DEVICE void prefetch_bias(const TmaArguments& args, const Tile& tile, int first_key) {
-  constexpr int kRunKeys = 256;
-  const Problem& p = args.problem;
-  const bool is_shared = (p.bias.strides[0] == 0 && p.batch > 1) || p.bias.strides[1] == 0;
-  if (is_shared || (first_key - tile.first_key) % kRunKeys != 0) return;
-  const int end = min(first_key + 2 * kRunKeys, tile.keys.hi);
-#pragma unroll 1
-  for (int slab = tile.first_slab; slab < tile.first_slab + tile.slabs; ++slab) {
-#pragma unroll 1
-    for (int key = first_key + kRunKeys; key < end; key += kPanelChannels) {
-      prefetch_box(args.bias, bias_coord(args, tile, slab, key));
-    }
-  }
-}
-
 template <class C>
 FOVEAL_DEVICE void load_bias(const TmaArguments& args, Storage<C>& shared, const Tile& tile,
                              int first_key, Cursor<C::kKeyStages> at) {
@@ -118,7 +101,6 @@ FOVEAL_DEVICE void load_bias(const TmaArguments& args, Storage<C>& shared, const
       copy_rows(shared.bias[at.stage][slab - tile.first_slab], 0, args.bias,
                 bias_coord(args, tile, slab, first_key), landed);
     }
-    if (C::kWalk == Walk::plain) prefetch_bias(args, tile, first_key);
   }
   __syncwarp();
 }
