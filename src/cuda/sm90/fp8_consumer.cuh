@@ -127,10 +127,9 @@ class Fp8Consumer : Consumer<C> {
   /// The first keys of the blocks whose dot products go to the softmax as they are.
   FOVEAL_DEVICE KeyRange bare_blocks() const {
     if (!kIsPlain) return {};
-    const KeyRange(&visible)[2] = this->visible_;
-    const int end = this->dot_scales_.has_rest() ? 0 : min(visible[0].hi, visible[1].hi);
-    return {__reduce_max_sync(kWholeWarp, max(visible[0].lo, visible[1].lo)),
-            __reduce_min_sync(kWholeWarp, end) - C::kKeys + 1};
+    const KeyRange& seen = this->seen_by_all_;
+    const bool has_rest = __any_sync(kWholeWarp, this->dot_scales_.has_rest());
+    return {seen.lo, (has_rest ? 0 : seen.hi) - C::kKeys + 1};
   }
 
   FOVEAL_DEVICE void multiply_keys() {

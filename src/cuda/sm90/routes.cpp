@@ -20,9 +20,7 @@ constexpr int kMaxDecodeRows = 2 * kSlabRows;
 constexpr int kBiasAlignment = 8;
 constexpr int kMaxBiasedHeadSize = 128;
 
-/// TMA is too slow for shorter runs of keys, which are gathered with cp.async instead.
-constexpr int kLeastBoxKeys = 8;
-/// The share of the memory's rate that two warps reach that way.
+/// The share of the memory's rate that two warps reach when they gather.
 constexpr double kGatheredShare = 0.87;
 /// The share of a prompt's rate that is left beside them.
 constexpr double kGatheringShare = 0.78;
@@ -32,7 +30,7 @@ constexpr double kTileSeconds = 0.8e-6;
 /// For a shape whose next queries cannot be loaded until the tile ends.
 constexpr double kUnoverlappedTileSeconds = 3.3e-6;
 /// A decode over fp8 loads, widens and multiplies its first block one after the other.
-constexpr double kFp8DecodeTileSeconds = 4e-6;
+constexpr double kFp8DecodeTileSeconds = 6e-6;
 /// For each slab and channel of the output, and for each slab and key of the last block.
 constexpr double kSecondsPerColumn = 2e-9;
 

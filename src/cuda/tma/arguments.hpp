@@ -56,6 +56,8 @@ bool is_in_reach_of_gathers(const Problem& p);
 
 /// The longest run of keys in a block that stays within a page.
 int box_keys(const Problem& p, int block_keys);
+/// TMA is too slow for shorter runs, which are gathered with cp.async instead.
+inline constexpr int kLeastBoxKeys = 8;
 
 /// The bias as [sequence, query, head, key].
 Rows bias_rows(const Problem& p);

@@ -8,9 +8,6 @@
 namespace foveal::cuda::wide {
 namespace {
 
-/// TMA is too slow for shorter runs of keys.
-constexpr int kLeastBoxKeys = 8;
-
 bool is_mixed(const Rows& rows) { return rows.dtype == DType::fp8_bf16; }
 
 /// The length of each query's list: its extra keys, and its `indices` or else its window.

@@ -13,7 +13,6 @@ namespace {
 
 /// Only the device knows the lengths, so the copy needs room for the cache's capacity.
 constexpr int kMostMebibytes = 256;
-constexpr int kLeastBoxKeys = 8;
 constexpr int kMostNarrowChannels = 256;
 constexpr double kStartSeconds = 3e-6;
 
@@ -58,11 +57,9 @@ Problem over_copy(const Problem& p) {
 }
 
 Refusal declines(const Problem& source) {
-  const bool is_coded = is_quantized(source.k.dtype);
-  if (!is_coded && box_keys(source, cuda::wide::kKeys) >= kLeastBoxKeys)
-    return "it is for fp8 caches, and for pages of under 8 keys";
+  if (!cuda::wide::gathers(source)) return "it is for fp8 caches, and for pages of under 8 keys";
   const Problem p = spelled_out(source);
-  if (Refusal reason = is_coded ? misfit_codes(p) : misfit(p)) return reason;
+  if (Refusal reason = is_quantized(p.k.dtype) ? misfit_codes(p) : misfit(p)) return reason;
   for (const Rows* rows : {&p.k, &p.v}) {
     if (!rows->scales) continue;
     if (has_head_scale(p, *rows)) {

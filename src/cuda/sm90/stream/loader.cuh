@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/schedule/faults.cuh"
+#include "cuda/sm90/row_copies.cuh"
 #include "cuda/sm90/stream/walk.cuh"
 #include "cuda/tma/async.cuh"
 
@@ -21,12 +22,6 @@ FOVEAL_DEVICE void copy_piece(uint32_t to, const std::byte* from, bool exists, u
       " cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, blank, %3; }" ::"r"(to),
       "l"(from), "r"(static_cast<int>(exists)), "l"(policy)
       : "memory");
-}
-
-FOVEAL_DEVICE void copy_word(uint32_t to, const std::byte* from, bool exists) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
-               "r"(exists ? 4 : 0)
-               : "memory");
 }
 
 /// Lets L2 drop a share of the lines first.

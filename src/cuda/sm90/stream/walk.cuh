@@ -96,17 +96,21 @@ class Walk {
     job.keys = args_.schedule.even_shares.is_used ? piece.keys
                                                   : share_of(p, args_.schedule.tiling, job.keys,
                                                              piece.part, piece.allotment.splits);
-    if (is_group) open_group(job, args_.schedule.prefixes.groups[piece.entry - p.batch]);
+    if (is_group) open_group(job, args_.schedule.prefixes.groups[piece.entry - p.batch], may_write);
     return true;
   }
 
  private:
   using Piece = typename EvenSplit<MayShare>::Piece;
 
-  FOVEAL_DEVICE void open_group(Job& job, const PrefixGroup& group) {
-    constexpr int kLoadsInFlight = 12;
+  /// The early walk only fills caches, and needs no check.
+  FOVEAL_DEVICE void open_group(Job& job, const PrefixGroup& group, bool checks) {
+    constexpr int kLeastLargePage = 8;
+    const Problem& p = args_.problem;
+    const SharedPrefixes& prefixes = args_.schedule.prefixes;
     job.first_member = group.first_member;
-    if (is_intact<kLoadsInFlight>(args_.problem, args_.schedule.prefixes, group, job.keys))
+    if (!checks || (p.k.token_count < kLeastLargePage ? is_intact<16>(p, prefixes, group, job.keys)
+                                                      : is_intact<2>(p, prefixes, group, job.keys)))
         [[likely]]
       return;
     stale_.open(group, job.keys, job.first_partial);

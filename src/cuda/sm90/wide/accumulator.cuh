@@ -65,7 +65,7 @@ class Accumulator {
     if constexpr (Kind == Loads::mixed_rows) {
       widen_mixed_panel(shared_.buffers[at.stage], panel);
     } else if constexpr (Kind == Loads::fp8_rows) {
-      widen_fp8_panel<T>(p_, shared_.buffers[at.stage], panel);
+      widen_fp8_panel<T>(args_, shared_.buffers[at.stage], panel);
     }
     fence_async_proxy();
     __syncwarp();
