@@ -31,7 +31,7 @@ function(add_sources folder)
   set(sources ${sources} ${ARGN} PARENT_SCOPE)
 endfunction()
 add_sources(dispatch append attention backends block_mask convert devices host_prefixes move planner
-  staging step_plans)
+  staging kept_plans)
 add_sources(platform environment)
 add_sources(verify case draw judge memory placement sample values)
 

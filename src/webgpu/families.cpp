@@ -226,7 +226,7 @@ const Family kMaterializedMatrix{"webgpu.materialized.matrix",
                                  declines_materializing,
                                  materialized_tilings<Scores::folded, matrix_pass_tilings>};
 
-const Family kScalar{"webgpu.scalar",    "One row a workgroup, for every valid call",
+const Family kScalar{"webgpu.scalar",    "One row a workgroup, for any shape or layout",
                      Evidence::hardware, kServes | kBatchInvariance | kListedKeys,
                      lacks_nothing,      declines_nothing,
                      scalar_tilings};
