@@ -48,6 +48,8 @@ class Preparation:
         import onnx
 
         target = Path(path).absolute()
+        if not target.parent.is_dir():
+            raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
         weights = sum(
             x.ByteSize() for graph in _graphs(self.model.graph) for x in graph.initializer
         )

@@ -140,6 +140,8 @@ def test_the_command(tmp_path, capsys):
     given, written = str(tmp_path / "model.onnx"), str(tmp_path / "prepared.onnx")
     onnx.save(model, given, save_as_external_data=True, size_threshold=0)
     assert main(["onnx", given, "-o", given]) == 2
+    assert main(["onnx", given, "-o", str(tmp_path / "absent" / "prepared.onnx")]) != 0
+    assert f"no folder {tmp_path / 'absent'}" in capsys.readouterr().err
     assert main(["onnx", given, "-o", written]) == 0
     assert "Foveal serves 1 of 1 attention nodes." in capsys.readouterr().out
     expected = open_session(onnx.load(given), with_foveal=False).run(None, feeds)
