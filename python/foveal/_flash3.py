@@ -23,13 +23,19 @@ def places(tokens: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
     return owners, index - offsets[owners]
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Call:
     """The fields have FlashAttention-3's names."""
 
     q: Tensor
     k: Tensor
     v: Tensor
+    descales: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None)
+    softmax_scale: Any = None
+    causal: Any = False
+    window_size: Any = (-1, -1)
+    attention_chunk: int = 0
+    softcap: Any = 0.0
     qv: Tensor | None = None
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
@@ -38,12 +44,6 @@ class Call:
     max_seqlen_q: Any = None
     page_table: Tensor | None = None
     leftpad: Tensor | None = None
-    descales: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None)
-    softmax_scale: Any = None
-    causal: Any = False
-    window_size: Any = (-1, -1)
-    attention_chunk: int = 0
-    softcap: Any = 0.0
     s_aux: Tensor | None = None
 
     def run(self, return_lse: bool, out: Tensor | None = None) -> Any:

@@ -48,7 +48,9 @@ def flash_attn_func(
     s_aux: Tensor | None = None,
 ) -> Any:
     """Attention of q [b, sq, h, d] over k and v [b, sk, hkv, d], or `(out, lse [b, h, sq])`."""
-    return _call(locals(), k=k, v=v).run(return_attn_probs)
+    descales = q_descale, k_descale, v_descale
+    scores = softmax_scale, causal, window_size, attention_chunk, softcap
+    return Call(q, k, v, descales, *scores, qv=qv, s_aux=s_aux).run(return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -79,7 +81,12 @@ def flash_attn_varlen_func(
 ) -> Any:
     """The same on packed tokens, with `lse` as [h, total_q]. `seqused_q` and `seqused_k` say how
     many of a sequence's tokens are in use."""
-    return _call(locals(), k=k, v=v).run(return_attn_probs)
+    descales = q_descale, k_descale, v_descale
+    scores = softmax_scale, causal, window_size, attention_chunk, softcap
+    call = Call(q, k, v, descales, *scores, qv=qv, max_seqlen_q=max_seqlen_q, s_aux=s_aux)
+    call.cu_seqlens_q, call.cu_seqlens_k = cu_seqlens_q, cu_seqlens_k
+    call.seqused_q, call.seqused_k = seqused_q, seqused_k
+    return call.run(return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -107,7 +114,9 @@ def flash_attn_qkvpacked_func(
             f"qkv has shape {list(qkv.shape)}, expected [b, s, 3, h, d], or "
             "[b, s, num_heads_q + 2 * hkv, d] with num_heads_q"
         )
-    return _call(locals(), q=q, k=k, v=v).run(return_attn_probs)
+    descales = q_descale, k_descale, v_descale
+    scores = softmax_scale, causal, window_size, attention_chunk, softcap
+    return Call(q, k, v, descales, *scores).run(return_attn_probs)
 
 
 def flash_attn_with_kvcache(
@@ -148,7 +157,10 @@ def flash_attn_with_kvcache(
 
     With `return_softmax_lse` the result is `(out, lse)` and two empty tensors.
     """
-    call = _call(locals(), k=k_cache, v=v_cache, leftpad=cache_leftpad)
+    descales = q_descale, k_descale, v_descale
+    scores = softmax_scale, causal, window_size, attention_chunk, softcap
+    call = Call(q, k_cache, v_cache, descales, *scores, qv=qv, leftpad=cache_leftpad, s_aux=s_aux)
+    call.cu_seqlens_q, call.max_seqlen_q = cu_seqlens_q, max_seqlen_q
     check_cache_arguments(k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, page_table)
     batch = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
     call.k, call.v, call.page_table, lengths, capacity = read_cache(
@@ -203,13 +215,6 @@ def get_scheduler_metadata(
 ) -> Tensor:
     """An empty tensor: each of Foveal's calls makes its own schedule."""
     return cache_seqlens.new_empty(0, dtype=torch.int32)
-
-
-def _call(given: dict[str, Any], **fields: Any) -> Call:
-    """From a function's arguments."""
-    named = {name: given[name] for name in Call.__dataclass_fields__ if name in given}
-    descales = given["q_descale"], given["k_descale"], given["v_descale"]
-    return Call(**named | fields, descales=descales)
 
 
 def _positions(tokens: Tensor, offsets: Tensor | None, starts: Tensor, moves: bool) -> Tensor:

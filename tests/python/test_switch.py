@@ -280,8 +280,13 @@ def test_a_length_that_a_compiled_program_finds_in_its_data_stays_with_pytorch()
         return sdpa(kept, kept, kept)
 
     inputs = operands()[0], torch.tensor([1, 0, 1, 1, 0])
-    with enable(), torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        ours = compiled(pruned, "cpu")(*inputs)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        try:
+            compiled(pruned, "cpu")(*inputs)
+        except torch._dynamo.exc.UserError:
+            pytest.skip("this PyTorch cannot compile it without the switch either")
+        with enable():
+            ours = compiled(pruned, "cpu")(*inputs)
     torch.testing.assert_close(ours, pruned(*inputs))
 
 
