@@ -37,6 +37,12 @@ def test_host_arrays_go_there_and_back():
 
 
 @on_device
+def test_the_reference_names_the_device_that_it_refuses():
+    with pytest.raises(ValueError, match="q is on webgpu:0, expected cpu"):
+        foveal.reference(*map(webgpu.array, operands(d=64, dtype="float16")))
+
+
+@on_device
 def test_views_of_a_cache_on_the_device():
     q = normal(2, 5, 4, 64, dtype="float16")
     both = normal(2, 2, 2, 12, 64, dtype="float16")
