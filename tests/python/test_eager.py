@@ -111,9 +111,11 @@ def test_scratch_memory_on_cuda_stays_a_graphs_own():
     def step():
         return torch.autograd.grad(attention(*inputs, causal=True), inputs, inputs[0])
 
-    expected, before = step(), torch.cuda.memory_allocated()
-    step()
-    assert torch.cuda.memory_allocated() == before
+    # Autograd's own thread may hold the gradients a moment longer than the caller.
+    with torch.autograd.set_multithreading_enabled(False):
+        expected, before = step(), torch.cuda.memory_allocated()
+        step()
+        assert torch.cuda.memory_allocated() == before
     graph, gradients = captured(step)
     others = [torch.full((2**n,), 7, dtype=torch.uint8, device="cuda") for n in range(8, 24)]
     graph.replay()
