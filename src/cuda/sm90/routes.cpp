@@ -33,6 +33,8 @@ constexpr double kUnoverlappedTileSeconds = 3.3e-6;
 constexpr double kFp8DecodeTileSeconds = 6e-6;
 /// For each slab and channel of the output, and for each slab and key of the last block.
 constexpr double kSecondsPerColumn = 2e-9;
+/// For each key of a block that reads a dense mask itself, fitted on an H100 to decoding steps.
+constexpr double kSecondsPerMaskedKey = 15e-9;
 
 /// Block-sparse masks come in squares of 64 or 128, which tiles of 192 rows straddle. This share of
 /// their rate is counted, between the 1 of smooth masks and the 0.5 of scattered squares.
@@ -157,13 +159,16 @@ struct Kernels : ScheduledKernels {
     const double efficiency = shape.efficiency * (straddles ? kStraddlingShare : 1) *
                               (gathers(p, shape) && shape.slabs > 1 ? kGatheringShare : 1);
     const double bytes = 1.0 * stride_bytes(p.k.dtype) * shape.block_keys * (p.d + p.dv);
+    // With the rows of just one slab, sorting the mask is no cheaper.
+    const bool reads_mask = p.mask && !skips_blocks && too_long_for_decoding(p, kSlabRows);
+    const double masking = reads_mask ? shape.block_keys * kSecondsPerMaskedKey : 0;
     return {
         .slab_rows = kSlabRows,
         .slabs = shape.slabs,
         .block_keys = shape.block_keys,
         .key_alignment = key_alignment(p, shape),
         .workers = gpu(p.device).multiprocessors,
-        .block_seconds = std::max(flops / (efficiency * kFlopRate), bytes / kLoadRate),
+        .block_seconds = std::max(flops / (efficiency * kFlopRate) + masking, bytes / kLoadRate),
         .tile_seconds = (shape.has_spare_queries() || shape.slabs == 1 ? kTileSeconds
                                                                        : kUnoverlappedTileSeconds) +
                         shape.slabs * (shape.dv + shape.block_keys) * kSecondsPerColumn +

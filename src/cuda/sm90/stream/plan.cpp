@@ -104,7 +104,7 @@ Variant split_statically(const Problem& p, const Teams& teams, int splits) {
 /// that back only if the longest sequence would hold the others up.
 Variant for_long_batch(const Problem& p) {
   constexpr int kLeastBlocks = 3;
-  constexpr int64_t kMostSplits = 24;
+  constexpr int64_t kMostSplits = 64;
   const int most_blocks = p.batch > 8 ? 16 : 12;
   const int blocks = typical_blocks(p);
   const int warps = resident_warps(p) * kPartChannels / kShapes[shape_of(p)].channels;
