@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "webgpu/launch.hpp"
 #include "webgpu/matrices.hpp"
 #include "webgpu/shapes.hpp"
 
@@ -84,6 +85,12 @@ std::vector<Tiling> short_tilings(const Problem& p, const Facts& facts) {
 template <Scores Kind, auto Tilings = flash_tilings>
 std::vector<Tiling> materialized_tilings(const Problem& p, const Facts& facts) {
   std::vector<Tiling> tilings = Tilings(p, facts);
+  // Work can be cut down to one tile, but its scores stay in one binding.
+  std::erase_if(tilings, [&](const Tiling& tiling) {
+    const Grid& grid = tiling.scheme.grid;
+    return round_up<int64_t>(p.max_keys, grid.step_keys) * grid.tile_rows * 4 >
+           bindable_bytes(facts);
+  });
   tilings.resize(std::min<size_t>(tilings.size(), 1));
   for (Tiling& tiling : tilings) tiling.scheme.scores = Kind;
   return tilings;

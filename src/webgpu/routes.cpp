@@ -97,7 +97,7 @@ struct Functions {
   static Bid bid(const Problem& p, const Context& /*context*/) {
     if (Refusal reason = F.declines(p)) return {reason};
     const std::vector<Tiling> all = tilings(p);
-    if (all.empty()) return {"none of its tiles fits this device's workgroups"};
+    if (all.empty()) return {"none of its tiles fits this device"};
     const Tiling& usual = all.front();
     return {.seconds = seconds_for(p, usual), .variant = Variant{usual.tile, splits_for(p, usual)}};
   }

@@ -41,14 +41,13 @@ Cases oversized_cases(int d) {
   add(1, 300 * many, 30).causal = true;
   add(2, 3, 700 * many).kv_layout = Layout::reversed;
   add(1, 150, 300).bias = "hqk";
-  // The materialized scores of one tile have to fit, as they always do within WebGPU's limits.
   for (const Cache cache : {Cache::packed, Cache::paged}) {
-    Case& c = add(3, 200, 370 * many);
+    Case& c = add(3, 200, 500 * many);
     c.packed_q = c.causal = true;
     c.q_lengths = {1, 200, 30};
     c.padding = 250;
     c.cache = cache;
-    c.k_lengths = {370 * many, 210, 40};
+    c.k_lengths = {500 * many, 210, 40};
   }
   return cases;
 }
