@@ -8,10 +8,10 @@ target_sources(foveal_objects PRIVATE
   devices.cpp
   doctor_records.cpp
   host_prefixes.cpp
+  kept_plans.cpp
   merge.cpp
   move.cpp
   planner.cpp
   results.cpp
   staging.cpp
-  kept_plans.cpp
   tune.cpp)

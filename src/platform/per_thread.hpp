@@ -1,6 +1,8 @@
 // Use this in place of a `thread_local` that has a destructor.
 #pragma once
 
+#include <utility>
+
 #ifdef __MINGW32__
 #include <cxxabi.h>
 #endif
@@ -19,8 +21,14 @@ T& per_thread() {
   }();
   return *value;
 #else
-  thread_local T value{};
-  return value;
+  // Other destructors and exit handlers may run after this one, and then get a new value.
+  thread_local T* value = nullptr;
+  struct Owner {
+    ~Owner() { delete std::exchange(value, nullptr); }
+  };
+  thread_local const Owner owner;
+  if (value == nullptr) value = new T{};
+  return *value;
 #endif
 }
 

@@ -64,6 +64,22 @@ TEST_F(Platform, AThreadsOwnObjectIsIntactUntilItIsDestroyed) {
   }
 }
 
+#ifndef __MINGW32__
+TEST_F(Platform, ADestructorThatRunsLaterGetsANewObject) {
+  struct Late {
+    ~Late() { *seen = per_thread<int>(); }
+    int* seen = nullptr;
+  };
+  int seen = -1;
+  std::thread([&] {
+    thread_local Late late;
+    late.seen = &seen;
+    per_thread<int>() = 7;
+  }).join();
+  EXPECT_EQ(seen, 0);
+}
+#endif
+
 TEST_F(Platform, AVariableIsReadAsItIsNow) {
   for (const std::string& value : {std::string("a"), std::string("é 中"), std::string(5000, 'x')}) {
     setenv("FOVEAL_TEST_VARIABLE", value.c_str(), 1);
