@@ -77,6 +77,11 @@ bool has_avx512() {
 
 bool has_avxvnni() { return has_avx2() && has_all(Cpuid(7, 1).eax, {bit_AVXVNNI}); }
 
+bool has_avx512vbmi() {
+  static const bool vbmi = has_avx512() && has_all(Cpuid(7).ecx, {bit_AVX512VBMI});
+  return vbmi;
+}
+
 bool has_avx512vnni() { return has_avx512() && has_all(Cpuid(7).ecx, {bit_AVX512VNNI}); }
 
 bool has_avx512bf16() { return has_avx512vnni() && has_all(Cpuid(7, 1).eax, {bit_AVX512BF16}); }

@@ -9,6 +9,7 @@ bool has_avx2();
 bool has_avx512();
 
 bool has_avxvnni();
+bool has_avx512vbmi();
 bool has_avx512vnni();
 bool has_avx512bf16();
 /// On Linux this also asks for leave to use the tiles.

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <cstdlib>
+#include <numeric>
 
 #include "conformance/suite.hpp"
 #include "core/support.hpp"
@@ -66,6 +67,93 @@ TEST_P(CpuIsas, LongQuantizedDecodes) {
                                    : f16,
              .k_dtype = format,
              .window = Window{300 + group, 0}});
+    }
+  }
+}
+
+/// Under a window, so that tiles start at odd columns.
+TEST_P(CpuIsas, Fp8DecodesUnderEachKindOfScale) {
+  using enum Scales;
+  int group = 0;
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    for (const Scales scales : {none, tensor, head, token, block}) {
+      for (const int d : {96, 128}) {
+        group = group % 7 + 1;
+        if (scales == block && d == 96) continue;
+        check({.keys = 333,
+               .heads = 2 * group,
+               .kv_heads = 2,
+               .d = d,
+               .dtype = dtype,
+               .k_dtype = DType::fp8,
+               .scales = scales,
+               .window = Window{300 + group, 0}});
+      }
+    }
+  }
+}
+
+/// Decodes one query of zeros, which gives the mean of the values that `mask` shows.
+std::vector<float> mean_of_fp8(std::span<const uint8_t> codes, std::span<const float> scales,
+                               std::span<const uint8_t> mask, DType dtype) {
+  const int64_t keys = std::ssize(mask);
+  const int64_t channels = std::ssize(codes) / keys;
+  const std::vector<std::byte> zeros(channels * sizeof(float));
+  std::vector<std::byte> out = zeros;
+  const Tensor cache = Tensor::contiguous(codes.data(), DType::fp8, {1, keys, 1, channels});
+  Call call{.q = Tensor::contiguous(zeros.data(), dtype, {1, 1, 1, channels}),
+            .k = Tensor::contiguous(zeros.data(), DType::fp8, cache.sizes()),
+            .v = cache,
+            .out = Tensor::contiguous(out.data(), dtype, {1, 1, 1, channels})};
+  call.k.strides[1] = 0;
+  call.v_scales = Tensor::contiguous(scales.data(), DType::f32, {1, std::ssize(scales), 1, 1});
+  call.mask = Tensor::contiguous(mask.data(), DType::boolean, {1, 1, 1, keys});
+  call.route = "cpu.decode";
+  attention(call);
+  std::vector<float> numbers(channels);
+  for (int64_t c = 0; c < channels; ++c)
+    numbers[c] = load_number(&out[c * stride_bytes(dtype)], dtype);
+  return numbers;
+}
+
+/// The second scale lies midway between two bf16 numbers.
+TEST_P(CpuIsas, ASingleFp8ValueIsRoundedOnlyOnce) {
+  std::vector<uint8_t> codes(256);
+  std::iota(codes.begin(), codes.end(), 0);
+  const uint8_t shown[] = {1};
+  for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
+    for (const float scale : {0.75F, 1 + 0x1p-8F}) {
+      std::vector<float> expected;
+      for (const uint8_t code : codes) {
+        std::byte rounded[sizeof(float)];
+        store_number(rounded, dtype, from_fp8(code) * scale);
+        expected.push_back(load_number(rounded, dtype));
+      }
+      EXPECT_THAT(mean_of_fp8(codes, {&scale, 1}, shown, dtype),
+                  testing::Pointwise(testing::NanSensitiveFloatEq(), expected))
+          << name(dtype) << " times " << scale;
+    }
+  }
+}
+
+TEST_P(CpuIsas, AHiddenFp8TokenLeavesTheBits) {
+  constexpr int kKeys = 21;
+  constexpr int kChannels = 64;
+  constexpr int kHidden = 10;
+  std::vector<uint8_t> mask(kKeys, 1);
+  mask[kHidden] = 0;
+  for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
+    for (const int scale_count : {1, kKeys}) {
+      std::vector<uint8_t> codes(size_t{kKeys} * kChannels);
+      for (int i = 0; i < std::ssize(codes); ++i) codes[i] = i * i % 127 + i % 3 / 2 * 128;
+      std::vector<float> scales(scale_count);
+      for (int i = 0; i < scale_count; ++i) scales[i] = 3 / static_cast<float>(i + 4);
+      const std::vector<float> expected = mean_of_fp8(codes, scales, mask, dtype);
+      std::fill_n(codes.begin() + ptrdiff_t{kHidden} * kChannels, kChannels, 0xFF);
+      for (const float garbage : {NAN, 3e38F}) {
+        if (scale_count > 1) scales[kHidden] = garbage;
+        EXPECT_EQ(mean_of_fp8(codes, scales, mask, dtype), expected) << name(dtype);
+      }
     }
   }
 }

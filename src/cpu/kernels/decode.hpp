@@ -20,7 +20,8 @@ class DecodeEngine {
         keys_(job.problem->k, job.problem->d, scratch.staged),
         values_(job.problem->v, job.problem->dv, scratch.staged),
         dots_(load_stream_queries(job, task, scratch)),
-        add_integers_(integer_value_kernels(p_, task)) {}
+        add_integers_(integer_value_kernels(p_, task)),
+        words_(value_words_of(p_, task)) {}
 
   void attend(const KeyTile& tile, const KeyTile& next, const Scorer& scorer,
               const OnlineSoftmax& softmax) {
@@ -49,6 +50,7 @@ class DecodeEngine {
     for_each_stream(keys_, tile, [&](const Stream& keys, int column, Span rows) {
       dot[rows.count - 1](keys, scratch_.queries.from(rows.first), scores[rows.first] + column);
     });
+    if (keys_.leaves_scales()) apply_scales(keys_, tile, false);
   }
 
   /// The last stream may run on into the next row of scores, but only into columns before `filled`.
@@ -67,8 +69,15 @@ class DecodeEngine {
   HWY_INLINE void accumulate(const KeyTile& tile, const KeyTile& next) {
     if (add_integers_ != nullptr) return accumulate_integers(tile, next);
     const Matrix scores = scratch_.scores;
-    values_.begin(tile, next, tile.is_careful);
+    const bool has_words = words_.split != nullptr;
+    values_.begin(tile, next, tile.is_careful && !has_words);
+    if (values_.leaves_scales()) apply_scales(values_, tile, tile.is_careful);
     const StreamKernel* add = values_.kernels().add_values;
+    if (has_words) {
+      for (int r = 0; r < task_.rows(); ++r)
+        words_.split(scores[r] + tile.filled.lo, tile.filled.size());
+      add = tile.is_careful ? words_.add_without_nan : words_.add;
+    }
     for_each_stream(values_, tile, [&](const Stream& values, int column, Span rows) {
       add[rows.count - 1](values, scratch_.chunk.outs.from(rows.first),
                           scores[rows.first] + column);
@@ -112,6 +121,14 @@ class DecodeEngine {
     }
   }
 
+  void apply_scales(const StreamReader& reader, const KeyTile& tile, bool clears_non_finite) const {
+    const int per_head = task_.rows_per_head();
+    for (int h = 0, first = 0; h < task_.kv_heads.count; ++h, first += per_head) {
+      reader.apply_scales(tile, task_.kv_heads.first + h, scratch_.scores.from(first), per_head,
+                          clears_non_finite);
+    }
+  }
+
   template <int Keys = kStreamKeys, class Use>
   HWY_INLINE void for_each_stream(StreamReader& reader, const KeyTile& tile, Use use) const {
     const int per_head = task_.rows_per_head();
@@ -133,6 +150,7 @@ class DecodeEngine {
   StreamReader values_;
   KeyDots dots_;
   const IntegerValueKernel* add_integers_;
+  ValueWords words_;
 };
 
 }  // namespace foveal::cpu::HWY_NAMESPACE

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "cpu/isa.hpp"
+#include "cpu/kernels/fp8_words.hpp"
 #include "cpu/kernels/integer_values.hpp"
-#include "cpu/kernels/rows.hpp"
+#include "cpu/kernels/stream_reader.hpp"
+#include "platform/x86.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
@@ -21,7 +23,7 @@ template <class Step, int Rows>
 void dot_words(const Stream& keys, Matrix queries, float* scores) {
   Stream words = keys;
   words.channels /= 2;
-  dot_keys<DType::f32, Rows, Step>(words, queries, scores);
+  dot_keys<DType::f32, Rows, stream_pair<DType::f32>, Step>(words, queries, scores);
 }
 
 template <class Step>
@@ -36,6 +38,25 @@ inline const StreamKernel* word_kernels(const Problem& p) {
   const Units units = current_isa().units;
   if (p.k.dtype == DType::f16 && units >= Units::f16) return kWordKernels<F16Step>;
   return p.k.dtype == DType::bf16 && units >= Units::bf16 ? kWordKernels<Bf16Step> : nullptr;
+}
+#endif
+
+#ifdef FOVEAL_FP8_WORDS
+/// Intel's bf16 dot products are slower than its products in f32.
+inline bool takes_fp8_words(const Problem& p, const Rows& cache, int channels) {
+  return p.q.dtype == DType::bf16 && has_fp8_row_scales(cache, channels) &&
+         current_isa().units >= Units::bf16 && platform::is_amd() && platform::has_avx512vbmi();
+}
+
+/// Whether each scale is a bf16, so that one term can hold a scaled probability. Other scales would
+/// round that of a row's strongest key, which is usually 1, and alike in every row.
+inline bool has_bf16_scales(const Rows& cache, Span heads) {
+  if (!cache.scales) return true;
+  if (!has_shared_scales(cache)) return false;
+  for (int head = heads.first; head < heads.end(); ++head) {
+    if ((load<uint32_t>(cache.scales.at(0, 0, head, 0)) & 0xFFFF) != 0) return false;
+  }
+  return true;
 }
 #endif
 
@@ -59,6 +80,14 @@ inline KeyDots load_stream_queries(const Job& job, const Task& task, const Scrat
   }
 #endif
   read_queries(p, task, scratch, {0, task.rows()});
+#ifdef FOVEAL_FP8_WORDS
+  if (takes_fp8_words(p, p.k, p.d) && p.d % kLookupCodes == 0 && !p.qkv_bias.q) {
+    static constexpr StreamKernel kKernels[] = {dot_fp8_words<1>, dot_fp8_words<2>,
+                                                dot_fp8_words<3>, dot_fp8_words<4>};
+    for (int r = 0; r < task.rows(); ++r) narrow_query(scratch.queries[r], p.d);
+    return {.words = kKernels};
+  }
+#endif
 #ifdef FOVEAL_BYTE_STEP
   using enum DType;
   if (!are_integers_faster(job, task, scratch.rows[0])) return {};
@@ -70,6 +99,27 @@ inline KeyDots load_stream_queries(const Job& job, const Task& task, const Scrat
   }
 #endif
   return {};
+}
+
+/// O += P V on bf16 words. Without `split`, values are widened to f32.
+struct ValueWords {
+  void (*split)(float* probabilities, int keys) = nullptr;
+  /// By number of rows less 1.
+  const StreamKernel* add = nullptr;
+  const StreamKernel* add_without_nan = nullptr;
+};
+
+inline ValueWords value_words_of([[maybe_unused]] const Problem& p,
+                                 [[maybe_unused]] const Task& task) {
+#ifdef FOVEAL_FP8_WORDS
+  if (!takes_fp8_words(p, p.v, p.dv)) return {};
+  if (has_bf16_scales(p.v, task.kv_heads)) {
+    return {split_probabilities<1>, kAddFp8Words<1, false>, kAddFp8Words<1, true>};
+  }
+  return {split_probabilities<2>, kAddFp8Words<2, false>, kAddFp8Words<2, true>};
+#else
+  return {};
+#endif
 }
 
 using IntegerValueKernel = void (*)(const Stream&, Matrix outs, const float* probabilities,

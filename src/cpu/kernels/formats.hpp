@@ -15,6 +15,8 @@ inline constexpr int kPairChannels = 2 * kLanes;
 struct Pair {
   Vec low;
   Vec high;
+
+  [[nodiscard]] HWY_INLINE Pair times(Vec factor) const { return {factor * low, factor * high}; }
 };
 
 template <class Halves>
@@ -49,13 +51,12 @@ HWY_INLINE Vec widen(const std::byte* from) {
   }
 }
 
-/// A pair of fp8 elements times `factor / kFp8OverF16`.
-HWY_INLINE Pair widen_fp8_pair(const std::byte* from, Vec factor) {
+/// A pair of fp8 elements over `kFp8OverF16`.
+HWY_INLINE Pair widen_fp8_pair(const std::byte* from) {
   const hn::Repartition<int16_t, Floats> shorts;
   const hn::Half<decltype(shorts)> half;
   const auto bits = fp8_as_f16(hn::PromoteTo(shorts, get_as<int8_t, kPairChannels>(from)));
-  return {factor * widen_f16(hn::LowerHalf(half, bits)),
-          factor * widen_f16(hn::UpperHalf(half, bits))};
+  return {widen_f16(hn::LowerHalf(half, bits)), widen_f16(hn::UpperHalf(half, bits))};
 }
 
 /// A pair of e2m1 elements, doubled.
@@ -113,7 +114,7 @@ template <DType T>
 HWY_INLINE Pair get_pair(const std::byte* row, int channel) {
   const std::byte* from = row + offset_of<T>(channel);
   if constexpr (T == DType::fp8) {
-    return widen_fp8_pair(from, splat(kFp8OverF16));
+    return widen_fp8_pair(from).times(splat(kFp8OverF16));
   } else {
     return {widen<T>(from), widen<T>(from + offset_of<T>(kLanes))};
   }

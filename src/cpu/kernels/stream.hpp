@@ -51,13 +51,20 @@ HWY_INLINE Pair stream_pair(const std::byte* step, int within, const float* fact
     const Vec scale = splat(halves[load<uint16_t>(step)]);
     return {block_values<T>(step, within, scale), block_values<T>(step, within + kLanes, scale)};
   } else if constexpr (T == DType::fp8) {
-    return widen_fp8_pair(step, splat(*factor));
+    return widen_fp8_pair(step).times(splat(*factor));
   } else if constexpr (T == DType::nvfp4) {
     const auto [low, high] = widen_doubled_fp4(step);
     return {low * splat(factor[0]), high * splat(factor[kStepFactors<T> - kStreamKeys])};
   } else {
     return get_pair<T>(step, within);
   }
+}
+
+/// Where a row of fp8 has one scale, that goes to its scores or probabilities, which are far fewer
+/// than its channels. The products then take the codes over `kFp8OverF16`.
+HWY_INLINE Pair unscaled_fp8_pair(const std::byte* step, int /*within*/, const float* /*factor*/,
+                                  const float* /*halves*/) {
+  return widen_fp8_pair(step);
 }
 
 /// Prefetches one of `shares` equal parts of a step in `Keys` rows. Spread among the products, the
@@ -77,7 +84,7 @@ HWY_INLINE void fetch_share(const std::byte* const* ahead, const std::byte* cons
 }
 
 /// S = Q K^T, into `scores[row][key]`.
-template <DType T, int Rows, class Step = FloatStep>
+template <DType T, int Rows, auto ReadPair, class Step = FloatStep>
 void dot_keys(const Stream& keys, Matrix queries, float* scores) {
   constexpr int kKeys = kRegisters >= 32 || Rows <= 2 ? 4 : 2;
   const int64_t bytes = offset_of<T>(keys.channels);
@@ -101,7 +108,7 @@ void dot_keys(const Stream& keys, Matrix queries, float* scores) {
         Vec key[2][kKeys];
         FOVEAL_UNROLL
         for (int j = 0; j < kKeys; ++j) {
-          const auto [low, high] = stream_pair<T>(rows[j] + at, within, factors + j, keys.halves);
+          const auto [low, high] = ReadPair(rows[j] + at, within, factors + j, keys.halves);
           key[0][j] = low;
           key[1][j] = high;
         }
@@ -132,7 +139,7 @@ void dot_keys(const Stream& keys, Matrix queries, float* scores) {
 }
 
 /// O += P V, with P in `probabilities[row][key]`.
-template <DType T, int Rows>
+template <DType T, int Rows, auto ReadPair>
 void add_values(const Stream& stream, Matrix outs, float* probabilities) {
   const Stream values = stream;
   constexpr bool kStepsAreLines = kStepBytes<T> >= kCacheLine;
@@ -154,7 +161,7 @@ void add_values(const Stream& stream, Matrix outs, float* probabilities) {
       for (Vec& sum : sums) sum = zero();
       FOVEAL_UNROLL
       for (int j = 0; j < kStreamKeys; ++j) {
-        const auto [low, high] = stream_pair<T>(tokens[j] + at, within, factors + j, values.halves);
+        const auto [low, high] = ReadPair(tokens[j] + at, within, factors + j, values.halves);
         FOVEAL_UNROLL
         for (int r = 0; r < Rows; ++r) {
           if (kStepsAreLines) fetch_share<T, 1>(values.ahead + j, tokens + j, at, bytes, r, Rows);
@@ -180,10 +187,11 @@ struct StreamKernels {
   StreamKernel add_values[kStreamRows];
 };
 
-template <DType T>
+template <DType T, auto Read = stream_pair<T>>
 inline constexpr StreamKernels kStreamKernels{
-    {dot_keys<T, 1>, dot_keys<T, 2>, dot_keys<T, 3>, dot_keys<T, 4>},
-    {add_values<T, 1>, add_values<T, 2>, add_values<T, 3>, add_values<T, 4>}};
+    {dot_keys<T, 1, Read>, dot_keys<T, 2, Read>, dot_keys<T, 3, Read>, dot_keys<T, 4, Read>},
+    {add_values<T, 1, Read>, add_values<T, 2, Read>, add_values<T, 3, Read>,
+     add_values<T, 4, Read>}};
 
 inline const StreamKernels& stream_kernels(DType dtype) {
   using enum DType;

@@ -6,6 +6,17 @@
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
 
+/// Whether rows are whole pairs of adjacent fp8 codes, with at most one scale each.
+inline bool has_fp8_row_scales(const Rows& cache, int channels) {
+  return cache.dtype == DType::fp8 && cache.has_adjacent_channels() &&
+         channels % kPairChannels == 0 && (!cache.scales || cache.channels_per_scale >= channels);
+}
+
+/// Whether all tokens have the same scales.
+inline bool has_shared_scales(const Rows& cache) {
+  return cache.scales.strides[0] == 0 && cache.scales.strides[1] == 0;
+}
+
 /// Cuts a tile's keys, or its values, into streams. The last is filled up with repeats.
 class StreamReader {
  public:
@@ -14,6 +25,7 @@ class StreamReader {
         channels_(channels),
         staged_(staged),
         halves_(is_blocked(cache.dtype) ? f16_values().data() : nullptr),
+        leaves_scales_(has_fp8_row_scales(cache, channels)),
         can_read_in_place_(cache.has_adjacent_channels() && channels % kPairChannels == 0 &&
                            (!cache.scales || cache.dtype == DType::nvfp4 ||
                             cache.channels_per_scale % kPairChannels == 0)) {
@@ -22,7 +34,36 @@ class StreamReader {
 
   /// For the format in which the streams since `begin` come.
   [[nodiscard]] const StreamKernels& kernels() const {
-    return stream_kernels(is_in_place() ? cache_.dtype : DType::f32);
+    if (!is_in_place()) return stream_kernels(DType::f32);
+    return leaves_scales_ ? kStreamKernels<DType::fp8, unscaled_fp8_pair>
+                          : stream_kernels(cache_.dtype);
+  }
+
+  /// Whether the streams lack their scales, which `apply_scales` then has to give.
+  [[nodiscard]] bool leaves_scales() const { return leaves_scales_; }
+
+  /// Multiplies some rows of scores or probabilities by the scales of one head, after `begin`.
+  HWY_NOINLINE void apply_scales(const KeyTile& tile, int head, Matrix rows, int count,
+                                 bool clears_non_finite) const {
+    const KeyRange columns = whole_vectors(tile.filled);
+    float scales[kMaxTileKeys];
+    if (!cache_.scales || has_shared_scales(cache_)) {
+      const float scale = cache_.scales ? load<float>(scales_of({}, head)) : 1;
+      std::fill(scales + columns.lo, scales + columns.hi, scale);
+    } else {
+      clear_vectors(scales + columns.lo, columns.size());
+      for (int j = tile.filled.lo; j < tile.filled.hi; ++j) {
+        scales[j] = load<float>(scales_of(tile.slots[j], head));
+      }
+    }
+    if (clears_non_finite) clear_non_finite(scales + columns.lo, columns.size());
+    // Staged codes have their true size. The unit comes last, or a hidden key's scale could
+    // overflow.
+    const Vec unit = splat(is_in_place() ? kFp8OverF16 : 1);
+    for (int j = columns.lo; j < columns.hi; j += kLanes) {
+      const Vec scale = get(scales + j);
+      for (int r = 0; r < count; ++r) put(rows[r] + j, get(rows[r] + j) * scale * unit);
+    }
   }
 
   /// Only q8_0 and q4_0 come in streams of another `width`.
@@ -62,7 +103,7 @@ class StreamReader {
                   .halves = halves_};
     if (!is_in_place()) {
       stage(stream, tile, first, head);
-    } else if (cache_.dtype == DType::fp8) {
+    } else if (cache_.dtype == DType::fp8 && !leaves_scales_) {
       read_factors(tile, first, head);
     } else if (cache_.dtype == DType::nvfp4) {
       read_fp4_factors(tile, first, head);
@@ -108,28 +149,32 @@ class StreamReader {
     const int64_t bytes = cache_.has_adjacent_channels() ? row_bytes(cache_.dtype, channels_) : 1;
     for (int j = 0; j < kStreamKeys; ++j) {
       prefetch(stream.ahead[j] + stream.offset, bytes);
-      read_row(cache_, slot_of(tile, first + j), head, channels_, staged_[j]);
+      if (leaves_scales_) {
+        read_numbers(stream.tokens[j] + stream.offset, DType::fp8, 1, channels_, staged_[j]);
+      } else {
+        read_row(cache_, slot_of(tile, first + j), head, channels_, staged_[j]);
+      }
       if (clears_non_finite_) clear_non_finite(staged_[j], channels_);
     }
     stream.tokens = stream.ahead = staged_rows_;
     stream.offset = 0;
   }
 
-  void read_factors(const KeyTile& tile, int first, int head) const {
+  [[nodiscard]] const std::byte* scales_of(Slot slot, int head) const {
+    return cache_.scales.at(slot.outer, slot.token, head, 0);
+  }
+
+  HWY_NOINLINE void read_factors(const KeyTile& tile, int first, int head) const {
     const int pairs = channels_ / kPairChannels;
-    const int per_scale = cache_.scales ? cache_.channels_per_scale / kPairChannels : pairs;
-    const bool is_shared = cache_.scales.strides[0] == 0 && cache_.scales.strides[1] == 0;
-    const auto factor = [&](Slot slot, int block) HWY_ATTR {
-      if (!cache_.scales) return kFp8OverF16;
-      return kFp8OverF16 * load<float>(cache_.scales.at(slot.outer, slot.token, head, block));
-    };
-    for (int pair = 0, block = 0; pair < pairs; ++block) {
+    const int per_scale = cache_.channels_per_scale / kPairChannels;
+    const std::byte* scales[kStreamKeys];
+    HWY_UNROLL(1)
+    for (int j = 0; j < kStreamKeys; ++j) {
+      scales[j] = opaque(scales_of(slot_of(tile, first + j), head));
+    }
+    for (int64_t pair = 0, at = 0; pair < pairs; at += cache_.scales.strides[3]) {
       float factors[kStreamKeys];
-      if (is_shared) {
-        std::fill_n(factors, kStreamKeys, factor({}, block));
-      } else {
-        for (int j = 0; j < kStreamKeys; ++j) factors[j] = factor(slot_of(tile, first + j), block);
-      }
+      for (int j = 0; j < kStreamKeys; ++j) factors[j] = kFp8OverF16 * load<float>(scales[j] + at);
       for (int i = 0; i < per_scale; ++i, ++pair) {
         std::copy_n(factors, kStreamKeys, staged_.data + pair * kStreamKeys);
       }
@@ -162,6 +207,7 @@ class StreamReader {
   int channels_;
   Matrix staged_;
   const float* halves_;
+  bool leaves_scales_;
   bool can_read_in_place_;
   bool clears_non_finite_ = false;
   const std::byte* staged_rows_[kStreamKeys];
