@@ -36,8 +36,6 @@ if(MINGW)
 elseif(FOVEAL_SELF_CONTAINED AND CMAKE_SYSTEM_NAME STREQUAL Linux)
   # Only a new compiler's own C++ library will do, so each binary carries a private copy.
   add_link_options(-static-libstdc++ LINKER:--exclude-libs,ALL)
-  # A compiler outside the system may add its own folder to the search path.
-  set(CMAKE_INSTALL_REMOVE_ENVIRONMENT_RPATH ON)
 endif()
 
 if(FOVEAL_SANITIZE)
