@@ -72,7 +72,7 @@ test_package_under_wine() {
   x86_64-w64-mingw32-gcc-posix -shared build/windows/random.def -o "$windows_python/bcryptprimitives.dll"
   # Python cannot use the pipes and terminals of Linux, so it gets pipes of its own.
   windows() { : | wine "$windows_python/python.exe" "$@" 2>&1 | cat; }
-  windows -m foveal run --check
+  (cd build/windows && windows -m foveal run --check)
   windows -m foveal bench edge/tiny --output build/windows/bench
   windows -m pytest -q -p no:cacheprovider tests/python/test_{doctor,errors,onnx_library,options,stored_formats}.py
   cmake -S examples/c -B build/windows/example --toolchain "$root/cmake/mingw.cmake" \

@@ -18,7 +18,7 @@ inline void cap_scores(float* x, int count, float softcap) {
 }
 
 inline void normalize_scores(float* x, int count, float sink) {
-  const FlushToZero flushing;
+  [[maybe_unused]] const FlushToZero flushing;
   Vec tops = splat(sink);
   for (int c = 0; c < count; c += kLanes) tops = hn::Max(tops, get(x + c));
   const float top = max_of(tops);
