@@ -16,7 +16,7 @@ if(version VERSION_LESS 0.12)
 endif()
 
 # ggml's functions come from the program that loads the library, so none of ggml is compiled.
-add_library(foveal_ggml MODULE backend.cpp flash_attention.cpp mask.cpp threads.cpp)
+add_library(foveal_ggml MODULE backend.cpp bands.cpp flash_attention.cpp mask.cpp threads.cpp)
 target_include_directories(foveal_ggml SYSTEM PRIVATE ${ggml_folder}/include ${ggml_folder}/src)
 target_compile_definitions(foveal_ggml PRIVATE FOVEAL_GGML_VERSION="${version}")
 target_link_libraries(foveal_ggml PRIVATE foveal::foveal)

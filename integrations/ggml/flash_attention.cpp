@@ -6,6 +6,8 @@
 #include <foveal/attention.hpp>
 #include <optional>
 
+#include "bands.hpp"
+
 namespace foveal::ggml {
 namespace {
 
@@ -14,8 +16,6 @@ enum Source { kQ, kK, kV, kMask, kSinks, kSources };
 enum Parameter { kScale, kMaxBias, kSoftcap, kPrecision, kMostKeys, kParameters };
 
 constexpr int64_t kMaxHeadSize = 1024;
-/// A mask that is more than ranges is widened to f32, this many entries at a time.
-constexpr int64_t kBiasEntries = 8 << 20;
 
 std::optional<DType> dtype_of(const ggml_tensor& tensor) {
   switch (tensor.type) {
@@ -77,26 +77,33 @@ std::vector<float> mask_factors(const ggml_tensor& node) {
   return factors;
 }
 
-void attend_in_bands(const Call& whole, std::span<const float> factors, MaskReader& masks,
-                     ThreadPool& threads) {
-  const int64_t queries = whole.q.shape[1];
-  const int64_t most =
-      std::max<int64_t>(1, kBiasEntries / (std::ssize(factors) * masks.keys_in_use()));
-  for (int64_t sequence = 0; sequence < whole.q.shape[0]; ++sequence) {
-    for (int64_t first = 0; first < queries; first += most) {
-      const Band band{sequence, first, std::min(most, queries - first)};
-      const auto rows_of = [&](const Tensor& view) {
-        return slice(slice(view, 0, sequence, 1), 1, first, band.queries);
-      };
-      Call call = whole;
-      call.q = rows_of(whole.q);
-      call.k = slice(whole.k, 0, sequence, 1);
-      call.v = slice(whole.v, 0, sequence, 1);
-      call.out = rows_of(*whole.out);
-      call.key_ranges = rows_of(*whole.key_ranges);
-      call.bias = masks.bias(band, factors, threads);
-      attention(call, {.threads = &threads});
-    }
+Call call_for(const Band& band, Call call) {
+  const auto rows_of = [&](const Tensor& view) {
+    return slice(slice(view, 0, band.sequence, 1), 1, band.first, band.queries);
+  };
+  call.q = rows_of(call.q);
+  call.k = slice(call.k, 0, band.sequence, 1);
+  call.v = slice(call.v, 0, band.sequence, 1);
+  call.out = rows_of(*call.out);
+  call.key_ranges = rows_of(*call.key_ranges);
+  return call;
+}
+
+void attend_under_mask(const ggml_tensor& node, Call whole, MaskReader& masks,
+                       ThreadPool& threads) {
+  const ggml_tensor& q = *node.src[kQ];
+  const ggml_tensor& k = *node.src[kK];
+  masks.survey(*node.src[kMask], q, k, threads);
+  whole.k.shape[1] = whole.v.shape[1] = masks.keys_in_use();
+  whole.key_ranges = masks.ranges();
+  const std::vector<float> factors = mask_factors(node);
+  const std::vector<Band> bands = cut_into_bands(masks, q.ne[2] / k.ne[2], std::ssize(factors));
+  if (bands.empty()) attention(whole, {.threads = &threads});
+  for (const Band& band : bands) {
+    Call call = call_for(band, whole);
+    if (band.lists_keys) call.indices = masks.lists(band, threads);
+    if (masks.needs_bias(band)) call.bias = masks.bias(band, factors, threads);
+    attention(call, {.threads = &threads});
   }
 }
 
@@ -129,12 +136,7 @@ void compute(const ggml_tensor& node, MaskReader& masks, ThreadPool& threads) {
   if (const ggml_tensor* sinks = node.src[kSinks]) {
     call.sinks = Tensor::contiguous(sinks->data, DType::f32, {sinks->ne[0]});
   }
-  if (const ggml_tensor* mask = node.src[kMask]) {
-    masks.survey(*mask, *node.src[kQ], *node.src[kK], threads);
-    call.k.shape[1] = call.v.shape[1] = masks.keys_in_use();
-    call.key_ranges = masks.ranges();
-    if (!masks.is_ranges()) return attend_in_bands(call, mask_factors(node), masks, threads);
-  }
+  if (node.src[kMask] != nullptr) return attend_under_mask(node, call, masks, threads);
   attention(call, {.threads = &threads});
 }
 

@@ -1,5 +1,11 @@
 """The back end's one operation against float64, and that definition against ggml's own."""
 
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 from ggml_graph import stored
@@ -113,9 +119,65 @@ def test_a_bias_that_is_widened_in_bands(ggml):
     check(ggml, q, k, v, mask=distances(140, 1024, 1024), max_bias=8.0, threads=3)
 
 
-def test_hidden_cells_of_the_cache_may_hold_anything(ggml):
+def one_cache():
+    """llama-server's masks where its slots share a cache, and the options beside ranges."""
+    rows, keys = np.arange(48)[:, None], np.arange(1024)
+    slots = (keys % 12 == rows % 12) & (keys < 900 + rows) & (rows != 5)
+    prompt = (keys >= 950) & (keys <= 950 + rows)
+    return {
+        "a prompt": (causal(48, 1024), {""}),
+        "a prompt in two runs": (additive(prompt | (keys < 300)), {"bias"}),
+        "slots that have taken turns": (additive(slots), {"indices"}),
+        "one of those slots": (additive(slots[:1]), {"indices"}),
+        "a run for each slot": (additive(keys // 200 == rows[:5]), {"indices"}),
+        "slots with distances": (additive(slots) - keys / 300, {"bias indices"}),
+        "slots around a prompt": (
+            additive(np.where(rows // 16 == 1, prompt, slots)),
+            {"indices", ""},
+        ),
+    }
+
+
+@pytest.mark.parametrize("name", one_cache())
+@pytest.mark.parametrize("types", [("f16", "f16"), ("q8_0", "q4_0")])
+def test_slots_in_one_cache(ggml, name, types):
+    """The second sequence has the mask of the first, upside down."""
+    mask = one_cache()[name][0].reshape(1, 1, -1, 1024)
+    q, k, v = operands(b=2, sq=mask.shape[2], sk=1024, h=4, hkv=2, d=32)
+    mask = np.concatenate([mask, mask[:, :, ::-1]])
+    max_bias = 8.0 if "distances" in name else 0.0
+    check(ggml, q, k, v, types, mask, normal(4), threads=3, softcap=5.0, max_bias=max_bias)
+
+
+def test_only_scattered_keys_are_listed(ggml, tmp_path):
+    """A process prints its trace as it ends. The count of key heads tells the masks apart."""
+    masks, expected = zip(*one_cache().values(), strict=True)
+    np.savez(tmp_path / "masks.npz", *masks)
+    program = f"""
+import numpy as np
+from ggml_graph import Ggml
+ggml = Ggml({str(ggml.lib._name)!r})
+for heads, mask in enumerate(np.load({str(tmp_path / "masks.npz")!r}).values(), 1):
+    mask = mask.reshape(1, 1, -1, 1024)
+    q, k = (np.ones((1, n, heads, 8), np.float32) for n in mask.shape[2:])
+    ggml.attend(q, k, k, ("f32", "f32"), mask)
+"""
+    trace = subprocess.check_output(
+        [sys.executable, "-c", program],
+        cwd=Path(__file__).parent,
+        env=os.environ | {"FOVEAL_TRACE": "1"},
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    for heads, options in enumerate(expected, 1):
+        lines = re.findall(rf" {heads} +8 +f32 .*", trace)
+        assert {" ".join(sorted(re.findall("bias|indices", line))) for line in lines} == options
+
+
+@pytest.mark.parametrize("shown", [np.arange(256) % 5 > 0, np.arange(256) % 5 == 1])
+def test_hidden_cells_of_the_cache_may_hold_anything(ggml, shown):
     q, k, v = operands(b=1, sq=4, sk=256, d=32)
-    mask = causal(4, 256, 200) + additive(np.arange(256) % 5 > 0)
+    mask = causal(4, 256, 200) + additive(shown)
     clean, _ = ggml.attend(q, k, v, ("f32", "f32"), mask, scale=SCALE)
     for cache in k, v:
         cache[:, ::5] = cache[:, 200:] = np.nan
