@@ -77,6 +77,7 @@ def test_llama_cpp_python(model):
         ([], "", "there is no tool"),
         (["llama-nothing"], "", "'llama-nothing' is neither a program nor on the PATH"),
         (["llama-cli", "-fa", "auto"], "", "--flash-attn is 'auto', expected 'on'"),
+        (["llama-cli", "-fa", "on", "-fa", "off"], "", "--flash-attn is 'off', expected 'on'"),
         (["llama-bench", "--flash-attn", "0"], "", "--flash-attn is '0', expected 'on'"),
         (["llama-cli"], "libggml-other.so", "GGML_BACKEND_PATH is 'libggml-other.so'"),
     ],

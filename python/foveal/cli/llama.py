@@ -37,11 +37,13 @@ def execute(options: argparse.Namespace) -> int:
 def _command(words: list[str]) -> list[str]:
     """llama-bench reads no settings from the environment, so it gets a flag."""
     given = [value for flag, value in pairwise(words) if flag in _FLASH_ATTENTION_FLAGS]
-    if given and not _ON & set(",".join(given).split(",")):
+    is_bench = Path(words[0]).name == "llama-bench" or words[1:2] == ["bench"]
+    # llama-bench runs with each value in turn, and the other tools take the last.
+    used = ",".join(given).split(",") if is_bench else given[-1:]
+    if given and not _ON.intersection(used):
         raise ValueError(
             f"--flash-attn is {given[-1]!r}, expected 'on': otherwise llama.cpp never calls Foveal"
         )
-    is_bench = Path(words[0]).name == "llama-bench" or words[1:2] == ["bench"]
     return [*words, "-fa", "1"] if is_bench and not given else words
 
 
