@@ -237,6 +237,17 @@ def test_the_cpu_platform_keeps_its_back_end_unless_foveal_is_chosen(chosen):
         assert AttentionBackendEnum.CPU_ATTN.get_class().get_name() == (chosen or "CPU_ATTN")
 
 
+@pytest.mark.parametrize(("chosen", "for_windows"), [(None, "FOVEAL"), ("FOVEAL", "CPU_ATTN")])
+def test_the_cpu_platform_does_not_ignore_a_choice_for_one_kind(chosen, for_windows):
+    foveal.vllm.register()
+    choices = AttentionConfig(backend=chosen, backend_per_kind={"sliding_window": for_windows})
+    with (
+        set_current_vllm_config(VllmConfig(attention_config=choices)),
+        pytest.raises(ValueError, match="backend_per_kind gives Foveal only some"),
+    ):
+        AttentionBackendEnum.CPU_ATTN.get_class()
+
+
 def test_a_spawned_worker_can_unpickle_the_choice():
     foveal.vllm.register()
     program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).name)"

@@ -61,7 +61,18 @@ def __getattr__(name: str) -> Any:
     from vllm.utils.import_utils import resolve_obj_by_qualname
 
     config = get_current_vllm_config_or_none()
-    chosen = config and config.attention_config.backend
-    is_chosen = chosen is not None and chosen.name in _CLASSES
+    is_chosen = config is not None and _is_chosen_for_cpu(config.attention_config)
     path = _CLASSES[_CPU_BACK_ENDS[name]] if is_chosen else _own_cpu_classes[name]
     return resolve_obj_by_qualname(path)
+
+
+def _is_chosen_for_cpu(attention_config: Any) -> bool:
+    """The CPU platform does not say for which kind of layer it asks, so all have to agree."""
+    choices = attention_config.backend, *attention_config.backend_per_kind.values()
+    answers = {choice is not None and choice.name in _CLASSES for choice in choices}
+    if len(answers) > 1:
+        raise ValueError(
+            "backend_per_kind gives Foveal only some kinds of layers, which vLLM's CPU platform "
+            "cannot do: expected --attention-backend FOVEAL, and no other for any kind"
+        )
+    return answers.pop()
