@@ -12,6 +12,7 @@ from jax.custom_batching import custom_vmap
 
 from foveal import _core
 from foveal._frameworks import Array, Description
+from foveal._jax_meshes import like, on_each_device, splits_tokens
 
 __all__ = ["dot_product_attention"]
 
@@ -58,38 +59,49 @@ def dot_product_attention(
 ) -> Any:
     """`jax.nn.dot_product_attention`. That function itself gets a call that names an
     `implementation`, or that Foveal does not serve."""
-    arrays = query, key, value, bias, mask, query_seq_lengths, key_value_seq_lengths
-    window = (local_window_size,) * 2 if isinstance(local_window_size, int) else local_window_size
+    inputs = query, key, value, bias, mask, query_seq_lengths, key_value_seq_lengths
+    arrays = tuple(jnp.asarray(x) if isinstance(x, (list, tuple)) else x for x in inputs)
+    window: Any = local_window_size
+    window = (window,) * 2 if isinstance(window, int) else window
+    traced_window = None
+    if window is not None and any(isinstance(side, jax.core.Tracer) for side in window):
+        window, traced_window = None, tuple(window)
     window = None if window is None else (int(window[0]), int(window[1]))
+    usual = np.shape(key)[-1] ** -0.5
     if not isinstance(scale, (int, float, np.number, type(None))):  # It may be traced.
         # Only one number can move into the queries, and only into a dtype with f32's range.
-        if np.ndim(scale) > 0 or query.dtype == jnp.float16:
+        if np.ndim(scale) > 0 or arrays[0].dtype == jnp.float16:
             given = {"implementation": implementation, "return_residual": return_residual}
-            return _by_jax(_Scores(scale, is_causal, window), *arrays, **given)
-        arrays, scale = ((query * scale).astype(query.dtype), *arrays[1:]), 1.0
-    scale = float(np.shape(key)[-1] ** -0.5 if scale is None else scale)
-    return _attend(arrays, _Scores(scale, bool(is_causal), window), implementation, return_residual)
+            return _by_jax(_Scores(scale, is_causal, traced_window or window), *arrays, **given)
+        # The usual scale leaves the queries as they are, and so is not rounded to bf16 with them.
+        scaled = (arrays[0] * (scale / usual)).astype(arrays[0].dtype)
+        arrays, scale = (scaled, *arrays[1:]), None
+    scores = _Scores(float(usual if scale is None else scale), bool(is_causal), window)
+    return _attend(arrays, traced_window, scores, implementation, return_residual)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _attend(arrays: Any, scores: _Scores, implementation: str | None, return_residual: bool) -> Any:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _attend(
+    arrays: Any, window: Any, scores: _Scores, implementation: str | None, return_residual: bool
+) -> Any:
+    """`window` is one whose sides are traced, as those of a scan over layers are."""
     *dense, q_lengths, kv_lengths = arrays
+    by_jax = functools.partial(_by_jax, scores._replace(window=window or scores.window))
     sizes = [size for x in jax.tree.leaves(arrays) for size in x.shape]
     if implementation is None and not any(map(jax.export.is_symbolic_dim, sizes)):
-        # This refuses bad input with JAX's own messages.
-        jax.eval_shape(lambda *given: _by_jax(scores, *given), *arrays)
+        jax.eval_shape(by_jax, *arrays)  # This refuses bad input with JAX's own messages.
         q, k, v, bias, mask = map(_with_four_axes, dense)
         if bias is not None and bias.dtype != q.dtype:
             bias = bias.astype(jnp.float32)
         lengths = None if kv_lengths is None else kv_lengths.clip(0, k.shape[1])
-        operands = _Operands(q, k, v, bias, mask, lengths, _ranges(q_lengths, q, k))
+        operands = _Operands(q, k, v, bias, mask, lengths, _ranges(q_lengths, window, q, k))
         if not _is_left_to_jax(operands, scores, trains=False):
-            out, lse = _attention(operands, scores, return_residual)
+            out, lse = on_each_device(lambda x: _attention(x, scores, return_residual), operands)
             out = out.reshape(dense[0].shape)
             if not return_residual:
                 return out
             return out, jax.lax.stop_gradient(lse).astype(out.dtype).reshape(out.shape[:-1])
-    return _by_jax(scores, *arrays, implementation=implementation, return_residual=return_residual)
+    return by_jax(*arrays, implementation=implementation, return_residual=return_residual)
 
 
 def _with_four_axes(x: Array) -> Array:
@@ -102,12 +114,17 @@ def _by_jax(scores: _Scores, *arrays: Any, **options: Any) -> Any:
     return jax.nn.dot_product_attention(*arrays[:5], local_window_size=scores.window, **options)
 
 
-def _ranges(q_lengths: Array | None, q: Array, k: Array) -> Array | None:
-    """A query past its sequence's length sees no key."""
-    if q_lengths is None:
+def _ranges(q_lengths: Array | None, window: Any, q: Array, k: Array) -> Array | None:
+    """A query sees the keys of its window, and none past its sequence's length."""
+    if q_lengths is None and window is None:
         return None
-    ends = jnp.where(jnp.arange(q.shape[1]) < q_lengths[:, None], k.shape[1], 0).astype(jnp.int32)
-    return jnp.stack([jnp.zeros_like(ends), ends], -1)
+    (b, sq), sk = q.shape[:2], k.shape[1]
+    rows = jnp.broadcast_to(jnp.arange(sq, dtype=jnp.int32), (b, sq))
+    before, after = (jnp.minimum(side, sq + sk).astype(jnp.int32) for side in window or (sq, sk))
+    starts, ends = rows - before, rows + after + 1
+    if q_lengths is not None:
+        ends = jnp.where(rows < q_lengths[:, None], ends, 0)
+    return jnp.stack(jnp.broadcast_arrays(jnp.minimum(starts, ends), ends), -1).clip(0, sk)
 
 
 def _is_left_to_jax(x: _Operands, scores: _Scores, trains: bool, of_bias: bool = False) -> bool:
@@ -125,7 +142,9 @@ def _is_left_to_jax(x: _Operands, scores: _Scores, trains: bool, of_bias: bool =
     given = {name: described(array) for name, array in x._asdict().items() if array is not None}
     q, k, v = (given.pop(name) for name in "qkv")
     reason: str | None = f"the device is a {backend}"
-    if backend in ("cpu", "cuda"):
+    if splits_tokens(x):
+        reason = "the mesh splits tokens or channels"
+    elif backend in ("cpu", "cuda"):
         options = given | scores._asdict() | {"q_start": 0}
         reason = _core.refusal(q, k, v, options, trains, of_bias)
     if reason and _core.is_tracing():
@@ -142,10 +161,6 @@ def _call(target: str, results: list[Any], x: _Operands, scores: _Scores, *more:
     if scores.window is not None:
         attributes |= {"before": np.int64(scores.window[0]), "after": np.int64(scores.window[1])}
     return jax.ffi.ffi_call(target, results)(*given.values(), *more, **attributes)
-
-
-def _like(array: Array, dtype: Any = None) -> Any:
-    return jax.ShapeDtypeStruct(array.shape, dtype or array.dtype)
 
 
 def _one_batch(function: Callable[..., list[Array]], keeps_bias: bool) -> Callable[..., Any]:
@@ -175,8 +190,8 @@ def _one_batch(function: Callable[..., list[Array]], keeps_bias: bool) -> Callab
 
 def _forward(x: _Operands, scores: _Scores, with_lse: bool) -> tuple[Array, Array | None]:
     def call(x: _Operands) -> list[Array]:
-        lse = jax.ShapeDtypeStruct(x.q.shape[:-1], jnp.float32)
-        return list(_call("foveal_attention", [_like(x.q), lse][: 1 + with_lse], x, scores))
+        lse = like(x.q, jnp.float32, axes=3)
+        return list(_call("foveal_attention", [like(x.q), lse][: 1 + with_lse], x, scores))
 
     out, *lse = _one_batch(call, keeps_bias=True)(x)
     return out, lse[0] if lse else None
@@ -201,12 +216,16 @@ def _differentiate(scores: _Scores, _: bool, saved: Any, incoming: Any) -> tuple
         d_out = jnp.zeros_like(out)
 
     def call(x: _Operands, *more: Array) -> list[Array]:
-        results = [*map(_like, x[:3]), *([_like(x.bias, jnp.float32)] if of_bias else [])]
+        results = [*map(like, x[:3]), *([like(x.bias, jnp.float32)] if of_bias else [])]
         return list(_call("foveal_attention_backward", results, x, scores, *more))
 
     def by_jax(*varied: Array) -> Array:
-        q_lengths = None if x.key_ranges is None else (x.key_ranges[..., 1] > 0).sum(1, jnp.int32)
-        return _by_jax(scores, *varied, *x[len(varied) : 5], q_lengths, x.kv_lengths)
+        mask = x.mask
+        if x.key_ranges is not None:
+            keys, ranges = _with_four_axes(jnp.arange(x.k.shape[1])), x.key_ranges[:, None]
+            within = (ranges[..., :1] <= keys) & (keys < ranges[..., 1:])
+            mask = within if mask is None else mask & within
+        return _by_jax(scores, *varied, *x[len(varied) : 4], mask, None, x.kv_lengths)
 
     if _is_left_to_jax(x, scores, trains=True, of_bias=of_bias):
         # JAX gives a row without keys their mean, where the forward pass gave it 0.

@@ -1,5 +1,7 @@
 """foveal.jax beside jax.nn.dot_product_attention."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from support import BF16, int32, normal, operands
@@ -8,7 +10,12 @@ import foveal
 
 jax = pytest.importorskip("jax")
 
+from jax.sharding import AxisType, NamedSharding, PartitionSpec  # noqa: E402
+
 from foveal.jax import dot_product_attention as ours  # noqa: E402
+
+with contextlib.suppress(RuntimeError):  # JAX may have started, and meshes then have one device.
+    jax.config.update("jax_num_cpu_devices", 2)
 
 OPTIONS = {
     "plain": {},
@@ -145,3 +152,50 @@ def test_a_scale_that_cannot_move_into_the_queries(dtype, scale):
         for attend in (ours, jax.nn.dot_product_attention)
     )
     np.testing.assert_allclose(actual, expected, atol=1e-3)
+
+
+def test_the_usual_scale_as_an_array_adds_no_rounding():
+    q, k, v = operands(d=8, dtype=BF16)
+    scaled = jax.jit(lambda scale: ours(q, k, v, scale=scale))(8**-0.5)
+    np.testing.assert_array_equal(np.float32(scaled), np.float32(ours(q, k, v)))
+
+
+def test_a_traced_window_and_lengths_in_a_list():
+    def run(function):
+        return lambda before: function(
+            *operands(), local_window_size=(before, 1), query_seq_lengths=[5, 2]
+        )
+
+    for before in 1, 100:
+        result, routes = routes_of(jax.jit(run(ours)), before)
+        assert_same(result, run(theirs)(before))
+        assert list(map(bool, routes)) == [True]
+
+
+def mesh_of(kind):
+    devices = jax.devices("cpu")[:2]
+    return jax.make_mesh((len(devices),), ("x",), (kind,), devices=devices)
+
+
+def gradients_of(function):
+    return jax.jit(jax.grad(lambda *arrays: (function(*arrays) ** 2).sum(), (0, 1, 2, 3)))
+
+
+def test_gradients_in_a_shard_map_whose_devices_share_keys_and_a_bias():
+    arrays, rows, shared = (*operands(sq=6), normal(9)), PartitionSpec(None, "x"), PartitionSpec()
+    specs = {"in_specs": (rows, shared, shared, shared), "out_specs": rows}
+    mapped = jax.shard_map(ours, mesh=mesh_of(AxisType.Auto), **specs)
+    assert_same(gradients_of(mapped)(*arrays), gradients_of(theirs)(*arrays))
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_an_explicit_mesh_splits_the_call(axis):
+    arrays, mesh = (*operands(sq=6), normal(1, 4, 6, 9)), mesh_of(AxisType.Explicit)
+    expected = gradients_of(theirs)(*arrays)
+    with jax.set_mesh(mesh), foveal.trace() as calls:
+        q = jax.device_put(arrays[0], NamedSharding(mesh, PartitionSpec(*[None] * axis, "x")))
+        assert_same(gradients_of(ours)(q, *arrays[1:]), expected)
+    if axis == 1:
+        assert ["splits tokens" in call.reason for call in calls] == [True]
+    else:
+        assert [call.b * call.h for call in calls] == [8 // mesh.size] * 2 * mesh.size
