@@ -1,12 +1,14 @@
 """Rewrites an ONNX model so that Foveal's library finds its attention, and says what it serves."""
 
+import contextlib
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from foveal import _onnx_graphs
 
 DOMAIN = "com.microsoft"
 #: The operators of that domain that the library takes over.
@@ -51,11 +53,15 @@ class Preparation:
         if not target.parent.is_dir():
             raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
         weights = sum(
-            x.ByteSize() for graph in _graphs(self.model.graph) for x in graph.initializer
+            x.ByteSize()
+            for graph in _onnx_graphs.graphs(self.model.graph)
+            for x in graph.initializer
         )
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
             large = weights >= _LARGEST_FILE
-            model = _copy(self.model) if large else self.model  # It would lose its weights.
+            model = (
+                _onnx_graphs.copy(self.model) if large else self.model
+            )  # It would lose its weights.
             draft, data = Path(folder, target.name), f"{target.name}.data"
             onnx.save(model, draft, "protobuf", save_as_external_data=large, location=data)
             for written in sorted(Path(folder).iterdir(), reverse=True):
@@ -82,47 +88,45 @@ def load(model: Any, with_weights: bool = False) -> Any:
 def prepare(model: Any, *, model_type: str = "bert") -> Preparation:
     """Makes the attention of a model into nodes that Foveal's library takes over.
 
-    Attention that is spelled out goes through ONNX Runtime's transformer optimizer.
+    Attention that is spelled out goes through ONNX Runtime's transformer optimizer, and what that
+    leaves becomes ONNX's `Attention`.
 
     Args:
         model: A path, its bytes or an `onnx.ModelProto`, which is not changed.
         model_type: The optimizer's name for the architecture, such as "bert", "gpt2" or "vit".
     """
     loaded = load(model, with_weights=True)
-    prepared = _fused(loaded, model_type) if _count_spelled_out(loaded) else None
-    if prepared is None:
-        prepared = _copy(loaded) if loaded is model else loaded
-    opset = max((x.version for x in prepared.opset_import if x.domain == ""), default=0)
+    prepared = loaded
+    if _count_spelled_out(prepared):
+        prepared = _optimized(prepared, model_type) or prepared
+    if _count_spelled_out(prepared):
+        from foveal._onnx_fusion import fused  # It imports ONNX and its runtime.
+
+        prepared = fused(prepared) or prepared
+    if prepared is model:
+        prepared = _onnx_graphs.copy(model)
+    _import_domain(prepared)
+    opset = _onnx_graphs.opset(prepared)
     served, left = [], []
-    graphs = [*_graphs(prepared.graph), *prepared.functions]
-    for graph in graphs:
+    for graph in (*_onnx_graphs.graphs(prepared.graph), *prepared.functions):
         for node in graph.node:
             if "Attention" in node.op_type:
                 name = node.name or node.output[0]
                 reason = _why_left(node, opset)
                 left.append((name, reason)) if reason else served.append(name)
-        spelled_out = f"it is spelled out, and the optimizer for {model_type!r} does not fuse it"
+        spelled_out = (
+            f"it is spelled out, and neither Foveal nor the {model_type!r} optimizer fuses it"
+        )
         left += [(node.name or node.output[0], spelled_out) for node in _spelled_out(graph)]
-    # The optimizer leaves out this import, which ONNX Runtime needs to find Foveal's operators.
-    is_used = any(node.domain == DOMAIN for graph in graphs for node in graph.node)
-    if is_used and all(x.domain != DOMAIN for x in prepared.opset_import):
-        prepared.opset_import.add(domain=DOMAIN, version=1)
     return Preparation(prepared, tuple(served), tuple(left))
 
 
-def _copy(model: Any) -> Any:
-    copy = type(model)()
-    copy.CopyFrom(model)
-    return copy
-
-
-def _graphs(graph: Any) -> Iterator[Any]:
-    """Inner ones first, so that rewriting a graph does not copy one that is still to come."""
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
-    yield graph
+def _import_domain(model: Any) -> None:
+    """The optimizer leaves out this import, which ONNX Runtime needs to find Foveal's operators."""
+    graphs = *_onnx_graphs.graphs(model.graph), *model.functions
+    is_used = any(node.domain == DOMAIN for graph in graphs for node in graph.node)
+    if is_used and all(x.domain != DOMAIN for x in model.opset_import):
+        model.opset_import.add(domain=DOMAIN, version=1)
 
 
 def _spelled_out(graph: Any) -> list[Any]:
@@ -141,10 +145,15 @@ def _spelled_out(graph: Any) -> list[Any]:
 
 
 def _count_spelled_out(model: Any) -> int:
-    return sum(len(_spelled_out(graph)) for graph in _graphs(model.graph))
+    return sum(len(_spelled_out(graph)) for graph in _onnx_graphs.graphs(model.graph))
 
 
-def _fused(model: Any, model_type: str) -> Any:
+def _count_fused(model: Any) -> int:
+    graphs = _onnx_graphs.graphs(model.graph)
+    return sum("Attention" in node.op_type for graph in graphs for node in graph.node)
+
+
+def _optimized(model: Any, model_type: str) -> Any:
     """A new model, or None if the optimizer finds no attention."""
     from onnxruntime.transformers import optimizer
     from onnxruntime.transformers.fusion_options import FusionOptions
@@ -153,6 +162,7 @@ def _fused(model: Any, model_type: str) -> Any:
         known = ", ".join(optimizer.MODEL_TYPES)
         raise ValueError(f"model_type is {model_type!r}, expected one of {known}")
     best, left = None, _count_spelled_out(model)
+    total = left + _count_fused(model)
     # Its other fusions slow the CPU provider down, but some attention is found only after them.
     for turned_off in _OTHER_FUSIONS, ():
         options = FusionOptions(model_type)
@@ -160,21 +170,26 @@ def _fused(model: Any, model_type: str) -> Any:
         options.use_raw_attention_mask()  # By default it takes all padding to be on the right.
         for name in turned_off:
             setattr(options, f"enable_{name}", False)
-        result = optimizer.optimize_by_fusion(
-            _copy(model), model_type, optimization_options=options
-        )
-        if (count := _count_spelled_out(result.model)) < left:
+        try:
+            with contextlib.redirect_stdout(None):  # It prints of failures that it gets over.
+                result = optimizer.optimize_by_fusion(
+                    _onnx_graphs.copy(model), model_type, optimization_options=options
+                )
+        except Exception:  # It fails in its own ways on graphs that it does not expect.
+            continue
+        count = _count_spelled_out(result.model)
+        # It may drop a node that holds graphs, as in a decoder that is merged with an `If`.
+        is_whole = count + _count_fused(result.model) == total
+        if is_whole and count < left:
             result.topological_sort()
+            _import_domain(result.model)
+            # It drops the inputs that no node reads, which a program still feeds.
+            kept = {x.name for x in (*result.model.graph.input, *model.graph.initializer)}
+            result.model.graph.input.extend(x for x in model.graph.input if x.name not in kept)
             best, left = result.model, count
         if left == 0:
             break
     return best
-
-
-def _attributes(node: Any) -> dict[str, Any]:
-    from onnx.helper import get_attribute_value
-
-    return {x.name: None if x.ref_attr_name else get_attribute_value(x) for x in node.attribute}
 
 
 def _padded(names: Any, count: int) -> list[str]:
@@ -186,7 +201,7 @@ def _why_left(node: Any, opset: int) -> str | None:
     if (node.domain, node.op_type) not in _SERVED:
         return f"Foveal has no {node.op_type}"
     has_kernel = node.domain == DOMAIN or opset < 25
-    attributes, inputs = _attributes(node), _padded(node.input, 7)
+    attributes, inputs = _onnx_graphs.attributes(node), _padded(node.input, 7)
     may_hide = attributes.get("is_causal") or inputs[3] or inputs[6]
     keeps_scores = attributes.get("qk_matmul_output_mode") == 2 and may_hide
     if _padded(node.output, 4)[3] and has_kernel and not keeps_scores:
