@@ -15,7 +15,10 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "onnx_encoder.py"
 def test_both_sessions_agree():
     example = SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
     path = example.hf_hub_download(example.MODEL, "onnx/model.onnx")
-    prepared = foveal.onnx.prepare(path)
+    model = onnx.load(path)
+    model.graph.input.append(onnx.helper.make_tensor_value_info("unread", 1, []))
+    prepared = foveal.onnx.prepare(model)
+    assert prepared.model.graph.input.pop().name == "unread"
     assert (len(prepared.served), prepared.left) == (6, ())
     sessions = example.open_sessions(path, prepared, threads=2)
     padded_on_the_left = {name: x[:, ::-1] for name, x in example.random_batch([9, 4]).items()}
