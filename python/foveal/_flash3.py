@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal import Quantized
-from foveal._flash_conventions import UNBOUNDED
+from foveal._flash_conventions import UNBOUNDED, is_readable
 from foveal._operators import Options, attend
 
 FP8 = torch.float8_e4m3fn
@@ -84,9 +84,11 @@ class Call:
             options["max_q"] = self.max_seqlen_q
         if self.seqused_q is not None or self.leftpad is not None or self.attention_chunk > 0:
             options |= self._ranges()
-        q, k = (self.q, self.k) if self.qv is None else self._with_values(self.qv)
-        if FP8 not in (q.dtype, k.dtype, self.v.dtype):  # Its descales count only with fp8.
-            return q, k, self.v, options, None
+        if FP8 not in (self.q.dtype, self.k.dtype, self.v.dtype):  # Descales count only with fp8.
+            if self.qv is None:
+                return self.q, self.k, self.v, options, None
+            k, v, options["page_table"] = self._with_values()
+            return torch.cat([self.qv, self.q], -1), k, v, options, None
         if self.qv is not None:
             raise NotImplementedError("qv is given with fp8, which FlashAttention-3 lacks too")
         scaled_q, scaled_k, scaled_v, factors = self._with_descales()
@@ -112,17 +114,35 @@ class Call:
         high = high.where(index < queries[owners], 0)
         return {"q_start": starts, "key_ranges": torch.stack([low, high], -1)}
 
-    def _with_values(self, qv: Tensor) -> tuple[Tensor, Tensor]:
+    def _with_values(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """`qv` times the values is added to the scores, so the values become part of the keys. In
         an MLA cache they lie just before those, and nothing is copied."""
         k, v = self.k, self.v
-        q = torch.cat([qv, self.q], -1)
         if not (torch.compiler.is_compiling() or k.requires_grad or v.requires_grad):
             follows = k.data_ptr() == v.data_ptr() + v.shape[-1] * v.element_size()
             is_one = k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr()
             if is_one and follows and k.stride() == v.stride() and k.stride(-1) == 1:
-                return q, v.as_strided((*k.shape[:-1], v.shape[-1] + k.shape[-1]), v.stride())
-        return q, torch.cat([v, k], -1)
+                both = v.as_strided((*k.shape[:-1], v.shape[-1] + k.shape[-1]), v.stride())
+                return both, v, self.page_table
+        k, v, table = self._in_use()
+        return torch.cat([v, k], -1), v, table
+
+    def _in_use(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The keys, values and page table, without what the call is known not to read."""
+        k, v, table, lengths = self.k, self.v, self.page_table, self.seqused_k
+        if k.ndim != 4 or k.shape[:2] != v.shape[:2] or k.numel() == 0:
+            return k, v, table
+        if lengths is not None and lengths.numel() > 0 and is_readable(lengths):
+            longest = max(int(lengths.max()), 1)
+            if table is not None:
+                table = table[..., : -(-longest // k.shape[1])]
+            k, v = k[:, :longest], v[:, :longest]
+        if table is None or table.numel() >= len(k):
+            return k, v, table
+        pages = table.clamp(0, len(k) - 1)
+        gathered = torch.arange(table.numel(), dtype=torch.int32, device=k.device).view(table.shape)
+        k, v = (x.index_select(0, pages.flatten()) for x in (k, v))
+        return k, v, gathered.where(pages == table, table)  # A bad page stays out of range.
 
     def _with_descales(self) -> tuple[Any, Any, Any, Tensor | None]:
         """Each is [b, hkv]. Keys that are packed or paged have no axis for the sequence, so unless

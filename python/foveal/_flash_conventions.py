@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from foveal._operators import Options, attend
+from foveal._torch_library import is_intercepted
 
 UNBOUNDED = 2**31 - 1
+_OF_EACH_SEQUENCE = ("page_table", "kv_lengths", "key_ranges")
 
 
 class Scores(NamedTuple):
@@ -53,6 +55,9 @@ def attend_with_slopes(
     """`(out, lse)`, with slopes as [h] or [b, h]."""
     options = scores.options
     if slopes is not None and slopes.ndim == 2:
+        check_slopes(slopes, len(_key_counts(q, k, options)), q.shape[-2])
+        slopes = slopes[0] if _has_equal_rows(slopes) else slopes
+    if slopes is not None and slopes.ndim == 2:
         out, lse = _attend_with_own_slopes(q, k, v, slopes, options)
     elif return_lse:
         out, lse = attend(q, k, v, {**options, "alibi": slopes, "return_lse": True})
@@ -90,13 +95,33 @@ def _causal_alibi_shift(q: Tensor, k: Tensor, slopes: Tensor, options: Options) 
     return slopes[:, None] * positions[..., None]
 
 
+def is_readable(x: Tensor) -> bool:
+    """Whether reading its values waits for no device and breaks no graph."""
+    return bool(x.is_cpu and not is_intercepted())
+
+
+def _has_equal_rows(x: Tensor) -> bool:
+    if len(x) <= 1 or x.stride(0) == 0:
+        return len(x) > 0
+    return is_readable(x) and bool((x == x[:1]).all())
+
+
 def _attend_with_own_slopes(
     q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, options: Options
 ) -> tuple[Tensor, Tensor]:
-    """A call has one set of slopes, so each sequence gets a call in which the others have no keys.
-    That needs no lengths on the host."""
+    """A call has one set of slopes, so each sequence gets a call."""
+    if q.ndim == 4 and len(q) > 0:
+        names = [name for name in _OF_EACH_SEQUENCE if options.get(name) is not None]
+        arrays = {"q": q} | ({} if "page_table" in names else {"k": k, "v": v})
+        arrays |= {name: options[name] for name in names}
+        parts = []
+        for own_slopes, *rows in zip(slopes, *(x.split(1) for x in arrays.values()), strict=True):
+            own = {**options, "k": k, "v": v, "alibi": own_slopes, "return_lse": True}
+            own |= dict(zip(arrays, rows, strict=True))
+            parts.append(attend(own.pop("q"), own.pop("k"), own.pop("v"), own))
+        return torch.cat([out for out, _ in parts]), torch.cat([lse for _, lse in parts])
+    # The host does not know where a packed sequence lies, so in its call the others have no keys.
     lengths = _key_counts(q, k, options)
-    check_slopes(slopes, len(lengths), q.shape[-2])
     out = q.new_zeros((*q.shape[:-1], v.shape[-1]))
     lse = q.new_full(q.shape[:-1], -torch.inf, dtype=torch.float32)
     for own_slopes, own_lengths in zip(slopes, lengths.diag(), strict=True):

@@ -15,6 +15,7 @@ from torch_support import (
     torch,
 )
 
+import foveal
 from foveal import flash_attn
 
 OPTIONS = [
@@ -270,3 +271,15 @@ def test_refusals_name_their_cause():
         with pytest.raises(ValueError, match=cause):
             flash_attn.flash_attn_with_kvcache(q, k, v, *arguments, **options)
     assert torch.equal(k, qkv()[1])
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_slopes_for_each_sequence_compute_no_sequence_twice(is_shared):
+    q, k, v = qkv(b=3)
+    slopes = randn(4).abs().repeat(3, 1) if is_shared else randn(3, 4).abs()
+    with foveal.trace() as calls:
+        out, lse, _ = flash_attn.flash_attn_func(
+            q, k, v, alibi_slopes=slopes, return_attn_probs=True
+        )
+    check(out, lse, q, k, v, {"alibi_slopes": slopes}, 9)
+    assert [call.b for call in calls] == ([3] if is_shared else [1, 1, 1])

@@ -277,3 +277,22 @@ def test_wide_tokens_are_refused_by_an_fp8_cache_with_descales():
         fa3.flash_attn_with_kvcache(
             q, cache, cache.clone(), q, q, cache_seqlens=0, v_descale=torch.ones(2, 2)
         )
+
+
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_qv_copies_only_what_is_in_use_of_separate_caches(is_paged):
+    q, k, v = qkv(b=2, sq=1, sk=4000)
+    qv, lengths = randn(*q.shape, seed=5), [7, 3]
+    caches, options = (k, v), {"qv": qv, "cache_seqlens": ints(lengths)}
+    if is_paged:
+        caches = [x.view(2000, 4, 2, 16) for x in caches]
+        options["page_table"] = torch.arange(2000, dtype=torch.int32).view(2, -1)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        out = fa3.flash_attn_with_kvcache(q, *caches, **options)
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < k.nbytes / 100
+    for i, n in enumerate(lengths):
+        assert_close(out[i], one(q[i], k[i, :n], v[i, :n], qv[i])[0])
+    if is_paged:
+        options["page_table"][0, 1] = 2000
+        with pytest.raises(ValueError, match="page_table"):
+            fa3.flash_attn_with_kvcache(q, *caches, **options)
