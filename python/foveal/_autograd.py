@@ -13,6 +13,7 @@ from torch import Tensor
 import foveal
 from foveal import _schema, _second_derivative
 from foveal._torch_library import register, with_threads
+from foveal._transforms import differentiable
 
 _BIAS, _SINKS = _schema.NAMES.index("bias"), _schema.NAMES.index("sinks")
 
@@ -38,8 +39,11 @@ def backward(
 ) -> foveal.Gradients:
     """`foveal.attention_backward` as an operator. `call` has the forward operator's arguments."""
     given = {name: call[name] for name in _schema.BACKWARD_NAMES if name in call}
-    d_out, d_lse = d_out.to_dense(), None if d_lse is None else d_lse.to_dense()
-    q, k, v, bias, sinks = torch.ops.foveal.attention_backward(
+    # `to_dense` fails under `vmap`, even on a dense tensor.
+    d_out, d_lse = (
+        x if x is None or x.layout == torch.strided else x.to_dense() for x in (d_out, d_lse)
+    )
+    q, k, v, bias, sinks = _backward_operator(
         out, lse, d_out, d_lse, bias_gradient, sinks_gradient, **given
     )
     return foveal.Gradients(
@@ -158,10 +162,10 @@ register(
     _attention_backward,
     _gradient_shapes,
 )
-torch.library.register_autograd(
-    "foveal::attention_backward",
+_backward_operator = differentiable(
+    "attention_backward",
+    lambda ctx, inputs, output: save_call(ctx, inputs, ()),
     _differentiate_backward,
-    setup_context=lambda ctx, inputs, output: save_call(ctx, inputs, ()),
 )
 register(
     "foveal::merge",

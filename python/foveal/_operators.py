@@ -17,6 +17,7 @@ from foveal._options import PARTS
 from foveal._schema import Options as Options
 from foveal._step import STEPS
 from foveal._torch_library import is_intercepted, register, with_threads
+from foveal._transforms import differentiable, is_in_grad_transform
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -59,7 +60,7 @@ def attend(q: Any, k: Any, v: Any, options: Options, heads_first: bool = False) 
     else:
         if torch.is_grad_enabled() and _require_grad(*given.values()):
             given["return_lse"] = True  # For the backward pass.
-        out, lse = torch.ops.foveal.attention(heads_first=heads_first, **given)
+        out, lse = _attention_operator(heads_first=heads_first, **given)
     return (out, lse) if options.get("return_lse") else out
 
 
@@ -69,7 +70,7 @@ def _is_eager_autocast(q: Any, k: Any, v: Any, options: Options) -> bool:
         and type(q) is type(k) is type(v) is Tensor
         and (q.is_cpu or q.is_cuda)
         and all(options.get(name) is None for name in ("out", "out_format", *PARTS))
-        and not is_intercepted()
+        and (not is_intercepted() or is_in_grad_transform())
     )
 
 
@@ -276,7 +277,5 @@ register(
     _listed_shape,
 )
 torch.library.impl("foveal::attention", ("AutocastCPU", "AutocastCUDA"), _autocast_attention)
-torch.library.register_autograd(
-    "foveal::attention", _autograd.differentiate_call, setup_context=_autograd.save_call
-)
+_attention_operator = differentiable("attention", _autograd.save_call, _autograd.differentiate_call)
 _autograd.refuse_backward("foveal::quantized_attention", "with out_format")

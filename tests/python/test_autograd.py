@@ -264,3 +264,22 @@ def test_a_hidden_nan_does_not_reach_a_second_derivative(name):
         return torch.autograd.grad(first.square().sum(), q)[0]
 
     torch.testing.assert_close(second(k.index_fill(1, torch.tensor(5), torch.nan)), second(k))
+
+
+def test_gradients_of_each_sample_with_torch_func():
+    q, k, v = qkv(b=3, hkv=4)
+
+    def of_each_sample(sdpa):
+        def loss(bias, *sample):
+            return sdpa(*(x.transpose(0, 1) for x in sample), bias).square().sum()
+
+        return torch.vmap(torch.func.grad(loss, (0, 1, 2)), (None, 0, 0, 0))(randn(5, 9), q, k, v)
+
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = of_each_sample(torch.nn.functional.scaled_dot_product_attention)
+    ours = of_each_sample(scaled_dot_product_attention)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    with torch.autocast("cpu"):
+        gradient = torch.func.grad(lambda x: attention(x, k, v).float().sum())(q)
+        total = attention(q.requires_grad_(), k, v).float().sum()
+    assert torch.equal(gradient, *torch.autograd.grad(total, q))
