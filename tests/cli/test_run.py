@@ -305,3 +305,26 @@ def test_the_inputs_own_rounding_passes_the_check(cli, case):
     np.savez("in.npz", **OWN_ROUNDING[case])
     outcome = cli("run", "in.npz", "--check")
     assert outcome.status == 0, outcome.out
+
+
+@pytest.mark.parametrize("name", ["mask", "bias"])
+def test_the_names_of_sdpas_arguments(cli, name):
+    added = RNG.standard_normal((5, 9), np.float32)
+    mask = added > -1 if name == "mask" else added
+    np.savez("in.npz", **QKV, attn_mask=mask, is_causal=True)
+    assert cli("run", "in.npz", "-o", "out.npy").status == 0
+    assert_wrote("out.npy", causal=True, q_start=0, **{name: mask})
+    assert (
+        cli("run", "in.npz", "-o", "out.npy", "--no-causal", f"--{name}", "attn_mask").status == 0
+    )
+    assert_wrote("out.npy", **{name: mask})
+
+
+def test_the_names_of_flash_attns_arguments(cli):
+    packed = {name: x.reshape(-1, *x.shape[2:]) for name, x in QKV.items()}
+    np.savez(
+        "in.npz", **packed, cu_seqlens_q=[0, 5, 10], cu_seqlens_k=[0, 9, 18], softmax_scale=0.1
+    )
+    assert cli("run", "in.npz", "-o", "out.npy").status == 0
+    expected = foveal.reference(Q, K, V, scale=0.1)
+    np.testing.assert_allclose(np.load("out.npy").reshape(Q.shape), expected, atol=1e-5)

@@ -15,6 +15,14 @@ from foveal.cli.sources import QKV, Sources, flag
 
 _METAVARS = {"real": "X", "integer": "N", "position": "P", "window": "W"}
 _EXTRA = ("extra_k", "extra_v")
+#: What SDPA and flash_attn call their arguments.
+_OTHER_NAMES = {
+    "attn_mask": "mask",
+    "is_causal": "causal",
+    "softmax_scale": "scale",
+    "cu_seqlens_q": "q_offsets",
+    "cu_seqlens_k": "kv_offsets",
+}
 _HELP = {
     "causal": "a query sees no later key; the last query is aligned with the last key",
     "batch_invariant": "make a query's bits independent of the rest of the call",
@@ -99,7 +107,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def open_sources(paths: list[Path]) -> Sources:
-    return Sources(paths, [*QKV, *conversions.OPTIONS])
+    return Sources(paths, [*QKV, *conversions.OPTIONS, *_OTHER_NAMES])
 
 
 def read_call(options: argparse.Namespace, sources: Sources) -> Operands:
@@ -121,6 +129,7 @@ def read_call(options: argparse.Namespace, sources: Sources) -> Operands:
 
     q, k, v = map(read_operand, QKV)
     arrays = {name: a for name in conversions.OPTIONS if (a := read(name)) is not None}
+    _add_other_names(arrays, sources, is_packed=q.ndim == 3)
     extra = {n: conversions.operand(n, arrays.pop(n), options.dtype) for n in _EXTRA if n in arrays}
     if any(cache.dtype != q.dtype for cache in (k, v, *extra.values())):
         q = q.astype(np.float32)  # Only f32 queries go with a cache of another type.
@@ -136,6 +145,19 @@ def read_call(options: argparse.Namespace, sources: Sources) -> Operands:
         given["out_format"] = options.out_format
     call = Operands(q, k, v, given)
     return swap_layout(call) if options.layout == "bhsd" else call
+
+
+def _add_other_names(arrays: dict[str, NDArray[Any]], sources: Sources, is_packed: bool) -> None:
+    """For options that are not given otherwise. Each keeps its meaning in its own library."""
+    taken = {*arrays, *(["mask"] if "bias" in arrays else [])}
+    for other, name in _OTHER_NAMES.items():
+        if name in taken or (name.endswith("_offsets") and not is_packed):
+            continue
+        if (array := sources.find(other)) is not None:
+            is_added = name == "mask" and array.dtype.kind not in "biu"
+            arrays["bias" if is_added else name] = array
+            if name == "causal" and array.any():
+                arrays.setdefault("q_start", np.array(0))
 
 
 def swap_layout(call: Operands) -> Operands:
