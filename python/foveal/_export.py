@@ -24,6 +24,15 @@ def is_recorded_by_name(*tensors: Any) -> bool:
     return _proxy_among(tensors) is not None
 
 
+def is_traced_for_onnx() -> bool:
+    """By the exporter that `dynamo=False` chooses, which knows SDPA but not ONNX's `Attention`."""
+    return bool(
+        not torch.compiler.is_compiling()
+        and torch._C._is_tracing()
+        and torch.onnx.is_in_onnx_export()
+    )
+
+
 def _proxy_among(tensors: tuple[Any, ...]) -> Any:
     for x in tensors:
         if isinstance(x, Proxy):

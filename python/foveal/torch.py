@@ -101,7 +101,7 @@ def scaled_dot_product_attention(
         if out is not None:
             return out
     given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-    if _export.is_recorded_by_name(query, key, value, attn_mask):
+    if _export.is_recorded_by_name(query, key, value, attn_mask) or _export.is_traced_for_onnx():
         return _export.record_sdpa(scaled_dot_product_attention, *given)
     call = _sdpa.translate(*given)
     if dropout_p and query.is_cpu:  # PyTorch has no fused kernel for it.

@@ -95,6 +95,23 @@ def test_a_model_is_exported():
     assert_rows_match(program.module()(**inputs).logits[is_real], model(**inputs).logits[is_real])
 
 
+def test_a_model_runs_on_the_meta_device():
+    inputs = batch("left", "meta") | {"position_ids": torch.arange(TOKENS, device="meta")[None]}
+    assert tiny("llama", "meta")(**inputs).logits.shape[:2] == (3, TOKENS)
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_is_exported_to_onnx():
+    pytest.importorskip("onnxscript")
+    model, inputs = tiny("llama", "cpu"), batch("left", "cpu")
+    model.config.use_cache = False
+    options = {"kwargs": batch("right", "cpu"), "opset_version": 23, "verbose": False}
+    (logits,) = torch.onnx.export(model, **options)(**inputs)
+    is_real = inputs["attention_mask"].bool()
+    assert_rows_match(logits[is_real], model(**inputs).logits[is_real])
+
+
 @on_each_device
 def test_image_spans(device):
     model, inputs = tiny("gemma4_text", device), batch("left", device)

@@ -64,3 +64,15 @@ def test_onnx_gets_a_standard_node(name):
 def test_an_option_that_onnx_lacks_is_refused_by_name():
     with pytest.raises(Exception, match="ONNX's Attention has no window"):
         exported(with_options(window=3))
+
+
+def test_the_older_onnx_exporter_takes_sdpa(tmp_path):
+    from onnx.reference import ReferenceEvaluator
+
+    sdpa = foveal.torch.scaled_dot_product_attention
+    path, options = str(tmp_path / "model.onnx"), {"dynamo": False, "input_names": list("qkv")}
+    torch.onnx.export(Calling(sdpa), tuple(qkv(sk=5, hkv=4)), path, **options)
+    inputs = [-x for x in qkv(sk=5, hkv=4)]
+    feeds = {name: x.numpy() for name, x in zip("qkv", inputs, strict=True)}
+    (out,) = ReferenceEvaluator(path).run(None, feeds)
+    assert_same(torch.from_numpy(out), sdpa(*inputs))

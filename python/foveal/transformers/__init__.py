@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.generation.continuous_batching import PagedAttentionCache
 from transformers.utils import logging
-from transformers.utils.import_utils import is_tracing
 
 from foveal._operators import Options, attend, split_mask
+from foveal.torch import attention
 from foveal.transformers._batching import attend_pages, keep_for_batching, update_cache, window_of
 from foveal.transformers._blocks import add_chosen_blocks
 from foveal.transformers._calls import NAME, is_packing, sequences_of
@@ -20,6 +20,7 @@ from foveal.transformers._loading import check_at_load
 from foveal.transformers._mask import Mask, make_mask
 from foveal.transformers._packing import Sequences, attend_packed, keep_apart
 from foveal.transformers._towers import packs
+from foveal.transformers._values import is_unknown
 
 _BAND = ("causal", "window", "q_start")
 # A child of transformers' logger, so that its verbosity holds.
@@ -131,7 +132,7 @@ def _restarts(mask: Tensor | None, positions: Tensor | None) -> Sequences | None
     if not isinstance(mask, Mask) or mask.is_unpacked or positions is None:
         return None
     is_plain = "causal" in mask.options and all(name in _BAND for name in mask.options)
-    if not is_plain or positions.ndim != 2 or positions.shape[1] == 1 or is_tracing(positions):
+    if not is_plain or positions.ndim != 2 or positions.shape[1] == 1 or is_unknown(positions):
         return None
     sequences = Sequences.at_restarts(positions)
     mask.is_unpacked = sequences is None
@@ -151,7 +152,7 @@ def _attend_with_sinks(
 ) -> Tensor:
     """Inkling 2 has a sink for each query, [b, h, sq, 1], which takes its share from the result."""
     if sinks is None:
-        return attend(q, k, v, options)
+        return attention(q, k, v, **options)
     out, lse = attend(q, k, v, {**options, "return_lse": True})
     return (out * (lse[..., None] - sinks.transpose(1, 2)).sigmoid()).to(out.dtype)
 

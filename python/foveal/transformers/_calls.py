@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from transformers import Cache
 from transformers.generation.continuous_batching import PagedAttentionCache
-from transformers.utils.import_utils import is_tracing
 
 from foveal._operators import Options
 from foveal.transformers._packing import Sequences
+from foveal.transformers._values import is_unknown
 
 NAME = "foveal"
 _OTHER_STATES = ("encoder_hidden_states", "cross_attention_states", "image_hidden_states")
@@ -147,7 +147,7 @@ def _text_config(config: Any) -> Any:
 def _has_cached_tokens(given: Options) -> bool:
     cache = given.get("cache", given.get("past_key_values"))
     length = cache.get_seq_length() if isinstance(cache, Cache) else 0
-    return not (isinstance(length, Tensor) and is_tracing(length)) and bool(length)
+    return not (isinstance(length, Tensor) and is_unknown(length)) and bool(length)
 
 
 def _forget(model: Any) -> _Call | None:

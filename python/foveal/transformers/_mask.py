@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
 
 from foveal._operators import Options
 from foveal.transformers._calls import sequences_of
 from foveal.transformers._packing import Sequences
 from foveal.transformers._rules import UNBOUNDED, Queries, Rule, read_rule
+from foveal.transformers._values import is_unknown
 
 # How the names of the methods begin that need no values. The compiler calls most of them.
 _METADATA = ("__get__", "is_", "_is_", "size", "dim", "numel", "stride", "storage", "untyped_")
@@ -129,7 +129,7 @@ def _ranges(
 def _padding(is_real: Tensor) -> tuple[Tensor | None, Options]:
     """The first real key of each row of `is_real` [b, sk], unless all are 0, and the options that
     hide the padding after it."""
-    is_traced = is_tracing(is_real)
+    is_traced = is_unknown(is_real)
     if not is_traced and is_real.all():
         return None, {}
     keys = torch.arange(is_real.shape[1], device=is_real.device)
@@ -167,7 +167,7 @@ def _sequences_for(request: Options, is_bidirectional: bool) -> Sequences | None
         sequences.has_cross_attention or request["kv_length"] != sequences.tokens
     ):
         return None
-    if isinstance(cached, Tensor) and is_tracing(cached):
+    if isinstance(cached, Tensor) and is_unknown(cached):
         return None
     return None if cached else sequences
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
 from foveal._operators import Options, attend
+from foveal.transformers._values import is_unknown
 
 # Multimodal positions have three axes, which may follow the text's own positions.
 _AXES_WITH_TEXT = 4
@@ -49,7 +49,7 @@ class Sequences:
             is_start = positions == positions.amin(1, keepdim=True)
         if is_real is not None:
             is_start = is_start & is_real.all().to(is_start.device)
-        if not is_tracing(is_start) and not is_start[:, 1:].any():
+        if not is_unknown(is_start) and not is_start[:, 1:].any():
             return None
         numbers = is_start.cumsum(1)
         first, end = (torch.searchsorted(numbers, numbers, right=right) for right in (False, True))
@@ -61,7 +61,7 @@ class Sequences:
         message = (
             f"{marks} packs sequences, but {type(owner).__name__} has {cause}: pass a padded batch"
         )
-        if self.offsets is not None or not is_tracing(self.first):
+        if self.offsets is not None or not is_unknown(self.first):
             raise NotImplementedError(message)
         torch._assert_async(~self.first.any(), message)
 
@@ -105,7 +105,7 @@ def _lists_others(indices: Tensor, sequences: Sequences) -> bool:
     """Some indexers read `cu_seq_lens_q` themselves. Others list keys of earlier sequences."""
     first = sequences.first.to(indices.device)[..., None]
     is_earlier = (indices >= 0) & (indices < (first if indices.ndim == 3 else first[:, None]))
-    return bool(is_tracing(is_earlier) or is_earlier.any())
+    return bool(is_unknown(is_earlier) or is_earlier.any())
 
 
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, options: Options, given: Options) -> Tensor:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
+
+from foveal.transformers._values import is_unknown
 
 UNBOUNDED = 2**30
 COMPILER_READS_CLOSURES = torch.__version__ >= "2.16"
@@ -121,7 +122,7 @@ def _spans(ids: Tensor, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _documents(queries: Queries, packed_sequence_mask: Tensor) -> Rule | None:
     lo, hi, has_gaps = _spans(packed_sequence_mask, queries.positions)
-    if is_tracing(has_gaps):
+    if is_unknown(has_gaps):
         torch._assert_async(~has_gaps.any(), "a packed sequence is not contiguous")
     elif has_gaps.any():
         return None
@@ -131,7 +132,7 @@ def _documents(queries: Queries, packed_sequence_mask: Tensor) -> Rule | None:
 def _blocks(queries: Queries, block_sequence_ids: Tensor) -> Rule | None:
     lo, hi, has_gaps = _spans(block_sequence_ids, queries.positions)
     in_block = _at(block_sequence_ids, queries.positions) >= 0
-    if is_tracing(has_gaps) or (has_gaps & in_block).any():
+    if is_unknown(has_gaps) or (has_gaps & in_block).any():
         return None
     return Rule(bounds=(lo.where(in_block, UNBOUNDED), hi.where(in_block, -UNBOUNDED)))
 
