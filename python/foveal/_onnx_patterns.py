@@ -56,7 +56,8 @@ def find(product: Any, scope: Scope, readers: Counter[str]) -> Pattern | None:
     if not _up_to_product(scores, found, scope, readers):
         return None
     arrays = found.q, found.turned_k, found.v, product.output[0]
-    if not all(2 <= len(scope.shape(x) or ()) <= 4 for x in arrays):
+    # Keys of a lower rank are a layer's weights, which each sequence would get a copy of.
+    if {len(scope.shape(x) or ()) for x in arrays} not in ({2}, {3}, {4}):
         return None
     added = [x for x in found.masks if isinstance(x, str)]
     fills = [y for x in found.masks if isinstance(x, Fill) for y in x.inputs[1:] if y]

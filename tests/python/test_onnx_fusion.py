@@ -102,3 +102,8 @@ def test_a_decoder_that_is_merged_with_an_if():
     body = f"y = If (flag) <then_branch = first {branch}, else_branch = later {branch}>"
     feeds = feeds_of()
     assert count_served(model_of(body, feeds), feeds) == (2, 0)
+
+
+def test_a_softmax_between_two_linear_layers_stays():
+    feeds = feeds_of(k=())
+    assert count_served(model_of(EAGER, feeds), feeds) == (0, 1)
