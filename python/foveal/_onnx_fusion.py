@@ -39,10 +39,12 @@ def fused(model: Any) -> Any:
         draft = onnx.inliner.inline_local_functions(draft)
         if _onnx_graphs.opset(draft) < _FIRST_OPSET:
             draft = onnx.version_converter.convert_version(draft, _FIRST_OPSET)
-        draft = onnx.shape_inference.infer_shapes(draft, data_prop=True)
+        # It follows sizes by name, and so would mix up branches that use the same names.
+        names = _names(draft)
+        draft = onnx.shape_inference.infer_shapes(draft, data_prop=len(set(names)) == len(names))
     except Exception:  # Each has errors of its own for an operator that it does not know.
         return None
-    if not _fuse(draft.graph, None, _fresh_names(draft)) or not _loads(draft):
+    if not _fuse(draft.graph, None, _fresh_names(set(names))) or not _loads(draft):
         return None
     _keep(draft.graph.input, lambda x: x.name in inputs)
     draft.graph.initializer.extend(weights)
@@ -55,8 +57,11 @@ def _keep(entries: Any, is_kept: Any) -> None:
             del entries[index]
 
 
-def _fresh_names(model: Any) -> Iterator[str]:
-    taken = {name for graph in graphs(model.graph) for node in graph.node for name in node.output}
+def _names(model: Any) -> list[str]:
+    return [x for graph in graphs(model.graph) for node in graph.node for x in node.output if x]
+
+
+def _fresh_names(taken: set[str]) -> Iterator[str]:
     return (name for n in itertools.count() if (name := f"foveal_{n}") not in taken)
 
 
@@ -124,7 +129,11 @@ class _Writer:
         dtype = helper.tensor_dtype_to_np_dtype(self._scope.element(v))
         mask = self._mask(found, dtype)
         shapes = [self._scope.shape(x) or () for x in (found.q, found.turned_k, v, result)]
-        if _may_broadcast(shapes):
+        joined = q
+        if found.split:
+            leading = self._node("Gather", found.split, self._constant(np.arange(2, dtype="i8")))
+            q, k, v = (self._regrouped(x, leading) for x in (q, k, v))
+        elif _may_broadcast(shapes):
             q, k, v = self._broadcast((q, k, v), mask)
         if mask:  # ONNX Runtime's kernel broadcasts only its batch and heads.
             sizes = [self._node("Shape", x, start=2, end=3) for x in (q, k)]
@@ -134,7 +143,10 @@ class _Writer:
         name = found.softmax.name or found.softmax.output[0]
         inputs = list(filter(None, (q, k, v, mask)))
         self.nodes.append(helper.make_node("Attention", inputs, [out], name, scale=found.scale))
-        if absent:
+        if found.split:
+            out = self._regrouped(out, self._node("Shape", joined, end=1))
+            self.nodes.append(helper.make_node("Identity", [out], [result]))
+        elif absent:
             axes = self._constant(np.arange(absent, dtype=np.int64))
             self.nodes.append(helper.make_node("Squeeze", [out, axes], [result]))
 
@@ -179,6 +191,10 @@ class _Writer:
             )
         shape = self._node("Concat", self._node("Max", *leading), self._ones(2), axis=0)
         return [self._node("Expand", x, shape) for x in operands]
+
+    def _regrouped(self, x: str, leading: str) -> str:
+        shape = self._node("Concat", leading, self._node("Shape", x, start=-2), axis=0)
+        return self._node("Reshape", x, shape)
 
     def _ones(self, count: int) -> str:
         return self._constant(np.ones(count, np.int64))

@@ -31,6 +31,8 @@ class Pattern:
     factors: list[tuple[str, str]] = field(default_factory=list)
     #: What is added to the scaled scores or replaces them, in order.
     masks: list[str | Fill] = field(default_factory=list)
+    #: Where q, k and v have their heads in the batch and the masks do not, the latter's shape.
+    split: str = ""
     softmax: Any = None
     #: Whether a row without keys is made 0.
     is_guarded: bool = False
@@ -42,7 +44,9 @@ def find(product: Any, scope: Scope, readers: Counter[str]) -> Pattern | None:
         return None
     found = Pattern(v=product.input[1])
     name = product.input[0]
-    while readers[name] == 1 and (earlier := _unchanged(name, scope)):
+    while readers[name] == 1 and (
+        earlier := _unchanged(name, scope) or _rejoined(name, scope, readers)
+    ):
         name = earlier
     if readers[name] != 1:
         return None
@@ -58,6 +62,8 @@ def find(product: Any, scope: Scope, readers: Counter[str]) -> Pattern | None:
     arrays = found.q, found.turned_k, found.v, product.output[0]
     # Keys of a lower rank are a layer's weights, which each sequence would get a copy of.
     if {len(scope.shape(x) or ()) for x in arrays} not in ({2}, {3}, {4}):
+        return None
+    if found.split and len(scope.shape(found.q) or ()) != 3:
         return None
     added = [x for x in found.masks if isinstance(x, str)]
     fills = [y for x in found.masks if isinstance(x, Fill) for y in x.inputs[1:] if y]
@@ -97,6 +103,25 @@ def _unchanged(name: str, scope: Scope) -> str | None:
     return node.input[0] if scope.element(name) in _FLOATS else None
 
 
+def _regroups(node: Any, scope: Scope, ranks: tuple[int, int]) -> bool:
+    """Whether it is a reshape between those ranks, and no size says that it moves a row."""
+    if node is None:
+        return False
+    before, after = (scope.shape(x) or () for x in (node.input[0], node.output[0]))
+    if (len(before), len(after)) != ranks:
+        return False
+    sizes = zip(before[-2:], after[-2:], strict=True)
+    return not any(isinstance(x, int) and isinstance(y, int) and x != y for x, y in sizes)
+
+
+def _rejoined(name: str, scope: Scope, readers: Counter[str]) -> str | None:
+    """BART and its heirs take the heads out of the batch, in case their weights are returned."""
+    join = scope.made_by(name, "Reshape")
+    split = join and scope.made_by(join.input[0], "Reshape")
+    is_pair = _regroups(join, scope, (4, 3)) and _regroups(split, scope, (3, 4))
+    return split.input[0] if is_pair and readers[split.output[0]] == 1 else None
+
+
 def _without_nan_guard(name: str, scope: Scope, readers: Counter[str]) -> str | None:
     """PyTorch's exporters make a row without keys 0 in this way, as `Attention` does itself."""
     if not (where := scope.made_by(name, "Where")):
@@ -119,19 +144,26 @@ def _up_to_product(
         (found.q, of_q), (found.turned_k, of_k) = (_unscaled(x, scope) for x in node.input)
         found.scale = of_q * of_k
         return found
-    if not (node := scope.made_by(name, "Add", "Where", "Mul", "Div")):
+    if not (node := scope.made_by(name, "Add", "Where", "Mul", "Div", "Reshape")):
         return None
-    places = {"Where": (1, 2), "Div": (0,)}.get(node.op_type, (0, 1))
+    places = {"Where": (1, 2), "Div": (0,), "Reshape": (0,)}.get(node.op_type, (0, 1))
     for place in places:
         if _up_to_product(node.input[place], found, scope, readers):
             if _note(node, place, found, scope):
                 return found
-            found.masks, found.factors = [], []
+            found.masks, found.factors, found.split = [], [], ""
     return None
 
 
 def _note(node: Any, place: int, found: Pattern, scope: Scope) -> bool:
     """Whether `Attention` can do what this node does to the scores, its input at `place`."""
+    if node.op_type == "Reshape":
+        if _regroups(node, scope, (3, 4)) and (found.split or not found.masks):
+            found.split = found.split or node.input[1]
+            return True
+        return bool(found.split) and _regroups(node, scope, (4, 3))
+    if found.split and len(scope.shape(node.output[0]) or ()) != 4:
+        return False
     if node.op_type == "Add":
         # A product with one row or column is a bias, and the other side has the scores.
         own, total = (scope.shape(x) or () for x in (node.input[place], node.output[0]))

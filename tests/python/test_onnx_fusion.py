@@ -14,6 +14,11 @@ SCALED = "p = MatMul (q, kt) r = Mul (half, p)"
 EAGER = f"{SCALED} s = Add (r, bias) {END}"
 SDPA = """a = Mul (q, half) b = Div (kt, half) p = MatMul (a, b) s = Add (bias, p)
     w = Softmax (s) nan = IsNaN (w) safe = Where (nan, zero, w) y = MatMul (safe, v)"""
+FOUR = "four = Constant <value_ints = [2, 3, 4, 6]> ()"
+THREE = "three = Constant <value_ints = [6, 4, 6]> ()"
+BART = f"""{FOUR} {THREE} p = MatMul (q, kt) a = Reshape (p, four) b = Add (a, bias)
+    s = Reshape (b, three) w = Softmax (s) c = Reshape (w, four) d = Reshape (c, three)
+    y = MatMul (d, v)"""
 
 
 def feeds_of(q=(2, 3), k=(2, 3), fill=LOWEST):
@@ -68,6 +73,14 @@ def count_served(model, feeds):
 def test_it_becomes_one_node(body, options):
     feeds = feeds_of(**options)
     assert count_served(model_of(body, feeds), feeds) == (1, 0)
+
+
+def test_heads_that_are_in_the_batch_except_at_the_mask():
+    feeds = feeds_of(q=(6,), k=(6,)) | {"bias": normal(2, 1, 4, 6)}
+    assert count_served(model_of(BART, feeds), feeds) == (1, 0)
+    feeds["bias"] = normal(2, 1, 6, 4)
+    turned = BART.replace("[2, 3, 4, 6]", "[2, 3, 6, 4]")
+    assert count_served(model_of(turned, feeds), feeds) == (0, 1)
 
 
 def test_a_softmax_of_an_old_opset_and_large_weights():
