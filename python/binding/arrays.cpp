@@ -272,16 +272,16 @@ Memory Arrays::open(std::string_view name, nb::handle array, Access access) {
 Tensor Arrays::view(const Parameter& parameter, nb::handle array, Access access) {
   const std::string_view name = parameter.name;
   const bool is_first = !first_;
-  const char* target = is_first || access == Access::write ? nullptr : target_dtype(parameter);
+  const char* target = access == Access::write ? nullptr : target_dtype(parameter);
   Memory memory =
-      target != nullptr && is_list(array)
+      target != nullptr && !is_first && is_list(array)
           ? open(name, framework_->adapter.attr("from_list")(name, array, target, first_), access)
           : open(name, array, access);
   if (target != nullptr && narrows(memory.dtype, parameter, target)) {
     memory = open(name, framework_of(array.type()).adapter.attr("narrow")(array, target), access);
   }
   const Tensor tensor = typed(parameter, std::move(memory));
-  if (is_first) first_layout_ = tensor;
+  if (is_first && target == nullptr) first_layout_ = tensor;
   return tensor;
 }
 

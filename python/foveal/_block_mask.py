@@ -4,6 +4,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from foveal import _core
 from foveal._frameworks import Array
 
@@ -54,7 +56,7 @@ class BlockMask:
     def from_lists(
         lists: Array, lengths: Size, block_size: Size = 128, counts: Array | None = None
     ) -> "BlockMask":
-        """From int32 [b, h, query blocks, n]: the blocks of keys that each block of queries sees.
+        """From integers [b, h, query blocks, n]: the blocks of keys that each query block sees.
 
         -1 is skipped, and a block that is listed twice counts once. `counts`, [b, h, query blocks],
         says how many entries of each list are read. It does not wait for a GPU.
@@ -64,6 +66,7 @@ class BlockMask:
             return BlockMask(
                 torch.ops.foveal.list_blocks(lists, counts, sizes), lengths, block_size
             )
+        lists = np.asarray(lists) if isinstance(lists, (list, tuple)) else lists
         return BlockMask(_core.list_blocks(lists, counts, sizes), lengths, block_size)
 
     @staticmethod

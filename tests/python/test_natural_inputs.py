@@ -127,3 +127,9 @@ def test_the_terminal_says_why_a_device_is_missing():
     backend = "hip" if "hip" in missing else "metal"
     assert backend in missing[backend].lower()
     assert missing[backend] in run("run", "--backend", backend).stderr
+
+
+@pytest.mark.parametrize("kind", [list, np.int64, torch.tensor])
+def test_lists_of_blocks(kind):
+    blocks = foveal.BlockMask.from_lists(kind([[[[2, -1], [0, 1]]]]), (4, 6), 2).blocks
+    assert blocks.tolist() == [[[[False, False, True], [True, True, False]]]]
