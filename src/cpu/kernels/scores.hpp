@@ -76,12 +76,17 @@ HWY_INLINE Vec masked(Vec scores, const std::byte* flags) {
 /// `mask` is the row's entry for key 0.
 inline void apply_mask(float* scores, KeyRange seen, const KeyTile& tile, const std::byte* mask,
                        int64_t stride) {
-  int j = seen.lo;
-  for (; stride == 1 && !tile.is_listed && j + kLanes <= seen.hi; j += kLanes) {
-    put(scores + j, masked(get(scores + j), mask + tile.first + j));
+  // A branch on each flag would be mispredicted, so scattered ones are gathered for the vectors.
+  std::byte gathered[kMaxTileKeys];
+  const bool is_adjacent = stride == 1 && !tile.is_listed;
+  for (int j = seen.lo; !is_adjacent && j < seen.hi; ++j) {
+    gathered[j] = opaque(mask[tile.keys[j] * stride]);
   }
+  const std::byte* flags = is_adjacent ? mask + tile.first : gathered;
+  int j = seen.lo;
+  for (; j + kLanes <= seen.hi; j += kLanes) put(scores + j, masked(get(scores + j), flags + j));
   for (; j < seen.hi; ++j) {
-    if (mask[tile.keys[j] * stride] == std::byte{0}) scores[j] = -kInfinity;
+    if (flags[j] == std::byte{0}) scores[j] = -kInfinity;
   }
 }
 
