@@ -33,6 +33,8 @@ struct TracedCall {
   std::vector<std::string> hints{};
   /// Its fields in a workload table, beyond the sizes. Empty if it was left to the framework.
   std::string workload{};
+  /// The keys that each query lists in `indices`, or 0.
+  std::int64_t topk = 0;
 };
 
 /// Records the calls of all threads, from its construction until `stop` or its end.

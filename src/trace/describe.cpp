@@ -57,9 +57,7 @@ std::string workload_of(const Problem& p, const TracedCall& call) {
     fields += fmt::format(R"(, {} = "{}")", field, value);
   };
   const bool is_windowed = p.before < call.sk;
-  if (p.indices) {
-    number("topk", std::min<int64_t>(p.index_count, call.sk));
-  } else {
+  if (!p.indices) {
     flag("causal", p.after == 0);
     number("window", is_windowed ? p.before + 1 : 0);
     flag("ragged", p.q_offsets && p.batch > 1);
@@ -96,6 +94,7 @@ TracedCall describe(const Problem& p, const Route& route) {
                   .features = features_of(p),
                   .route = std::string(route.name)};
   read_lengths(p, call);
+  if (p.indices) call.topk = std::min<int64_t>(p.index_count, call.sk);
   call.workload = workload_of(p, call);
   return call;
 }

@@ -19,7 +19,7 @@ std::string kind_of(const TracedCall& c) {
 }
 
 std::pair<std::string, Tally::Lengths> key_of(const TracedCall& call) {
-  return {kind_of(call), {bucket(call.b), bucket(call.sq), bucket(call.sk)}};
+  return {kind_of(call), {bucket(call.b), bucket(call.sq), bucket(call.sk), bucket(call.topk)}};
 }
 
 /// One number, or two that differ.
@@ -87,7 +87,7 @@ void Tally::Group::join(const Group& other) {
 }
 
 void Tally::add(const TracedCall& call) {
-  const Lengths lengths{call.b, call.sq, call.sk};
+  const Lengths lengths{call.b, call.sq, call.sk, call.topk};
   const Group one{call, 1, lengths, lengths};
   const auto [entry, is_new] = index_.try_emplace(key_of(call), groups_.size());
   is_new ? groups_.push_back(one) : groups_[entry->second].join(one);
@@ -125,13 +125,14 @@ std::string Tally::workload_table() const {
   std::map<std::string, std::string> sections;
   int rows = 0;
   for (const auto& [call, count, least, most] : groups_) {
-    if (call.workload.empty() || std::ranges::min(most) == 0) continue;
+    if (call.workload.empty() || std::min({most[0], most[1], most[2]}) == 0) continue;
+    const std::string topk = most[3] > 0 ? fmt::format(", topk = {}", most[3]) : "";
     const char* phase = call.is_backward ? "train" : call.sq == 1 ? "decode" : "prefill";
     sections[call.device == "cpu" ? "traced" : "gpu-traced"] += fmt::format(
-        "{}-{} = {{ b = {}, sq = {}, sk = {}, h = {}, hkv = {}, d = {}, dv = {}, {} }}  # calls: "
+        "{}-{} = {{ b = {}, sq = {}, sk = {}, h = {}, hkv = {}, d = {}, dv = {}, {}{} }}  # calls: "
         "{}{}{}\n",
         phase, ++rows, most[0], most[1], most[2], call.h, call.hkv, call.d, call.dv, call.workload,
-        count, call.features.empty() ? "" : ", with ", fmt::join(call.features, " "));
+        topk, count, call.features.empty() ? "" : ", with ", fmt::join(call.features, " "));
   }
   std::string text;
   for (const auto& [group, lines] : sections) text += fmt::format("[{}]\n{}", group, lines);

@@ -18,8 +18,8 @@ class Tally {
   /// Empty if Foveal has computed no call.
   [[nodiscard]] std::string workload_table() const;
 
-  /// A call's b, sq and sk.
-  using Lengths = std::array<std::int64_t, 3>;
+  /// A call's b, sq, sk and topk.
+  using Lengths = std::array<std::int64_t, 4>;
 
   /// Calls that differ only in their lengths.
   struct Group {

@@ -99,6 +99,15 @@ def test_the_summary_has_a_line_for_each_kind():
     assert note == f"[1] {calls[-1].hints[0]}"
 
 
+def test_lists_of_any_length_are_one_kind(tmp_path):
+    with foveal.trace() as calls:
+        for length in (5, 7, 6):
+            foveal.attention(*operands(), indices=np.zeros((2, 5, length), np.int32))
+    assert str(calls).count("indices") == 1
+    calls.write_table(tmp_path / "mine.toml")
+    assert [row.topk for row in workload_table.load(tmp_path / "mine.toml")] == [7]
+
+
 def test_the_table_gives_the_benchmark_the_same_calls(tmp_path):
     q, k, v = operands(sq=9, d=32)
     pages = {"page_table": int32([[0], [1]]), "kv_lengths": int32([9, 9])}
