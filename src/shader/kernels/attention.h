@@ -53,6 +53,7 @@ FOVEAL_INLINE void attend(const constant Attention& a, Features f, Thread t) {
     // table of scores, before the loop. They would take registers whether the call uses them or
     // not.
     FOVEAL_PIN(t.index);
+    FOVEAL_PIN(t.lane);
     FOVEAL_PIN(scorer.row.query);
     FOVEAL_PIN(scorer.row.head);
     // Likewise the outcome of every test of these, until the scalar registers spill.
