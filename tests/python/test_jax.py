@@ -195,8 +195,11 @@ def test_an_explicit_mesh_splits_the_call(axis):
     run = jax.jit if axis == 1 else gradients_of
     expected = run(theirs)(*arrays)
     with jax.set_mesh(mesh), foveal.trace() as calls:
-        q = jax.device_put(arrays[0], NamedSharding(mesh, PartitionSpec(*[None] * axis, "x")))
-        assert_same(run(ours)(q, *arrays[1:]), expected)
+        count = 1 if axis == 1 else 3
+        split = jax.device_put(
+            arrays[:count], NamedSharding(mesh, PartitionSpec(*[None] * axis, "x"))
+        )
+        assert_same(run(ours)(*split, *arrays[count:]), expected)
     if axis == 1:
         assert ["splits tokens" in call.reason for call in calls] == [True]
     else:
