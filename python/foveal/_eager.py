@@ -15,6 +15,12 @@ def _is_unstored(gradient: Tensor | None) -> bool:
     return gradient is not None and gradient._is_zerotensor()
 
 
+def own_mask(mask: Tensor) -> Tensor:
+    """SDPA's backward pass reads a copy of a boolean mask, so a program may refill its own."""
+    stored = mask[tuple(slice(1 if stride == 0 else None) for stride in mask.stride())]
+    return stored.clone().expand(mask.shape)
+
+
 class _Attention(torch.autograd.Function):  # type: ignore[misc]
     """The node of a call that has already run. Its inputs after `call` are in the order of
     `foveal.Gradients`, and `bias` and `sinks` are None unless they require grad."""
@@ -23,6 +29,8 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, call: Any, q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any) -> Any:
         out, lse, ctx.constants, arrays, ctx.is_sdpa = call
         ctx.names, ctx.asked = tuple(arrays), (bias is not None, sinks is not None)
+        if ctx.is_sdpa and "mask" in arrays:
+            arrays["mask"] = own_mask(arrays["mask"])
         # A block mask's arrays are saved so that autograd notices a change to them.
         mask = ctx.constants.get("block_mask")
         watched = [x for x in (mask.blocks, mask.bits) if isinstance(x, Tensor)] if mask else ()

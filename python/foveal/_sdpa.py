@@ -7,8 +7,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from foveal._eager import own_mask
 from foveal._operators import Options, attend, split_mask
 from foveal._schema import as_number
+from foveal._torch_library import is_intercepted
 
 #: How a result lies in memory: as the query does, contiguous, or with tokens before heads.
 Order = Literal["query", "heads", "tokens"]
@@ -69,6 +71,9 @@ def compute(call: Call, query: Tensor, order: Order) -> Tensor:
     q, k, v, options, _, shape = call
     if q.shape[2] == 0:  # The batch of inputs with three axes.
         return query.new_empty(shape)
+    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    if trains and options.get("mask") is not None and not is_intercepted():
+        options = options | {"mask": own_mask(options["mask"])}
     if order == "tokens":
         return attend(q, k, v, options).transpose(1, 2)
     if order == "heads" or query.is_contiguous():

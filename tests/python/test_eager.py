@@ -86,11 +86,11 @@ def test_symbolic_tracing_gets_the_operator():
     assert torch.ops.foveal.attention.default in [x.target for x in trace(*inputs).graph.nodes]
 
 
-def test_a_mask_that_has_changed_is_noticed():
+def test_an_additive_mask_that_has_changed_is_noticed():
     q, k, v = (x.transpose(1, 2).requires_grad_() for x in qkv(hkv=4))
-    mask = randn(5, 9) > -1
+    mask = randn(5, 9)
     out = scaled_dot_product_attention(q, k, v, mask)
-    mask.logical_not_()
+    mask.neg_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
 

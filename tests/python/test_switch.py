@@ -165,6 +165,20 @@ def test_a_mask_from_inference_mode_serves_for_training(dv):
     assert served(calls) == [True, True]
 
 
+@pytest.mark.parametrize("dv", [16, 8])
+def test_a_boolean_mask_may_be_refilled_before_the_backward_pass(dv):
+    def gradients():
+        inputs = [x.requires_grad_() for x in operands(dv=dv)]
+        mask = torch.ones(5, 9, dtype=torch.bool).tril()
+        out = sdpa(*inputs, mask.expand(2, 1, 5, 9))
+        mask.fill_(True)
+        return torch.autograd.grad(out.var(), inputs)
+
+    theirs, ours, calls = both(gradients)
+    torch.testing.assert_close(ours, theirs)
+    assert served(calls) == [True, True]
+
+
 def test_batched_gradients_and_checkpoints():
     def jacobian():
         q, k, v = operands(sq=2, d=4, dv=4)
